@@ -1,0 +1,129 @@
+"""Which events are to blame for which harm. Blame follows the dataflow, one kind of non-finite value at a time."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from .. import _ops
+from .._record import INF, KINDS, NAN, NEG, Event, Record, Sighting
+from .graph import feeds_a_module
+
+# An infinity that was stored before the step is a mask or a fault, and only its use tells which.
+SURE, UNUSED, LIKE_A_MASK = 0, 1, 2
+_KEPT = 24  # suspects for each tensor, the earliest
+
+
+class Suspect(NamedTuple):
+    order: int
+    event: int
+    kind: int
+    doubt: int = SURE
+
+
+def base_of(event: Event) -> str:
+    return _ops.base_name(event.kernel or "")
+
+
+def only_moves(event: Event) -> bool:
+    return base_of(event) in _ops.MOVES and not event.made
+
+
+class Blame:
+    def __init__(self, record: Record) -> None:
+        self.record, self.events = record, record.events
+        self._suspects: list[list[frozenset[Suspect]]] = []
+        for index, event in enumerate(self.events):  # an event only links to earlier ones
+            self._suspects.append([self._suspects_of(index, event, slot) for slot in range(len(KINDS))])
+        self.harms = [(sighting, found) for sighting in record.sightings if (found := self._harm(sighting))]
+
+    def suspects(self, events: tuple[int, ...], kinds: int = NAN | INF) -> set[Suspect]:
+        return {
+            s for event in events for kind, found in zip(KINDS, self._suspects[event]) if kind & kinds for s in found
+        }
+
+    def _suspects_of(self, index: int, event: Event, slot: int) -> frozenset[Suspect]:
+        kind, kinds = KINDS[slot], event.stats.kinds
+        if not kinds & kind:
+            return frozenset()
+        if event.source is not None:
+            role = event.source.role
+            if kind != NAN and role == "literal":
+                return frozenset()
+            doubtful = not kinds & NAN and role in ("input", "buffer", "parameter", "outside")
+            return frozenset({Suspect(event.order, index, kind, UNUSED if doubtful else SURE)})
+        found = {Suspect(event.order, index, kind)} if event.made & kind else set()
+        for link in event.links:
+            for suspect in self.suspects((link.event,), link.routes[slot]):
+                if (kept := self._passing(suspect, event, kind)) is not None:
+                    found.add(kept)
+        if kind == NAN and not found and not only_moves(event):
+            found.add(Suspect(event.order, index, NAN))  # it made a NaN from a deliberate infinity
+        return frozenset(sorted(found)[:_KEPT] if len(found) > _KEPT else found)
+
+    def _passing(self, suspect: Suspect, event: Event, kind: int) -> Suspect | None:
+        """The suspect as it comes out of this op, or None if the op shows it to be a mask."""
+        base, born = base_of(event), self.events[suspect.event]
+        if kind == NAN and suspect.kind == NEG and _ops.takes_mask(base) and self.is_masked_row(event):
+            if suspect.doubt or (base_of(born) in _ops.LOGS and all(s.high in (0, 1) for _, s in born.operands)):
+                return None
+        if suspect.doubt != UNUSED or only_moves(event):
+            return suspect
+        if base in _ops.APPLIES_MASK or _ops.takes_mask(base) or event.kernel is None:
+            if _is_mask(born):
+                return None
+            if born.stats.kinds == NEG:
+                return suspect._replace(doubt=LIKE_A_MASK)
+        return suspect._replace(doubt=SURE)
+
+    def is_masked_row(self, event: Event) -> bool:
+        incoming = {self.events[link.event].stats.kinds & link.routes[0] for link in event.links}
+        return _ops.takes_mask(base_of(event)) and incoming <= {NEG, 0} and not event.made & NAN
+
+    def _harm(self, sighting: Sighting) -> set[Suspect]:
+        label = sighting.label
+        found = self.suspects(sighting.events, sighting.stats.kinds)
+        if label.role == "input":
+            return set()
+        if label.role == "output":
+            if self.record.passes or feeds_a_module(self.record.flow, sighting.flow):
+                return set()
+            return {s for s in found if not (s.doubt == LIKE_A_MASK or (s.doubt and _is_mask(self.events[s.event])))}
+        if label.role in ("parameter", "buffer", "state"):
+            return {suspect for suspect in found if not self._was_already_so(suspect, sighting)}
+        if not found and sighting.events and (label.role == "gradient" or sighting.stats.size == 1):
+            return self._where_a_mask_did_harm(sighting)
+        return found
+
+    def _was_already_so(self, suspect: Suspect, sighting: Sighting) -> bool:
+        source = self.events[suspect.event].source
+        return source is not None and (
+            source == sighting.label or suspect.event in sighting.events or bool(suspect.doubt)
+        )
+
+    def path_of_infinity(self, start: int) -> list[int]:
+        """One chain of events behind `start`, the earliest first."""
+        path = [start]
+        while links := [link for link in self.events[path[-1]].links if link.routes[1] or link.routes[2]]:
+            path.append(links[0].event)
+        return path[::-1]
+
+    def _where_a_mask_did_harm(self, sighting: Sighting) -> set[Suspect]:
+        """A deliberate infinity reached a loss or gradient whole: blame the op that let it in."""
+        if sighting.stats.nans:
+            return set()
+        path = self.path_of_infinity(sighting.events[0])
+        gradient = sighting.label.role == "gradient"
+
+        def lets_it_in(event: Event) -> bool:
+            if gradient:
+                return event.phase == "backward"
+            return base_of(event) in _ops.PICKS_TARGET or (event.stats.size == 1 and bool(event.links))
+
+        index = next((index for index in path if lets_it_in(self.events[index])), path[-1])
+        return {Suspect(self.events[index].order, index, self.events[index].stats.kinds & INF)}
+
+
+def _is_mask(event: Event) -> bool:
+    """Nothing but 0 and infinity. Only a buffer is trusted with +inf, as a range observer's is."""
+    stats, role = event.stats, event.source.role if event.source else None
+    return stats.peak == 0 and (stats.kinds == NEG or role == "buffer")

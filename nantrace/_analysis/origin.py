@@ -1,0 +1,116 @@
+"""Names the origins of a step's harm, the earliest first."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from .._diagnosis import Origin
+from .._formats import format_of
+from .._record import NAN, Event, Evidence, Label, Pass, Record, Sighting, Site
+from .blame import Blame, Suspect, base_of, only_moves
+from .cause import evidence_for, find_cause
+
+_STORED = ("parameter", "buffer", "gradient", "state")
+_MOST = 50
+
+
+@dataclass(frozen=True)
+class Culprit:
+    """An origin and what the verdict needs to explain it. `scale` is the loss scale that its value carried."""
+
+    origin: Origin
+    event: Event
+    kind: int
+    evidence: Evidence | None = None
+    scale: float | None = None
+
+
+def find_culprits(record: Record, blame: Blame) -> list[Culprit]:
+    reached: dict[int, tuple[Suspect, list[Sighting]]] = {}
+    for sighting, suspects in blame.harms:
+        for suspect in sorted(suspects):
+            reached.setdefault(suspect.event, (suspect, []))[1].append(sighting)
+    # A rank's own fault outranks the copy of it that came back from the others.
+    ranked = sorted(reached.values(), key=lambda entry: (_is_remote(record.events[entry[0].event]), entry[0]))
+    return [_describe(record, blame, suspect, harms) for suspect, harms in ranked[:_MOST]]
+
+
+def _is_remote(event: Event) -> bool:
+    return event.source is not None and event.source.role == "remote"
+
+
+def _describe(record: Record, blame: Blame, suspect: Suspect, harms: list[Sighting]) -> Culprit:
+    event = record.events[suspect.event]
+    cause, magnitude = find_cause(suspect, blame)
+    phase, site, tensor = _place(record, suspect, harms)
+    scale = _scale_carried(record, suspect, harms, magnitude)
+    if cause == "overflow" and scale is not None and scale > 1:
+        if magnitude is None or magnitude / scale <= format_of(event.stats.dtype).largest:
+            cause = "loss_scale"
+    origin = Origin(phase, site.module, site.op, cause, tensor, site.call, site.file, site.line, magnitude)
+    return Culprit(origin, event, suspect.kind, evidence_for(event, suspect.kind), scale)
+
+
+def _place(record: Record, suspect: Suspect, harms: list[Sighting]) -> tuple[str, Site, str | None]:
+    event = record.events[suspect.event]
+    source, site, phase = event.source, event.site, event.phase
+    if source is not None:
+        if source.role in _STORED:
+            return "parameter", Site(source.module), source.name
+        if source.role in ("input", "outside") or (source.role == "literal" and site.module is None):
+            return "input", Site(""), source.name or _arrived_as(record, suspect.event)
+        if source.role == "unseen":
+            site = Site(site.module, site.call, None, site.file, site.line)
+    if phase == "optimizer":
+        written = _first_written(record, suspect.event) or harms[0].label
+        if written.role not in _STORED:  # code after one backward pass that was preparing the next loss
+            return "forward", site, None
+        return phase, Site(written.module, None, site.op, site.file, site.line), written.name
+    named = (h.label.name for h in harms if h.label.role in _STORED and _holds_only(record, h, suspect.event))
+    return phase, site, next(named, None)
+
+
+def _descendants(record: Record, start: int, phase: str | None = None) -> list[int]:
+    found = {start: None}
+    for index in range(start + 1, len(record.events)):
+        event = record.events[index]
+        if phase in (None, event.phase) and any(link.event in found for link in event.links):
+            found[index] = None
+    return list(found)
+
+
+def _first_written(record: Record, start: int) -> Label | None:
+    targets = (record.events[index].target for index in _descendants(record, start, "optimizer"))
+    return next((target for target in targets if target and target.role in _STORED), None)
+
+
+def _arrived_as(record: Record, start: int) -> str | None:
+    reached = set(_descendants(record, start))
+    inputs = (s for s in record.sightings if s.label.role == "input" and reached.intersection(s.events))
+    return next((sighting.label.name for sighting in inputs), None)
+
+
+def _holds_only(record: Record, sighting: Sighting, origin: int) -> bool:
+    """Whether the named tensor is the origin's own output, or a copy of it."""
+    index = sighting.events[-1]
+    while index != origin and only_moves(record.events[index]) and record.events[index].links:
+        index = record.events[index].links[0].event
+    return index == origin
+
+
+def _scale_carried(record: Record, suspect: Suspect, harms: list[Sighting], magnitude: float | None) -> float | None:
+    event = record.events[suspect.event]
+    backward: Pass | None = None
+    if event.backward is not None:
+        backward = record.passes[event.backward]
+    elif suspect.kind != NAN and base_of(event) == "mul":  # perhaps the multiplication by the scale itself
+        if any(harm.label.role == "loss" and harm.events == (suspect.event,) for harm in harms):
+            backward = next((candidate for candidate in record.passes if candidate.order >= event.order), None)
+            if backward is None or backward.scale is None:
+                return None
+    if backward is None:
+        return None
+    if backward.scale == math.inf:  # the scale itself did not fit the loss's dtype
+        return magnitude
+    return 1.0 if backward.scale is None else backward.scale

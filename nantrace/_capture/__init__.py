@@ -1,0 +1,1 @@
+"""Hooks and the op recorder: tensors in, a record out."""

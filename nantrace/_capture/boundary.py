@@ -1,0 +1,226 @@
+"""The tracker behind `ops=False`: measures only at module boundaries, and takes the dataflow from autograd."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._record import Label
+from . import private
+from .meter import Reading
+from .model import world_size
+from .points import Point, PointEvents, Stored
+from .sites import Call
+from .state import State
+from .tensors import is_float, is_readable, local, named_tensors
+
+_MASKS = ("MaskedFill", "Where", "ConstantPad", "IndexPut", "CopySlices", "Fill")
+# These hand a gradient on unchanged.
+_HARMLESS = ("AddBackward", "View", "UnsafeView", "Transpose", "Permute", "Clone", "Cat", "Slice", "Select", "Alias")
+_MASK, _ADD, _PASSES, _ACCUMULATES = 1, 2, 4, 8
+_traits: dict[type, int] = {}
+
+
+def _traits_of(node: Any) -> int:
+    name = type(node).__name__
+    traits = _MASK * name.startswith(_MASKS) | _ADD * name.startswith(("AddBackward", "SubBackward"))
+    _traits[type(node)] = traits | _PASSES * name.startswith(_HARMLESS) | _ACCUMULATES * hasattr(node, "variable")
+    return _traits[type(node)]
+
+
+class BoundaryTracker:
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self.history = PointEvents(state)
+        self._by_node: dict[tuple[int, int], Point] = {}
+        self._by_tensor: dict[int, tuple[weakref.ref[Any], int, Point]] = {}
+        self._measured: dict[int, tuple[weakref.ref[Any], Any, Reading]] = {}
+        self._outside: list[Point] = []
+        self._distributed = world_size() > 1
+
+    def _read(self, tensor: Tensor, reuse: bool = True) -> Reading | None:
+        """One reading for each version of a storage, however many modules and views pass it on."""
+        inner = local(tensor)
+        if inner is None or not is_float(inner):
+            return None
+        storage = inner.untyped_storage()
+        if inner.numel() and not inner.is_meta and not is_readable(inner):
+            return None
+        version = (private.version_of(inner), inner.storage_offset(), inner.numel(), inner.dtype)
+        known = self._measured.get(id(storage))
+        if reuse and known and known[0]() is storage and known[1] == version and inner.nbytes == storage.nbytes():
+            return known[2]
+        reading = self.state.meter.take(inner)
+        self._measured[id(storage)] = (weakref.ref(storage), version, reading)
+        return reading
+
+    def _find(self, tensor: Tensor) -> Point | None:
+        node = tensor.grad_fn
+        if node is not None:
+            return self._by_node.get((private.node_number(node), tensor.output_nr))
+        known = self._by_tensor.get(id(tensor))
+        return known[2] if known and known[0]() is tensor and known[1] == private.version_of(tensor) else None
+
+    def _file(self, tensor: Tensor, point: Point, call: Call | None) -> None:
+        node = tensor.grad_fn
+        if node is None:
+            if not isinstance(tensor, torch.nn.Parameter):
+                self._by_tensor[id(tensor)] = (weakref.ref(tensor), private.version_of(tensor), point)
+            return
+        self._by_node[private.node_number(node), tensor.output_nr] = point
+        base = private.base_of(tensor)
+        if call and base is not None and base.grad_fn is not None:  # the way round a view that is changed in place
+            number = private.node_number(base.grad_fn)
+            if number >= call.start:
+                self._by_node[number, base.output_nr] = point
+
+    def _make(self, tensor: Tensor, call: Call | None, before: Point | None = None) -> Point:
+        """A point for a tensor that was computed in `call`'s own code, or outside the model."""
+        scope = call.scope if call else self._outside
+        point = Point(self.state.order, call, self._read(tensor, not tensor.is_inference()), scope)
+        if before is not None:
+            point.parents[before] = True
+            point.masked = before.masked
+        elif tensor.grad_fn is not None:
+            self._walk(tensor.grad_fn, point)
+        else:
+            point.masked = torch.is_grad_enabled() and not tensor.requires_grad and not scope
+        self.history.points.append(point)
+        return point
+
+    def _walk(self, start: Any, point: Point) -> None:
+        """Back through the autograd graph to the nearest points. True for one that gets the gradient unchanged."""
+        by_node, parents = self._by_node, point.parents
+        stack, seen = [(start, True)], {start}
+        while stack:
+            node, direct = stack.pop()
+            traits = _traits.get(type(node))
+            if traits is None:
+                traits = _traits_of(node)
+            if traits & _ACCUMULATES:
+                if self._distributed:
+                    self._await_local_gradient(node, point)
+                if (leaf := self._find(node.variable)) is not None:
+                    parents[leaf] = False
+                continue
+            point.masked = point.masked or bool(traits & _MASK)
+            direct = direct and bool(traits & _PASSES)
+            for following, position in node.next_functions:
+                if following is None:
+                    point.masked = point.masked or bool(traits & _ADD)
+                elif (found := by_node.get((private.node_number(following), position))) is not None:
+                    parents[found] = parents.get(found, True) and direct
+                elif following not in seen:
+                    seen.add(following)
+                    stack.append((following, direct))
+
+    def _await_local_gradient(self, node: Any, point: Point) -> None:
+        """This rank's own gradient, before a collective mixes in the others'."""
+        owner = point.call.name if point.call else None
+
+        def arrived(gradients: Any) -> None:
+            with private.Quiet():
+                if gradients[0] is not None and (reading := self._read(gradients[0], False)) is not None:
+                    self.history.local_gradients.append((owner, reading))
+
+        self.history.distributed = True
+        self.state.handles.append(node.register_prehook(arrived))
+
+    def name(self, tensor: Tensor, label: Label) -> None:
+        if label not in self.history.stored and (reading := self._read(tensor, False)) is not None:
+            self.history.remember(Stored(0, label, reading, None, -1))
+            if label.role == "parameter" and label.module is not None:
+                self.state.parameters.setdefault(label.module, []).append((label.name, self.history.stored[label][0]))
+
+    def enter(self, call: Call, args: Any, kwargs: Any) -> None:
+        call.scope = []
+        top = call.parent is None and not call.repeat
+        inputs = [*named_tensors(args, "args"), *named_tensors(kwargs, "kwargs")]
+        for path, tensor in inputs:
+            point = self._find(tensor)
+            if point is None:
+                point = self._make(tensor, call.parent)
+                point.flow = self.state.flow.join(parent.flow for parent in point.parents)
+                if top and not point.parents:
+                    point.label = Label("input", "", path)
+                self._file(tensor, point, None)
+                if tensor.grad_fn is not None and call.parent is not None:
+                    self._await_gradient(tensor, point)
+            call.scope.append(point)
+        call.inputs = len(call.scope)
+
+    def _await_gradient(self, tensor: Tensor, point: Point) -> None:
+        position = tensor.output_nr
+
+        def arrived(gradients: Any) -> None:
+            try:
+                with private.Quiet():
+                    if gradients[position] is not None:
+                        self.look_at_gradient(gradients[position], point)
+            except Exception as error:
+                self.state.could_not("read a gradient", error)
+
+        self.state.handles.append(tensor.grad_fn.register_prehook(arrived))  # type: ignore[union-attr]
+
+    def leave(self, call: Call, outputs: list[Tensor]) -> list[Any]:
+        points = [self._make(output, call, self._find(output)) for output in outputs]
+        for output, point in zip(outputs, points):
+            if call.leaf and (output.grad_fn is None or not point.parents):
+                point.parents.update(dict.fromkeys(call.scope[: call.inputs], False))
+            point.flow = self.state.flow.join(parent.flow for parent in point.parents)
+        if call.leaf:
+            # Inputs that need no gradient are invisible to autograd, yet they flowed in too.
+            fed = [*(point.flow for point in points), *(point.flow for point in call.scope[: call.inputs])]
+            parent = self.state.flow.join(fed)
+            node = self.state.flow.add(call.name, () if parent is None else (parent,))
+            for point in points:
+                point.flow = node
+        for output, point in zip(outputs, points):
+            self._file(output, point, call)
+            point.tracked = output.requires_grad
+        (call.parent.scope if call.parent else self._outside).extend(points)
+        return [point if point.reading is not None else None for point in points]
+
+    def look(self, tensor: Tensor, label: Label | None = None) -> Any:
+        if label is not None and label.role == "loss":
+            point = self._find(tensor) or self._make(tensor, None)
+            return point if point.reading is not None else None
+        # The version counter misses batch norm's and a fused optimizer's writes, and those through `.data`.
+        stale = label is not None and label.role != "gradient"
+        reading = self._read(tensor, not stale and self.state.backward is None)
+        if reading is None:
+            return None
+        self.state.order += 1
+        if label is None:
+            return Stored(self.state.order, Label("gradient"), reading, None, -1)
+        phase = "backward" if self.state.backward else "optimizer" if self.state.after_backward else "forward"
+        return self.history.remember(Stored(self.state.order, label, reading, phase, len(self.state.passes) - 1))
+
+    def look_at_gradient(self, gradient: Tensor, output: Any) -> Any:
+        reading = self._read(gradient)
+        if reading is None:
+            return None
+        state = self.state
+        state.order += 1
+        look = Stored(state.order, _GRADIENT, reading, "backward", len(state.passes) - 1)
+        if output is not None:
+            output.gradients.append(look)
+        if state.backward is not None and gradient.dtype is torch.float16:
+            state.backward.narrow_gradients.append(reading)
+        return look
+
+    def start_backward(self, roots: Any, gradients: Any) -> None:
+        """Every gradient that is measured here descends from the loss, so there is nothing to mark."""
+
+    def settle(self) -> None:
+        self._by_tensor.clear()
+        self.state.meter.fetch()
+
+    def events(self, look: Any) -> tuple[int, ...]:
+        return self.history.events(look)
+
+
+_GRADIENT = Label("gradient")

@@ -1,0 +1,156 @@
+"""Sees every call of the model's modules, and the gradients that come back to their outputs."""
+
+from __future__ import annotations
+
+import bisect
+import sys
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
+
+from .._record import Label
+from . import private
+from .sites import Call
+from .state import MAX_OPS, LayerLog, Look, State, Tracker
+from .tensors import local, tensors_in
+
+
+class CallWatcher:
+    """Wraps `Module.__call__`, which unlike a hook leaves no mark on any module and turns off no fast path."""
+
+    def __init__(self, state: State, tracker: Tracker, on_foreign: Callable[[nn.Module], None] | None) -> None:
+        self.state, self.tracker, self.on_foreign = state, tracker, on_foreign
+        self.thread = threading.get_ident()
+        self.ran_compiled = False
+        self._repeats: tuple[int, dict[str, int]] = (-1, {})
+
+    def wrap(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        state, names = self.state, self.state.index.names
+
+        def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            # Backward runs on a device's own thread; any other thread's calls are not part of this step.
+            if threading.get_ident() != self.thread and (state.backward is None or private.current_node() is None):
+                return original(module, *args, **kwargs)
+            name = names.get(id(module))
+            if name is None or state.stopped:
+                if self.on_foreign:
+                    self.on_foreign(module)
+                return original(module, *args, **kwargs)
+            outer = state.call
+            call = self._enter(name, module, args, kwargs)
+            try:
+                state.call = call
+                result = original(module, *args, **kwargs)
+                self._leave(call, result)
+            finally:
+                state.call = outer
+            return result
+
+        return __call__
+
+    def _enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> Call:
+        state = self.state
+        parent = state.call
+        log = state.layers.get(name)
+        if log is None:
+            log = state.layers[name] = LayerLog()
+        start = private.sequence_nr()
+        if state.backward is not None and log.starts:
+            call = Call(name, self._repeated_call(name, log), parent, start, True)
+        else:
+            call = Call(name, len(log.starts), parent, start, False)
+            log.starts.append(start)
+        if parent is None:
+            state.after_backward = False
+            self.ran_compiled = self.ran_compiled or _inside_compiled_function()
+        elif not isinstance(module, ParametrizationList):  # that only computes the parent's weight
+            parent.leaf = False
+        state.order += 1
+        if state.order > MAX_OPS:
+            state.stop(f"{MAX_OPS:,} ops")
+        try:
+            with private.Quiet():
+                self.tracker.enter(call, args, kwargs)
+        except Exception as error:
+            state.could_not(f"read the inputs of {name or 'the model'}", error)
+        return call
+
+    def _repeated_call(self, name: str, log: LayerLog) -> int:
+        """Which earlier call a checkpoint is recomputing, judged by where its node stands among them."""
+        node = private.current_node()
+        if node is None:
+            return len(log.starts) - 1
+        number = private.node_number(node)
+        if private.function_class(node) is None:  # the node is at the end of the recomputed region
+            return max(bisect.bisect_right(log.starts, number) - 1, 0)
+        if self._repeats[0] != number:
+            self._repeats = (number, {})
+        seen = self._repeats[1][name] = self._repeats[1].get(name, -1) + 1
+        return min(bisect.bisect_right(log.starts, number) + seen, len(log.starts) - 1)
+
+    def _leave(self, call: Call, result: Any) -> None:
+        state = self.state
+        try:
+            with private.Quiet():
+                outputs = tensors_in(result)
+                log = state.layers[call.name]
+                for output, look in zip(outputs, self.tracker.leave(call, outputs)):
+                    if look is not None and not call.repeat:
+                        log.activations.append(look)
+                        if call.parent is None:
+                            state.watched.append((Label("output", call.name), look, False))
+                    if output.requires_grad:
+                        self._await_gradient(call, log, output, look)
+        except Exception as error:
+            state.could_not(f"read the outputs of {call.name or 'the model'}", error)
+
+    def _await_gradient(self, call: Call, log: LayerLog, output: Tensor, look: Look | None) -> None:
+        handles, receive = self.state.handles, partial(self._receive, log, call.leaf, look)
+        node, position = output.grad_fn, output.output_nr
+        if node is None:
+            handles.append(output.register_hook(lambda gradient: receive(0, (gradient,))))
+            return
+        base = private.base_of(output)
+        if base is None or base.grad_fn is None or private.node_number(base.grad_fn) < call.start:
+            handles.append(node.register_prehook(partial(receive, position)))
+        elif base.numel() == output.numel():
+            # A view that is later changed in place loses its node, but its base's node still runs.
+            handles.append(base.grad_fn.register_prehook(partial(receive, base.output_nr)))
+        else:
+            arrived: list[bool] = []
+
+            def at_view(gradients: Any) -> None:
+                arrived.append(True)
+                receive(position, gradients)
+
+            def at_base(gradients: Any, position: int = base.output_nr) -> None:
+                if not (arrived and arrived.pop()):
+                    receive(position, gradients)
+
+            handles += [node.register_prehook(at_view), base.grad_fn.register_prehook(at_base)]
+
+    def _receive(self, log: LayerLog, leaf: bool, output: Any, position: int, gradients: Any) -> None:
+        gradient = gradients[position]
+        if gradient is None or self.state.stopped:
+            return
+        try:
+            with private.Quiet():
+                look = self.tracker.look_at_gradient(gradient, output)
+                if look is not None:
+                    log.gradients.append(look.reading)
+                    if leaf and gradient.dtype is torch.float16 and (inner := local(gradient)) is not None:
+                        self.state.meter.tally(inner, log.tallies, look)
+        except Exception as error:
+            self.state.could_not("read a gradient", error)
+
+
+def _inside_compiled_function() -> bool:
+    frame: Any = sys._getframe(1)
+    while frame is not None and not private.is_compile_wrapper(frame):
+        frame = frame.f_back
+    return frame is not None

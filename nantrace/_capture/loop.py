@@ -1,0 +1,228 @@
+"""Sees the rest of the training loop: backward passes, optimizer steps, and the state that they leave."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._record import Label
+from . import private
+from .meter import Reading
+from .model import gradient_of
+from .state import Backward, State, Tracker
+from .tensors import is_float, local, tensors_in
+
+_DEVICES = ("cpu", "cuda", "xpu", "mps")
+_LEFTOVER_SAMPLE = 4  # gradients checked for each optimizer
+
+
+class LoopWatcher:
+    def __init__(self, state: State, tracker: Tracker, scaler: Any, before_backward: Callable[[Any], None]) -> None:
+        self.state, self.tracker, self.scaler, self.before_backward = state, tracker, scaler, before_backward
+        self.thread = threading.get_ident()
+        self._stepping: list[int] = []
+        # For each optimizer, gradients that it has applied, and how each looked when a later backward pass began.
+        self._applied: dict[int, list[tuple[Label, Tensor, weakref.ref[Tensor], list[Reading]]]] = {}
+        self.reused: list[tuple[Label, list[Reading]]] = []
+
+    @contextmanager
+    def _safely(self, what: str) -> Iterator[None]:
+        try:
+            with private.Quiet():
+                yield
+        except Exception as error:
+            self.state.could_not(what, error)
+
+    def _watch(self, tensor: Tensor, label: Label, final: bool = False) -> Any:
+        look = self.tracker.look(tensor, label)
+        if look is not None:
+            self.state.watched.append((label, look, final))
+        return look
+
+    def open(self) -> None:
+        with self._safely("read the model's state on entry"):
+            for owner, name, parameter in self.state.index.parameters():
+                self.tracker.name(parameter, Label("parameter", owner, name))
+                if (gradient := gradient_of(parameter)) is not None:
+                    self.tracker.name(gradient, Label("gradient", owner, f"{name}.grad"))
+            for label, buffer in self.state.index.buffers():
+                self.tracker.name(buffer, label)
+
+    def close(self) -> None:
+        self._applied.clear()
+        if self.state.stopped:
+            return
+        with self._safely("read the model's state on exit"):
+            for owner, name, parameter in self.state.index.parameters():
+                self._watch(parameter, Label("parameter", owner, name), True)
+                if self.state.passes and (gradient := gradient_of(parameter)) is not None:
+                    self._watch(gradient, Label("gradient", owner, f"{name}.grad"), True)
+            for label, buffer in self.state.index.buffers():
+                self._watch(buffer, label, True)
+
+    # Backward
+
+    def wrap_engine(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        state = self.state
+
+        def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
+            nested = state.backward is not None and private.current_node() is not None
+            if threading.get_ident() != self.thread and not nested:
+                return original(roots, *args, **kwargs)
+            given = dict(zip(("grad_tensors", "keep_graph", "create_graph", "inputs"), args), **kwargs)
+            accumulates = bool(given.get("accumulate_grad"))
+            saved = state.call, state.backward, state.creates_graph
+            try:
+                state.creates_graph = bool(given.get("create_graph"))
+                if not nested and not state.stopped:
+                    autocast = accumulates and any(map(torch.is_autocast_enabled, _DEVICES))
+                    state.backward = Backward(state.order, autocast)
+                    state.passes.append(state.backward)
+                    with self._safely("read the loss"):
+                        self._start(state.backward, roots, given.get("grad_tensors"), accumulates)
+                with self._safely("prepare the backward pass"):
+                    self.before_backward(roots)
+                state.call = None
+                result = original(roots, *args, **kwargs)
+                if not nested and not state.stopped:
+                    with self._safely("read the gradients"):
+                        self._finish(None if accumulates else zip(given.get("inputs", ()), result))
+                    state.after_backward = saved[0] is None and (accumulates or not state.creates_graph)
+                return result
+            finally:
+                state.call, state.backward, state.creates_graph = saved
+
+        return run_backward
+
+    def _start(self, backward: Backward, roots: Any, gradients: Any, accumulates: bool) -> None:
+        losses = tensors_in(roots)
+        for root in losses:
+            look = self._watch(root, Label("loss"))
+            if look is not None and root.numel() == 1 == len(losses):
+                backward.loss = look.reading
+        self.tracker.start_backward(roots, gradients)
+        if not self.state.creates_graph or accumulates:
+            self._find_scale(backward, losses, tensors_in(gradients))
+        if accumulates:
+            for entries in self._applied.values():
+                entries[:] = [entry for entry in entries if entry[2]() is entry[1].grad is not None]
+                for _, parameter, _, readings in entries:
+                    if (look := self.tracker.look(parameter.grad)) is not None:  # type: ignore[arg-type]
+                        readings.append(look.reading)
+
+    def _read(self, tensor: Tensor) -> Reading | None:
+        inner = local(tensor)
+        return self.state.meter.take(inner) if inner is not None and is_float(inner) else None
+
+    def _find_scale(self, backward: Backward, losses: list[Tensor], gradients: list[Tensor]) -> None:
+        if self.scaler is not None:
+            scale = private.scale_of(self.scaler)
+            backward.scale = self._read(scale) if isinstance(scale, Tensor) else scale
+            return
+        if len(losses) != 1 or losses[0].numel() != 1:
+            return
+        backward.seed = self._read(gradients[0]) if gradients else None
+        # The loss times constants: what the last such node passes back is their product.
+        node: Any = losses[0].grad_fn
+        last, multiplied = None, False
+        while node is not None and node.name().startswith(("MulBackward", "DivBackward", "ToCopyBackward")):
+            following = [(at, next_node) for at, (next_node, _) in enumerate(node.next_functions) if next_node]
+            if len(following) != 1 or (node.name().startswith("Div") and following[0][0]):
+                break
+            if node.name().startswith("Mul") and not multiplied:
+                last, multiplied = (node, following[0][0]), True
+            node = following[0][1]
+        if last is not None:
+            position = last[1]
+
+            def passed_back(results: Any, gradients: Any) -> None:
+                with self._safely("read the loss scale"):
+                    if results[position] is not None and results[position].numel() == 1:
+                        backward.scale = self._read(results[position])
+
+            self.state.handles.append(last[0].register_hook(passed_back))
+
+    def _finish(self, returned: Any) -> None:
+        """Look at the parameters' gradients: in `.grad`, or among those that `autograd.grad` returns."""
+        state = self.state
+        by_storage = None
+        if returned is not None:
+            by_storage = {_storage_of(t): g for t, g in returned if isinstance(t, Tensor) and g is not None}
+        for owner, name, parameter in state.index.parameters():
+            gradient = gradient_of(parameter) if by_storage is None else by_storage.get(_storage_of(parameter))
+            if gradient is not None:
+                self._take_gradient(owner, name, gradient)
+
+    def _take_gradient(self, owner: str | None, name: str, gradient: Tensor) -> None:
+        state = self.state
+        look = self._watch(gradient, Label("gradient", owner, f"{name}.grad"))
+        if look is not None and owner is not None:
+            state.parameter_gradients.setdefault(owner, []).append(look.reading)
+
+    # Optimizers
+
+    def _parameters_of(self, optimizer: Any) -> Iterator[tuple[str | None, str, Tensor]]:
+        known = {id(tensor): (owner, name) for owner, name, tensor in reversed(list(self.state.index.parameters()))}
+        for number, group in enumerate(optimizer.param_groups):
+            for position, parameter in enumerate(group["params"]):
+                owner, name = known.get(id(parameter)) or (None, f"param_groups[{number}]['params'][{position}]")
+                yield owner, name, parameter
+
+    def _state_of(self, optimizer: Any, owner: str | None, name: str, parameter: Tensor) -> Iterator[Any]:
+        for key, value in optimizer.state.get(parameter, {}).items():
+            if isinstance(value, Tensor) and key != "step":
+                yield value, Label("state", owner, f"{name}.{key}")
+
+    def _ours(self) -> bool:
+        return not self.state.stopped and (threading.get_ident() == self.thread or self.state.backward is not None)
+
+    def before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        if not self._ours():
+            return
+        state = self.state
+        state.after_backward = True
+        if id(optimizer) in self._stepping:  # a subclass's `step` that calls its parent's
+            return
+        self._stepping.append(id(optimizer))
+        state.in_optimizer += 1
+        with self._safely("read the optimizer's state"):
+            for label, parameter, gradient, readings in self._applied.pop(id(optimizer), ()):
+                if readings and gradient() is parameter.grad:
+                    self.reused.append((label, readings))
+            for owner, name, parameter in self._parameters_of(optimizer):
+                if owner is None:
+                    self.tracker.name(parameter, Label("parameter", None, name))
+                if parameter.grad is not None:
+                    if state.backward is not None:  # stepping inside backward, which then drops the gradient
+                        self._take_gradient(owner, name, parameter.grad)
+                    else:
+                        self._watch(parameter.grad, Label("gradient", owner, f"{name}.grad"))
+                for value, label in self._state_of(optimizer, owner, name, parameter):
+                    self.tracker.name(value, label)
+
+    def after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        if not self._ours() or id(optimizer) not in self._stepping:
+            return
+        self._stepping.remove(id(optimizer))
+        self.state.in_optimizer -= 1
+        with self._safely("read the optimizer's update"):
+            applied = self._applied[id(optimizer)] = []
+            for owner, name, parameter in self._parameters_of(optimizer):
+                self._watch(parameter, Label("parameter", owner, name))
+                for value, label in self._state_of(optimizer, owner, name, parameter):
+                    self._watch(value, label, True)
+                if parameter.grad is not None and len(applied) < _LEFTOVER_SAMPLE:
+                    label = Label("gradient", owner, f"{name}.grad")
+                    applied.append((label, parameter, weakref.ref(parameter.grad), []))
+
+
+def _storage_of(tensor: Tensor) -> Any:
+    """Identifies a parameter through `detach` and functorch's wrappers."""
+    inner = local(tensor)
+    return id(tensor) if inner is None else (id(inner.untyped_storage()), inner.storage_offset())

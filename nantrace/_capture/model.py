@@ -1,0 +1,110 @@
+"""The user's model, indexed: the name of each module, and the owner of each parameter and buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._record import Label
+from . import private
+
+Model = nn.Module | Mapping[str, nn.Module]
+
+
+class ModelIndex:
+    """A wrapper (compile, DDP, checkpoint) has no name of its own: the module inside it takes its place."""
+
+    def __init__(self, model: Model) -> None:
+        self.modules: dict[str, nn.Module] = {}
+        self.parents: dict[str, str | None] = {}
+        self.names: dict[int, str] = {}
+        self.wrappers: list[nn.Module] = []
+        self.compiled = False
+        self._wrapper_types = private.wrapper_types()
+        if isinstance(model, nn.Module):
+            self._add([("", None, model)])
+        elif isinstance(model, Mapping) and model:
+            for key, part in model.items():
+                if not isinstance(key, str) or not key or not isinstance(part, nn.Module):
+                    raise TypeError(
+                        f"model[{key!r}] is a {type(part).__name__}. A dict of models maps non-empty names to "
+                        "torch.nn.Module objects, as in {'generator': generator, 'critic': critic}."
+                    )
+            self._add([(key, "", part) for key, part in model.items()])
+        else:
+            what = f"the class {model.__name__}" if isinstance(model, type) else f"{model!r:.60}"
+            raise TypeError(
+                f"model must be a torch.nn.Module, or a dict of named modules, but got {what} "
+                f"({type(model).__name__}). Pass the model object itself, not its output, parameters or a function."
+            )
+
+    def _add(self, roots: list[tuple[str, str | None, nn.Module]]) -> None:
+        stack = roots[::-1]
+        while stack:
+            name, parent, module = stack.pop()
+            if id(module) in self.names:
+                continue
+            children = [(key, child) for key, child in private.children_of(module).items() if child is not None]
+            self.compiled = self.compiled or private.is_compiled(module)
+            if isinstance(module, self._wrapper_types) and len(children) == 1:
+                self.wrappers.append(module)
+                stack.append((name, parent, children[0][1]))
+                continue
+            self.names[id(module)], self.modules[name], self.parents[name] = name, module, parent
+            stack.extend((f"{name}.{key}" if name else key, name, child) for key, child in reversed(children))
+
+    def parameters(self) -> Iterator[tuple[str, str, Tensor]]:
+        """(owner, name, tensor). A tied parameter comes once for each owner."""
+        for owner, module in self.modules.items():
+            for name, parameter in private.parameters_of(module).items():
+                if parameter is not None:
+                    yield owner, name, parameter
+
+    def buffers(self) -> Iterator[tuple[Label, Tensor]]:
+        for owner, module in self.modules.items():
+            for name, buffer in private.buffers_of(module).items():
+                if buffer is not None:
+                    yield Label("buffer", owner, name), buffer
+
+    def release(self) -> None:
+        self.modules, self.wrappers = {}, []
+
+    def is_parallel(self) -> bool:
+        """Whether running the model makes ranks wait for each other."""
+        return world_size() > 1 and any(map(is_parallel, [*self.wrappers, *self.modules.values()]))
+
+
+def is_parallel(module: nn.Module) -> bool:
+    return isinstance(module, (nn.parallel.DistributedDataParallel, *private.sharded_types()))
+
+
+def gradient_of(parameter: Tensor) -> Tensor | None:
+    """`.grad`, without the warning that a non-leaf gives, as under `functional_call`."""
+    return parameter.grad if parameter.is_leaf else None
+
+
+def _in_process_group() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def world_size() -> int:
+    return torch.distributed.get_world_size() if _in_process_group() else 1
+
+
+def rank() -> int | None:
+    return torch.distributed.get_rank() if _in_process_group() else None
+
+
+def active_scaler(scaler: Any) -> Any:
+    """The scaler if it scales anything, else None."""
+    if scaler is None:
+        return None
+    if not all(hasattr(scaler, name) for name in ("is_enabled", "get_scale", "step")):
+        raise TypeError(
+            f"scaler must be a torch.amp.GradScaler or None, but got {type(scaler).__name__}. "
+            "If you multiply the loss by a constant yourself, leave scaler out: the scale is inferred."
+        )
+    return scaler if scaler.is_enabled() else None

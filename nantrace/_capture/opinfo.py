@@ -1,0 +1,153 @@
+"""What the recorder needs to know about an op, worked out once from its schema."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from math import inf
+from typing import Any
+
+import torch
+
+from .. import _ops
+from . import private
+from .values import NARROW, WIDE
+
+# Kernels built from other ops that autocast applies to, by the op that the user calls to reach them.
+_AUTOCAST_INSIDE = {"_trilinear": "aten::bilinear", "_euclidean_dist": "aten::cdist"}
+_UNDECLARED_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "_reshape_alias"})
+_POINTWISE_KERNELS = frozenset({"_to_copy", "copy", "where", "masked_fill", "addcdiv", "addcmul", "lerp"})
+_ACCUMULATION_SLACK = 2.0  # for rounding errors in a long sum
+
+# From the arguments and the peaks of the tensors and numbers among them, a bound on the result.
+Bound = Callable[[Sequence[Any], list[float]], float]
+
+
+def _largest(args: Sequence[Any], peaks: list[float]) -> float:
+    return max(peaks, default=1.0)
+
+
+def _total(args: Sequence[Any], peaks: list[float]) -> float:
+    return peaks[0] + peaks[1] * (peaks[2] if len(peaks) > 2 else 1.0)
+
+
+def _product(args: Sequence[Any], peaks: list[float]) -> float:
+    return peaks[0] * peaks[1]
+
+
+def _matmul(args: Sequence[Any], peaks: list[float]) -> float:
+    return peaks[0] * peaks[1] * args[0].shape[-1] * _ACCUMULATION_SLACK
+
+
+def _sum(args: Sequence[Any], peaks: list[float]) -> float:
+    return peaks[0] * args[0].numel() * _ACCUMULATION_SLACK
+
+
+def _quotient(args: Sequence[Any], peaks: list[float]) -> float:
+    return peaks[0] / abs(args[1]) if type(args[1]) in (int, float) and abs(args[1]) > 1e-30 else inf
+
+
+def _unit(args: Sequence[Any], peaks: list[float]) -> float:
+    return 1.0 if max(peaks, default=0.0) < inf else inf
+
+
+_BOUNDS: dict[str, Bound] = {
+    **dict.fromkeys(_ops.SHRINKS, _largest),
+    **dict.fromkeys(("sigmoid", "cos", "ones", "ones_like", "new_ones", "_softmax", "_safe_softmax"), _unit),
+    **{"add": _total, "sub": _total, "mul": _product, "div": _quotient, "mm": _matmul, "bmm": _matmul, "sum": _sum},
+}
+
+
+class OpInfo:
+    def __init__(self, func: Any) -> None:
+        schema = private.schema_of(func)
+        self.func = func
+        self.call = private.kernel_of(func)
+        qualified = schema.name if schema else f"higher_order::{func.name()}"
+        namespace, _, self.name = qualified.partition("::")
+        self.base = base = _ops.base_name(self.name)
+        self.aten = aten = namespace == "aten"
+        self.higher_order = schema is None
+        self.collective = "c10d" in namespace
+        arguments = schema.arguments if schema else []
+        self.argument_names = [argument.name for argument in arguments]
+        tags = getattr(func, "tags", ())
+
+        # Positions and keyword names alike.
+        self.writes: set[int | str] = set()
+        self.ignored: set[int | str] = set()
+        self.numbers: set[int | str] = set()
+        for position, argument in enumerate(arguments):
+            keys = {position, argument.name}
+            if argument.alias_info is not None and argument.alias_info.is_write:
+                self.writes |= keys
+                if argument.kwarg_only:
+                    self.ignored |= keys
+            if any(word in str(argument.type) for word in ("Tensor", "number", "float")):
+                self.numbers |= keys
+        if aten and base in _ops.IGNORES_SELF and (self.writes or "like" in base or base.startswith("new_")):
+            self.ignored.add(0)
+        if aten and base in _ops.IGNORES_SECOND:
+            self.ignored.add(1)
+
+        composite = bool(schema) and private.has_kernel(func.name(), "CompositeImplicitAutograd")
+        aliases = bool(schema) and any(r.alias_info is not None for r in schema.returns)
+        self.literal = aten and base in ("lift_fresh", "lift_fresh_copy")
+        self.view = aten and (
+            # A composite such as `reshape` arrives whole in inference mode, and may copy.
+            (aliases and not self.writes and not composite and not self.literal)
+            or torch.Tag.inplace_view in tags
+            or base in _UNDECLARED_VIEWS
+            or base in ("set", "record_stream")
+        )
+        has_result = not schema or any("Tensor" in str(r.type) for r in schema.returns)
+        self.silent = not (has_result or self.writes or self.collective)
+        self.uninitialised = aten and base in _ops.UNINITIALISED
+        self.batch_norm = aten and base in _ops.BATCH_NORMS
+        self.per_tensor = (
+            aten
+            and self.name.startswith(("_foreach_", "_fused_", "_amp_foreach"))
+            and any(str(argument.type) == "List[Tensor]" for argument in arguments)
+        )
+        # Their other outputs are scratch for the backward pass, and full of infinities.
+        self.first_output_only = base in _ops.CTC or (_ops.is_attention(base) and "backward" not in base)
+        self.moves = aten and base in _ops.MOVES
+        self.pointwise = aten and (
+            torch.Tag.pointwise in tags
+            or base in _POINTWISE_KERNELS
+            or (self.name.startswith("_foreach_") and base not in ("norm", "max", "powsum"))
+        )
+        self.random = torch.Tag.nondeterministic_seeded in tags
+        self.bound = _BOUNDS.get(base) if aten else None
+        narrow = base in _ops.AUTOCAST_NARROW or (_ops.is_attention(base) and "backward" not in base)
+        self.width = 0 if not aten else NARROW if narrow else WIDE if base in _ops.AUTOCAST_WIDE else 0
+        self.cast = aten and base in ("_to_copy", "to")
+        self.positive = aten and base in _ops.POSITIVE
+        self.keeps_zero = aten and (base in _ops.KEEPS_ZERO or base in ("div", "mul"))
+
+        # Ops inside such a kernel need the dispatch keys that a mode turns off.
+        self.autocast_by: str | None = None
+        if aten and base in _AUTOCAST_INSIDE:
+            self.autocast_by = _AUTOCAST_INSIDE[base]
+        elif schema and not self.collective and (not aten or composite or "linalg" in base or "affine_grid" in base):
+            self.autocast_by = func.name()
+        self.plain = aten and not (
+            self.autocast_by
+            or self.uninitialised
+            or self.literal
+            or self.per_tensor
+            or self.batch_norm
+            or self.first_output_only
+            or self.cast
+            or "zerotensor" in base
+        )
+
+
+_known: dict[int, OpInfo] = {}
+
+
+def info_for(func: Any) -> OpInfo:
+    """An OpInfo keeps its op alive, so the id stays valid; hashing an op runs Python code."""
+    info = _known.get(id(func))
+    if info is None:
+        info = _known[id(func)] = OpInfo(func)
+    return info

@@ -1,0 +1,259 @@
+"""Every private torch API that nantrace relies on. `tests/test_private.py` checks each against the installed torch."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.utils import _python_dispatch, _pytree
+
+_C: Any = torch._C
+_Key = _C.DispatchKey
+
+sequence_nr: Callable[[], int] = _C._autograd._get_sequence_nr
+current_node: Callable[[], Any] = _C._current_autograd_node
+is_zero_tensor: Callable[[torch.Tensor], bool] = torch.Tensor._is_zerotensor
+is_wrapper_subclass: Callable[[object], bool] = _python_dispatch.is_traceable_wrapper_subclass
+mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
+tree_map: Callable[..., Any] = _pytree.tree_map
+in_functorch: Callable[[], bool] = _C._are_functorch_transforms_active
+_is_functorch_wrapper = _C._functorch.is_functorch_wrapped_tensor
+
+
+def _keys(*names: str) -> Any:
+    keys = _C.DispatchKeySet(_Key.Undefined)
+    for name in names:
+        keys = keys | _C.DispatchKeySet(_C._dispatch_key_parse(name))
+    return keys
+
+
+_AUTOCAST = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "xpu": "AutocastXPU", "mps": "AutocastMPS"}
+_LAZY_BITS = _keys("Conjugate", "Negative", "ZeroTensor")
+_OBSERVERS = _keys(
+    "Python",
+    "PythonTLSSnapshot",
+    "AutogradFunctionality",
+    "AutogradOther",
+    "AutogradNestedTensor",
+    "ADInplaceOrView",
+    "FuncTorchDynamicLayerFrontMode",
+    "FuncTorchDynamicLayerBackMode",
+    *_AUTOCAST.values(),
+)
+
+
+class Quiet:
+    """Our own tensor ops run unseen by modes, subclasses, autograd, autocast and functorch."""
+
+    __slots__ = ("_keys", "_functions")
+
+    def __enter__(self) -> None:
+        self._functions = _C.DisableTorchFunction()
+        self._functions.__enter__()
+        self._keys = _C._ExcludeDispatchKeyGuard(_OBSERVERS)
+        self._keys.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        self._keys.__exit__(None, None, None)
+        self._functions.__exit__(None, None, None)
+
+
+class Mode(_python_dispatch.TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # The wrapper that this removes costs more than recording an op, and dynamo is already off in the block.
+        return False
+
+
+@contextmanager
+def higher_order_support(mode: Mode) -> Iterator[None]:
+    """Older releases ignore `supports_higher_order_operators` and want a rule for each operator."""
+    tables = []
+    if not hasattr(_python_dispatch.TorchDispatchMode, "supports_higher_order_operators"):
+        for op in torch._ops._higher_order_ops.values():
+            tables.append(op.python_key_table)
+            tables[-1][type(mode)] = lambda mode, *args, _op=op, **kwargs: mode.__torch_dispatch__(
+                _op, (), args, kwargs
+            )
+    try:
+        yield
+    finally:
+        for table in tables:
+            table.pop(type(mode), None)
+
+
+def pop_mode(mode: Mode) -> bool:
+    """Take `mode` off this thread's stack if it is on top. The autograd engine puts it back after each node."""
+    if _python_dispatch._get_current_dispatch_mode() is not mode:
+        return False
+    _python_dispatch._pop_mode()
+    return True
+
+
+def push_mode(mode: Mode) -> None:
+    _python_dispatch._push_mode(mode)
+
+
+def schema_of(func: Any) -> Any:
+    """None for a higher-order operator."""
+    return getattr(func, "_schema", None)
+
+
+def kernel_of(func: Any) -> Callable[..., Any]:
+    """The op without its Python wrapper, where that wrapper does nothing."""
+    return func._op if type(func) is torch._ops.OpOverload else func
+
+
+def has_kernel(name: str, key: str) -> bool:
+    return bool(_C._dispatch_has_kernel(name) and _C._dispatch_has_kernel_for_dispatch_key(name, key))
+
+
+def call_as_if_untraced(func: Any, args: Any, kwargs: Any, autocast_by: str | None) -> Any:
+    """Run a kernel with the dispatch keys back on that a mode turns off for the ops inside it.
+
+    Autocast comes back unless `autocast_by`, the op that the user called, has a rule of its own, which turns it off.
+    """
+    excluded = _C._dispatch_tls_local_exclude_set() - _LAZY_BITS
+    if autocast_by is not None:
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(_C._RestorePythonTLSSnapshot())
+                enabled = [key for device, key in _AUTOCAST.items() if torch.is_autocast_enabled(device)]
+            except RuntimeError:  # no snapshot: the op was not entered through the dispatcher's top
+                enabled = []
+        for key in enabled:
+            if not has_kernel(autocast_by, key):
+                excluded = excluded - _keys(key)
+    with _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded):
+        return func(*args, **kwargs)
+
+
+def unwrap_functorch(tensor: torch.Tensor) -> torch.Tensor:
+    while _is_functorch_wrapper(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def has_python_dispatch(tensor: torch.Tensor) -> bool:
+    return bool(_C._dispatch_keys(tensor).has(_Key.Python))
+
+
+def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
+    """`values()` refuses an uncoalesced tensor."""
+    return tensor._values() if tensor.layout == torch.sparse_coo else tensor.values()
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def function_class(node: Any) -> type | None:
+    """The user's `autograd.Function` behind a node, if there is one."""
+    function: type | None = getattr(node, "_forward_cls", None)
+    return None if function is None or function.__module__.startswith("torch._library") else function
+
+
+def is_function_apply(frame: FrameType) -> bool:
+    return frame.f_code is torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
+
+
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
+def norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The inf-norm of each tensor, in one kernel on an accelerator."""
+    return list(torch._foreach_norm(tensors, float("inf")))
+
+
+# Both `backward` and `grad` end here, even when they were imported by name before the block began.
+ENGINE = (torch.autograd, "_engine_run_backward")
+
+
+def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
+    """The live table, as are the next two."""
+    return module._parameters
+
+
+def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def children_of(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+MODULE_TABLES = frozenset(vars(torch.nn.Module())) - {"training"}
+
+
+def _loaded(module: str, name: str) -> tuple[type, ...]:
+    """A class, as a tuple for `isinstance`. If its module was never imported, nothing can be an instance."""
+    found = getattr(sys.modules.get(module), name, None)
+    return (found,) if found else ()
+
+
+def wrapper_types() -> tuple[type, ...]:
+    """Modules that wrap one child, and whose name for it is left out of ours."""
+    return (
+        torch.nn.parallel.DistributedDataParallel,
+        torch.nn.DataParallel,
+        *_loaded("torch._dynamo.eval_frame", "OptimizedModule"),
+        *_loaded("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "ActivationWrapper"),
+        *_loaded("torch.distributed.fsdp", "FullyShardedDataParallel"),
+    )
+
+
+def sharded_types() -> tuple[type, ...]:
+    return _loaded("torch.distributed.fsdp", "FSDPModule") + _loaded(
+        "torch.distributed.fsdp", "FullyShardedDataParallel"
+    )
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    return module._compiled_call_impl is not None or is_compiled_function(module.forward)
+
+
+def is_compiled_function(function: object) -> bool:
+    return hasattr(function, "_torchdynamo_orig_callable") and not hasattr(function, "_torchdynamo_disable")
+
+
+def is_compile_wrapper(frame: FrameType) -> bool:
+    code = frame.f_code
+    return code.co_filename.endswith("eval_frame.py") and "callback" in code.co_freevars
+
+
+def eager_stance() -> Any:
+    return torch.compiler.set_stance("force_eager")
+
+
+def anything_was_compiled() -> bool:
+    utilities = sys.modules.get("torch._dynamo.utils")
+    return bool(utilities and utilities.counters["stats"]["unique_graphs"])
+
+
+def scale_of(scaler: Any) -> torch.Tensor | float:
+    """The current scale, without the host sync of `get_scale`."""
+    scale = getattr(scaler, "_scale", None)
+    return scale if isinstance(scale, torch.Tensor) else float(scaler.get_scale())
+
+
+def post_accumulate_hooks(tensor: torch.Tensor) -> dict[int, Any]:
+    return tensor._post_accumulate_grad_hooks or {}
+
+
+def disable_autocast(context: Any) -> None:
+    context._enabled = False

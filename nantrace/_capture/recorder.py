@@ -1,0 +1,104 @@
+"""The dispatch mode: runs each op exactly as it would have run, and shows it to the op tracker."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from . import private
+from .opinfo import OpInfo, info_for
+from .ops import OpTracker
+from .state import MAX_OPS
+from .tensors import autograd_nodes, tensors_in
+
+# Their backward formulas take another path while any mode is active, with other bits or even NaNs.
+_MODE_SENSITIVE_OPS = frozenset({"prod", "cumprod", "masked_fill", "max", "min", "median", "nanmedian"})
+_MODE_SENSITIVE_NODES = frozenset(
+    {"ProdBackward0", "ProdBackward1", "CumprodBackward0", "MaskedFillBackward1"}
+    | {"MaxBackward1", "MinBackward1", "MedianBackward0", "NanmedianBackward0"}
+)
+
+
+class Recorder(private.Mode):
+    def __init__(self, tracker: OpTracker, guard: Callable[[OpInfo, list[torch.Tensor]], None] | None) -> None:
+        """`guard` is shown each collective and each write before it happens, and may refuse it by raising."""
+        super().__init__()
+        self.tracker = tracker
+        self.state = tracker.state
+        self.guard = guard
+        self.saw_sensitive_op = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        op = info_for(func)
+        if types and all(map(private.is_wrapper_subclass, types)):
+            # A DTensor or its like goes first, and the ops on its local tensors come back here.
+            self._mark(op)
+            return NotImplemented
+        if op.base in _MODE_SENSITIVE_OPS:
+            self.saw_sensitive_op = True
+        state, tracker = self.state, self.tracker
+        state.order += 1
+        if state.order > MAX_OPS:
+            state.stop(f"{MAX_OPS:,} ops")
+        self._mark(op)
+        if op.view or op.silent or (state.stopped and not self.guard):
+            result = _run(op, args, kwargs) if types or not op.view else op.call(*args, **kwargs)
+            if op.view and tracker.aliases:
+                tracker.follow_view(args[0], result)
+            return result
+
+        steps = []
+        try:
+            with private.Quiet():
+                steps = tracker.before(op, args, kwargs)
+        except Exception as error:
+            state.could_not(f"read the operands of {op.name}", error)
+        if self.guard and (op.collective or op.writes or op.batch_norm):
+            self.guard(op, [tensor for step in steps for _, tensor in step.targets])
+        result = _run(op, args, kwargs)
+        try:
+            with private.Quiet():
+                tracker.after(steps, result)
+        except Exception as error:
+            state.could_not(f"follow {op.name}", error)
+        return result
+
+    def _mark(self, op: OpInfo) -> None:
+        number = private.sequence_nr()
+        if number != self.tracker.marks.latest and not self.state.stopped:
+            self.tracker.mark(number, op, sys._getframe(2))
+
+    def step_aside_where_needed(self, roots: Any) -> None:
+        """Have the mode-sensitive nodes of this backward pass run without the mode."""
+        if self.saw_sensitive_op:
+            for node in autograd_nodes(list(roots)):
+                if node.name() in _MODE_SENSITIVE_NODES:
+                    self._step_aside(node)
+
+    def _step_aside(self, node: Any) -> None:
+        popped = []
+
+        def before(gradients: Any) -> None:
+            if private.pop_mode(self):
+                popped.append(True)
+
+        def after(results: Any, gradients: Any) -> None:
+            if popped and popped.pop():
+                try:
+                    with private.Quiet():
+                        self.tracker.note_unseen_node(gradients, results)
+                except Exception as error:
+                    self.state.could_not("follow a backward node", error)
+                private.push_mode(self)
+
+        self.state.handles += [node.register_prehook(before), node.register_hook(after)]
+
+
+def _run(op: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
+    if op.autocast_by or any(tensor.is_complex() for tensor in tensors_in(args)) or op.base.startswith("_fft"):
+        return private.call_as_if_untraced(op.func, args, kwargs, op.autocast_by)
+    return op.call(*args, **kwargs)

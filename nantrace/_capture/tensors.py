@@ -1,0 +1,114 @@
+"""Finding tensors in the user's containers, and the plain numbers inside odd tensors."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import private
+
+PLAIN = (Tensor, torch.nn.Parameter)
+REDUCIBLE = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
+_MAX_DEPTH = 12
+_ATOMS = (type(None), bool, int, float, str, bytes)
+
+Span = tuple[int, int]
+
+
+def named_tensors(value: Any, path: str = "", depth: int = _MAX_DEPTH) -> Iterator[tuple[str, Tensor]]:
+    """Every tensor in nested tuples, lists, mappings and dataclasses, with the expression that reaches it."""
+    if isinstance(value, Tensor):
+        yield path, value
+    elif depth == 0 or isinstance(value, _ATOMS):
+        return
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from named_tensors(item, f"{path}[{key!r}]", depth - 1)
+    elif isinstance(value, (tuple, list)):
+        for index, item in enumerate(value):
+            if not isinstance(item, _ATOMS):
+                yield from named_tensors(item, f"{path}[{index}]", depth - 1)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        for field in dataclasses.fields(value):
+            yield from named_tensors(getattr(value, field.name, None), f"{path}.{field.name}", depth - 1)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    return [value] if isinstance(value, Tensor) else [tensor for _, tensor in named_tensors(value)]
+
+
+def local(tensor: Tensor) -> Tensor | None:
+    """The strided tensor that holds this one's values in this process, or None if there is none to read."""
+    tensor = private.unwrap_functorch(tensor)
+    if type(tensor) not in PLAIN:
+        if torch.nn.parameter.is_lazy(tensor):
+            return None
+        if private.is_wrapper_subclass(tensor):
+            inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]  # type: ignore[attr-defined]
+            same = [part for part in inner if isinstance(part, Tensor) and part.dtype == tensor.dtype]
+            return local(same[0]) if same else None
+        if private.has_python_dispatch(tensor):
+            return None
+    if tensor.is_nested:
+        return tensor.values()
+    if tensor.layout != torch.strided:
+        return None if tensor.is_mkldnn else private.sparse_values(tensor)
+    return None if tensor.is_quantized or private.is_zero_tensor(tensor) else tensor
+
+
+def is_float(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def real(tensor: Tensor) -> Tensor:
+    """The same numbers in a dtype that reductions accept. A complex value counts as its two parts."""
+    if tensor.is_complex():
+        return torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
+    return tensor if tensor.dtype in REDUCIBLE else tensor.float()
+
+
+def in_storage_order(tensor: Tensor) -> Tensor:
+    """A view that reduces without being copied first, where the strides allow one."""
+    strides = tensor.stride()
+    return tensor.permute(sorted(range(len(strides)), key=strides.__getitem__, reverse=True))
+
+
+def span_of(tensor: Tensor) -> Span:
+    """The bytes of its storage that a tensor can touch."""
+    start, width = int(tensor.storage_offset()), tensor.element_size()
+    length = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return start * width, (start + (length if tensor.numel() else 0)) * width
+
+
+def overlap(a: Span, b: Span) -> bool:
+    return a[0] < b[1] and b[0] < a[1]
+
+
+def covers_storage(tensor: Tensor) -> bool:
+    return tensor.nbytes == tensor.untyped_storage().nbytes() and (tensor.is_contiguous() or 0 not in tensor.stride())
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """FSDP frees a storage by resizing it, and reading it then would crash."""
+    return not tensor.is_meta and tensor.untyped_storage().nbytes() > 0
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def autograd_nodes(roots: list[Any]) -> Iterator[Any]:
+    """Each node that a backward pass from these tensors could run."""
+    stack = [node for root in roots if (node := getattr(root, "grad_fn", None)) is not None]
+    seen = set(stack)
+    while stack:
+        node = stack.pop()
+        yield node
+        for following, _ in node.next_functions:
+            if following is not None and following not in seen:
+                seen.add(following)
+                stack.append(following)

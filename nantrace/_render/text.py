@@ -1,0 +1,48 @@
+"""The verdict as plain text."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+
+from .._diagnosis import Diagnosis
+
+MAX_LINES, WIDTH = 25, 116
+_LABEL = 9
+# Control characters, bidirectional overrides and lone surrogates: they break XML, or a terminal.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda match: ascii(match.group())[1:-1], text)
+
+
+def headline(diagnosis: Diagnosis) -> str:
+    parts = (("Step", diagnosis.step), ("Rank", diagnosis.rank))
+    prefix = ", ".join(f"{word} {value}" for word, value in parts if value is not None).capitalize()
+    return printable(f"{prefix}: {diagnosis.headline}" if prefix else diagnosis.headline)
+
+
+def verdict_rows(diagnosis: Diagnosis) -> list[tuple[str, str]]:
+    rows = [*diagnosis.verdict, *(("warning", warning.message) for warning in diagnosis.warnings)]
+    return [(printable(label), printable(text)) for label, text in rows]
+
+
+def to_text(diagnosis: Diagnosis) -> str:
+    lines = [headline(diagnosis)]
+    rows = verdict_rows(diagnosis)
+    for index, (label, text) in enumerate(rows):
+        wrapped = textwrap.wrap(
+            text,
+            WIDTH,
+            initial_indent=f"  {label:<{_LABEL - 1}} ",
+            subsequent_indent=" " * (_LABEL + 2),
+            break_long_words=False,
+            break_on_hyphens=False,
+            max_lines=4,
+        )
+        if len(lines) + len(wrapped) > MAX_LINES - (index < len(rows) - 1):
+            lines.append(f"  ... and {len(rows) - index} more: see report.warnings, or save the report as .html")
+            break
+        lines += wrapped
+    return "\n".join(lines)

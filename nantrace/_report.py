@@ -1,0 +1,125 @@
+"""The front door to a diagnosis: `Report` and `load`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from pathlib import Path
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+from . import _storage
+from ._analysis.graph import build_graph
+from ._diagnosis import Diagnosis, Layer, Origin, StepWarning
+from ._render.text import to_text
+
+if TYPE_CHECKING:
+    import networkx
+
+
+class Report:
+    """What a traced step did. Print it, show it in a notebook, or `save` it.
+
+    Later releases may add values of `status`, `Origin.cause`, `Layer.risk` and `StepWarning.kind`.
+    """
+
+    def __init__(self) -> None:
+        self._source: Diagnosis | Callable[[], Diagnosis] | None = None
+
+    @property
+    def _diagnosis(self) -> Diagnosis:
+        if self._source is None:
+            raise RuntimeError(
+                "The report is not ready, because its `with nantrace.trace(...)` block has not ended. "
+                "Read it after the block."
+            )
+        if callable(self._source):
+            self._source = self._source()
+        return self._source
+
+    @property
+    def status(self) -> str:
+        """One of "healthy", "non_finite" and "incomplete"."""
+        return self._diagnosis.status
+
+    @property
+    def origin(self) -> Origin | None:
+        """Where the earliest harmful inf or NaN was born; None if there was no harm."""
+        return self._diagnosis.origin
+
+    @property
+    def warnings(self) -> list[StepWarning]:
+        """Things that are wrong although the step may be finite."""
+        return list(self._diagnosis.warnings)
+
+    @property
+    def max_loss_scale(self) -> float | None:
+        """The largest power of two at which this step's gradients would fit; None if that cannot be told."""
+        return self._diagnosis.max_loss_scale
+
+    @property
+    def rank(self) -> int | None:
+        """The process's rank, in a distributed job."""
+        return self._diagnosis.rank
+
+    @property
+    def step(self) -> int | None:
+        """For a report from `watch`, how many optimizer steps were attempted before this one."""
+        return self._diagnosis.step
+
+    @property
+    def layers(self) -> Mapping[str, Layer]:
+        """Each module that was called, by name, in order of first call."""
+        return MappingProxyType(self._layers)
+
+    @cached_property
+    def _layers(self) -> dict[str, Layer]:
+        return {module.name: module.layer for module in self._diagnosis.modules}
+
+    @cached_property
+    def graph(self) -> networkx.DiGraph:
+        """A node for each module that was called, and an edge wherever data flowed from one leaf module to another."""
+        return build_graph(self.layers, self._diagnosis.flow)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a picture (.svg), a page to explore (.html), or data that `nantrace.load` reads back (.json)."""
+        from ._render.html import to_html
+        from ._render.svg import to_svg
+
+        path = Path(path)
+        writers = {".svg": to_svg, ".html": to_html, ".json": _storage.to_json}
+        if path.suffix.lower() not in writers:
+            raise ValueError(
+                f"Cannot tell the format of {str(path)!r} from its suffix {path.suffix!r}. Use .svg, .html or .json."
+            )
+        if not path.parent.is_dir():
+            raise FileNotFoundError(f"The folder {str(path.parent)!r} does not exist. Create it, then save again.")
+        if path.is_dir():
+            raise IsADirectoryError(f"{str(path)!r} is a folder. Give the name of a file.")
+        _storage.write_atomically(path, writers[path.suffix.lower()](self._diagnosis).encode("utf-8", "replace"))
+
+    def __str__(self) -> str:
+        return to_text(self._diagnosis)
+
+    def __repr__(self) -> str:
+        return "<nantrace.Report: still recording>" if self._source is None else str(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_source": self._diagnosis}
+
+    def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> dict[str, str]:
+        from ._render.notebook import to_mimebundle
+
+        return to_mimebundle(self._diagnosis)
+
+
+def report_of(diagnosis: Diagnosis) -> Report:
+    report = Report()
+    report._source = diagnosis
+    return report
+
+
+def load(path: str | os.PathLike[str]) -> Report:
+    """Read a report that `Report.save` wrote as .json. Raises ValueError, with the cause, for any other file."""
+    return report_of(_storage.read(Path(path)))

@@ -1,0 +1,49 @@
+"""The front door: `trace`."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from types import TracebackType
+from typing import Any
+
+import torch
+
+from ._analysis import diagnose
+from ._capture.model import Model
+from ._capture.session import Capture
+from ._report import Report
+
+
+def trace(
+    model: Model, *, scaler: Any = None, dtype: torch.dtype = torch.float16, ops: bool = True
+) -> AbstractContextManager[Report]:
+    """Record the training step inside a `with` block, and give a Report to read once the block has ended.
+
+    Args:
+        model: A module, or a dict of named modules.
+        scaler: The step's `GradScaler`. Without one, a loss that is multiplied by a constant counts as scaled by it.
+        dtype: The float format that risk is measured against.
+        ops: False measures only at module boundaries: cheaper, but it names no op, line or cause.
+    """
+    return _Block(Capture(model, scaler, dtype, ops))
+
+
+class _Block(AbstractContextManager[Report]):
+    def __init__(self, capture: Capture) -> None:
+        self._capture: Capture | None = capture
+        self._report: Report | None = None
+
+    def __enter__(self) -> Report:
+        if self._capture is None or self._report is not None:
+            raise RuntimeError("A trace can be entered only once. Call nantrace.trace(model) again for each block.")
+        self._capture.start()
+        self._report = Report()
+        return self._report
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        capture, self._capture = self._capture, None
+        assert capture is not None and self._report is not None
+        build = capture.finish(error)
+        self._report._source = lambda: diagnose(build())
