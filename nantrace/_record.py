@@ -147,12 +147,15 @@ class Pass:
 
 @dataclass(frozen=True, slots=True)
 class Tally:
-    """Counts over fp16 gradient values. `edge`: the non-zero ones in the format's lowest binades."""
+    """An even sample of a gradient that was computed in fp16, counted in units of fp16's smallest value."""
 
-    size: int = 0
-    zeros: int = 0
-    edge: int = 0
-    flushed: bool = False  # an op upstream was seen to round most of its values to zero
+    size: int
+    sampled: int
+    zeros: int
+    ones: int
+    two_to_eight: int
+    of_parameter: bool
+    flushed: bool  # an op upstream was seen to round most of its values to zero
 
 
 @dataclass(frozen=True, slots=True)

@@ -59,7 +59,9 @@ def _too_large(culprit: Culprit) -> str:
     limit = f"{limits.short}'s largest value, {number(limits.largest)}"
     if magnitude is None:
         return f"A value in {_kernel(culprit)} went beyond {limit}."
-    return f"{_kernel(culprit)} needed {number(magnitude)}, which is {magnitude / limits.largest:.3g}x {limit}."
+    ratio = magnitude / limits.largest
+    excess = f"{number(ratio)} times" if ratio >= 2 else f"{ratio - 1:.0%} over" if ratio >= 1.01 else "just over"
+    return f"{_kernel(culprit)} needed {number(magnitude)}, which is {excess} {limit}."
 
 
 def _overflow(record: Record, culprit: Culprit) -> tuple[str, str]:

@@ -71,7 +71,8 @@ def _place(record: Record, suspect: Suspect, harms: list[Sighting]) -> tuple[str
     return phase, site, next(named, None)
 
 
-def _descendants(record: Record, start: int, phase: str | None = None) -> list[int]:
+def fed_by(record: Record, start: int, phase: str | None = None) -> list[int]:
+    """The events that descend from `start`, in order, and itself."""
     found = {start: None}
     for index in range(start + 1, len(record.events)):
         event = record.events[index]
@@ -81,12 +82,12 @@ def _descendants(record: Record, start: int, phase: str | None = None) -> list[i
 
 
 def _first_written(record: Record, start: int) -> Label | None:
-    targets = (record.events[index].target for index in _descendants(record, start, "optimizer"))
+    targets = (record.events[index].target for index in fed_by(record, start, "optimizer"))
     return next((target for target in targets if target and target.role in _STORED), None)
 
 
 def _arrived_as(record: Record, start: int) -> str | None:
-    reached = set(_descendants(record, start))
+    reached = set(fed_by(record, start))
     inputs = (s for s in record.sightings if s.label.role == "input" and reached.intersection(s.events))
     return next((sighting.label.name for sighting in inputs), None)
 

@@ -10,7 +10,7 @@ from .._formats import format_of, number, power
 from .._record import NAN, Record, Site
 from .advice import about_the_scale, explain
 from .blame import Blame
-from .origin import Culprit
+from .origin import Culprit, fed_by
 from .scale import SafeScale
 from .words import bad_values, counted, listed, module_name, span, tensor_name
 
@@ -98,7 +98,7 @@ class Verdict:
         parts = [f"{tensor_name(label) if label else 'operand'} {span(stats)}" for label, stats in operands[:3]]
         named = {label.name for label, _ in operands if label}
         for layer in self.record.layers:
-            if layer.name == culprit.origin.module and culprit.origin.phase != "optimizer":
+            if layer.name == culprit.origin.module and culprit.origin.phase in ("forward", "backward"):
                 parts += [f"{name} {span(stats)}" for name, stats in layer.parameters[:2] if name not in named]
         return "; ".join(parts)
 
@@ -115,18 +115,24 @@ class Verdict:
         parts += [counted(len(harmed[role]), noun) for role, noun in nouns.items() if role in harmed]
         text = f"{bad_values(stats)} of {stats.size:,} values, " if culprit.event.source is None else ""
         text += f"{'reaching' if text else 'It reached'} {', '.join(parts)}."
-        parents = {module.parent for module in self.modules}
-        after = [m.name for m in self.modules if m.layer.risk == "downstream" and m.name not in parents]
-        if after and culprit.origin.phase in ("forward", "backward") and len(self.culprits) == 1:
-            nearest = after[-1] if culprit.origin.phase == "backward" else after[0]
-            others = f" and {counted(len(after) - 1, 'other layer')}" if len(after) > 1 else ""
-            text += f" {nearest}{others} only passed it on; whatever it does not feed stays finite."
+        if culprit.origin.phase not in ("forward", "backward"):
+            return text
+        if (first := self._first_victim(culprit)) is not None:
+            text += f" {first} and the layers beyond it only passed it on; what it does not feed stays finite."
         elsewhere = list(
             dict.fromkeys(c.origin.module for c in self.culprits if c.origin.module != culprit.origin.module)
         )
         if elsewhere:
-            text += f" Also born, later, in {listed([module_name(name) for name in elsewhere], 1)}."
+            text += f" More was born later, in {listed([module_name(name) for name in elsewhere], 1)}."
         return text
+
+    def _first_victim(self, culprit: Culprit) -> str | None:
+        """The next layer that the value reached: often a norm, and the one that gets the blame."""
+        events, parents = self.record.events, {module.parent for module in self.modules}
+        start = next(index for index, event in enumerate(events) if event is culprit.event)
+        victims = {m.name for m in self.modules if m.layer.risk == "downstream" and m.name not in parents}
+        reached = (events[index].site.module for index in fed_by(self.record, start))
+        return next((name for name in reached if name in victims), None)
 
     def _outlook(self) -> Iterator[Line]:
         if not self.modules:
@@ -141,7 +147,7 @@ class Verdict:
                 yield risk, f"{text}: {listed(names)}."
         if by_peak and by_peak[0].layer.risk == "ok":
             top = by_peak[0]
-            room = f"{limits.largest / (top.peak or 1):,.3g}".replace("e+0", "e").replace("e+", "e")
+            room = number(limits.largest / (top.peak or 1))
             yield "peak", f"{number(top.peak)} in {module_name(top.name)}, {room}x below {limits.short}'s limit."
         if self.safe is not None:
             verb = "would fit" if self.safe.predicted else "fit"

@@ -6,19 +6,17 @@ from collections.abc import Iterator
 
 from .._diagnosis import StepWarning
 from .._formats import format_of, number, power
-from .._record import NEG, Event, LayerRecord, Record, Site
+from .._record import NEG, Event, Record, Site
 from .blame import Blame
 from .cause import find_cause
 from .graph import descendants
 from .scale import SafeScale, scale_used
+from .underflow import find_underflow
 from .words import listed, module_name, tensor_name
-
-_LOST_SHARE = 0.2
-_CROWDED_EDGE = 0.05  # of the non-zero values; with this many at the bottom of the range, zeros are more of the same
 
 
 def find_warnings(record: Record, blame: Blame, scale: SafeScale | None) -> tuple[StepWarning, ...]:
-    return (*_absorbed(record, blame), *_underflow(record, scale), *_poisoned(record, blame), *_loop(record))
+    return (*_absorbed(record, blame), *find_underflow(record, scale), *_poisoned(record, blame), *_loop(record))
 
 
 def _absorbed(record: Record, blame: Blame) -> Iterator[StepWarning]:
@@ -47,34 +45,6 @@ def _absorbed(record: Record, blame: Blame) -> Iterator[StepWarning]:
             f"result is finite but wrong.{f' So did {listed(later, 1)} after it.' if later else ''} "
             "Keep it in fp32: nantrace.find_fix lists the modules.",
         )
-
-
-def _lost(layer: LayerRecord) -> int:
-    """Zeros that underflow made, as opposed to a ReLU or a mask."""
-    return sum(t.zeros for t in layer.tallies if t.flushed or t.edge > _CROWDED_EDGE * (t.size - t.zeros) > 0)
-
-
-def _underflow(record: Record, scale: SafeScale | None) -> Iterator[StepWarning]:
-    sizes = {layer.name: sum(tally.size for tally in layer.tallies) for layer in record.layers}
-    shares = {layer.name: _lost(layer) / sizes[layer.name] for layer in record.layers if sizes[layer.name]}
-    losing = sorted((name for name in shares if shares[name] >= _LOST_SHARE), key=lambda name: -shares[name])
-    if not losing or scale is None or scale.at_most:
-        return
-    total = sum(shares[name] * sizes[name] for name in shares) / sum(sizes.values())
-    # A wide softmax always has gradients too small for fp16; that matters only if a larger scale would save them.
-    if scale.largest < 16 * scale.used and not any(shares[name] > 0.99 for name in losing[1:]):
-        return
-    remedy = (
-        f"A loss scale up to {power(scale.largest)} fits this step."
-        if scale.largest > scale.used
-        else "No larger loss scale fits, so use bfloat16 or keep those layers in fp32."
-    )
-    yield StepWarning(
-        "underflow",
-        losing[0],
-        f"At loss scale {power(scale.used)}, {total:.0%} of the fp16 gradient values are lost below its range, in "
-        f"{listed([f'{module_name(name)} ({shares[name]:.0%})' for name in losing], 2)}. {remedy}",
-    )
 
 
 def _poisoned(record: Record, blame: Blame) -> Iterator[StepWarning]:

@@ -83,7 +83,7 @@ class BoundaryTracker:
         point = Point(self.state.order, call, self._read(tensor, not tensor.is_inference()), scope)
         if before is not None:
             point.parents[before] = True
-            point.masked = before.masked
+            point.masked, point.first = before.masked, before.first
         elif tensor.grad_fn is not None:
             self._walk(tensor.grad_fn, point)
         else:
@@ -214,6 +214,9 @@ class BoundaryTracker:
 
     def start_backward(self, roots: Any, gradients: Any) -> None:
         """Every gradient that is measured here descends from the loss, so there is nothing to mark."""
+
+    def end_backward(self) -> None:
+        """Nothing is held, so nothing needs fetching before the block ends."""
 
     def settle(self) -> None:
         self._by_tensor.clear()

@@ -144,7 +144,7 @@ class CallWatcher:
                 if look is not None:
                     log.gradients.append(look.reading)
                     if leaf and gradient.dtype is torch.float16 and (inner := local(gradient)) is not None:
-                        self.state.meter.tally(inner, log.tallies, look)
+                        self.state.meter.tally(inner, log.tallies, False, look)
         except Exception as error:
             self.state.could_not("read a gradient", error)
 

@@ -83,6 +83,7 @@ def _merged(readings: list[Reading] | None) -> Stats | None:
 
 
 def _layer(state: State, tracker: Tracker, name: str, log: LayerLog, kind: str, parent: str | None) -> LayerRecord:
+    tallies = log.tallies + state.parameter_tallies.get(name, [])
     peaks = [look.reading.peak for look in log.activations if look.counts_for_risk()]
     return LayerRecord(
         name,
@@ -94,7 +95,7 @@ def _layer(state: State, tracker: Tracker, name: str, log: LayerLog, kind: str, 
         _merged(state.parameter_gradients.get(name)),
         max(*peaks, log.inner_peak) if peaks else log.inner_peak or None,
         tuple(event for look in log.activations if look.reading.counts for event in tracker.events(look)),
-        tuple(Tally(*counts, look.was_flushed()) for *counts, look in log.tallies),  # type: ignore[call-arg]
+        tuple(Tally(*counts, look.was_flushed()) for *counts, look in tallies),  # type: ignore[call-arg]
         tuple((key, reading.freeze()) for key, value in state.parameters.get(name, ()) if (reading := value.reading)),
     )
 

@@ -27,6 +27,7 @@ class LoopWatcher:
         self.state, self.tracker, self.scaler, self.before_backward = state, tracker, scaler, before_backward
         self.thread = threading.get_ident()
         self._stepping: list[int] = []
+        self._tallied: set[int] = set()
         # For each optimizer, gradients that it has applied, and how each looked when a later backward pass began.
         self._applied: dict[int, list[tuple[Label, Tensor, weakref.ref[Tensor], list[Reading]]]] = {}
         self.reused: list[tuple[Label, list[Reading]]] = []
@@ -82,7 +83,7 @@ class LoopWatcher:
                 state.creates_graph = bool(given.get("create_graph"))
                 if not nested and not state.stopped:
                     autocast = accumulates and any(map(torch.is_autocast_enabled, _DEVICES))
-                    state.backward = Backward(state.order, autocast)
+                    state.backward = Backward(state.order, autocast, state.creates_graph)
                     state.passes.append(state.backward)
                     with self._safely("read the loss"):
                         self._start(state.backward, roots, given.get("grad_tensors"), accumulates)
@@ -158,12 +159,18 @@ class LoopWatcher:
             gradient = gradient_of(parameter) if by_storage is None else by_storage.get(_storage_of(parameter))
             if gradient is not None:
                 self._take_gradient(owner, name, gradient)
+        self._tallied.clear()
+        self.tracker.end_backward()
 
     def _take_gradient(self, owner: str | None, name: str, gradient: Tensor) -> None:
         state = self.state
         look = self._watch(gradient, Label("gradient", owner, f"{name}.grad"))
         if look is not None and owner is not None:
             state.parameter_gradients.setdefault(owner, []).append(look.reading)
+            inner = local(gradient)
+            if state.passes[-1].narrow_gradients and inner is not None and id(inner) not in self._tallied:
+                self._tallied.add(id(inner))  # a tied parameter counts once
+                state.meter.tally(inner, state.parameter_tallies.setdefault(owner, []), True, look)
 
     # Optimizers
 

@@ -16,7 +16,7 @@ from .tensors import REDUCIBLE, dtype_name, in_storage_order, is_readable, real
 
 # Tests turn this on to run an accelerator's code path without one.
 DEFER_ON_CPU = False
-_EDGE = 8 * format_of("float16").subnormal
+_UNIT = format_of("float16").subnormal
 _TALLY_SAMPLE = 1 << 16
 
 
@@ -97,7 +97,7 @@ class Meter:
         self.defer_all = DEFER_ON_CPU
         self.blind = False  # a tensor had no values to read
         self._pending: list[tuple[Reading, Tensor, Tensor, Held | None]] = []
-        self._tallies: list[tuple[list[Any], int, Any, Tensor, Tensor]] = []
+        self._tallies: list[tuple[list[Any], tuple[Any, ...], list[Tensor]]] = []
 
     def take(self, tensor: Tensor, held: Held | None = None, now: bool = False) -> Reading:
         """A deferred reading of a non-finite tensor has exact counts and range only if `held` still has it."""
@@ -117,23 +117,23 @@ class Meter:
             _fill(reading, to_host(_census(tensor)))
         return reading
 
-    def tally(self, tensor: Tensor, into: list[Any], note: Any) -> None:
-        """Count an fp16 gradient's zeros and near-zeros, on an even sample if it is large."""
+    def tally(self, tensor: Tensor, into: list[Any], *notes: Any) -> None:
+        """Append the size, the sample's size, its counts of 0, 1 and 2 to 8 times fp16's smallest, and the notes."""
         size = tensor.numel()
-        if tensor.dtype is not torch.float16 or size < 2 or tensor.is_meta:
+        if tensor.dtype not in REDUCIBLE or size < 2 or tensor.is_meta:
             return
         step = size // _TALLY_SAMPLE | 1
-        while any(math.gcd(step, length) > 1 for length in tensor.shape):  # or the sample would miss whole columns
+        while math.gcd(step, size) > 1:  # or the sample would miss whole columns
             step += 2
-        sample = in_storage_order(tensor).reshape(-1)[::step].abs()
-        shares = [torch.count_nonzero(mask) / sample.numel() for mask in (sample == 0, sample <= _EDGE)]
-        self._tallies.append((into, size, note, *shares))  # type: ignore[arg-type]
+        sample = in_storage_order(tensor).reshape(-1)[::step].abs().float()
+        counts = [torch.count_nonzero(sample <= units * _UNIT) for units in (0, 1.5, 8.5)]
+        self._tallies.append((into, (size, sample.numel(), *notes), counts))
 
     def fetch(self) -> None:
         """One sync for all that is pending, and one more if any of it was not finite."""
         pending, self._pending = self._pending, []
         tallies, self._tallies = self._tallies, []
-        wanted = [end for entry in pending for end in entry[1:3]] + [share for entry in tallies for share in entry[3:]]
+        wanted = [end for entry in pending for end in entry[1:3]] + [count for entry in tallies for count in entry[2]]
         values = iter(to_host(wanted))
         suspects = []
         for reading, _, _, held in pending:
@@ -146,9 +146,9 @@ class Meter:
                 reading.counts = (int(math.isnan(low)), int(high == inf), int(low == -inf))
                 ends = [end for end in (low, high) if math.isfinite(end)]
                 reading.low, reading.high = min(ends, default=inf), max(ends, default=-inf)
-        for into, size, note, _, _ in tallies:
-            zeros, small = next(values), next(values)
-            into.append((size, round(zeros * size), round((small - zeros) * size), note))
+        for into, (size, sampled, *notes), _ in tallies:
+            zeros, up_to_one, up_to_eight = (int(next(values)) for _ in range(3))
+            into.append((size, sampled, zeros, up_to_one - zeros, up_to_eight - up_to_one, *notes))
         figures = to_host(figure for _, census in suspects for figure in census)
         for index, (reading, _) in enumerate(suspects):
             _fill(reading, figures[5 * index : 5 * index + 5])

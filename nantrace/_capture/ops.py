@@ -291,6 +291,10 @@ class OpTracker:
             if not self.state.creates_graph and (inner := local(gradient)) is not None:
                 self.table.find(inner).flags |= SCALED
 
+    def end_backward(self) -> None:
+        """The optimizer is about to overwrite the gradients and weights, which are too large to copy."""
+        self.window.flush()
+
     def settle(self) -> None:
         self.window.flush()
 

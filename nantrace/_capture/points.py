@@ -27,11 +27,13 @@ class Point:
         "label",
         "flow",
         "gradients",
+        "first",
     )
 
     def __init__(self, order: int, call: Call | None, reading: Any, scope: list[Point]) -> None:
         self.order, self.call, self.reading, self.scope, self.seen = order, call, reading, scope, len(scope)
         self.parents: dict[Point, bool] = {}  # True if the gradient goes back to it unchanged
+        self.first = self  # a module may hand on the very tensor that it was given
         self.masked = False  # a -inf here may be a mask's
         self.tracked = False  # autograd shows where it went
         self.label: Label | None = None
@@ -95,14 +97,15 @@ class PointEvents:
         return (self._events[look],) if look in self._events else ()
 
     def _build(self, events: dict[Point | Stored, int]) -> None:
-        self._consumers: dict[Point, list[Point]] = {}
+        self._consumers: dict[Point, dict[Point, bool]] = {}
         self._by_module: dict[str | None, list[Point]] = {}
         self._state_of: dict[str | None, list[Stored]] = {}
         self._earlier: dict[Stored, Stored] = {}
         for point in self.points:
             self._by_module.setdefault(point.call and point.call.name, []).append(point)  # type: ignore[arg-type]
-            for parent in point.parents:
-                self._consumers.setdefault(parent, []).append(point)
+            for parent, direct in point.parents.items():
+                if parent.first is not point.first:
+                    self._consumers.setdefault(parent.first, {})[point] = direct
         timeline: list[tuple[int, int, Any, Any]] = [(p.order, 1, p, None) for p in self.points if _dirty(p)]
         timeline += [(g.order, 1, g, point) for point in self.points for g in point.gradients if _dirty(g)]
         for history in self.stored.values():
@@ -154,15 +157,19 @@ class PointEvents:
         return [other for other in near if other in events and other.reading.counts[0]]
 
     def _backward(self, gradient: Stored, point: Point, events: Any) -> Event:
-        consumers = self._consumers.get(point, [])
+        consumers = self._consumers.get(point.first, {})
         causes: list[Any] = self._gradients(consumers, gradient.backward, events)
         causes = causes or [
             *self._hidden_nans(consumers, events),
             *(c for c in consumers if c.call is None and c in events),
         ]
-        suspects = [consumer for consumer in consumers if not consumer.parents[point]] or consumers
+        suspects = [consumer for consumer in consumers if not consumers[consumer]] or list(consumers)
         calls = list({id(consumer.call): consumer.call for consumer in suspects}.values())
-        return self._event(gradient, "backward", _site(_common_caller(calls)), causes, events)
+        return self._event(gradient, "backward", self._sure(_site(_common_caller(calls))), causes, events)
+
+    def _sure(self, site: Site) -> Site:
+        """A second derivative reaches the layers by paths that cross no module boundary."""
+        return Site() if any(backward.creates_graph for backward in self.state.passes) else site
 
     def _stored(self, stored: Stored, events: Any) -> Event:
         label, stats = stored.label, stored.reading.freeze()
@@ -189,7 +196,8 @@ class PointEvents:
         else:
             phase = "optimizer"
             causes += [other for other in self._state_of.get(label.module, ()) if other.label.role != "buffer"]
-        return self._event(stored, phase, Site(label.module), causes[:8], events)
+        site = self._sure(Site(label.module)) if phase == "backward" else Site(label.module)
+        return self._event(stored, phase, site, causes[:8], events)
 
 
 def _inert(stored: Stored, phase: str) -> Event:

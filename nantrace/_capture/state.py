@@ -47,6 +47,8 @@ class Tracker(Protocol):
 
     def start_backward(self, roots: Any, gradients: Any) -> None: ...
 
+    def end_backward(self) -> None: ...
+
     def settle(self) -> None:
         """Fetch whatever is still on a device, and let go of every tensor."""
 
@@ -59,6 +61,7 @@ class Backward:
 
     order: int
     in_autocast: bool
+    creates_graph: bool
     loss: Reading | None = None
     scale: Reading | float | None = None
     seed: Reading | None = None  # the gradient that it began with, if there is no scaler
@@ -72,7 +75,7 @@ class LayerLog:
         self.starts: list[int] = []  # the sequence number at which each call began
         self.activations: list[Look] = []
         self.gradients: list[Reading] = []
-        self.tallies: list[tuple[int, int, int, Look]] = []
+        self.tallies: list[Any] = []
         self.inner_peak = 0.0
 
 
@@ -96,6 +99,7 @@ class State:
 
         self.layers: dict[str, LayerLog] = {}
         self.parameter_gradients: dict[str, list[Reading]] = {}
+        self.parameter_tallies: dict[str, list[Any]] = {}
         self.parameters: dict[str, list[tuple[Any, Any]]] = {}  # names, and whatever holds their first reading
         self.passes: list[Backward] = []
         self.events: list[Event] = []

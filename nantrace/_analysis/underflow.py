@@ -1,0 +1,64 @@
+"""How much of the gradient is lost below fp16's range.
+
+A zero may be an underflow, or the work of a ReLU or a mask. The values just above zero tell which: their density is
+extended downwards as a power law, and only the zeros that it predicts count as lost.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from .._diagnosis import StepWarning
+from .._formats import power
+from .._record import Record, Tally
+from .scale import SafeScale
+from .words import listed, module_name
+
+_NOTICEABLE, _SEVERE = 0.3, 0.95
+_ENOUGH = 16  # values near zero, to fit a slope to
+
+
+def _lost(tally: Tally) -> float:
+    """Of the sample."""
+    near_zero, kept = tally.ones + tally.two_to_eight, tally.sampled - tally.zeros
+    if tally.flushed or (tally.ones and near_zero > 0.5 * kept):
+        return tally.zeros
+    if not tally.ones or near_zero < _ENOUGH:
+        return 0.0
+    # If the count below x grows as x**slope, the bins (0, 1/2), (1/2, 3/2) and (3/2, 17/2) stand in these ratios.
+    slopes = (hundredths / 100 for hundredths in range(100, 2, -1))
+    ratio = tally.two_to_eight / tally.ones
+    slope = next((s for s in slopes if (17**s - 3**s) / (3**s - 1) <= ratio), 0.0)
+    return min(tally.zeros, tally.ones / (3**slope - 1) if slope else 50 * tally.ones)
+
+
+def _share(tallies: Iterable[Tally]) -> float | None:
+    """Of the values that should not be zero."""
+    lost = total = 0.0
+    for tally in tallies:
+        weight, gone = tally.size / tally.sampled, _lost(tally)
+        lost, total = lost + weight * gone, total + weight * (gone + tally.sampled - tally.zeros)
+    return lost / total if total else None
+
+
+def find_underflow(record: Record, scale: SafeScale | None) -> Iterator[StepWarning]:
+    if scale is None or scale.at_most:
+        return
+    # What training feels is the weights' gradients; the outputs' stand in where no weight has one.
+    of_weights = any(tally.of_parameter for layer in record.layers for tally in layer.tallies)
+    tallies = {layer.name: [t for t in layer.tallies if t.of_parameter == of_weights] for layer in record.layers}
+    shares = {name: share for name, own in tallies.items() if (share := _share(own)) and share >= _NOTICEABLE}
+    losing = sorted(shares, key=lambda name: -shares[name])
+    # A wide softmax always has gradients too small for fp16. That matters if a far larger scale would fit.
+    if not losing or (scale.largest < 32 * scale.used and shares[losing[0]] < _SEVERE):
+        return
+    total = _share(tally for own in tallies.values() for tally in own)
+    remedy = f"A loss scale up to {power(scale.largest)} fits this step."
+    if scale.largest <= scale.used:
+        remedy = "No larger loss scale fits, so use bfloat16 or keep those layers in fp32."
+    yield StepWarning(
+        "underflow",
+        losing[0],
+        f"At loss scale {power(scale.used)}, about {total:.0%} of the gradient values underflow fp16 and are lost, in "
+        f"{listed([f'{module_name(name)} ({shares[name]:.0%})' for name in losing], 2)}. {remedy}",
+    )

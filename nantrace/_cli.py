@@ -1,0 +1,81 @@
+"""The command line. Only `demo` imports torch."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from . import __version__
+from ._report import Report, load
+
+_PHASES = ("parameter", "input", "forward", "backward", "optimizer")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="nantrace", description="Find where a training step's inf or NaN was born.")
+    parser.add_argument("--version", action="version", version=f"nantrace {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    show = commands.add_parser(
+        "show", help="print or redraw a saved report", description="Print or redraw a saved report."
+    )
+    show.add_argument("path", metavar="PATH", type=Path, help="a .json report, or a folder with one for each rank")
+    show.add_argument("-o", "--output", metavar="FILE", help="also write it as .svg, .html or .json")
+    demo = commands.add_parser("demo", help="trace a small fp16 model that overflows")
+    demo.add_argument("-o", "--output", metavar="FILE", default="nantrace-demo.svg", help="default: %(default)s")
+    given = parser.parse_args(arguments)
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a module's name may not fit the terminal's encoding
+    try:
+        if given.command == "demo":
+            from ._demo import run
+
+            report = run()
+        else:
+            report = _first_in(given.path) if given.path.is_dir() else load(given.path)
+        print(report)
+        if given.output:
+            report.save(given.output)
+            print(f"Wrote {given.output}")
+    except (OSError, ValueError) as error:
+        print(f"nantrace: {error}", file=sys.stderr)
+        return 2
+    return 0
+
+
+def _when(report: Report) -> tuple[int, bool, int]:
+    assert report.origin is not None
+    phase = _PHASES.index(report.origin.phase) if report.origin.phase in _PHASES else len(_PHASES)
+    return report.step or 0, report.origin.cause == "other_rank", phase
+
+
+def _first_in(folder: Path) -> Report:
+    """The report in which the trouble began, after a line that says which that is."""
+    reports: dict[str, Report] = {}
+    for path in sorted(folder.glob("*.json")):
+        try:
+            reports[path.name] = load(path)
+        except (OSError, ValueError) as error:
+            print(f"nantrace: skipped a file: {error}", file=sys.stderr)
+    if not reports:
+        raise ValueError(
+            f"There is no report in {str(folder)!r}. Save each rank's there with report.save('name.json')."
+        )
+    failed = {name: report for name, report in reports.items() if report.origin is not None}
+    if not failed:
+        name = min(reports, key=lambda name: reports[name].status == "healthy")
+        print(f"None of the {len(reports)} reports has an origin. This is {name}:")
+        return reports[name]
+    name = min(failed, key=lambda name: _when(failed[name]))
+    earliest = _when(failed[name])
+    ranks = sorted({r.rank for r in failed.values() if _when(r) == earliest and r.rank is not None})
+    if earliest[1]:
+        print("Every rank here only received it: the report of the rank where it began is missing.")
+    elif ranks:
+        print(
+            f"It began on rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))} ({name}, of {len(reports)} reports)."
+        )
+    else:
+        print(f"The earliest of {len(reports)} reports is {name}.")
+    return failed[name]

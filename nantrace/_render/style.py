@@ -1,0 +1,100 @@
+"""Colours, marks and text metrics that all the pictures share."""
+
+from __future__ import annotations
+
+import html
+import unicodedata
+from typing import NamedTuple
+
+from .._diagnosis import Range, is_bad, peak_of
+from .._formats import number
+from .text import printable
+
+FONT = "Helvetica, Arial, 'Liberation Sans', sans-serif"
+
+INK, MUTED, RULE, PAPER = "#1b1f24", "#555e68", "#c5ccd3", "#ffffff"
+BLUE, VERMILION, GREEN = "#0072b2", "#b83a00", "#00694e"
+
+
+class Look(NamedTuple):
+    """From the Okabe-Ito palette, and different in lightness. The mark and the outline repeat what the colour says."""
+
+    fill: str
+    stroke: str
+    ink: str
+    mark: str
+    dash: str
+    meaning: str
+
+
+# From least to most serious.
+RISKS = {
+    "ok": Look("#f2f5f7", "#8a96a1", INK, "", "", "fits"),
+    "downstream": Look("#f3dfeb", "#9c4a78", INK, "↓", "5 3", "only passed inf/NaN on"),
+    "near": Look("#faf3a8", "#8a7d00", INK, "△", "", "within 4x of the limit"),
+    "over": Look("#f2b441", "#7d5400", INK, "▲", "", "would not fit"),
+    "origin": Look(VERMILION, "#4d1800", PAPER, "✖", "", "inf/NaN born here"),
+}
+
+
+def look_of(risk: str) -> Look:
+    return RISKS.get(risk, RISKS["ok"])
+
+
+def severity(risk: str) -> int:
+    return list(RISKS).index(risk) if risk in RISKS else 0
+
+
+def escape(text: str) -> str:
+    return html.escape(printable(text))
+
+
+def text_width(text: str, size: float, bold: bool = False) -> float:
+    """An upper estimate, since the reader's fonts are unknown."""
+
+    def width(character: str) -> float:
+        if not character.isascii():
+            return 1.05 if unicodedata.east_asian_width(character) in "WFA" and character not in "–·…" else 0.8
+        if character in " .,:;'|!iljtfrI()[]-/":
+            return 0.34
+        return 0.95 if character in "mwMW@%" else 0.74 if character.isupper() else 0.58
+
+    return sum(map(width, printable(text))) * size * (1.08 if bold else 1.0)
+
+
+def shorten(text: str, width: float, size: float, bold: bool = False) -> str:
+    """Cut from the middle, where names differ least."""
+    text = printable(text)
+    keep = min(len(text), int(width / (0.3 * size)))
+    cut = text
+    while keep > 4 and text_width(cut, size, bold) > width:
+        keep -= 1
+        cut = f"{text[: keep // 2]}…{text[-(keep - keep // 2) :]}"
+    return cut
+
+
+def wrap(text: str, width: float, size: float, bold: bool = False) -> list[str]:
+    """Words stay whole unless one alone is wider than the line."""
+    lines, used, space = [""], 0.0, text_width(" ", size, bold)
+    for word in text.split():
+        word = shorten(word, width, size, bold)
+        length = text_width(word, size, bold)
+        if lines[-1] and used + length > width:
+            lines.append("")
+            used = 0.0
+        lines[-1] = f"{lines[-1]} {word}".lstrip()
+        used += length + space
+    return lines
+
+
+def label(x: float, y: float, text: str, size: int = 12, fill: str = INK, extra: str = "") -> str:
+    return (
+        f'<text x="{x:.1f}" y="{y:.1f}" font-size="{size}" fill="{fill}"{extra and " " + extra}>{escape(text)}</text>'
+    )
+
+
+def figure(*ranges: Range | None) -> str:
+    """The peak of these ranges, or what non-finite value they hold."""
+    if is_bad(*ranges):
+        return "NaN" if any(r.nans for r in ranges if r) else "inf"
+    return number(peak_of(*ranges))
