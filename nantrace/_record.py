@@ -170,6 +170,7 @@ class LayerRecord:
     gradient: Stats | None
     parameter_gradient: Stats | None
     peak: float | None
+    own_peak: float  # of the values that its own ops would take or make in that format, if near the limit; else 0
     activation_events: tuple[int, ...] = ()
     tallies: tuple[Tally, ...] = ()
     parameters: tuple[tuple[str, Stats], ...] = ()

@@ -97,7 +97,8 @@ class Report:
             raise FileNotFoundError(f"The folder {str(path.parent)!r} does not exist. Create it, then save again.")
         if path.is_dir():
             raise IsADirectoryError(f"{str(path)!r} is a folder. Give the name of a file.")
-        _storage.write_atomically(path, writers[path.suffix.lower()](self._diagnosis).encode("utf-8", "replace"))
+        content = writers[path.suffix.lower()](self._diagnosis).encode()
+        _storage.write_atomically(path, lambda file: file.write(content))
 
     def __str__(self) -> str:
         return to_text(self._diagnosis)

@@ -10,8 +10,9 @@ import os
 import types
 import typing
 import uuid
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from ._diagnosis import Diagnosis
 
@@ -33,15 +34,16 @@ def _encode(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, write: Callable[[BinaryIO], object]) -> None:
     """A failed write leaves any earlier file as it was."""
     path = Path(os.path.realpath(path))
     temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        temporary.write_bytes(content)
+        with temporary.open("wb") as file:
+            write(file)
         os.replace(temporary, path)
     except OSError as error:
-        raise type(error)(error.errno, f"Could not write the report: {error.strerror}", str(path)) from None
+        raise type(error)(error.errno, f"Could not write: {error.strerror}", str(path)) from None
     finally:
         temporary.unlink(missing_ok=True)
 

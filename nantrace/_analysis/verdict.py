@@ -118,7 +118,9 @@ class Verdict:
         if culprit.origin.phase not in ("forward", "backward"):
             return text
         if (first := self._first_victim(culprit)) is not None:
-            text += f" {first} and the layers beyond it only passed it on; what it does not feed stays finite."
+            text += f" {first} comes next and is innocent: it only passed it on."
+        if 0 < outputs < self.record.outputs and culprit.origin.phase == "forward":
+            text += " The other outputs are finite because it does not feed them."
         elsewhere = list(
             dict.fromkeys(c.origin.module for c in self.culprits if c.origin.module != culprit.origin.module)
         )
@@ -131,6 +133,7 @@ class Verdict:
         events, parents = self.record.events, {module.parent for module in self.modules}
         start = next(index for index, event in enumerate(events) if event is culprit.event)
         victims = {m.name for m in self.modules if m.layer.risk == "downstream" and m.name not in parents}
+        victims -= {other.origin.module for other in self.culprits}  # type: ignore[arg-type]
         reached = (events[index].site.module for index in fed_by(self.record, start))
         return next((name for name in reached if name in victims), None)
 

@@ -94,6 +94,7 @@ def _layer(state: State, tracker: Tracker, name: str, log: LayerLog, kind: str, 
         _merged(log.gradients),
         _merged(state.parameter_gradients.get(name)),
         max(*peaks, log.inner_peak) if peaks else log.inner_peak or None,
+        log.inner_peak,
         tuple(event for look in log.activations if look.reading.counts for event in tracker.events(look)),
         tuple(Tally(*counts, look.was_flushed()) for *counts, look in tallies),  # type: ignore[call-arg]
         tuple((key, reading.freeze()) for key, value in state.parameters.get(name, ()) if (reading := value.reading)),
@@ -117,5 +118,5 @@ def _pass(backward: Backward) -> Pass:
     if backward.seed is not None and factor is not None and factor < 1:
         factor = None  # a weight on the loss, not a scale
     peak = max((reading.peak for reading in backward.narrow_gradients), default=0.0)
-    fits = format_of("float16").largest / peak if peak else None
+    fits = format_of("float16").largest / peak if peak else math.inf if backward.narrow_gradients else None
     return Pass(backward.order, loss, factor, fits, backward.in_autocast)

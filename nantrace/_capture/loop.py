@@ -18,7 +18,6 @@ from .model import gradient_of
 from .state import Backward, State, Tracker
 from .tensors import is_float, local, tensors_in
 
-_DEVICES = ("cpu", "cuda", "xpu", "mps")
 _LEFTOVER_SAMPLE = 4  # gradients checked for each optimizer
 
 
@@ -82,7 +81,7 @@ class LoopWatcher:
             try:
                 state.creates_graph = bool(given.get("create_graph"))
                 if not nested and not state.stopped:
-                    autocast = accumulates and any(map(torch.is_autocast_enabled, _DEVICES))
+                    autocast = accumulates and any(map(torch.is_autocast_enabled, private.AUTOCAST_DEVICES))
                     state.backward = Backward(state.order, autocast, state.creates_graph)
                     state.passes.append(state.backward)
                     with self._safely("read the loss"):

@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch.utils import _python_dispatch, _pytree
+from torch.utils import _python_dispatch
 
 _C: Any = torch._C
 _Key = _C.DispatchKey
@@ -19,8 +19,6 @@ current_node: Callable[[], Any] = _C._current_autograd_node
 is_zero_tensor: Callable[[torch.Tensor], bool] = torch.Tensor._is_zerotensor
 is_wrapper_subclass: Callable[[object], bool] = _python_dispatch.is_traceable_wrapper_subclass
 mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
-tree_map: Callable[..., Any] = _pytree.tree_map
-in_functorch: Callable[[], bool] = _C._are_functorch_transforms_active
 _is_functorch_wrapper = _C._functorch.is_functorch_wrapped_tensor
 
 
@@ -32,6 +30,7 @@ def _keys(*names: str) -> Any:
 
 
 _AUTOCAST = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "xpu": "AutocastXPU", "mps": "AutocastMPS"}
+AUTOCAST_DEVICES = tuple(_AUTOCAST)
 _LAZY_BITS = _keys("Conjugate", "Negative", "ZeroTensor")
 _OBSERVERS = _keys(
     "Python",
@@ -175,6 +174,10 @@ def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
 
 
+def flatten(tensors: list[torch.Tensor]) -> torch.Tensor:
+    return torch._utils._flatten_dense_tensors(tensors)  # type: ignore[no-any-return]
+
+
 def norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     """The inf-norm of each tensor, in one kernel on an accelerator."""
     return list(torch._foreach_norm(tensors, float("inf")))
@@ -255,5 +258,29 @@ def post_accumulate_hooks(tensor: torch.Tensor) -> dict[int, Any]:
     return tensor._post_accumulate_grad_hooks or {}
 
 
-def disable_autocast(context: Any) -> None:
-    context._enabled = False
+@contextmanager
+def no_autocast_at_all() -> Iterator[None]:
+    """Autocast is off, and entering an autocast block does not turn it on."""
+    enter = torch.autocast.__enter__
+
+    def enter_disabled(context: Any) -> Any:
+        enabled, context._enabled = context._enabled, False
+        try:
+            return enter(context)
+        finally:
+            context._enabled = enabled
+
+    with no_autocast():
+        torch.autocast.__enter__ = enter_disabled  # type: ignore[assignment, method-assign]
+        try:
+            yield
+        finally:
+            torch.autocast.__enter__ = enter  # type: ignore[method-assign]
+
+
+@contextmanager
+def no_autocast() -> Iterator[None]:
+    with ExitStack() as stack:
+        for device in filter(torch.is_autocast_enabled, AUTOCAST_DEVICES):
+            stack.enter_context(torch.autocast(device, enabled=False))
+        yield

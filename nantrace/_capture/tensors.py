@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -35,6 +36,38 @@ def named_tensors(value: Any, path: str = "", depth: int = _MAX_DEPTH) -> Iterat
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         for field in dataclasses.fields(value):
             yield from named_tensors(getattr(value, field.name, None), f"{path}.{field.name}", depth - 1)
+
+
+def map_tensors(value: Any, change: Callable[[Tensor], Tensor], copy_all: bool = False, depth: int = _MAX_DEPTH) -> Any:
+    """The same structure around changed tensors. A container is copied only if something in it changed, or on request."""
+    if isinstance(value, Tensor):
+        return change(value)
+    items: dict[Any, Any]
+    if depth == 0 or isinstance(value, _ATOMS):
+        return value
+    if isinstance(value, Mapping):
+        items = dict(value)
+    elif isinstance(value, (tuple, list)):
+        items = dict(enumerate(value))
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        items = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    else:
+        return value
+    mapped = {key: map_tensors(item, change, copy_all, depth - 1) for key, item in items.items()}
+    changed = {key: item for key, item in mapped.items() if item is not items[key]}
+    if isinstance(value, tuple):
+        return value if not changed else getattr(type(value), "_make", type(value))(mapped.values())
+    if not changed and not copy_all:
+        return value
+    if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
+        return mapped
+    duplicate = copy.copy(value)
+    for key, item in changed.items():
+        if isinstance(duplicate, (MutableMapping, list)):
+            duplicate[key] = item
+        else:
+            object.__setattr__(duplicate, key, item)  # it may be frozen
+    return duplicate
 
 
 def tensors_in(value: Any) -> list[Tensor]:

@@ -38,6 +38,20 @@ def find_edges(diagnosis: Diagnosis, view: View) -> list[Edge]:
     return [Edge(tail, head, kind) for kind, pairs in kinds for tail, head in pairs]
 
 
+def find_hubs(diagnosis: Diagnosis, view: View) -> set[str]:
+    """Weightless modules reused between different neighbours, like a block's one ReLU. They only tangle a picture."""
+    pairs = _connections(diagnosis, view)
+    layers = {module.name: module.layer for module in diagnosis.modules}
+    hubs = set()
+    for index, box in enumerate(view.boxes):
+        if len(box.members) == 1 and not box.folded and box.risk in ("ok", "downstream"):
+            layer = layers[box.members[0]]
+            ends = [sum(pair[side] == index for pair in pairs) for side in (0, 1)]
+            if layer.calls > 1 and layer.parameter_gradient is None and min(ends) > 1:
+                hubs.add(box.members[0])
+    return hubs
+
+
 def _connections(diagnosis: Diagnosis, view: View) -> dict[tuple[int, int], int]:
     """Each pair of boxes with dataflow between them, and the fewest joins that it crosses."""
     joins: dict[tuple[int, int], int] = {}

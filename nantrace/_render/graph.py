@@ -7,7 +7,7 @@ import time
 from typing import NamedTuple
 
 from .._diagnosis import Diagnosis
-from .edges import Edge, find_edges
+from .edges import Edge, find_edges, find_hubs
 from .layout import Layout, LayoutError, Point, Rectangle, in_rows, lay_out, to_dot
 from .style import MUTED, PAPER, RISKS, RULE, VERMILION, escape, label, look_of, shorten, text_width
 from .view import Box, View, build_view
@@ -28,12 +28,14 @@ class Picture(NamedTuple):
 
 
 def draw_graph(diagnosis: Diagnosis, width: float, height: float) -> tuple[Picture, str | None]:
-    """The picture, and a note if it had to do without a layout."""
+    """The picture, and a note on anything that it leaves out."""
     deadline, note = time.monotonic() + TIMEOUT, "too large to lay out"
     for detail in _DETAIL:
         view = build_view(diagnosis, *detail)
         if not view.boxes:
             return Picture(0, 0, ""), None
+        if hubs := find_hubs(diagnosis, view):
+            view = build_view(diagnosis, *detail, without=hubs)
         edges = find_edges(diagnosis, view)
         if _longest_chain(edges) * _RANK_HEIGHT > height and detail != _DETAIL[-1]:
             continue
@@ -46,10 +48,14 @@ def draw_graph(diagnosis: Diagnosis, width: float, height: float) -> tuple[Pictu
             note = str(error)
             break
         if layout.width <= width and layout.height <= height:
-            return _draw(diagnosis, view, edges, rows, titles, layout), None
+            return _draw(
+                diagnosis, view, edges, rows, titles, layout
+            ), hubs and f"Left out, as reused and without weights: {', '.join(sorted(hubs)[:4])}." or None
     view = build_view(diagnosis, 5, 3)
     rows = [_rows(box, width) for box in view.boxes]
-    return _draw(diagnosis, view, [], rows, [], in_rows(list(map(_size, rows)), min(width, 900))), note
+    return _draw(diagnosis, view, [], rows, [], in_rows(list(map(_size, rows)), min(width, 900))), (
+        f"No layout ({note}), so the boxes are in order of first call and the edges are left out."
+    )
 
 
 def _longest_chain(edges: list[Edge]) -> int:
@@ -97,19 +103,22 @@ def _draw(
 
 
 def _frame_title(title: str, frame: Rectangle, layout: Layout) -> str:
-    """In whichever top corner fewer edges cross, on a patch of paper in case one still does."""
+    """In a top corner that no edge crosses, if need be without its class, and on a patch of paper in case one still does."""
     x, y, w, _ = frame
-    width = text_width(title, 12) * 0.93
 
-    def crossings(left: float) -> int:
+    def crossings(option: tuple[str, float, float]) -> int:
+        _, left, width = option
         return sum(
-            left - 4 <= ax + (bx - ax) * (y + 11 - ay) / (by - ay) <= left + width + 4
+            left - 4 <= ax + (bx - ax) * (row - ay) / (by - ay) <= left + width + 4
             for curve in layout.curves
             for (ax, ay), (bx, by) in zip(curve, curve[1:])
-            if min(ay, by) <= y + 11 < max(ay, by)
+            for row in (y + 4, y + 18)
+            if min(ay, by) <= row < max(ay, by)
         )
 
-    left = min((x + 8, max(x + 8, x + w - 8 - width)), key=crossings)
+    texts = [(text, text_width(text, 12) * 0.93) for text in (title, title.rpartition("  (")[0] or title)]
+    options = [(text, left, width) for text, width in texts for left in (x + 8, max(x + 8, x + w - 8 - width))]
+    title, left, width = min(options, key=crossings)
     patch = f'<rect x="{left - 2:.1f}" y="{y + 3:.1f}" width="{width + 4:.1f}" height="15" fill="{PAPER}"/>'
     return patch + label(left, y + 15, title, 12, MUTED)
 

@@ -35,7 +35,7 @@ def to_svg(diagnosis: Diagnosis, with_verdict: bool = True) -> str:
     def graph_picture() -> Picture:
         picture, note = draw_graph(diagnosis, room - 4, MAX_SIDE - top - _MARGIN - 4)
         if note:
-            notes.append(f"No layout ({note}), so the boxes are in order of first call and edges are left out.")
+            notes.append(note)
         return picture
 
     graph = attempt("graph", graph_picture)

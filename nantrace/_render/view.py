@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from .._diagnosis import Diagnosis, Module
@@ -73,7 +74,7 @@ def riskiest(diagnosis: Diagnosis) -> list[Module]:
     return sorted(diagnosis.modules, key=rank)
 
 
-def build_view(diagnosis: Diagnosis, breadth: int, depth: int) -> View:
+def build_view(diagnosis: Diagnosis, breadth: int, depth: int, without: Collection[str] = ()) -> View:
     """At most about `breadth` boxes on each opened level, and `depth` levels opened."""
     tree, origin = Tree(diagnosis), diagnosis.origin
     view = View([], [], {}, None)
@@ -96,7 +97,7 @@ def build_view(diagnosis: Diagnosis, breadth: int, depth: int) -> View:
         if level:
             view.frames.append(Frame(f"{_relative(level, above)}  ({tree.modules[level].type})", frame))
             frame = len(view.frames) - 1
-        for group in _fold(tree, names, set(path), breadth):
+        for group in _fold(tree, [name for name in names if name not in without], set(path), breadth):
             if group[0] not in opened:
                 inside = tree.below(group)
                 view.box_of.update({module.name: len(view.boxes) for module in inside})
@@ -108,7 +109,9 @@ def build_view(diagnosis: Diagnosis, breadth: int, depth: int) -> View:
 
 
 def _relative(name: str, parent: str | None) -> str:
-    return name.removeprefix(f"{parent}.") if parent else name
+    """Without the parent's name, unless only a number would be left."""
+    rest = name.removeprefix(f"{parent}.") if parent else name
+    return f"{parent.rpartition('.')[2]}.{rest}" if parent and rest.isdigit() else rest
 
 
 def _stem(name: str) -> tuple[str, int | None]:

@@ -1,0 +1,53 @@
+"""The fp32 training steps that the benchmarks time. The weights are random, so nothing is downloaded."""
+
+import torch
+import transformers
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+class Training:
+    """A step is `zero_grad`, forward, backward and plain SGD."""
+
+    def __init__(self, model, **batch):
+        self.model = model.to(DEVICE).train()
+        self.batch = {name: tensor.to(DEVICE) for name, tensor in batch.items()}
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=1e-6)
+
+    def loss(self, batch):
+        return self.model(**batch).loss
+
+    def step(self, loss=None):
+        self.optimizer.zero_grad()
+        (loss or self.loss)(self.batch).backward()
+        self.optimizer.step()
+
+
+def language_model(model, batch, length):
+    tokens = torch.randint(model.config.vocab_size, (batch, length))
+    return Training(model, input_ids=tokens, labels=tokens)
+
+
+def gpt2():
+    config = transformers.GPT2Config(n_layer=6, n_embd=512, n_head=8, use_cache=False)
+    return language_model(transformers.GPT2LMHeadModel(config), 4, 128)
+
+
+def resnet50():
+    model = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000))
+    return Training(model, pixel_values=torch.randn(8, 3, 128, 128), labels=torch.randint(1000, (8,)))
+
+
+def llama(layers=32):
+    config = transformers.LlamaConfig(
+        num_hidden_layers=layers,
+        hidden_size=64,
+        intermediate_size=172,
+        num_attention_heads=4,
+        vocab_size=1000,
+        use_cache=False,
+    )
+    return language_model(transformers.LlamaForCausalLM(config), 2, 32)
+
+
+MODELS = {"GPT-2": gpt2, "ResNet-50": resnet50, "Llama": llama}

@@ -1,0 +1,249 @@
+"""Time and peak memory of nantrace and its peers, each as a ratio to the plain step in the same run.
+
+pip install ".[bench]"
+python benchmarks/run.py
+"""
+
+import argparse
+import ctypes
+import gc
+import platform
+import statistics
+import sys
+import tempfile
+import time
+import tracemalloc
+import warnings
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import sherlorch
+import torch
+import transformers
+from models import DEVICE, MODELS, llama
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.debug_utils import DebugUnderflowOverflow
+
+import nantrace
+
+TOOLS = {}
+
+
+def tool(name):
+    """A tool sets itself up, yields one checked step, and cleans up."""
+
+    def register(function):
+        TOOLS[name] = contextmanager(function)
+
+    return register
+
+
+def inside(context, run):
+    def step():
+        with context():
+            run.step()
+
+    return step
+
+
+@tool("plain")
+def plain(run):
+    yield run.step
+
+
+@tool("`torch.autograd.detect_anomaly`")
+def anomaly(run):
+    yield inside(torch.autograd.detect_anomaly, run)
+
+
+@tool("transformers' `DebugUnderflowOverflow` (forward only)")
+def underflow_overflow(run):
+    before = {module: dict(module._forward_hooks) for module in run.model.modules()}
+    DebugUnderflowOverflow(run.model)
+    yield run.step
+    for module, hooks in before.items():  # it has no way to remove itself
+        module._forward_hooks.clear()
+        module._forward_hooks.update(hooks)
+
+
+@tool("sherlorch")
+def sherlock(run):
+    yield inside(sherlorch.trace, run)
+
+
+@tool("floor: hooks that only take `aminmax`")
+def hooks(run):
+    def measure(module, args, output):
+        if isinstance(output, torch.Tensor):
+            torch.aminmax(output.detach())
+            if output.requires_grad:
+                output.register_hook(lambda gradient: torch.aminmax(gradient) and None)
+
+    with ExitStack() as stack:
+        for module in run.model.modules():
+            if not list(module.children()):
+                stack.enter_context(module.register_forward_hook(measure))
+        yield run.step
+
+
+@tool("floor: a dispatch mode that does nothing")
+def empty_mode(run):
+    class Nothing(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            return func(*args, **(kwargs or {}))
+
+    yield inside(Nothing, run)
+
+
+def traced(run, ops):
+    with nantrace.trace(run.model, ops=ops) as report:
+        run.step()
+    if report.origin is not None or report.status != "healthy":
+        raise RuntimeError(f"The benchmark's step should be healthy:\n{report}")
+
+
+@tool("**`trace`**")
+def trace(run):
+    yield lambda: traced(run, True)
+
+
+@tool("**`trace(ops=False)`**")
+def trace_modules(run):
+    yield lambda: traced(run, False)
+
+
+@tool("**`watch`, healthy steps**")
+def watch(run):
+    watched = nantrace.watch(run.loss, run.model)
+    run.step(watched)  # its first steps also index the model
+    run.step(watched)
+    yield lambda: run.step(watched)
+    watched.close()
+
+
+def seconds(work):
+    gc.collect()
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+    start = time.perf_counter()
+    work()
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def time_ratios(run, tools, rounds):
+    """Each checked step stands between two plain ones, so that drift in the machine's speed cancels."""
+    ratios, plain_times = {name: [] for name in tools}, []
+    for _ in range(rounds + 1):
+        for name in tools:
+            run.step()
+            before = seconds(run.step)
+            with TOOLS[name](run) as step:
+                checked = seconds(step)
+            plain_times.append((before + seconds(run.step)) / 2)
+            ratios[name].append(checked / plain_times[-1])
+    return statistics.median(plain_times), {name: statistics.median(found[1:]) for name, found in ratios.items()}
+
+
+def resident(field):
+    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))
+    return int(line.split()[1]) * 1024
+
+
+def peak_bytes(run, name):
+    """The weights, plus all that a step allocates on top of them."""
+    weights = sum(parameter.nbytes for parameter in run.model.parameters())
+    with TOOLS[name](run) as step:
+        run.optimizer.zero_grad()
+        gc.collect()
+        if DEVICE.type == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+            step()
+            return torch.cuda.max_memory_allocated()
+        libc = ctypes.CDLL("libc.so.6")
+        libc.mallopt(-3, 1 << 16)  # M_MMAP_THRESHOLD: freed tensors go straight back to the system
+        libc.malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+        start = resident("VmRSS")
+        step()
+        return weights + resident("VmHWM") - start
+
+
+def table(header, rows):
+    for row in (header, ["---"] * len(header), *rows):
+        print("|", " | ".join(row), "|")
+    print()
+
+
+def compare(models, tools, rounds, memory):
+    runs = {name: MODELS[name]() for name in models}
+    times = {name: time_ratios(run, tools, rounds * (3 if name == "Llama" else 1)) for name, run in runs.items()}
+    rows = [[name, *(f"{times[model][1][name]:.2f}" for model in runs)] for name in tools]
+    table(["time", *runs], [["plain step", *(f"{times[model][0] * 1000:.0f} ms" for model in runs)], *rows])
+    if memory and (DEVICE.type == "cuda" or sys.platform == "linux"):
+        peaks = {model: {name: peak_bytes(run, name) for name in ("plain", *tools)} for model, run in runs.items()}
+        rows = [[name, *(f"{peak[name] / peak['plain']:.2f}" for peak in peaks.values())] for name in tools]
+        table(["peak memory", *runs], [["plain step", *(f"{p['plain'] >> 20} MiB" for p in peaks.values())], *rows])
+
+
+def stages(run, picture, measure):
+    """Capture's cost beyond the plain step, then analysis, then drawing."""
+    reports = []
+
+    def capture():
+        with nantrace.trace(run.model) as report:
+            run.step()
+        reports.append(report)
+
+    return (
+        measure(capture) - measure(run.step),
+        measure(lambda: reports[0].origin),
+        measure(lambda: reports[0].save(picture)),
+    )
+
+
+def python_bytes(work):
+    tracemalloc.start()
+    work()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+def scaling():
+    rows = []
+    with tempfile.TemporaryDirectory() as folder:
+        picture = Path(folder) / "step.svg"
+        for layers in (32, 320):
+            run = llama(layers)
+            times = map(statistics.median, zip(*(stages(run, picture, seconds) for _ in range(5))))
+            sizes = stages(run, picture, python_bytes)
+            rows.append(
+                [
+                    str(layers),
+                    *(f"{t * 1000 / layers:.2f} ms, {s / 1024 / layers:.0f} KiB" for t, s in zip(times, sizes)),
+                ]
+            )
+    table(["Llama layers", "capture, per layer", "analysis, per layer", "drawing, per layer"], rows)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--rounds", type=int, default=9, help="three times as many on the small Llama")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--tools", nargs="+", help="only the timings of tools whose name contains one of these")
+    given = parser.parse_args()
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    torch.manual_seed(0)
+    where = torch.cuda.get_device_name() if DEVICE.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
+    print(f"{where}; torch {torch.__version__}; Python {platform.python_version()}\n")
+    tools = [name for name in TOOLS if name != "plain" and any(part in name for part in given.tools or [""])]
+    if not given.tools:
+        scaling()
+    compare(given.models, tools, given.rounds, memory=not given.tools)
+
+
+if __name__ == "__main__":
+    main()

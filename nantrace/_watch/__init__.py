@@ -1,0 +1,42 @@
+"""The front door: `watch`, a flight recorder for a whole run."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from .._capture.model import Model
+from .options import Options
+from .outcomes import NonFiniteError
+from .watcher import Watcher
+
+__all__ = ["NonFiniteError", "watch"]
+
+
+def watch(
+    compute_loss: Callable[..., Any],
+    model: Model,
+    *,
+    scaler: Any = None,
+    directory: str | os.PathLike[str] | None = None,
+    on_failure: str = "log",
+    sample_every: int | None = None,
+    snapshot: bool = False,
+) -> Watcher:
+    """Wrap a run's forward-and-loss function, so that a bad step is replayed under the tracer and reported.
+
+    Args:
+        compute_loss: Runs the forward pass and returns the loss, alone or in a tuple or dict. It must get its batch
+            through its arguments, and call neither backward nor the optimizer.
+        model: A module, or a dict of named modules. Under DDP or FSDP2, the wrapped model.
+        scaler: The run's `GradScaler`.
+        directory: Where to write each report and its batch. With None, nothing is written.
+        on_failure: "log" goes on. "raise" raises NonFiniteError before the optimizer touches the weights.
+        sample_every: Take the layers' ranges every so many steps, and warn of one that climbs towards fp16's limit.
+        snapshot: Also write the weights, buffers and random state from before the bad step.
+
+    Returns:
+        A function to call in place of `compute_loss`, with `reports`, `warnings` and `close()`.
+    """
+    return Watcher(compute_loss, model, scaler, Options(directory, on_failure, sample_every, snapshot))

@@ -1,0 +1,45 @@
+"""The cheap test that every step gets: is anything non-finite?"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from .._capture import private
+from .._capture.tensors import PLAIN, REDUCIBLE, is_float, local, real
+
+_SMALL = 1 << 14  # elements. On a CPU, copying these together costs less than a kernel for each.
+
+
+def probe(tensors: Iterable[Tensor | None]) -> list[Tensor]:
+    """A few 0-dim tensors, one for each device, that are finite only if all the values are. No host sync."""
+    groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        if type(tensor) not in PLAIN or tensor.layout is not torch.strided or tensor.dtype not in REDUCIBLE:
+            tensor = local(tensor)
+            if tensor is None or not is_float(tensor):
+                continue
+            tensor = real(tensor)
+        groups.setdefault((tensor.device, tensor.dtype), []).append(tensor)
+    return [_reduce(group) for (device, _), group in groups.items() if device.type != "meta"]
+
+
+def _reduce(tensors: list[Tensor]) -> Tensor:
+    if not tensors[0].is_cpu:
+        return torch.stack(private.norms([tensor for tensor in tensors if tensor.numel()] or [tensors[0].sum()])).amax()
+    small = [tensor for tensor in tensors if tensor.numel() <= _SMALL]
+    parts = [tensor for tensor in tensors if tensor.numel() > _SMALL] + ([private.flatten(small)] if small else [])
+    # A sum is the cheapest pass, but in half precision it can overflow by itself.
+    if tensors[0].element_size() > 2:
+        total = torch.stack([part.sum() for part in parts]).sum()
+        if total.isfinite():
+            return total
+    return (
+        torch.stack([end for part in parts if part.numel() for end in torch.aminmax(part)] or [parts[0].sum()])
+        .abs()
+        .amax()
+    )

@@ -1,0 +1,54 @@
+"""Lets the ranks of a DDP or FSDP2 job reach the same decision about each step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from .._capture.meter import to_host
+from .._capture.model import ModelIndex
+
+
+class Ranks:
+    """With a model that is not distributed, this process is the only one that has a say."""
+
+    def __init__(self, index: ModelIndex) -> None:
+        self.many = index.is_parallel()
+        self._ddp = [w for w in index.wrappers if isinstance(w, nn.parallel.DistributedDataParallel)]
+        self._group = self._ddp[0].process_group if self._ddp else None
+        self._device = next((parameter.device for _, _, parameter in index.parameters()), torch.device("cpu"))
+
+    def _vote(self, flags: Tensor) -> Tensor:
+        torch.distributed.all_reduce(flags, torch.distributed.ReduceOp.MAX, self._group)
+        return flags
+
+    def any(self, *flags: bool) -> list[bool]:
+        """For each flag, whether it is set on any rank."""
+        if not self.many:
+            return list(flags)
+        return [
+            bool(vote) for vote in self._vote(torch.tensor(flags, dtype=torch.float32, device=self._device)).tolist()
+        ]
+
+    def fetch(self, probes: list[list[Tensor]], figures: list[Tensor]) -> tuple[list[bool], list[float]]:
+        """In one sync: whether each group of probes is non-finite on any rank, and this rank's figures."""
+        if self.many:
+            zero = torch.zeros((), device=self._device)
+            bad = [sum(((~one.isfinite()).to(zero) for one in group), zero) for group in probes]
+            values = to_host([*self._vote(torch.stack(bad)), *figures])
+            return [value > 0 for value in values[: len(probes)]], values[len(probes) :]
+        fetched = iter(to_host([*(one for group in probes for one in group), *figures]))
+        return [sum([next(fetched) * 0.0 for _ in group]) != 0 for group in probes], list(fetched)
+
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        """DDP replays with no collectives of its own, so a rank that fails half-way leaves none waiting."""
+        with ExitStack() as stack:
+            for ddp in self._ddp:
+                stack.callback(setattr, ddp, "require_forward_param_sync", ddp.require_forward_param_sync)
+                ddp.require_forward_param_sync = False
+                stack.enter_context(ddp.no_sync())
+            yield

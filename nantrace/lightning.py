@@ -1,0 +1,54 @@
+"""`watch` for Lightning: `Trainer(callbacks=[nantrace.lightning.NanTraceCallback()])`."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import Any
+
+from ._rerun import in_rerun
+from ._watch.callback import WatchCallback, shadow
+
+try:
+    from lightning.pytorch import Callback
+except ImportError as error:
+    raise ImportError("nantrace.lightning needs Lightning. Install it with `pip install lightning`.") from error
+
+__all__ = ["NanTraceCallback"]
+
+
+class NanTraceCallback(WatchCallback, Callback):
+    """Watches `training_step`. Takes the options of `nantrace.watch`, and has its `reports` and `warnings`."""
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if not pl_module.automatic_optimization:
+            raise ValueError(
+                "NanTraceCallback cannot replay a training_step that runs backward and the optimizer itself. "
+                "With manual optimization, wrap the forward-and-loss part in nantrace.watch instead."
+            )
+        self._stop()
+        strategy = trainer.strategy
+        original = strategy.training_step  # the strategy's, which adds autocast and goes through DDP
+
+        def training_step(*args: Any, **kwargs: Any) -> Any:
+            with ExitStack() as undo:
+                if in_rerun():
+                    shadow(undo, pl_module, "log", _ignore)
+                    shadow(undo, pl_module, "log_dict", _ignore)
+                    for logger in trainer.loggers:
+                        shadow(undo, logger, "log_metrics", _ignore)
+                return original(*args, **kwargs)
+
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        self._override(
+            strategy, "training_step", self._watch(training_step, strategy.model, scaler, trainer.global_step)
+        )
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._stop()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._stop(in_step=False)
+
+
+def _ignore(*args: Any, **kwargs: Any) -> None:
+    """A replay logs nothing."""

@@ -1,0 +1,56 @@
+"""`watch` for the Hugging Face Trainer: `Trainer(callbacks=[nantrace.transformers.NanTraceCallback()])`."""
+
+from __future__ import annotations
+
+import inspect
+from contextlib import ExitStack
+from typing import Any
+
+from ._rerun import in_rerun
+from ._watch.callback import WatchCallback, shadow
+
+try:
+    from transformers import Trainer, TrainerCallback
+except ImportError as error:
+    raise ImportError(
+        "nantrace.transformers needs the Trainer. Install it with `pip install transformers accelerate`."
+    ) from error
+
+__all__ = ["NanTraceCallback"]
+
+
+class NanTraceCallback(WatchCallback, TrainerCallback):
+    """Watches `Trainer.compute_loss`. Takes the options of `nantrace.watch`, and has its `reports` and `warnings`."""
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._stop(in_step=False)  # the Trainer tells callbacks nothing when a run ends in an exception
+        trainer = _calling_trainer()
+        original, model = trainer.compute_loss, trainer.model_wrapped
+
+        def compute_loss(inputs: Any, **options: Any) -> Any:
+            with ExitStack() as undo:
+                if in_rerun():
+                    shadow(undo, trainer, "log", lambda *args, **kwargs: None)
+                return original(model, inputs, **options)
+
+        watched = self._watch(compute_loss, model, trainer.accelerator.scaler, state.global_step)
+
+        def dispatch(given: Any, inputs: Any, *more: Any, **options: Any) -> Any:
+            if given is model and not more:
+                return watched(inputs, **options)
+            return original(given, inputs, *more, **options)
+
+        self._override(trainer, "compute_loss", dispatch)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._stop()
+
+
+def _calling_trainer() -> Any:
+    """Callbacks are given the model but not the trainer, which has the loss function and the scaler."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if isinstance(trainer := frame.f_locals.get("self"), Trainer):
+            return trainer
+        frame = frame.f_back
+    raise RuntimeError("NanTraceCallback works only inside transformers.Trainer. In your own loop, use nantrace.watch.")
