@@ -73,9 +73,7 @@ def _first_in(folder: Path) -> Report:
     if earliest[1]:
         print("Every rank here only received it: the report of the rank where it began is missing.")
     elif ranks:
-        print(
-            f"It began on rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))} ({name}, of {len(reports)} reports)."
-        )
+        print(f"It began on rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}. This is {name}:")
     else:
         print(f"The earliest of {len(reports)} reports is {name}.")
     return failed[name]

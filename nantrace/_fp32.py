@@ -127,7 +127,7 @@ class _Forward:
         return inspect.signature(self._original())
 
     def _original(self) -> Callable[..., Any]:
-        return self.earlier or type(self.module).forward.__get__(self.module)  # type: ignore[no-any-return]
+        return self.earlier or type(self.module).forward.__get__(self.module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.wide:
@@ -178,6 +178,7 @@ class _MixedOperands(TorchFunctionMode):
         if name.endswith("_norm") and args and args[0].dtype is half and not _scope.wide:
             half = None  # fp32 weights with a half input are a mixture that norms support
         if half is not None:
+            sources: tuple[torch.dtype, ...]
             sources, target = (HALF, torch.float32) if _scope.wide else ((torch.float32,), half)
             # An op that writes to its first argument must get that very tensor.
             writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))

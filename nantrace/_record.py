@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 # The kinds of non-finite value, as bits.
 NAN, POS, NEG = 1, 2, 4
@@ -10,8 +11,7 @@ INF = POS | NEG
 KINDS = (NAN, POS, NEG)
 
 
-@dataclass(frozen=True, slots=True)
-class Stats:
+class Stats(NamedTuple):
     """One tensor, or several merged. `low` and `high` cover the finite values, and are None if there are none."""
 
     low: float | None
@@ -46,8 +46,7 @@ class Site:
     line: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Label:
+class Label(NamedTuple):
     """What a tensor is to the user.
 
     Roles: parameter, buffer, gradient, state, input, loss, output; and for a tensor without a name, literal (made
@@ -158,8 +157,7 @@ class Tally:
     flushed: bool  # an op upstream was seen to round most of its values to zero
 
 
-@dataclass(frozen=True, slots=True)
-class LayerRecord:
+class LayerRecord(NamedTuple):
     """`peak` is the largest value, output or not, that the risk format would have to hold."""
 
     name: str

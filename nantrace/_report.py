@@ -24,6 +24,8 @@ class Report:
     Later releases may add values of `status`, `Origin.cause`, `Layer.risk` and `StepWarning.kind`.
     """
 
+    _all_finite = False
+
     def __init__(self) -> None:
         self._source: Diagnosis | Callable[[], Diagnosis] | None = None
 
@@ -46,7 +48,7 @@ class Report:
     @property
     def origin(self) -> Origin | None:
         """Where the earliest harmful inf or NaN was born; None if there was no harm."""
-        return self._diagnosis.origin
+        return None if self._all_finite else self._diagnosis.origin
 
     @property
     def warnings(self) -> list[StepWarning]:

@@ -47,3 +47,4 @@ class _Block(AbstractContextManager[Report]):
         assert capture is not None and self._report is not None
         build = capture.finish(error)
         self._report._source = lambda: diagnose(build())
+        self._report._all_finite = capture.state.all_finite()

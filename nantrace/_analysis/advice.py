@@ -93,9 +93,7 @@ def _lower_the_scale(record: Record, safe: SafeScale | None) -> str:
     fix = f"Start at GradScaler(init_scale={power(safe.largest, '**')}) or lower; nantrace.find_fix gives the exact scale."
     interval = record.scaler.growth_interval
     if interval < 500:
-        fix += (
-            f" growth_interval={interval} retries a scale that is too large every {interval} steps: raise it to 2000."
-        )
+        fix += f" growth_interval={interval} tries too large a scale that often: raise it to 2000."
     return fix
 
 
@@ -186,7 +184,8 @@ def about_the_scale(record: Record, culprits: list[Culprit], safe: SafeScale | N
         backoffs = max(1, math.ceil(round(math.log(safe.largest / safe.used, record.scaler.backoff_factor), 6)))
         return (
             f"A routine GradScaler back-off from {power(safe.used)}: this step is skipped, so the loss stays flat, and "
-            f"the scale settles at {power(safe.largest)} after {backoffs} more {'back-off' if backoffs == 1 else 'back-offs'}. {bound}"
+            f"the scale settles at {power(safe.largest)} after {backoffs} more "
+            f"back-off{'s' * (backoffs > 1)}. {bound}"
         )
     if scale_used(record) is None and not is_narrow(first.event.stats.dtype):
         return None

@@ -60,4 +60,4 @@ def _is_bad(*stats: Stats | None) -> bool:
 
 
 def _range(stats: Stats | None) -> Range | None:
-    return stats and Range(stats.low, stats.high, stats.nans, stats.bad - stats.nans, stats.dtype)  # type: ignore[return-value]
+    return stats and Range(stats.low, stats.high, stats.nans, stats.bad - stats.nans, stats.dtype)

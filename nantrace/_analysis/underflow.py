@@ -6,12 +6,13 @@ extended downwards as a power law, and only the zeros that it predicts count as 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 
 from .._diagnosis import StepWarning
 from .._formats import power
 from .._record import Record, Tally
-from .scale import SafeScale
+from .scale import SafeScale, scale_used
 from .words import listed, module_name
 
 _NOTICEABLE, _SEVERE = 0.3, 0.95
@@ -41,8 +42,8 @@ def _share(tallies: Iterable[Tally]) -> float | None:
     return lost / total if total else None
 
 
-def find_underflow(record: Record, scale: SafeScale | None) -> Iterator[StepWarning]:
-    if scale is None or scale.at_most:
+def find_underflow(record: Record, scale: SafeScale | None, failed: bool) -> Iterator[StepWarning]:
+    if failed:
         return
     # What training feels is the weights' gradients; the outputs' stand in where no weight has one.
     of_weights = any(tally.of_parameter for layer in record.layers for tally in layer.tallies)
@@ -50,15 +51,16 @@ def find_underflow(record: Record, scale: SafeScale | None) -> Iterator[StepWarn
     shares = {name: share for name, own in tallies.items() if (share := _share(own)) and share >= _NOTICEABLE}
     losing = sorted(shares, key=lambda name: -shares[name])
     # A wide softmax always has gradients too small for fp16. That matters if a far larger scale would fit.
-    if not losing or (scale.largest < 32 * scale.used and shares[losing[0]] < _SEVERE):
+    used, largest = scale_used(record) or 1.0, scale.largest if scale else math.inf
+    if not losing or (largest < 32 * used and shares[losing[0]] < _SEVERE):
         return
     total = _share(tally for own in tallies.values() for tally in own)
-    remedy = f"A loss scale up to {power(scale.largest)} fits this step."
-    if scale.largest <= scale.used:
+    remedy = f"A loss scale up to {power(largest)} fits this step." if scale else "Use a larger loss scale."
+    if largest <= used:
         remedy = "No larger loss scale fits, so use bfloat16 or keep those layers in fp32."
     yield StepWarning(
         "underflow",
         losing[0],
-        f"At loss scale {power(scale.used)}, about {total:.0%} of the gradient values underflow fp16 and are lost, in "
+        f"At loss scale {power(used)}, about {total:.0%} of the gradient values underflow fp16 and are lost, in "
         f"{listed([f'{module_name(name)} ({shares[name]:.0%})' for name in losing], 2)}. {remedy}",
     )

@@ -133,7 +133,7 @@ class Verdict:
         events, parents = self.record.events, {module.parent for module in self.modules}
         start = next(index for index, event in enumerate(events) if event is culprit.event)
         victims = {m.name for m in self.modules if m.layer.risk == "downstream" and m.name not in parents}
-        victims -= {other.origin.module for other in self.culprits}  # type: ignore[arg-type]
+        victims -= {other.origin.module for other in self.culprits}
         reached = (events[index].site.module for index in fed_by(self.record, start))
         return next((name for name in reached if name in victims), None)
 

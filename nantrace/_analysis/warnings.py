@@ -16,7 +16,13 @@ from .words import listed, module_name, tensor_name
 
 
 def find_warnings(record: Record, blame: Blame, scale: SafeScale | None) -> tuple[StepWarning, ...]:
-    return (*_absorbed(record, blame), *find_underflow(record, scale), *_poisoned(record, blame), *_loop(record))
+    failed = any(harm.label.role in ("loss", "gradient") for harm, _ in blame.harms)
+    return (
+        *_absorbed(record, blame),
+        *find_underflow(record, scale, failed),
+        *_poisoned(record, blame),
+        *_loop(record),
+    )
 
 
 def _absorbed(record: Record, blame: Blame) -> Iterator[StepWarning]:

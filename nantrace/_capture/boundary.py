@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from .._record import Label
-from . import private
+from . import finite, private
 from .meter import Reading
 from .model import world_size
 from .points import Point, PointEvents, Stored
 from .sites import Call
 from .state import State
-from .tensors import is_float, is_readable, local, named_tensors
+from .tensors import is_float, local, named_tensors, tensors_in
 
 _MASKS = ("MaskedFill", "Where", "ConstantPad", "IndexPut", "CopySlices", "Fill")
 # These hand a gradient on unchanged.
@@ -46,12 +46,12 @@ class BoundaryTracker:
         inner = local(tensor)
         if inner is None or not is_float(inner):
             return None
-        storage = inner.untyped_storage()
-        if inner.numel() and not inner.is_meta and not is_readable(inner):
-            return None
-        version = (private.version_of(inner), inner.storage_offset(), inner.numel(), inner.dtype)
+        storage, size = inner.untyped_storage(), inner.nbytes
+        if storage.nbytes() != size or not reuse:
+            return self.state.meter.take(inner) if storage.nbytes() or not size else None
+        version = private.version_of(inner)
         known = self._measured.get(id(storage))
-        if reuse and known and known[0]() is storage and known[1] == version and inner.nbytes == storage.nbytes():
+        if known and known[0]() is storage and known[1] == version and known[2].dtype is inner.dtype:
             return known[2]
         reading = self.state.meter.take(inner)
         self._measured[id(storage)] = (weakref.ref(storage), version, reading)
@@ -103,7 +103,7 @@ class BoundaryTracker:
             if traits & _ACCUMULATES:
                 if self._distributed:
                     self._await_local_gradient(node, point)
-                if (leaf := self._find(node.variable)) is not None:
+                if self._by_tensor and (leaf := self._find(node.variable)) is not None:
                     parents[leaf] = False
                 continue
             point.masked = point.masked or bool(traits & _MASK)
@@ -129,28 +129,44 @@ class BoundaryTracker:
         self.history.distributed = True
         self.state.handles.append(node.register_prehook(arrived))
 
-    def name(self, tensor: Tensor, label: Label) -> None:
-        if label not in self.history.stored and (reading := self._read(tensor, False)) is not None:
-            self.history.remember(Stored(0, label, reading, None, -1))
-            if label.role == "parameter" and label.module is not None:
-                self.state.parameters.setdefault(label.module, []).append((label.name, self.history.stored[label][0]))
+    def introduce(self, named: list[tuple[Tensor, Label]]) -> None:
+        for tensor, label in self.doubtful([entry for entry in named if entry[1] not in self.history.stored]):
+            if (reading := self._read(tensor, False)) is not None:
+                self.history.remember(Stored(0, label, reading, None, -1))
+
+    def doubtful(self, named: list[tuple[Tensor, Label]]) -> list[tuple[Tensor, Label]]:
+        """One pass over them all, where reading its result is free."""
+        if self.state.meter.defer_all or self.history.tainted or not all(tensor.is_cpu for tensor, _ in named):
+            return named
+        return [] if all(one.isfinite() for one in finite.probe([tensor for tensor, _ in named])) else named
 
     def enter(self, call: Call, args: Any, kwargs: Any) -> None:
-        call.scope = []
-        top = call.parent is None and not call.repeat
-        inputs = [*named_tensors(args, "args"), *named_tensors(kwargs, "kwargs")]
+        call.scope = scope = []
+        if call.parent is None:
+            inputs = [*named_tensors(args, "args"), *named_tensors(kwargs, "kwargs")]
+        elif len(args) == 1 and not kwargs and type(args[0]) is Tensor:
+            inputs = [("", args[0])]
+        else:
+            inputs = [("", tensor) for tensor in tensors_in([*args, *kwargs.values()])]
         for path, tensor in inputs:
             point = self._find(tensor)
             if point is None:
-                point = self._make(tensor, call.parent)
-                point.flow = self.state.flow.join(parent.flow for parent in point.parents)
-                if top and not point.parents:
+                with private.Quiet():
+                    point = self._make(tensor, call.parent)
+                point.flow = self._join(point.parents)
+                if call.parent is None and not call.repeat and not point.parents:
                     point.label = Label("input", "", path)
                 self._file(tensor, point, None)
                 if tensor.grad_fn is not None and call.parent is not None:
                     self._await_gradient(tensor, point)
-            call.scope.append(point)
-        call.inputs = len(call.scope)
+            scope.append(point)
+        call.inputs = len(scope)
+
+    def _join(self, points: Any) -> int | None:
+        if len(points) == 1:
+            for point in points:
+                return point.flow
+        return self.state.flow.join([point.flow for point in points])
 
     def _await_gradient(self, tensor: Tensor, point: Point) -> None:
         position = tensor.output_nr
@@ -167,20 +183,17 @@ class BoundaryTracker:
 
     def leave(self, call: Call, outputs: list[Tensor]) -> list[Any]:
         points = [self._make(output, call, self._find(output)) for output in outputs]
-        for output, point in zip(outputs, points):
-            if call.leaf and (output.grad_fn is None or not point.parents):
-                point.parents.update(dict.fromkeys(call.scope[: call.inputs], False))
-            point.flow = self.state.flow.join(parent.flow for parent in point.parents)
         if call.leaf:
+            inputs = call.scope[: call.inputs]
             # Inputs that need no gradient are invisible to autograd, yet they flowed in too.
-            fed = [*(point.flow for point in points), *(point.flow for point in call.scope[: call.inputs])]
-            parent = self.state.flow.join(fed)
-            node = self.state.flow.add(call.name, () if parent is None else (parent,))
-            for point in points:
-                point.flow = node
+            parent = self._join({*inputs, *(parent for point in points for parent in point.parents)})
+            flow = self.state.flow.add(call.name, () if parent is None else (parent,))
         for output, point in zip(outputs, points):
-            self._file(output, point, call)
+            if call.leaf and not point.parents:
+                point.parents.update(dict.fromkeys(inputs, False))
+            point.flow = flow if call.leaf else self._join(point.parents)
             point.tracked = output.requires_grad
+            self._file(output, point, call)
         (call.parent.scope if call.parent else self._outside).extend(points)
         return [point if point.reading is not None else None for point in points]
 
@@ -189,8 +202,7 @@ class BoundaryTracker:
             point = self._find(tensor) or self._make(tensor, None)
             return point if point.reading is not None else None
         # The version counter misses batch norm's and a fused optimizer's writes, and those through `.data`.
-        stale = label is not None and label.role != "gradient"
-        reading = self._read(tensor, not stale and self.state.backward is None)
+        reading = self._read(tensor, False)
         if reading is None:
             return None
         self.state.order += 1

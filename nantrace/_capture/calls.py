@@ -68,14 +68,13 @@ class CallWatcher:
         if parent is None:
             state.after_backward = False
             self.ran_compiled = self.ran_compiled or _inside_compiled_function()
-        elif not isinstance(module, ParametrizationList):  # that only computes the parent's weight
+        elif parent.leaf and not isinstance(module, ParametrizationList):  # that only computes the parent's weight
             parent.leaf = False
         state.order += 1
         if state.order > MAX_OPS:
             state.stop(f"{MAX_OPS:,} ops")
         try:
-            with private.Quiet():
-                self.tracker.enter(call, args, kwargs)
+            self.tracker.enter(call, args, kwargs)
         except Exception as error:
             state.could_not(f"read the inputs of {name or 'the model'}", error)
         return call

@@ -185,7 +185,7 @@ class Examiner:
             step.op.name,
             links=links,
             made=made,
-            inner=step.inner and step.inner(),  # type: ignore[arg-type]
+            inner=step.inner and step.inner(),
             backward=step.backward if value.flags & SCALED else None,
             flow=value.flow,
             target=value.label(output.span),

@@ -21,7 +21,6 @@ class Locator:
     def __init__(self, state: State) -> None:
         self.state = state
         self.marks = Marks()
-        self._owners: dict[int, str] | None = None
 
     def phase(self) -> str:
         state = self.state
@@ -60,7 +59,8 @@ class Locator:
         if node is None:
             return partial(site_at, None, op.name, here()), None
         if hasattr(node, "variable"):  # AccumulateGrad
-            return partial(Site, self._owner(node.variable), None, op.name), None
+            owner = state.index.owner_of(node.variable) if isinstance(node.variable, torch.nn.Parameter) else None
+            return partial(Site, owner and owner[0], None, op.name), None
         mark = self.marks.find(node)
         if mark and mark[0] is not None and mark[0].view and op.base == "add":
             mark = self.marks.consumer(node) or mark  # two gradients are being joined
@@ -69,9 +69,3 @@ class Locator:
         if function is not None:
             return partial(site_at, call, function.__name__, place), partial(site_at, call, op.name, here())
         return partial(site_at, call, forward.name if forward else node.name(), place), None
-
-    def _owner(self, parameter: torch.Tensor) -> str | None:
-        if self._owners is None or id(parameter) not in self._owners:
-            self._owners = {id(tensor): owner for owner, _, tensor in reversed(list(self.state.index.parameters()))}
-            self._owners.setdefault(id(parameter), None)  # type: ignore[arg-type]
-        return self._owners[id(parameter)]

@@ -26,6 +26,8 @@ class LoopWatcher:
         self.state, self.tracker, self.scaler, self.before_backward = state, tracker, scaler, before_backward
         self.thread = threading.get_ident()
         self._stepping: list[int] = []
+        self._stepped_at = -1  # the order at the last optimizer step
+        self._just_seen: set[int] = set()
         self._tallied: set[int] = set()
         # For each optimizer, gradients that it has applied, and how each looked when a later backward pass began.
         self._applied: dict[int, list[tuple[Label, Tensor, weakref.ref[Tensor], list[Reading]]]] = {}
@@ -41,30 +43,35 @@ class LoopWatcher:
 
     def _watch(self, tensor: Tensor, label: Label, final: bool = False) -> Any:
         look = self.tracker.look(tensor, label)
-        if look is not None:
+        if look is not None and (look.reading.counts or look.reading.low > look.reading.high):  # bad, or not yet known
             self.state.watched.append((label, look, final))
         return look
 
+    def _watch_all(self, named: list[tuple[Tensor, Label]], final: bool = False) -> None:
+        for tensor, label in self.tracker.doubtful(named):
+            self._watch(tensor, label, final)
+
+    def _model_state(self, gradients: bool) -> list[tuple[Tensor, Label]]:
+        named = []
+        for owner, name, parameter in self.state.index.parameters():
+            named.append((parameter, Label("parameter", owner, name)))
+            if gradients and (gradient := gradient_of(parameter)) is not None:
+                named.append((gradient, Label("gradient", owner, f"{name}.grad")))
+        return named + [(buffer, label) for label, buffer in self.state.index.buffers()]
+
     def open(self) -> None:
         with self._safely("read the model's state on entry"):
-            for owner, name, parameter in self.state.index.parameters():
-                self.tracker.name(parameter, Label("parameter", owner, name))
-                if (gradient := gradient_of(parameter)) is not None:
-                    self.tracker.name(gradient, Label("gradient", owner, f"{name}.grad"))
-            for label, buffer in self.state.index.buffers():
-                self.tracker.name(buffer, label)
+            self.tracker.introduce(self._model_state(gradients=True))
 
     def close(self) -> None:
         self._applied.clear()
-        if self.state.stopped:
-            return
-        with self._safely("read the model's state on exit"):
-            for owner, name, parameter in self.state.index.parameters():
-                self._watch(parameter, Label("parameter", owner, name), True)
-                if self.state.passes and (gradient := gradient_of(parameter)) is not None:
-                    self._watch(gradient, Label("gradient", owner, f"{name}.grad"), True)
-            for label, buffer in self.state.index.buffers():
-                self._watch(buffer, label, True)
+        if not self.state.stopped:
+            with self._safely("read the model's state on exit"):
+                state = self.state
+                named = self._model_state(gradients=bool(state.passes))
+                if state.after_backward and self._stepped_at == state.order:  # just looked at, and nothing ran since
+                    named = [entry for entry in named if id(entry[0]) not in self._just_seen]
+                self._watch_all(named, final=True)
 
     # Backward
 
@@ -166,24 +173,25 @@ class LoopWatcher:
         look = self._watch(gradient, Label("gradient", owner, f"{name}.grad"))
         if look is not None and owner is not None:
             state.parameter_gradients.setdefault(owner, []).append(look.reading)
-            inner = local(gradient)
-            if state.passes[-1].narrow_gradients and inner is not None and id(inner) not in self._tallied:
+            in_fp16 = bool(state.passes and state.passes[-1].narrow_gradients) and owner in state.layers
+            if in_fp16 and (inner := local(gradient)) is not None and id(inner) not in self._tallied:
                 self._tallied.add(id(inner))  # a tied parameter counts once
                 state.meter.tally(inner, state.parameter_tallies.setdefault(owner, []), True, look)
 
     # Optimizers
 
     def _parameters_of(self, optimizer: Any) -> Iterator[tuple[str | None, str, Tensor]]:
-        known = {id(tensor): (owner, name) for owner, name, tensor in reversed(list(self.state.index.parameters()))}
         for number, group in enumerate(optimizer.param_groups):
             for position, parameter in enumerate(group["params"]):
-                owner, name = known.get(id(parameter)) or (None, f"param_groups[{number}]['params'][{position}]")
+                owner, name = self.state.index.owner_of(parameter) or (
+                    None,
+                    f"param_groups[{number}]['params'][{position}]",
+                )
                 yield owner, name, parameter
 
-    def _state_of(self, optimizer: Any, owner: str | None, name: str, parameter: Tensor) -> Iterator[Any]:
-        for key, value in optimizer.state.get(parameter, {}).items():
-            if isinstance(value, Tensor) and key != "step":
-                yield value, Label("state", owner, f"{name}.{key}")
+    def _state_of(self, optimizer: Any, owner: str | None, name: str, parameter: Tensor) -> list[tuple[Tensor, Label]]:
+        entries = optimizer.state.get(parameter, {}).items() if optimizer.state else ()
+        return [(v, Label("state", owner, f"{name}.{k}")) for k, v in entries if isinstance(v, Tensor) and k != "step"]
 
     def _ours(self) -> bool:
         return not self.state.stopped and (threading.get_ident() == self.thread or self.state.backward is not None)
@@ -198,19 +206,20 @@ class LoopWatcher:
         self._stepping.append(id(optimizer))
         state.in_optimizer += 1
         with self._safely("read the optimizer's state"):
-            for label, parameter, gradient, readings in self._applied.pop(id(optimizer), ()):
-                if readings and gradient() is parameter.grad:
+            for label, parameter, applied, readings in self._applied.pop(id(optimizer), ()):
+                if readings and applied() is parameter.grad:
                     self.reused.append((label, readings))
+            older, gradients = [], []
             for owner, name, parameter in self._parameters_of(optimizer):
                 if owner is None:
-                    self.tracker.name(parameter, Label("parameter", None, name))
-                if parameter.grad is not None:
-                    if state.backward is not None:  # stepping inside backward, which then drops the gradient
-                        self._take_gradient(owner, name, parameter.grad)
-                    else:
-                        self._watch(parameter.grad, Label("gradient", owner, f"{name}.grad"))
-                for value, label in self._state_of(optimizer, owner, name, parameter):
-                    self.tracker.name(value, label)
+                    older.append((parameter, Label("parameter", None, name)))
+                older += self._state_of(optimizer, owner, name, parameter)
+                if (gradient := parameter.grad) is not None and state.backward is not None:
+                    self._take_gradient(owner, name, gradient)  # stepping inside backward, which then drops it
+                elif gradient is not None:
+                    gradients.append((gradient, Label("gradient", owner, f"{name}.grad")))
+            self.tracker.introduce(older)
+            self._watch_all(gradients)
 
     def after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         if not self._ours() or id(optimizer) not in self._stepping:
@@ -219,13 +228,17 @@ class LoopWatcher:
         self.state.in_optimizer -= 1
         with self._safely("read the optimizer's update"):
             applied = self._applied[id(optimizer)] = []
+            weights, states = [], []
             for owner, name, parameter in self._parameters_of(optimizer):
-                self._watch(parameter, Label("parameter", owner, name))
-                for value, label in self._state_of(optimizer, owner, name, parameter):
-                    self._watch(value, label, True)
-                if parameter.grad is not None and len(applied) < _LEFTOVER_SAMPLE:
+                weights.append((parameter, Label("parameter", owner, name)))
+                states += self._state_of(optimizer, owner, name, parameter)
+                if len(applied) < _LEFTOVER_SAMPLE and parameter.grad is not None:
                     label = Label("gradient", owner, f"{name}.grad")
                     applied.append((label, parameter, weakref.ref(parameter.grad), []))
+            self._watch_all(weights)
+            self._watch_all(states, final=True)
+            self._stepped_at = self.state.order
+            self._just_seen = {id(tensor) for weight, _ in weights for tensor in (weight, weight.grad)}
 
 
 def _storage_of(tensor: Tensor) -> Any:

@@ -31,7 +31,7 @@ class Reading:
 
     @property
     def peak(self) -> float:
-        return max(-self.low, self.high, 0.0)
+        return -self.low if -self.low > self.high else self.high if self.high > 0 else 0.0
 
     def freeze(self) -> Stats:
         return merge([self])
@@ -39,6 +39,8 @@ class Reading:
 
 def merge(readings: list[Reading]) -> Stats:
     """Of several dtypes, the result names the narrowest, since that one overflows first."""
+    if len(readings) == 1 and not (only := readings[0]).counts and only.low <= only.high:
+        return Stats(only.low, only.high, 0, 0, 0, only.size, dtype_name(only.dtype))
     low, high, size, nans, positive, negative = inf, -inf, 0, 0, 0, 0
     dtype = readings[0].dtype
     for reading in readings:
@@ -47,8 +49,8 @@ def merge(readings: list[Reading]) -> Stats:
             nans, positive, negative = map(sum, zip(reading.counts, (nans, positive, negative)))
         if reading.dtype is not dtype:
             dtype = min(dtype, reading.dtype, key=lambda d: format_of(dtype_name(d)).largest)
-    ends = (low, high) if low <= high else (None, None)
-    return Stats(*ends, nans, positive, negative, size, dtype_name(dtype))
+    some = low <= high
+    return Stats(low if some else None, high if some else None, nans, positive, negative, size, dtype_name(dtype))
 
 
 class Held:

@@ -23,6 +23,7 @@ class ModelIndex:
         self.names: dict[int, str] = {}
         self.wrappers: list[nn.Module] = []
         self.compiled = False
+        self._owners: dict[int, tuple[Tensor, tuple[str, str] | None]] = {}
         self._wrapper_types = private.wrapper_types()
         if isinstance(model, nn.Module):
             self._add([("", None, model)])
@@ -63,6 +64,14 @@ class ModelIndex:
                 if parameter is not None:
                     yield owner, name, parameter
 
+    def owner_of(self, parameter: Tensor) -> tuple[str, str] | None:
+        """Its first owner and its name there. The table is rebuilt on a miss, as FSDP swaps parameters."""
+        known = self._owners.get(id(parameter))
+        if known is None or known[0] is not parameter:
+            self._owners.update({id(t): (t, (owner, name)) for owner, name, t in reversed(list(self.parameters()))})
+            known = self._owners.setdefault(id(parameter), (parameter, None))
+        return known[1]
+
     def buffers(self) -> Iterator[tuple[Label, Tensor]]:
         for owner, module in self.modules.items():
             for name, buffer in private.buffers_of(module).items():
@@ -70,7 +79,7 @@ class ModelIndex:
                     yield Label("buffer", owner, name), buffer
 
     def release(self) -> None:
-        self.modules, self.wrappers = {}, []
+        self.modules, self.wrappers, self._owners = {}, [], {}
 
     def is_parallel(self) -> bool:
         """Whether running the model makes ranks wait for each other."""

@@ -16,6 +16,8 @@ from .values import NARROW, WIDE
 _AUTOCAST_INSIDE = {"_trilinear": "aten::bilinear", "_euclidean_dist": "aten::cdist"}
 _UNDECLARED_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "_reshape_alias"})
 _POINTWISE_KERNELS = frozenset({"_to_copy", "copy", "where", "masked_fill", "addcdiv", "addcmul", "lerp"})
+# Their backward formulas take another path while any mode is active; see `recorder.py`.
+_MODE_SENSITIVE = frozenset({"prod", "cumprod", "masked_fill", "max", "min", "median", "nanmedian"})
 _ACCUMULATION_SLACK = 2.0  # for rounding errors in a long sum
 
 # From the arguments and the peaks of the tensors and numbers among them, a bound on the result.
@@ -23,7 +25,7 @@ Bound = Callable[[Sequence[Any], list[float]], float]
 
 
 def _largest(args: Sequence[Any], peaks: list[float]) -> float:
-    return max(peaks, default=1.0)
+    return max(peaks) if peaks else 1.0
 
 
 def _total(args: Sequence[Any], peaks: list[float]) -> float:
@@ -46,6 +48,23 @@ def _quotient(args: Sequence[Any], peaks: list[float]) -> float:
     return peaks[0] / abs(args[1]) if type(args[1]) in (int, float) and abs(args[1]) > 1e-30 else inf
 
 
+def _power(args: Sequence[Any], peaks: list[float]) -> float:
+    """For a small whole exponent only, since any other has a pole or a domain."""
+    return (
+        max(peaks[0], 1.0) ** args[1]
+        if type(args[1]) in (int, float) and args[1] in (1, 2, 3) and peaks[0] < 1e12
+        else inf
+    )
+
+
+def _between(args: Sequence[Any], peaks: list[float]) -> float:
+    return (peaks[0] + peaks[1]) * (1 + peaks[2])
+
+
+def _plus_product(args: Sequence[Any], peaks: list[float]) -> float:
+    return peaks[0] + peaks[1] * peaks[2] * max(peaks[3:], default=1.0) if peaks[1] * peaks[2] < 1e37 else inf
+
+
 def _unit(args: Sequence[Any], peaks: list[float]) -> float:
     return 1.0 if max(peaks, default=0.0) < inf else inf
 
@@ -54,6 +73,7 @@ _BOUNDS: dict[str, Bound] = {
     **dict.fromkeys(_ops.SHRINKS, _largest),
     **dict.fromkeys(("sigmoid", "cos", "ones", "ones_like", "new_ones", "_softmax", "_safe_softmax"), _unit),
     **{"add": _total, "sub": _total, "mul": _product, "div": _quotient, "mm": _matmul, "bmm": _matmul, "sum": _sum},
+    **{"pow": _power, "lerp": _between, "addcmul": _plus_product},
 }
 
 
@@ -62,7 +82,7 @@ class OpInfo:
         schema = private.schema_of(func)
         self.func = func
         self.call = private.kernel_of(func)
-        qualified = schema.name if schema else f"higher_order::{func.name()}"
+        qualified: str = schema.name if schema else f"higher_order::{func.name()}"
         namespace, _, self.name = qualified.partition("::")
         self.base = base = _ops.base_name(self.name)
         self.aten = aten = namespace == "aten"
@@ -130,24 +150,23 @@ class OpInfo:
             self.autocast_by = _AUTOCAST_INSIDE[base]
         elif schema and not self.collective and (not aten or composite or "linalg" in base or "affine_grid" in base):
             self.autocast_by = func.name()
-        self.plain = aten and not (
-            self.autocast_by
-            or self.uninitialised
-            or self.literal
-            or self.per_tensor
-            or self.batch_norm
-            or self.first_output_only
-            or self.cast
-            or "zerotensor" in base
+        self.joins = aten and base in ("cat", "stack")
+        self.mode_sensitive = aten and base in _MODE_SENSITIVE
+        # One result, which is new or is the first argument, and no special treatment.
+        self.simple = (
+            aten
+            and [str(result.type) for result in schema.returns] == ["Tensor"]
+            and self.writes in (set(), {0, "self"})
+            and not (self.autocast_by or self.uninitialised or self.literal or self.per_tensor or self.batch_norm)
+            and not (self.cast or self.positive or 0 in self.ignored or "zerotensor" in base or "fft" in base)
         )
 
 
-_known: dict[int, OpInfo] = {}
+# By the op's id, since hashing an op runs Python code. An OpInfo keeps its op alive, so the id stays valid.
+KNOWN: dict[int, OpInfo] = {}
 
 
 def info_for(func: Any) -> OpInfo:
-    """An OpInfo keeps its op alive, so the id stays valid; hashing an op runs Python code."""
-    info = _known.get(id(func))
-    if info is None:
-        info = _known[id(func)] = OpInfo(func)
-    return info
+    if id(func) not in KNOWN:
+        KNOWN[id(func)] = OpInfo(func)
+    return KNOWN[id(func)]

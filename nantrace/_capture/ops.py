@@ -80,13 +80,13 @@ class OpTracker:
                 continue
             for operand in step.inputs:
                 if operand.floating and operand.value.flags & UNKNOWN:
-                    operand.reading = self._read(operand, operand.value, operand.span)
+                    operand.reading = self.read(operand, operand.value, operand.span)
                 self.window.hold(operand, operand.value)
             for target, _ in step.targets:
                 self._save_from_overwriting(step, target)
         return steps
 
-    def _read(self, held: Held, value: Value, span: Span | None) -> Reading:
+    def read(self, held: Held, value: Value, span: Span | None) -> Reading:
         assert held.tensor is not None
         self.window.notice(held.tensor)
         value.met = value.met or self.state.order
@@ -194,6 +194,15 @@ class OpTracker:
             value.writer = (step.phase, step.site, step.order)
             self.window.later(partial(_carry_dirt, value, sent))
 
+    def catch_up(self, op: OpInfo, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
+        """Follow an op that the shortcut has run, and then found to be no simple one."""
+        try:
+            with private.Quiet():
+                self.after(self.before(op, args, kwargs), result)
+        except Exception as error:
+            self.state.could_not(f"follow {op.name}", error)
+        return result
+
     def note_unseen_node(self, gradients: Any, results: Any) -> None:
         """A backward node that ran without the mode counts as one op."""
         steps = self.before(_WHOLE_NODE, [[g for g in gradients if g is not None]], {})
@@ -215,14 +224,15 @@ class OpTracker:
 
     # Modules, gradients and the training loop
 
-    def name(self, tensor: Tensor, label: Label) -> None:
-        if (inner := local(tensor)) is not None:
-            value = self.table.find(inner)
-            span = None if covers_storage(inner) else span_of(inner)
-            if not value.labels or (span is not None and value.label(span) is None):
-                value.labels += ((span, label),)
-            if label.role == "parameter" and label.module is not None and span is None:
-                self.state.parameters.setdefault(label.module, []).append((label.name, value))
+    def introduce(self, named: list[tuple[Tensor, Label]]) -> None:
+        for tensor, label in named:
+            if (inner := local(tensor)) is not None:
+                value = self.table.find(inner)
+                span = None if covers_storage(inner) else span_of(inner)
+                if not value.labels or (span is not None and value.label(span) is None):
+                    value.labels += ((span, label),)
+                if label.role == "parameter" and label.module is not None and span is None:
+                    self.state.parameters.setdefault(label.module, []).append((label.name, value))
 
     def enter(self, call: Call, args: Any, kwargs: Any) -> None:
         number = private.sequence_nr()
@@ -230,18 +240,20 @@ class OpTracker:
             caller = call.parent or (self.locator.call_behind_node() if call.repeat else None)
             self.marks.add(number, None, caller, sys._getframe(1))
         if call.parent is None and not call.repeat:
-            for path, tensor in (*named_tensors(args, "args"), *named_tensors(kwargs, "kwargs")):
-                inner = local(tensor)
-                if inner is not None and is_float(inner):
-                    label = Label("input", "", path)
-                    value = self.table.find(inner)
-                    if value.source is LITERAL and inner.dim():
-                        value.source = OUTSIDE
-                    value.labels = tuple(entry for entry in value.labels if entry[1].role != "input")
-                    self.name(inner, label)
-                    if value.source is not OUTSIDE and (look := self.look(inner)) is not None:
-                        self.state.watched.append((label, look, False))
+            with private.Quiet():
+                for path, tensor in (*named_tensors(args, "args"), *named_tensors(kwargs, "kwargs")):
+                    if (inner := local(tensor)) is not None and is_float(inner):
+                        self._take_input(inner, Label("input", "", path))
         call.scope = self.state.order
+
+    def _take_input(self, tensor: Tensor, label: Label) -> None:
+        value = self.table.find(tensor)
+        if value.source is LITERAL and tensor.dim():
+            value.source = OUTSIDE
+        value.labels = tuple(entry for entry in value.labels if entry[1].role != "input")
+        self.introduce([(tensor, label)])
+        if value.source is not OUTSIDE and (look := self.look(tensor)) is not None:
+            self.state.watched.append((label, look, False))
 
     def leave(self, call: Call, outputs: list[Tensor]) -> list[Any]:
         number = private.sequence_nr()
@@ -276,12 +288,30 @@ class OpTracker:
                 value.writer = ("backward", partial(Site, label.module), self.state.order)
         reading = value.reading
         if reading is None or span is not None or reading.dtype is not inner.dtype:
-            held = Held(inner)
-            reading = self._read(held, value, span)
-            self.window.hold(held, value)
+            if inner.is_cpu and value.peak < inf and not (self.window.active or value.flags & UNKNOWN):
+                reading = self.state.meter.take(inner)  # it had only a bound so far
+                if span is None:
+                    value.reading = reading
+                    self.examiner.adopt(value, reading)
+            else:
+                held = Held(inner)
+                reading = self.read(held, value, span)
+                self.window.hold(held, value)
         look = ValueLook(value, reading, span)
-        look.flow = self.flow_of(inner, value)
+        if self.aliases:
+            look.flow = self.flow_of(inner, value)
         return look
+
+    def doubtful(self, named: list[tuple[Tensor, Label]]) -> list[tuple[Tensor, Label]]:
+        if self.window.active:
+            return named
+
+        def proven_finite(tensor: Tensor) -> bool:
+            inner = local(tensor)
+            value = None if inner is None else self.table.find(inner)
+            return value is not None and value.peak < inf and not value.flags & (UNKNOWN | DIRTY)
+
+        return [entry for entry in named if not proven_finite(entry[0])]
 
     def look_at_gradient(self, gradient: Tensor, output: Any) -> ValueLook | None:
         return self.look(gradient)

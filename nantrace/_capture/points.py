@@ -70,7 +70,7 @@ def _dirty(item: Point | Stored) -> bool:
 
 
 def _site(call: Call | None) -> Site:
-    return Site(call.name, call.index) if call else Site()
+    return call.site() if call else Site()
 
 
 def _within(name: str | None, ancestor: str) -> bool:
@@ -84,9 +84,11 @@ class PointEvents:
         self.stored: dict[Label, list[Stored]] = {}
         self.local_gradients: list[tuple[str | None, Reading]] = []
         self.distributed = False
+        self.tainted = False  # once something stored was non-finite, its turning finite again is news too
         self._events: dict[Point | Stored, int] | None = None
 
     def remember(self, stored: Stored) -> Stored:
+        self.tainted = self.tainted or stored.reading.counts is not None
         self.stored.setdefault(stored.label, []).append(stored)
         return stored
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,9 +18,12 @@ _Key = _C.DispatchKey
 sequence_nr: Callable[[], int] = _C._autograd._get_sequence_nr
 current_node: Callable[[], Any] = _C._current_autograd_node
 is_zero_tensor: Callable[[torch.Tensor], bool] = torch.Tensor._is_zerotensor
-is_wrapper_subclass: Callable[[object], bool] = _python_dispatch.is_traceable_wrapper_subclass
 mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
-_is_functorch_wrapper = _C._functorch.is_functorch_wrapped_tensor
+is_functorch_wrapper = _C._functorch.is_functorch_wrapped_tensor
+
+
+def is_wrapper_subclass(kind: type) -> bool:
+    return hasattr(kind, "__tensor_flatten__") and hasattr(kind, "__tensor_unflatten__")
 
 
 def _keys(*names: str) -> Any:
@@ -134,7 +138,7 @@ def call_as_if_untraced(func: Any, args: Any, kwargs: Any, autocast_by: str | No
 
 
 def unwrap_functorch(tensor: torch.Tensor) -> torch.Tensor:
-    while _is_functorch_wrapper(tensor):
+    while is_functorch_wrapper(tensor):
         tensor = _C._functorch.get_unwrapped(tensor)
     return tensor
 
@@ -148,16 +152,14 @@ def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._values() if tensor.layout == torch.sparse_coo else tensor.values()
 
 
-def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    return tensor._base
+base_of: Callable[[torch.Tensor], torch.Tensor | None] = operator.attrgetter("_base")
 
 
 def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def node_number(node: Any) -> int:
-    return int(node._sequence_nr())
+node_number: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
 
 
 def function_class(node: Any) -> type | None:
@@ -175,7 +177,7 @@ def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
 
 
 def flatten(tensors: list[torch.Tensor]) -> torch.Tensor:
-    return torch._utils._flatten_dense_tensors(tensors)  # type: ignore[no-any-return]
+    return torch._utils._flatten_dense_tensors(tensors)
 
 
 def norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -271,7 +273,7 @@ def no_autocast_at_all() -> Iterator[None]:
             context._enabled = enabled
 
     with no_autocast():
-        torch.autocast.__enter__ = enter_disabled  # type: ignore[assignment, method-assign]
+        torch.autocast.__enter__ = enter_disabled  # type: ignore[method-assign]
         try:
             yield
         finally:

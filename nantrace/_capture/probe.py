@@ -32,8 +32,6 @@ def rerun(step: Step, output: Operand, dtype: torch.dtype, change: Change | None
     copies: dict[Operand, Tensor] = {}
 
     def widen(arg: Any) -> Any:
-        if isinstance(arg, list):
-            return [widen(item) for item in arg]
         if isinstance(arg, torch.dtype):
             return torch.promote_types(dtype, arg) if arg.is_complex else dtype if arg.is_floating_point else arg
         if isinstance(arg, torch.Generator):
@@ -51,7 +49,8 @@ def rerun(step: Step, output: Operand, dtype: torch.dtype, change: Change | None
 
     kind = next((device.type for device in devices), "cuda")
     try:
-        args, kwargs = widen(step.args), {name: widen(arg) for name, arg in step.kwargs.items()}
+        args = [list(map(widen, arg)) if isinstance(arg, list) else widen(arg) for arg in step.args]
+        kwargs = {name: widen(arg) for name, arg in step.kwargs.items()}
         if op.base in _ops.SOFTMAXES and args[-1] is True:
             args[-1] = False  # half_to_float
         with torch.random.fork_rng(devices, enabled=op.random or not op.aten, device_type=kind):

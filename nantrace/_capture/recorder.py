@@ -9,13 +9,13 @@ from typing import Any
 import torch
 
 from . import private
-from .opinfo import OpInfo, info_for
+from .opinfo import KNOWN, OpInfo, info_for
 from .ops import OpTracker
+from .shortcut import DECLINED, make_shortcut
 from .state import MAX_OPS
 from .tensors import autograd_nodes, tensors_in
 
 # Their backward formulas take another path while any mode is active, with other bits or even NaNs.
-_MODE_SENSITIVE_OPS = frozenset({"prod", "cumprod", "masked_fill", "max", "min", "median", "nanmedian"})
 _MODE_SENSITIVE_NODES = frozenset(
     {"ProdBackward0", "ProdBackward1", "CumprodBackward0", "MaskedFillBackward1"}
     | {"MaxBackward1", "MinBackward1", "MedianBackward0", "NanmedianBackward0"}
@@ -30,26 +30,33 @@ class Recorder(private.Mode):
         self.state = tracker.state
         self.guard = guard
         self.saw_sensitive_op = False
+        self.shortcut = make_shortcut(tracker)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        op = info_for(func)
-        if types and all(map(private.is_wrapper_subclass, types)):
-            # A DTensor or its like goes first, and the ops on its local tensors come back here.
-            self._mark(op)
-            return NotImplemented
-        if op.base in _MODE_SENSITIVE_OPS:
-            self.saw_sensitive_op = True
+        op = KNOWN.get(id(func)) or info_for(func)
         state, tracker = self.state, self.tracker
+        number = private.sequence_nr()
+        if number != tracker.marks.latest and not state.stopped:
+            tracker.mark(number, op, sys._getframe(1))
+        if op.mode_sensitive:
+            self.saw_sensitive_op = True
+        if types and all(map(private.is_wrapper_subclass, types)):
+            return NotImplemented  # a DTensor or its like goes first, and its local ops come back here
         state.order += 1
-        if state.order > MAX_OPS:
-            state.stop(f"{MAX_OPS:,} ops")
-        self._mark(op)
-        if op.view or op.silent or (state.stopped and not self.guard):
-            result = _run(op, args, kwargs) if types or not op.view else op.call(*args, **kwargs)
-            if op.view and tracker.aliases:
+        if op.view:
+            result = op.call(*args, **kwargs) if kwargs else op.call(*args)
+            if tracker.aliases:
                 tracker.follow_view(args[0], result)
             return result
+        kwargs = kwargs or {}
+        if state.order > MAX_OPS:
+            state.stop(f"{MAX_OPS:,} ops")
+        if op.silent or (state.stopped and not self.guard):
+            return _run(op, args, kwargs)
+        if op.simple and not (self.guard and op.writes):
+            result = self.shortcut(op, args, kwargs)
+            if result is not DECLINED:
+                return result
 
         steps = []
         try:
@@ -66,11 +73,6 @@ class Recorder(private.Mode):
         except Exception as error:
             state.could_not(f"follow {op.name}", error)
         return result
-
-    def _mark(self, op: OpInfo) -> None:
-        number = private.sequence_nr()
-        if number != self.tracker.marks.latest and not self.state.stopped:
-            self.tracker.mark(number, op, sys._getframe(2))
 
     def step_aside_where_needed(self, roots: Any) -> None:
         """Have the mode-sensitive nodes of this backward pass run without the mode."""

@@ -34,6 +34,9 @@ class Call:
         self.scope: Any = None  # the tracker's own notes
         self.inputs = 0
 
+    def site(self) -> Site:
+        return Site(self.name, self.index)
+
 
 def user_place(frame: FrameType | None) -> Place:
     """The innermost frame outside torch and nantrace. Its line number is worked out only if it is ever needed."""

@@ -34,8 +34,11 @@ class Look(Protocol):
 class Tracker(Protocol):
     """Follows values through the step: op by op, or from one module boundary to the next."""
 
-    def name(self, tensor: Tensor, label: Label) -> None:
-        """Introduce a tensor that was there before the step touched it."""
+    def introduce(self, named: list[tuple[Tensor, Label]]) -> None:
+        """These tensors were there before the step touched them."""
+
+    def doubtful(self, named: list[tuple[Tensor, Label]]) -> list[tuple[Tensor, Label]]:
+        """Leave out those that are cheaply known to be finite."""
 
     def enter(self, call: Call, args: Any, kwargs: Any) -> None: ...
 
@@ -114,6 +117,10 @@ class State:
         if len(self.events) >= MAX_EVENTS:
             self.stop(f"{MAX_EVENTS:,} non-finite tensors")
         return len(self.events) - 1
+
+    def all_finite(self) -> bool:
+        """If so there is no origin, and that is known without any analysis."""
+        return not any(look.reading.counts for _, look, _ in self.watched)
 
     def stop(self, limit: str) -> None:
         self.stopped = self.stopped or f"recording stopped at the limit of {limit}; trace fewer steps in one block"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -39,7 +40,7 @@ def named_tensors(value: Any, path: str = "", depth: int = _MAX_DEPTH) -> Iterat
 
 
 def map_tensors(value: Any, change: Callable[[Tensor], Tensor], copy_all: bool = False, depth: int = _MAX_DEPTH) -> Any:
-    """The same structure around changed tensors. A container is copied only if something in it changed, or on request."""
+    """The same structure around changed tensors. An unchanged container is copied only on request."""
     if isinstance(value, Tensor):
         return change(value)
     items: dict[Any, Any]
@@ -76,11 +77,12 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 def local(tensor: Tensor) -> Tensor | None:
     """The strided tensor that holds this one's values in this process, or None if there is none to read."""
-    tensor = private.unwrap_functorch(tensor)
+    if private.is_functorch_wrapper(tensor):
+        tensor = private.unwrap_functorch(tensor)
     if type(tensor) not in PLAIN:
         if torch.nn.parameter.is_lazy(tensor):
             return None
-        if private.is_wrapper_subclass(tensor):
+        if private.is_wrapper_subclass(type(tensor)):
             inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]  # type: ignore[attr-defined]
             same = [part for part in inner if isinstance(part, Tensor) and part.dtype == tensor.dtype]
             return local(same[0]) if same else None
@@ -88,13 +90,14 @@ def local(tensor: Tensor) -> Tensor | None:
             return None
     if tensor.is_nested:
         return tensor.values()
-    if tensor.layout != torch.strided:
+    if tensor.layout is not torch.strided:
         return None if tensor.is_mkldnn else private.sparse_values(tensor)
     return None if tensor.is_quantized or private.is_zero_tensor(tensor) else tensor
 
 
 def is_float(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
+    dtype = tensor.dtype
+    return dtype.is_floating_point or dtype.is_complex
 
 
 def real(tensor: Tensor) -> Tensor:
@@ -130,6 +133,7 @@ def is_readable(tensor: Tensor) -> bool:
     return not tensor.is_meta and tensor.untyped_storage().nbytes() > 0
 
 
+@functools.cache
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 

@@ -34,7 +34,7 @@ NOTABLE = DIRTY | LARGE | TESTED
 OUTSIDE, LITERAL, REMOTE, UNSEEN = (Label(role) for role in ("outside", "literal", "remote", "unseen"))
 
 
-class Value(weakref.ref):  # type: ignore[type-arg]
+class Value(weakref.ref):
     """One version of one storage, and a weak reference to that storage. A write makes a new Value.
 
     `peak` bounds every element from above, and `reading`, if there is one, covers the whole storage. `dirt` lists

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from .._diagnosis import Diagnosis, Module, Moment, is_bad, peak_of
+from .._diagnosis import Diagnosis, Module, Moment, Range, is_bad, peak_of
 from .._formats import format_of, number, power
 from .graph import Picture
 from .style import BLUE, GREEN, INK, MUTED, RULE, VERMILION, label, shorten
@@ -18,12 +18,16 @@ def _line(x1: float, y1: float, x2: float, y2: float, colour: str, dash: str = "
     return f'<line x1="{x1:.1f}" y1="{y1:.1f}" x2="{x2:.1f}" y2="{y2:.1f}" stroke="{colour}"{dashed}/>'
 
 
+def _plot_area(top: float, right: float, height: float) -> str:
+    return f'<rect x="{_LEFT}" y="{top}" width="{right - _LEFT}" height="{height}" fill="none" stroke="{RULE}"/>'
+
+
 def _dot(x: float, y: float) -> str:
     return f'<circle cx="{x:.1f}" cy="{y:.1f}" r="2.6" fill="{BLUE}"/>'
 
 
 def _diamond(x: float, y: float) -> str:
-    return f'<path d="M{x:.1f},{y - 3.4:.1f}l3.4,3.4l-3.4,3.4l-3.4,-3.4z" fill="none" stroke="{GREEN}" stroke-width="1.2"/>'
+    return f'<path d="M{x:.1f},{y - 3.4:.1f}l3.4,3.4l-3.4,3.4l-3.4,-3.4z" fill="none" stroke="{GREEN}"/>'
 
 
 def _cross(x: float, y: float) -> str:
@@ -58,7 +62,7 @@ def draw_ranges(diagnosis: Diagnosis, width: float, height: float = 400) -> Pict
         _dot(5, 29) + label(13, 33, "activation", 11),
         _diamond(85, 29) + label(93, 33, "gradient, as scaled", 11),
         _cross(210, 29) + label(218, 33, "holds inf/NaN", 11),
-        f'<rect x="{_LEFT}" y="{top}" width="{right - _LEFT:.1f}" height="{bottom - top:.1f}" fill="none" stroke="{RULE}"/>',
+        _plot_area(top, right, bottom - top),
     ]
     stride = 2 ** max(1, math.ceil(math.log2((high - low) / 8)))
     for exponent in range(math.ceil(low / stride) * stride, min(int(high), 1023) + 1, stride):
@@ -93,7 +97,7 @@ def draw_ranges(diagnosis: Diagnosis, width: float, height: float = 400) -> Pict
     return Picture(width, height, "\n".join(parts))
 
 
-def _ranges(column: list[Module], gradient: bool) -> list:  # type: ignore[type-arg]
+def _ranges(column: list[Module], gradient: bool) -> list[Range | None]:
     layers = [module.layer for module in column]
     return [r for a in layers for r in ((a.gradient, a.parameter_gradient) if gradient else (a.activation,))]
 
@@ -126,8 +130,9 @@ def draw_history(history: tuple[Moment, ...], width: float) -> Picture:
         low, high = min(value for _, value in points), max(value for _, value in points)
         spots = [(x_of(m), top + 62 - ((v - low) / (high - low) if high > low else 0.5) * 54) for m, v in points]
         parts += [
-            f'<rect x="{_LEFT}" y="{top}" width="{right - _LEFT:.1f}" height="70" fill="none" stroke="{RULE}"/>',
-            f'<polyline points="{" ".join(f"{x:.1f},{y:.1f}" for x, y in spots)}" fill="none" stroke="{colour}" stroke-width="1.5"/>',
+            _plot_area(top, right, 70),
+            f'<polyline points="{" ".join(f"{x:.1f},{y:.1f}" for x, y in spots)}" '
+            f'fill="none" stroke="{colour}" stroke-width="1.5"/>',
             label(_LEFT - 5, top + 12, shorten(show(high), 44, 11), 11, MUTED, _END),
             label(_LEFT - 5, top + 39, name, 11, colour, f"{_END} {_BOLD}"),
             label(_LEFT - 5, top + 66, shorten(show(low), 44, 11), 11, MUTED, _END),

@@ -72,7 +72,7 @@ def _connections(diagnosis: Diagnosis, view: View) -> dict[tuple[int, int], int]
                 for sender, count in senders[parent].items():
                     arriving[sender] = min(count + 1, arriving.get(sender, count + 1))
         if module in view.box_of:
-            box = view.box_of[module]  # type: ignore[index]
+            box = view.box_of[module]
             if is_input and code is not None and not parents and view.boxes[box].risk == "downstream":
                 arriving = {code: 0}
             arriving = arrive(arriving, box)

@@ -20,11 +20,13 @@ def verdict_html(diagnosis: Diagnosis) -> str:
     """Text takes the page's colour, so that it suits light and dark themes alike."""
     rows = "".join(
         f'<tr style="background:none"><th style="{_LEFT};padding:2px 12px 2px 0">{escape(name)}</th>'
-        f'<td style="{_LEFT};padding:2px 0">{f"<code>{escape(text)}</code>" if name in _CODE_ROWS else escape(text)}</td></tr>'
+        f'<td style="{_LEFT};padding:2px 0">'
+        f"{f'<code>{escape(text)}</code>' if name in _CODE_ROWS else escape(text)}</td></tr>"
         for name, text in verdict_rows(diagnosis)
     )
     return (
-        f'<div class="verdict tex2jax_ignore mathjax_ignore" style="border-left:5px solid {accent(diagnosis)};padding-left:12px">'
+        f'<div class="verdict tex2jax_ignore mathjax_ignore" '
+        f'style="border-left:5px solid {accent(diagnosis)};padding-left:12px">'
         f'<p style="font-size:1.25em;font-weight:bold;margin:0 0 6px">{escape(headline(diagnosis))}</p>'
         f'<table style="table-layout:auto;margin:0">{rows}</table></div>'
     )

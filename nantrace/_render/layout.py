@@ -79,7 +79,7 @@ def lay_out(dot: str, view: View, edges: list[Edge], timeout: float) -> Layout:
     raise LayoutError(reason)
 
 
-def _read(document: dict, view: View, edges: list[Edge]) -> Layout:  # type: ignore[type-arg]
+def _read(document: dict, view: View, edges: list[Edge]) -> Layout:
     def numbers(text: str) -> list[float]:
         return [float(part) for part in text.split(",")]
 

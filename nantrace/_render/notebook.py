@@ -26,8 +26,10 @@ def to_mimebundle(diagnosis: Diagnosis) -> dict[str, str]:
     html = verdict_html(diagnosis)
     if diagnosis.modules:
         html += (
-            f'<p><img src="data:image/svg+xml;base64,{picture}" alt="{escape(headline(diagnosis))}" style="max-width:100%"></p>'
-            '<p><b>Riskiest layers</b></p><table class="tex2jax_ignore mathjax_ignore" style="table-layout:auto;margin:0">'
+            f'<p><img src="data:image/svg+xml;base64,{picture}" alt="{escape(headline(diagnosis))}" '
+            'style="max-width:100%"></p>'
+            "<p><b>Riskiest layers</b></p>"
+            '<table class="tex2jax_ignore mathjax_ignore" style="table-layout:auto;margin:0">'
             f"<thead><tr>{head}</tr></thead><tbody>{rows}</tbody></table>"
         )
     return {"text/plain": to_text(diagnosis), "text/html": f"<div>{html}</div>", "image/svg+xml": to_svg(diagnosis)}

@@ -90,7 +90,9 @@ def build_view(diagnosis: Diagnosis, breadth: int, depth: int, without: Collecti
     framed = opened[-depth:]
     loose = [name for level in (None, *opened[: -len(framed) or None]) for name in tree.children.get(level, ())]
     order = {name: position for position, name in enumerate(tree.modules)}
-    levels = [(None, sorted((name for name in loose if name not in opened or name in framed), key=order.__getitem__))]
+    levels: list[tuple[str | None, list[str]]] = [
+        (None, sorted((name for name in loose if name not in opened or name in framed), key=order.__getitem__))
+    ]
     levels += [(name, tree.children[name]) for name in framed]
     frame: int | None = None
     for above, (level, names) in zip([None, None, *framed], levels):

@@ -13,14 +13,13 @@ from torch import Tensor
 from .._analysis import diagnose
 from .._analysis.blame import Blame
 from .._analysis.origin import find_culprits
-from .._capture import private
+from .._capture import finite, private
 from .._capture.model import Model, ModelIndex, rank
 from .._capture.tensors import dtype_name
 from .._diagnosis import Diagnosis, Origin
 from .._formats import format_of
 from .._record import Record
 from .._rerun import Rerun, loss_in
-from . import check
 from .memory import Remembered
 from .ranks import Ranks
 
@@ -91,12 +90,12 @@ class Replayer:
             ruined = [
                 (owner, name, parameter)
                 for owner, name, parameter in self.index.parameters()
-                if not all(one.isfinite() for one in check.probe([parameter]))
+                if not all(one.isfinite() for one in finite.probe([parameter]))
             ]
         if not ruined:
             return from_another_rank("optimizer")
         owner, name, parameter = ruined[0]
-        group = next(
+        group: Any = next(
             (g for g in getattr(optimizer, "param_groups", ()) if any(p is parameter for p in g["params"])), {}
         )
         limits, eps, rate = format_of(dtype_name(parameter.dtype)), group.get("eps"), float(group.get("lr") or 0.0)

@@ -45,7 +45,8 @@ class Trend:
             "climbing",
             name,
             f"Step {step}: the peak of {module_name(name)} has climbed from {number(before)} to {number(now)} in "
-            f"{step - then} steps. At that rate it passes fp16's limit, {number(_LIMIT)}, in about {climbing[name]:,.0f} "
+            f"{step - then} steps. At that rate it passes fp16's limit, {number(_LIMIT)}, "
+            f"in about {climbing[name]:,.0f} "
             "more. Keep it in fp32 or use bfloat16, or slow its growth with a norm or weight decay.",
         )
 

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from .. import _rerun
-from .._capture import private
+from .._capture import finite, private
 from .._capture.model import Model, ModelIndex, active_scaler
 from .._capture.session import Capture, is_tracing
 from .._diagnosis import Diagnosis, Moment, StepWarning
 from .._formats import power
 from .._report import Report
-from . import check, hooks
+from . import hooks
 from .memory import Memory, Remembered
 from .options import Options
 from .outcomes import NonFiniteError, Outcomes, logger
@@ -196,7 +196,7 @@ class Watcher:
     def after_step(self, optimizer: Any) -> None:
         if self._step_was_sound and not self._inside and self._owns(optimizer):
             with private.Quiet():
-                self._updated = check.probe(self._parameters), optimizer
+                self._updated = finite.probe(self._parameters), optimizer
 
     def _check_last_update(self, may_raise: bool) -> None:
         if self._updated is not None:
@@ -219,7 +219,7 @@ class Watcher:
             with private.Quiet():
                 scale = private.scale_of(self.scaler) if self.scaler else math.nan
                 figures = [loss.float().mean() for loss in losses] + [scale] * isinstance(scale, Tensor)
-                probes = [figures[: len(losses)], check.probe([p.grad for p in self._parameters])]
+                probes = [figures[: len(losses)], finite.probe([p.grad for p in self._parameters])]
                 flags, values = self._ranks.fetch([*probes, self._updated[0] if self._updated else []], figures)  # type: ignore[arg-type, list-item]
         except Exception as error:
             self._complain(f"could not check a step ({error!r})")
@@ -294,7 +294,7 @@ class Watcher:
         """The user may have skipped the update or loaded a checkpoint since."""
         if self._weights_are_ruined:
             with private.Quiet():
-                (self._weights_are_ruined,), _ = self._ranks.fetch([check.probe(self._parameters)], [])
+                (self._weights_are_ruined,), _ = self._ranks.fetch([finite.probe(self._parameters)], [])
         return self._weights_are_ruined
 
     def _replay(self, calls: list[Remembered], scale: float | None) -> tuple[Diagnosis, int]:

@@ -1,4 +1,4 @@
-"""The cheap test that every step gets: is anything non-finite?"""
+"""The cheapest test of many tensors at once: is anything non-finite?"""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from .._capture import private
-from .._capture.tensors import PLAIN, REDUCIBLE, is_float, local, real
+from . import private
+from .tensors import PLAIN, REDUCIBLE, is_float, local, real
 
 _SMALL = 1 << 14  # elements. On a CPU, copying these together costs less than a kernel for each.
 
