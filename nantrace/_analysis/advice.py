@@ -90,7 +90,7 @@ def _lower_the_scale(record: Record, safe: SafeScale | None) -> str:
         return "Mend the other origin first; a smaller loss scale cures only this one."
     if record.scaler is None:
         return f"Scale the loss by {power(safe.largest)} or less, or let torch.amp.GradScaler find the scale."
-    fix = f"Start at GradScaler(init_scale={power(safe.largest, '**')}) or lower; nantrace.find_fix gives the exact scale."
+    fix = f"Use GradScaler(init_scale={power(safe.largest, '**')}) or lower; nantrace.find_fix finds the exact one."
     interval = record.scaler.growth_interval
     if interval < 500:
         fix += f" growth_interval={interval} tries too large a scale that often: raise it to 2000."

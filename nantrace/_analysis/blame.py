@@ -88,9 +88,10 @@ class Blame:
             if self.record.passes or feeds_a_module(self.record.flow, sighting.flow):
                 return set()
             return {s for s in found if not (s.doubt == LIKE_A_MASK or (s.doubt and _is_mask(self.events[s.event])))}
-        if label.role in ("parameter", "buffer", "state"):
+        updated = label.role == "parameter" and any(self.events[e].phase == "optimizer" for e in sighting.events)
+        if label.role in ("parameter", "buffer", "state") and (found or not updated):
             return {suspect for suspect in found if not self._was_already_so(suspect, sighting)}
-        if not found and sighting.events and (label.role == "gradient" or sighting.stats.size == 1):
+        if not found and sighting.events and (updated or label.role == "gradient" or sighting.stats.size == 1):
             return self._where_a_mask_did_harm(sighting)
         return found
 
@@ -108,15 +109,15 @@ class Blame:
         return path[::-1]
 
     def _where_a_mask_did_harm(self, sighting: Sighting) -> set[Suspect]:
-        """A deliberate infinity reached a loss or gradient whole: blame the op that let it in."""
+        """A deliberate infinity reached a loss, gradient or weight whole: blame the op that let it in."""
         if sighting.stats.nans:
             return set()
         path = self.path_of_infinity(sighting.events[0])
-        gradient = sighting.label.role == "gradient"
+        phase = {"gradient": "backward", "parameter": "optimizer"}.get(sighting.label.role)
 
         def lets_it_in(event: Event) -> bool:
-            if gradient:
-                return event.phase == "backward"
+            if phase:
+                return event.phase == phase
             return base_of(event) in _ops.PICKS_TARGET or (event.stats.size == 1 and bool(event.links))
 
         index = next((index for index in path if lets_it_in(self.events[index])), path[-1])

@@ -60,6 +60,8 @@ def _place(record: Record, suspect: Suspect, harms: list[Sighting]) -> tuple[str
             return "parameter", Site(source.module), source.name
         if source.role in ("input", "outside") or (source.role == "literal" and site.module is None):
             return "input", Site(""), source.name or _arrived_as(record, suspect.event)
+        if source.role == "remote":
+            return phase, Site(), None
         if source.role == "unseen":
             site = Site(site.module, site.call, None, site.file, site.line)
     if phase == "optimizer":

@@ -115,7 +115,7 @@ class Verdict:
         parts += [counted(len(harmed[role]), noun) for role, noun in nouns.items() if role in harmed]
         text = f"{bad_values(stats)} of {stats.size:,} values, " if culprit.event.source is None else ""
         text += f"{'reaching' if text else 'It reached'} {', '.join(parts)}."
-        if culprit.origin.phase not in ("forward", "backward"):
+        if culprit.origin.phase not in ("forward", "backward") or culprit.origin.cause == "other_rank":
             return text
         if (first := self._first_victim(culprit)) is not None:
             text += f" {first} comes next and is innocent: it only passed it on."

@@ -21,18 +21,18 @@ from .tensors import local, tensors_in
 
 
 class CallWatcher:
-    """Wraps `Module.__call__`, which unlike a hook leaves no mark on any module and turns off no fast path."""
+    """Wraps the call of every module, which unlike a hook leaves no mark on any module and turns off no fast path."""
 
     def __init__(self, state: State, tracker: Tracker, on_foreign: Callable[[nn.Module], None] | None) -> None:
         self.state, self.tracker, self.on_foreign = state, tracker, on_foreign
-        self.thread = threading.get_ident()
+        self.thread: int | None = threading.get_ident()
         self.ran_compiled = False
         self._repeats: tuple[int, dict[str, int]] = (-1, {})
 
     def wrap(self, original: Callable[..., Any]) -> Callable[..., Any]:
         state, names = self.state, self.state.index.names
 
-        def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             # Backward runs on a device's own thread; any other thread's calls are not part of this step.
             if threading.get_ident() != self.thread and (state.backward is None or private.current_node() is None):
                 return original(module, *args, **kwargs)
@@ -51,7 +51,11 @@ class CallWatcher:
                 state.call = outer
             return result
 
-        return __call__
+        return call_module
+
+    def retire(self) -> None:
+        """Code that bound the wrapper during the block may go on calling it."""
+        self.thread = None
 
     def _enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> Call:
         state = self.state

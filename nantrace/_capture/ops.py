@@ -76,8 +76,11 @@ class OpTracker:
         for step in steps:
             step.phase, step.order, step.site, step.inner = phase, self.state.order, site, inner
             step.backward = backward
+            step.flow = self.state.flow.join(map(self._flow, step.inputs)) if phase != "backward" else None
             if op.collective or op.literal:
                 continue
+            if op.base == "copy" and step.targets and step.targets[0][0].value.source is REMOTE:
+                self._finish_collective(step.inputs, step.targets[0][0].value)
             for operand in step.inputs:
                 if operand.floating and operand.value.flags & UNKNOWN:
                     operand.reading = self.read(operand, operand.value, operand.span)
@@ -116,17 +119,14 @@ class OpTracker:
             if op.collective:
                 self._after_collective(step, results)
                 continue
-            flow = self.state.flow.join(map(self._flow, step.inputs)) if step.phase != "backward" else None
             for before, written in step.targets:
-                self._add_output(step, written, flow, before, None)
+                self._add_output(step, written, before, None)
             for position, tensor in enumerate(results):
                 if not any(tensor is written for _, written in step.targets):
-                    self._add_output(step, tensor, flow, None, position)
+                    self._add_output(step, tensor, None, position)
             self.window.add(step)
 
-    def _add_output(
-        self, step: Step, result: Tensor, flow: int | None, before: Operand | None, position: int | None
-    ) -> None:
+    def _add_output(self, step: Step, result: Tensor, before: Operand | None, position: int | None) -> None:
         op, state = step.op, self.state
         tensor = local(result)
         if tensor is None:
@@ -140,7 +140,7 @@ class OpTracker:
         output.replaces = before
         value = output.value
         value.flags = derive.flags_of(step, output, state)
-        value.flow = flow
+        value.flow = step.flow
         value.writer = (step.phase, step.site, step.order)
         if op.uninitialised or op.literal:
             value.flags = UNKNOWN if output.floating else 0
@@ -151,7 +151,7 @@ class OpTracker:
             if output.span is not None:
                 value.flags |= before.value.flags & (UNKNOWN | SCALED)
                 value.source = before.value.source
-                value.flow = state.flow.join((flow, before.value.flow))
+                value.flow = state.flow.join((step.flow, before.value.flow))
             if step.phase == "optimizer" and not state.in_optimizer:
                 derive.note_clipping(step, output, state)
         if position and op.first_output_only:
@@ -183,16 +183,22 @@ class OpTracker:
         """The data may still be in flight, so it is read when it is next used."""
         tensors = [operand.tensor for operand in step.inputs if operand.tensor is not None]
         tensors += [tensor for result in results if (tensor := local(result)) is not None]
-        flow = self.state.flow.join(operand.value.flow for operand in step.inputs)
         sent = [operand.value for operand in step.inputs]
         for tensor in filter(is_float, tensors):
             before = self.table.find(tensor)
             self.window.release(before, keep=False)
             value = self.table.replace(tensor)
             value.flags = UNKNOWN | any(other.flags & SCALED for other in sent) * SCALED
-            value.flow, value.labels, value.source = flow, before.labels, REMOTE
+            value.flow, value.labels, value.source = step.flow, before.labels, REMOTE
             value.writer = (step.phase, step.site, step.order)
             self.window.later(partial(_carry_dirt, value, sent))
+
+    def _finish_collective(self, sources: list[Operand], destination: Value) -> None:
+        """A backend may receive into memory of its own, and copy from there when it is waited for."""
+        for value in (source.value for source in sources):
+            if value.source is OUTSIDE and value.flags & UNKNOWN and not value.labels:
+                value.source, value.writer = REMOTE, destination.writer
+                self.window.later(partial(_carry_dirt, value, [destination]))
 
     def catch_up(self, op: OpInfo, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
         """Follow an op that the shortcut has run, and then found to be no simple one."""

@@ -189,6 +189,17 @@ def norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
 ENGINE = (torch.autograd, "_engine_run_backward")
 
 
+# Every call of a module ends here, even through a `__call__` that `torch.compile` bound before the block began.
+MODULE_CALL = (torch.nn.Module, "_call_impl")
+
+
+def uncompile(module: torch.nn.Module, undo: ExitStack) -> None:
+    """`module.compile()` binds MODULE_CALL itself, so for the length of the block that is set aside."""
+    if module._compiled_call_impl is not None:
+        undo.callback(setattr, module, "_compiled_call_impl", module._compiled_call_impl)
+        module._compiled_call_impl = None
+
+
 def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
     """The live table, as are the next two."""
     return module._parameters

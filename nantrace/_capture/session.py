@@ -99,7 +99,11 @@ class Capture:
         prepare = recorder.step_aside_where_needed if recorder else lambda roots: None
         self.loop = LoopWatcher(state, self.tracker, self.scaler, prepare)
         self.loop.open()
-        patch(undo, nn.Module, "__call__", self.calls.wrap)
+        patch(undo, *private.MODULE_CALL, self.calls.wrap)
+        undo.callback(self.calls.retire)
+        if state.index.compiled:
+            for module in (*state.index.modules.values(), *state.index.wrappers):
+                private.uncompile(module, undo)
         patch(undo, *private.ENGINE, self.loop.wrap_engine)
         if not guard:  # a rerun has no optimizer, and may itself be running inside one of these hooks
             undo.enter_context(register_optimizer_step_pre_hook(self.loop.before_step))

@@ -40,13 +40,14 @@ class Step:
 
     __slots__ = (
         *("op", "args", "kwargs", "inputs", "targets", "outputs", "side_state", "numbers", "ordinary"),
-        *("phase", "order", "site", "inner", "backward"),
+        *("phase", "order", "site", "inner", "backward", "flow"),
     )
     phase: str
     order: int
     site: Callable[[], Site]
     inner: Callable[[], Site] | None
     backward: int | None
+    flow: int | None
 
     def __init__(self, op: OpInfo, args: Any, kwargs: dict[str, Any], table: Table) -> None:
         self.op = op

@@ -103,7 +103,7 @@ def _draw(
 
 
 def _frame_title(title: str, frame: Rectangle, layout: Layout) -> str:
-    """In a top corner that no edge crosses, if need be without its class, and on a patch of paper in case one still does."""
+    """In a top corner that no edge crosses, if need be without its class; on paper, in case one still does."""
     x, y, w, _ = frame
 
     def crossings(option: tuple[str, float, float]) -> int:

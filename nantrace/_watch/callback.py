@@ -40,6 +40,7 @@ class WatchCallback:
 
     def _watch(self, function: Callable[..., Any], model: Model, scaler: Any, first_step: int) -> Watcher:
         self._watcher = Watcher(function, model, scaler, self._options, first_step)
+        self._watcher.before_raising = lambda: self._stop(in_step=False)  # the run ends here
         return self._watcher
 
     def _override(self, owner: Any, name: str, replacement: Any) -> None:

@@ -43,9 +43,9 @@ def _announce(optimizer: Any) -> None:
 
 
 def _before(optimizer: Any, args: Any, kwargs: Any) -> Any:
-    _announce(optimizer)
     closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
     if not callable(closure):
+        _announce(optimizer)
         return None
 
     def checked() -> Any:  # the forward and backward passes run inside the step, as they do in Lightning

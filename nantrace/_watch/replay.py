@@ -13,12 +13,13 @@ from torch import Tensor
 from .._analysis import diagnose
 from .._analysis.blame import Blame
 from .._analysis.origin import find_culprits
+from .._analysis.words import tensor_name
 from .._capture import finite, private
 from .._capture.model import Model, ModelIndex, rank
 from .._capture.tensors import dtype_name
 from .._diagnosis import Diagnosis, Origin
 from .._formats import format_of
-from .._record import Record
+from .._record import Label, Record
 from .._rerun import Rerun, loss_in
 from .memory import Remembered
 from .ranks import Ranks
@@ -84,14 +85,28 @@ class Replayer:
         devices = {str(device): saved for device, saved in call.random.devices.items()}
         return {"state_dict": state, "rng_state": call.random.cpu, "device_rng_states": devices}
 
+    def _non_finite(self, part: Callable[[Tensor], Tensor | None]) -> list[tuple[str, str, Tensor]]:
+        with private.Quiet():
+            named = self.index.parameters()
+            return [entry for entry in named if not all(one.isfinite() for one in finite.probe([part(entry[2])]))]
+
+    def leftover_gradients(self) -> Diagnosis:
+        stale = self._non_finite(lambda parameter: parameter.grad)
+        if not stale:
+            return from_another_rank("backward")
+        owner, name, _ = stale[0]
+        why = "The gradients of an earlier bad step were never cleared, so every later step fails at any loss scale."
+        return Diagnosis(
+            "non_finite",
+            f"inf/NaN was already in {tensor_name(Label('gradient', owner, name))}.grad before the step",
+            (("why", why), ("fix", "Call model.zero_grad() before each step, after skipped steps too.")),
+            origin=Origin("parameter", owner, None, "already_non_finite", f"{name}.grad"),
+            rank=rank(),
+        )
+
     def optimizer_damage(self, optimizer: Any) -> Diagnosis:
         """The update cannot be replayed, since the weights that it began with are gone."""
-        with private.Quiet():
-            ruined = [
-                (owner, name, parameter)
-                for owner, name, parameter in self.index.parameters()
-                if not all(one.isfinite() for one in finite.probe([parameter]))
-            ]
+        ruined = self._non_finite(lambda parameter: parameter)
         if not ruined:
             return from_another_rank("optimizer")
         owner, name, parameter = ruined[0]
@@ -106,7 +121,7 @@ class Replayer:
             fix = "Keep the weights in fp32 and use autocast, or raise eps to 1e-4."
         elif not math.isfinite(rate):
             fix = "Mend the learning-rate schedule, and restore a checkpoint."
-        victim = ".".join(filter(None, (owner, name)))
+        victim = tensor_name(Label("parameter", owner, name))
         why = (
             f"The loss and gradients were finite, but after the update {len(ruined)} of the parameters were not. {why}"
         )

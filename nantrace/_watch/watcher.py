@@ -48,6 +48,7 @@ class Watcher:
         functools.update_wrapper(self, function, updated=())
         self.warnings: list[StepWarning] = []
         self.scaler = active_scaler(scaler)
+        self.before_raising: Callable[[], None] | None = None
         self._function, self._model, self._options = function, model, options
         self._index = index = ModelIndex(model)
         self._ranks = Ranks(index)
@@ -64,7 +65,8 @@ class Watcher:
         self._sampled, self._version = -1, 0
         self._closed = self._inside = self._complained = False
         self._updated: tuple[list[Tensor], Any] | None = None  # a probe of the weights, and who updated them
-        self._weights_are_ruined = self._step_was_sound = False
+        self._weights_are_ruined = self._step_was_sound = self._gradients_were_bad = False
+        self._leftovers: list[Tensor] = []
         self._bad_in_a_row = self._skipped_in_a_row = self._replays = self._backoff_replays = 0
         self._routine_above = math.inf  # a scale above this is known to overflow for no other reason
         hooks.listen(self, self.scaler)
@@ -114,6 +116,8 @@ class Watcher:
             call.loss = loss.detach().clone()
             if loss.requires_grad:
                 loss.register_hook(call.note_gradient)
+                if self._gradients_were_bad and not self._calls:
+                    loss.register_hook(self._look_for_leftovers)
             if not self._calls:
                 self._version = self._weights_version()
             self._calls.append(call)
@@ -132,6 +136,11 @@ class Watcher:
         except Exception as error:
             self._complain(f"could not remember a call, so it is not watched ({error!r})")
             return None
+
+    def _look_for_leftovers(self, gradient: Tensor) -> None:
+        """As backward begins after a bad step. A replay starts from clean gradients, so it would not see these."""
+        with private.Quiet():
+            self._leftovers = finite.probe([parameter.grad for parameter in self._parameters])
 
     def _complain(self, problem: str) -> None:
         if not self._complained:
@@ -229,6 +238,7 @@ class Watcher:
         scale = values[-1] if isinstance(scale, Tensor) else scale
         loss = sum(values[: len(losses)]) / len(losses)
         skipped = bad_gradients and self.scaler is not None
+        self._gradients_were_bad = bad_gradients
         self._step_was_sound = not (bad_loss or bad_gradients)
         try:
             self._settle_update(ruined, may_raise)
@@ -240,7 +250,7 @@ class Watcher:
         self._skipped_in_a_row = self._skipped_in_a_row + 1 if skipped else 0
         if self._step_was_sound:
             self._bad_in_a_row, self._routine_above = 0, math.inf
-            self._weights_are_ruined = ruined
+            self._weights_are_ruined, self._leftovers = ruined, []
             return
         self._investigate(calls, step, scale if skipped and not bad_loss else None, replayable, may_raise)
         # Without a scaler to skip it, this step now spoils the weights, and what follows is its consequence.
@@ -252,6 +262,10 @@ class Watcher:
         """`scale` is given if the loss was finite and the scaler skips the step, so that it may be routine."""
         collapsed = scale is not None and (scale < 1 or self._skipped_in_a_row >= LONG_RUN)
         may_be_routine = scale is not None and not collapsed and not self._bad_in_a_row
+        leftovers, self._leftovers = self._leftovers, []
+        with private.Quiet():
+            (stale,), _ = self._ranks.fetch([leftovers], [])
+        may_be_routine = may_be_routine and not stale
         if may_be_routine and (scale > self._routine_above or self._backoff_replays >= MAX_BACKOFF_REPLAYS):  # type: ignore[operator]
             return
         streak = self._bad_in_a_row + 1
@@ -260,9 +274,11 @@ class Watcher:
             self._bad_in_a_row = streak
             self._outcomes.count_repeat()
             if may_raise and self._options.on_failure == "raise":
-                raise NonFiniteError(self._outcomes.latest or self._outcomes.reports[-1])
+                self._raise(self._outcomes.latest or self._outcomes.reports[-1])
             return
-        if not replayable or is_tracing():
+        if stale:
+            diagnosis, guilty = self._replayer.leftover_gradients(), 0
+        elif not replayable or is_tracing():
             why = (
                 "the step is inside a trace block"
                 if replayable
@@ -316,4 +332,9 @@ class Watcher:
         diagnosis = dataclasses.replace(diagnosis, step=step, history=tuple(self._history))
         report = self._outcomes.add(diagnosis, call, functools.partial(self._replayer.snapshot, call) if call else None)
         if may_raise and self._options.on_failure == "raise":
-            raise NonFiniteError(report)
+            self._raise(report)
+
+    def _raise(self, report: Report) -> None:
+        if self.before_raising is not None:
+            self.before_raising()
+        raise NonFiniteError(report)

@@ -1,0 +1,56 @@
+"""Published checkpoints, with nothing planted."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import blamed, kinds
+
+import nantrace
+
+pytestmark = pytest.mark.pretrained
+WO = [f"encoder.block.{block}.layer.1.DenseReluDense.wo" for block in (6, 7)]
+
+
+def load(*name):
+    return runpy.run_path(str(Path(__file__).parents[1] / "examples" / "flan_t5_small.py"))["load"](*name)
+
+
+def trace(model, run):
+    with nantrace.trace(model) as report:
+        run()
+    return report
+
+
+def test_flan_t5_small(tmp_path):
+    model, compute_loss = load()
+    report = trace(model, compute_loss)
+    assert blamed(report) == ("forward", WO[0], "mm", "overflow")
+    assert report.origin.magnitude == pytest.approx(70_300, rel=0.005)
+    report.save(tmp_path / "step.svg")
+    picture = (tmp_path / "step.svg").read_text(encoding="utf-8")
+    assert f">{WO[0]}<" in picture and "block.0–5" in picture
+
+    predicted = trace(model, lambda: compute_loss(autocast=False))
+    over = [name for name, layer in predicted.layers.items() if layer.risk == "over"]
+    assert [name for name in over if isinstance(model.get_submodule(name), torch.nn.Linear)] == WO
+    assert not any("layer_norm" in name for name in over)
+
+    fix = nantrace.find_fix(compute_loss, model)
+    assert (fix.fp32_modules, fix.verified) == (WO, True)
+    with nantrace.keep_fp32(model, fix.fp32_modules):
+        assert compute_loss().item() == pytest.approx(0.605, abs=0.002)
+
+    halved = trace(model.half(), lambda: compute_loss(autocast=False))
+    assert (halved.origin, [(w.kind, w.module) for w in halved.warnings]) == (None, [("absorbed_overflow", WO[0])])
+
+
+def test_t5_small():
+    model, compute_loss = load("google-t5/t5-small")
+    unscaled = trace(model, lambda: (compute_loss() * 1).backward())
+    assert (kinds(unscaled), unscaled.max_loss_scale) == (["underflow"], 2**14)
+    assert int(re.search(r"about (\d+)%", unscaled.warnings[0].message)[1]) == pytest.approx(40, abs=3)
+    model.zero_grad()
+    assert trace(model, lambda: (compute_loss() * 2**14).backward()).warnings == []

@@ -1,0 +1,115 @@
+"""Each private torch API still does what nantrace relies on. After a torch upgrade, look here first."""
+
+import sys
+from contextlib import ExitStack
+
+import torch
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.fsdp import FSDPModule
+
+from nantrace._capture import private
+
+
+class Log(private.Mode):
+    def __init__(self, run=lambda func, args, kwargs: private.kernel_of(func)(*args, **kwargs)):
+        super().__init__()
+        self.seen, self.run = [], run
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.seen.append(private.schema_of(func).name)
+        return self.run(func, args, kwargs or {})
+
+
+def test_autograd_numbers_and_nodes():
+    seen = []
+
+    class Mine(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            seen.append(private.is_function_apply(sys._getframe(1)))
+            return x * 1
+
+        @staticmethod
+        def backward(ctx, gradient):
+            seen.append(private.current_node())
+            return gradient
+
+    y = Mine.apply(torch.ones((), requires_grad=True))
+    assert private.node_number(y.grad_fn) == private.sequence_nr() - 1
+    y.backward()
+    assert seen == [True, y.grad_fn] and private.function_class(y.grad_fn) is Mine and private.current_node() is None
+
+
+def test_modes_and_quiet():
+    x = torch.ones(2, requires_grad=True)
+    with Log() as log:
+        with private.Quiet():
+            assert not x.cos().requires_grad
+        assert private.mode_count() == 1 and private.pop_mode(log) and not private.pop_mode(log)
+        x.tan()
+        private.push_mode(log)
+        x.sin()
+    assert log.seen == ["aten::sin"]
+
+
+def test_dispatch_keys_come_back():
+    x = torch.randn(3, 3, dtype=torch.complex64)
+    with Log(lambda func, args, kwargs: private.call_as_if_untraced(func, args, kwargs, None)):
+        inverse = torch.linalg.pinv(x)
+    assert torch.equal(inverse, torch.linalg.pinv(x))
+    assert private.has_kernel("aten::mm", "AutocastCPU") and not private.has_kernel("aten::sin", "AutocastCPU")
+
+
+def test_tensors():
+    x = torch.ones(2, 2)
+    assert private.base_of(x[0]) is x and private.version_of(x.add_(1)) == 1
+    assert private.is_zero_tensor(torch._efficientzerotensor(2)) and not private.is_zero_tensor(x)
+    assert private.sparse_values(torch.eye(2).to_sparse()).tolist() == [1, 1]
+    torch.vmap(lambda row: row * (private.unwrap_functorch(row) is x or 1 / 0))(x)
+    jagged = torch.nested.nested_tensor([x[0], x[1, :1]], layout=torch.jagged)
+    assert private.is_wrapper_subclass(type(jagged)) and private.has_python_dispatch(jagged)
+    assert not private.is_wrapper_subclass(torch.Tensor) and not private.has_python_dispatch(x)
+
+
+def test_batched_kernels():
+    copies = [torch.empty(2), torch.empty(1)]
+    private.copy_all(copies, [torch.tensor([1.0, -3.0]), torch.tensor([torch.nan])])
+    assert str(torch.stack(private.norms(copies)).tolist()) == "[3.0, nan]"
+    assert str(private.flatten(copies).tolist()) == "[1.0, -3.0, nan]"
+
+
+def test_modules():
+    model = nn.Sequential(nn.BatchNorm1d(2))
+    assert private.children_of(model) == {"0": model[0]} and private.parameters_of(model[0])["bias"] is model[0].bias
+    assert "running_var" in private.buffers_of(model[0]) and "_forward_hooks" in private.MODULE_TABLES
+    assert callable(getattr(*private.MODULE_CALL)) and callable(getattr(*private.ENGINE))
+    assert isinstance(checkpoint_wrapper(model), private.wrapper_types()) and FSDPModule in private.sharded_types()
+    model[0].bias.register_post_accumulate_grad_hook(print)
+    assert list(private.post_accumulate_hooks(model[0].bias).values()) == [print]
+
+
+def test_compiled_code():
+    def is_wrapped():
+        return any(private.is_compile_wrapper(sys._getframe(depth)) for depth in range(4))
+
+    model, function = nn.ReLU(), torch.compile(is_wrapped, backend="eager")
+    assert private.is_compiled_function(function) and not private.is_compiled_function(torch.compiler.disable(print))
+    with private.eager_stance():
+        assert function() and not is_wrapped()
+    model.compile(backend="eager")
+    with ExitStack() as undo:
+        private.uncompile(model, undo)
+        assert not private.is_compiled(model)
+    assert private.is_compiled(model) and isinstance(torch.compile(nn.ReLU()), private.wrapper_types())
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+    assert private.anything_was_compiled()
+
+
+def test_the_scaler_and_autocast():
+    scaler = torch.amp.GradScaler("cpu", init_scale=8.0)
+    assert private.scale_of(scaler) == 8
+    scaler.scale(torch.ones(()))
+    assert torch.equal(private.scale_of(scaler), torch.tensor(8.0))
+    with torch.autocast("cpu"), private.no_autocast_at_all(), torch.autocast("cpu"):
+        assert not torch.is_autocast_enabled("cpu")

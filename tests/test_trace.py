@@ -1,0 +1,183 @@
+"""The block itself: bad input, exceptions, limits, and what is left afterwards."""
+
+import copy
+import gc
+import pickle
+import threading
+import weakref
+
+import pytest
+import torch
+from helpers import Apply, blamed, chain, linear, traced
+from torch import nn
+
+import nantrace
+from nantrace._capture import meter, recorder, window
+
+both_modes = pytest.mark.parametrize("ops", [True, False])
+ONES = torch.ones(2, 4)
+
+
+@pytest.mark.parametrize("model", [None, torch.relu, nn.Linear, {}, {"a": 1}, [nn.ReLU()]])
+def test_something_that_is_not_a_module(model):
+    with pytest.raises(TypeError, match="torch.nn.Module"):
+        nantrace.trace(model)
+
+
+def test_a_wrong_dtype_or_scaler():
+    with pytest.raises(ValueError, match="torch.float16"):
+        nantrace.trace(linear(1.0), dtype=torch.int8)
+    with pytest.raises(TypeError, match="GradScaler"):
+        nantrace.trace(linear(1.0), scaler=1024)
+
+
+def test_a_report_cannot_be_read_early_nor_a_trace_entered_twice():
+    block = nantrace.trace(linear(1.0))
+    with block as report, pytest.raises(RuntimeError, match="after the block"):
+        print(report.origin)
+    with pytest.raises(RuntimeError, match="only once"):
+        block.__enter__()
+
+
+def test_a_model_that_never_ran():
+    with nantrace.trace(linear(1.0)) as report:
+        linear(1.0)(ONES).sum().backward()
+    assert (report.status, report.origin, dict(report.layers)) == ("incomplete", None, {})
+    assert "never ran" in str(report)
+
+
+@both_modes
+@pytest.mark.parametrize("error", [ValueError("mine"), KeyboardInterrupt()])
+def test_an_exception_passes_through_and_the_report_holds_what_ran(error, ops):
+    def fail(x):
+        raise error
+
+    model = chain(first=linear(1.0), second=Apply(fail), third=linear(1.0))
+    with pytest.raises(type(error)) as caught, nantrace.trace(model, ops=ops) as report:
+        model(ONES)
+    assert caught.value is error
+    assert (report.status, list(report.layers)) == ("incomplete", ["", "first", "second"])
+    assert report.layers["first"].activation.max == 4 and type(error).__name__ in str(report)
+
+
+def test_a_nested_or_concurrent_trace_is_refused_and_the_first_goes_on():
+    model, errors = chain(layer=linear(1.0)), []
+
+    def intrude():
+        model(ONES)
+        try:
+            traced(model, ONES)
+        except RuntimeError as error:
+            errors.append(str(error))
+
+    with nantrace.trace(model) as report:
+        thread = threading.Thread(target=intrude)
+        thread.start()
+        thread.join()
+        intrude()
+    assert ["cannot nest" in error for error in errors] == [True, True]
+    assert report.layers["layer"].calls == 1
+
+
+@both_modes
+def test_a_copy_made_inside_the_block_is_an_ordinary_model(ops):
+    model = nn.Sequential(nn.Linear(4, 4))
+    with nantrace.trace(model, ops=ops) as report:
+        for clone in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+            assert torch.equal(clone(ONES), model(ONES))
+    assert report.layers["0"].calls == 2
+
+
+@both_modes
+def test_a_backward_pass_after_the_block_does_not_reach_the_report(ops):
+    model = chain(layer=linear(1.0))
+    with nantrace.trace(model, ops=ops) as report:
+        loss = model(ONES).sum()
+    loss.backward()
+    assert report.layers["layer"].gradient is None
+
+
+@both_modes
+@pytest.mark.usefixtures("either_way")
+def test_no_tensor_is_kept_alive(ops, monkeypatch):
+    monkeypatch.setattr(window, "MAX_STEPS", 4)
+    storages = []
+
+    def note(x):
+        y = (x * 1e30 * 1e30).tanh() if len(storages) % 2 else x + 1
+        storages.extend([weakref.ref(x.untyped_storage())])
+        return y
+
+    model = nn.Sequential(linear(1.0), *(Apply(note) for _ in range(20)))
+    gc.disable()
+    try:
+        with nantrace.trace(model, ops=ops) as report, torch.no_grad():
+            model(ONES)
+            assert sum(storage() is not None for storage in storages) <= (4 if meter.DEFER_ON_CPU and ops else 0)
+        assert not any(storage() is not None for storage in storages)
+    finally:
+        gc.enable()
+    weight = weakref.ref(model[0].weight)
+    del model
+    gc.collect()
+    assert weight() is None and report.status == "healthy"
+
+
+@pytest.mark.parametrize(("ops", "expected"), [(True, (2, 3)), (False, (0, 1))])
+def test_host_syncs_are_batched(ops, expected, monkeypatch):
+    monkeypatch.setattr(meter, "DEFER_ON_CPU", True)
+    syncs = []
+    for name in ("item", "tolist", "__bool__", "__float__", "__int__"):
+        original = getattr(torch.Tensor, name)
+        monkeypatch.setattr(torch.Tensor, name, lambda self, read=original: syncs.append(1) or read(self))
+    model = nn.Sequential(*(linear(0.25) for _ in range(100)))
+    with nantrace.trace(model, ops=ops) as report:
+        model(ONES).sum().backward()  # about 300 ops that make a tensor
+        inside = len(syncs)
+    assert report.layers["99"].gradient.max == 1
+    assert inside == expected[0] and len(syncs) <= expected[1]
+
+
+@both_modes
+def test_meta_tensors_are_never_read(ops):
+    with torch.device("meta"):
+        report = traced(chain(a=nn.Linear(4, 4), b=nn.BatchNorm1d(4)), torch.ones(2, 4), ops=ops)
+    assert (report.status, report.origin, list(report.graph.edges)) == ("incomplete", None, [("a", "b")])
+    assert "meta tensors" in str(report) and "could not" not in str(report)
+
+
+def test_a_block_that_outgrows_the_limit_says_so_and_goes_on(monkeypatch):
+    monkeypatch.setattr(recorder, "MAX_OPS", 50)
+    model = linear(0.25)
+    with nantrace.trace(model) as report:
+        for _ in range(30):
+            model(ONES).sum().backward()
+    assert report.status == "incomplete" and "limit of 50 ops" in str(report)
+    assert model.weight.grad[0, 0] == 60
+
+
+def test_an_output_that_cannot_be_read_costs_only_a_note():
+    class Awkward(dict):
+        def items(self):
+            raise OSError("no")
+
+    model = Apply(lambda self, x: self.odd(x)["y"].mul(-1).sqrt(), odd=Apply(lambda x: Awkward(y=x)))
+    report = traced(model, torch.ones(2, requires_grad=True))
+    assert blamed(report) == ("forward", "", "sqrt", "domain")
+    assert "could not read the outputs of odd" in str(report)
+
+
+@pytest.mark.cuda
+@both_modes
+def test_on_cuda(ops):
+    model = chain(first=linear(0.01), last=linear(10.0)).cuda()
+    scaler, x = torch.amp.GradScaler("cuda", init_scale=2.0**13), ONES.cuda()
+    with nantrace.trace(model, scaler=scaler, ops=ops) as report:
+        torch.cuda.set_sync_debug_mode("default" if ops else "error")
+        try:
+            with torch.autocast("cuda", torch.float16):
+                loss = model(x).float().sum()
+            scaler.scale(loss).backward()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert (report.origin.phase, report.origin.module) == ("backward", "last")
