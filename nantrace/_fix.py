@@ -16,8 +16,8 @@ from ._analysis import diagnose
 from ._analysis.graph import build_graph
 from ._capture import private
 from ._capture.model import Model, ModelIndex, active_scaler
-from ._diagnosis import Diagnosis
-from ._formats import format_of, is_narrow, power
+from ._diagnosis import Diagnosis, Origin
+from ._formats import format_of, is_narrow, power, power_below
 from ._fp32 import keep_fp32
 from ._record import Record
 from ._render.text import printable
@@ -98,10 +98,12 @@ class _Search:
     def __init__(self, compute_loss: Callable[[], Any], model: Model) -> None:
         self.compute_loss, self.model = compute_loss, model
         self.trials: dict[tuple[frozenset[str] | None, float], _Trial] = {}
+        self.base = 1.0  # the loss scale at which modules are searched for
         self.started = time.monotonic()
 
-    def attempt(self, modules: list[str] | None, scale: float = 1.0) -> _Trial:
+    def attempt(self, modules: list[str] | None, scale: float | None = None) -> _Trial:
         """With None, all in fp32."""
+        scale = scale or self.base
         key = (None if modules is None else frozenset(modules), scale)
         if key not in self.trials:
             if time.monotonic() - self.started > _QUIET_SECONDS:
@@ -139,7 +141,9 @@ class _Search:
 
     def run(self, current_scale: float | None) -> Fix:
         reference = self.attempt(None)
-        if reference.diagnosis.origin is not None:
+        origin = reference.diagnosis.origin
+        # A half weight's gradient, or a cast in the user's code, can overflow although the rerun computes in fp32.
+        if origin is not None and not (origin.magnitude and origin.magnitude < format_of("float32").largest):
             advice = dict(reference.diagnosis.verdict).get("fix", "")
             text = f"It also fails in fp32, so no precision or loss scale cures it.\n  {reference.diagnosis.headline}"
             return Fix([], None, True, False, _lines(f"{text}\n  {advice}"))
@@ -153,33 +157,56 @@ class _Search:
         order = {layer.name: position for position, layer in enumerate(reference.record.layers)}
         modules.sort(key=lambda name: order.get(name, 0))
         scale = self._largest_scale(modules)
-        trial = self.attempt(modules, scale or 1.0)
+        trial = self.attempt(modules, scale)
         text = _describe(modules, scale, current_scale, trial.loss, reference.loss, len(self.trials), self.model)
         return Fix(modules, scale, False, trial.sound, text)
 
-    @staticmethod
-    def _predicted(reference: _Trial, dtype: str) -> list[str]:
-        """Modules whose own ops, in fp32, make or take a value that the narrow dtype cannot hold."""
-        return [layer.name for layer in reference.record.layers if layer.own_peak > format_of(dtype).largest]
+    def _blamed(self) -> set[str | None]:
+        origins = {trial.diagnosis.origin.module for trial in self.trials.values() if trial.diagnosis.origin}
+        return origins | {name for trial in self.trials.values() for name in trial.absorbed}
+
+    def _predicted(self, reference: _Trial) -> tuple[list[str], dict[str, list[str]]]:
+        """From the fp32 rerun, the modules that handle a value beyond fp16.
+
+        First those that autocast runs in fp16 whatever they are given; then, by class, those like one that has failed.
+        """
+        if not any(layer.activation and is_narrow(layer.activation.dtype) for layer in self.attempt([]).record.layers):
+            return [], {}
+        layers, blamed, limit = reference.record.layers, self._blamed(), format_of("float16").largest
+        alike: dict[str, list[str]] = {layer.type: [] for layer in layers if layer.name in blamed}
+        for layer in layers:
+            if layer.name and layer.type in alike and layer.matmul_peak <= limit < layer.any_peak:
+                alike[layer.type].append(layer.name)
+        return [layer.name for layer in layers if layer.matmul_peak > limit], alike
 
     def _grow(self, reference: _Trial) -> list[str]:
         """Add modules until a rerun is sound."""
         modules: list[str] = []
-        while not (trial := self.attempt(modules)).sound and "" not in modules:
+        while not (trial := self.attempt(modules)).sound:
             origin = trial.diagnosis.origin
-            blamed = origin.module if origin else next(iter(trial.absorbed), None)
-            more = self._candidates(trial, blamed, modules)
+            if origin and origin.magnitude and self._is_half_gradient(origin) and len(self.trials) < _MAX_RERUNS:
+                self.base = power_below(self.base * format_of("float16").largest / origin.magnitude)
+                continue
+            if "" in modules:
+                break
+            # A hidden overflow comes first, since what fails after it may fail only because of it.
+            hidden = [name for name in trial.absorbed if name and not any(_inside(name, kept) for kept in modules)]
+            more = hidden or self._candidates(
+                trial, origin.module if origin else next(iter(trial.absorbed), None), modules
+            )
             if len(modules) >= 3:  # one layer at a time would take too long
-                more += self._predicted(reference, "float16")
-                more += [
-                    e.site.module
-                    for e in trial.record.events
-                    if e.inf_evidence and e.site.module and e.inf_evidence.magnitude
-                ]
-            if len(self.trials) > _MAX_RERUNS // 2:
-                more = [""]
-            modules = _outermost(modules + more)
+                sure, alike = self._predicted(reference)
+                more += sure + [name for names in alike.values() for name in names]
+            modules = _outermost(modules + more) if len(self.trials) <= _MAX_RERUNS // 2 else [""]
         return modules
+
+    def _is_half_gradient(self, origin: Origin) -> bool:
+        """No module kept in fp32 makes room in a half weight's `.grad`; only a scale below 1 does."""
+        named = ModelIndex(self.model).parameters()
+        return any(
+            (owner, f"{name}.grad", parameter.dtype) == (origin.module, origin.tensor, torch.float16)
+            for owner, name, parameter in named
+        )
 
     def _candidates(self, trial: _Trial, blamed: str | None, modules: list[str]) -> list[str]:
         """The blamed module; failing that, the ones that feed it; failing that, its parent."""
@@ -204,9 +231,8 @@ class _Search:
 
     def _shrink(self, modules: list[str], reference: _Trial) -> list[str]:
         """Drop what is not needed, and open up a module that was only ever a guess."""
-        needed = set(self._predicted(reference, "float16")) if self._is_fp16() else set()
-        blamed = {trial.diagnosis.origin.module for trial in self.trials.values() if trial.diagnosis.origin}
-        blamed |= {name for trial in self.trials.values() for name in trial.absorbed}
+        sure, alike = self._predicted(reference)
+        needed, blamed = set(sure), self._blamed()
         children: dict[str | None, list[str]] = {}
         for module in reference.diagnosis.modules:
             children.setdefault(module.parent, []).append(module.name)
@@ -214,6 +240,9 @@ class _Search:
         def works(candidate: list[str]) -> bool:
             return len(self.trials) < _MAX_RERUNS and self.attempt(candidate).sound
 
+        for names in alike.values():  # a large family stands or falls together
+            if len(names) > 3 and not works([name for name in modules if name not in names]):
+                needed.update(names)
         # Later guesses are tried first, so that of two equal fixes the origin's module stays.
         groups = [[name for name in reversed(modules) if name not in needed]]
         while groups:
@@ -228,18 +257,17 @@ class _Search:
                 groups.append([name for name in reversed(inner) if name not in needed])
         return modules
 
-    def _is_fp16(self) -> bool:
-        return any(layer.activation and is_narrow(layer.activation.dtype) for layer in self.attempt([]).record.layers)
-
     def _largest_scale(self, modules: list[str]) -> float | None:
         """Small gradients vanish at scale 1, so its estimate is only a start; a rerun at the scale confirms it."""
         trial = self.attempt(modules)
         if not any(each.fits is not None for each in trial.record.passes):
             return None
-        best, ceiling = 1.0, _MAX_SCALE
+        best, ceiling = self.base, _MAX_SCALE if self.base == 1 else 0.5
         while len(self.trials) < _MAX_RERUNS + 8:
-            estimate = trial.diagnosis.max_loss_scale or (ceiling if trial.sound else math.sqrt(best * ceiling))
-            scale = 2.0 ** math.floor(math.log2(min(estimate, ceiling)))
+            estimate = (trial.diagnosis.max_loss_scale or ceiling) if ceiling >= 1 else None
+            if estimate is None or not (trial.sound or trial.diagnosis.max_loss_scale):
+                estimate = math.sqrt(2 * best * ceiling)
+            scale = power_below(min(estimate, ceiling))
             if scale <= best:
                 break
             trial = self.attempt(modules, scale)
@@ -262,6 +290,8 @@ def _describe(
     changes = bool(modules) or (scale is not None and scale < (current or 1.0))
     opening = "A fix, verified by a rerun" if changes else "Nothing to fix: the step is finite as it is"
     lines = [f"# {opening}. Loss {loss:.5g}, against {fp32:.5g} in fp32 ({reruns} reruns)."]
+    if reruns >= _MAX_RERUNS:
+        lines.append("# The search stopped at its limit, so fewer modules may be enough.")
     if len(modules) == 1:
         lines.append(f"nantrace.keep_fp32(model, {modules!r})")
     elif modules:
@@ -269,7 +299,7 @@ def _describe(
     if scale is not None:
         parameters = [parameter for _, _, parameter in ModelIndex(model).parameters()]
         now = f"; it is {power(current)} now" if current else ""
-        lines.append(f"# The largest safe loss scale is {power(scale)}{now}.")
+        lines.append(f"# The largest safe loss scale is {power(scale)}{' or more' * (scale == _MAX_SCALE)}{now}.")
         if any(parameter.dtype is torch.float16 for parameter in parameters):  # GradScaler refuses fp16 gradients
             lines.append(f"loss_scale = {power(scale, '**')}  # multiply the loss by it, and divide the gradients")
         else:

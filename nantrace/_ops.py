@@ -43,6 +43,7 @@ BATCH_NORMS = _names("""
 """)
 MATMULS = _names("mm bmm mv dot addmm baddbmm addmv addbmm matmul linear")
 SOFTMAXES = _names("_softmax _log_softmax _safe_softmax softmax log_softmax _masked_softmax")
+EXPONENTIALS = _names("exp exp2 expm1 cosh sinh")
 LOGS = _names("log log2 log10 log1p")
 DIVISIONS = _names("div true_divide floor_divide remainder fmod addcdiv reciprocal")
 # Infinite at a finite argument. `pow` is, too, where its base is 0.

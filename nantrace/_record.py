@@ -168,7 +168,9 @@ class LayerRecord(NamedTuple):
     gradient: Stats | None
     parameter_gradient: Stats | None
     peak: float | None
-    own_peak: float  # of the values that its own ops would take or make in that format, if near the limit; else 0
+    # The largest operand or result of its own ops, if near the limit, else 0: of those that autocast always narrows,
+    matmul_peak: float
+    any_peak: float  # and of all of them
     activation_events: tuple[int, ...] = ()
     tallies: tuple[Tally, ...] = ()
     parameters: tuple[tuple[str, Stats], ...] = ()
@@ -198,7 +200,7 @@ class Record:
     absorptions: tuple[Absorption, ...]
     passes: tuple[Pass, ...]
     scaler: Scaler | None
-    clipped_while_scaled: Site | None
+    clipped_while_scaled: float | None  # the threshold, or 0 if that was not seen
     reused_gradient: Label | None
     sources: dict[tuple[str, int], str]  # the text of each line that an event names
     eager: bool  # compiled code was run eagerly

@@ -149,7 +149,10 @@ class Rerun:
         """How far the trace has got, in the units of `Event.order`."""
         return self._state.order
 
-    def before_op(self, op: OpInfo, written: list[Tensor]) -> None:
+    def before_op(self, op: OpInfo, written: list[Tensor], generator: Any) -> None:
+        if generator is not None:
+            with private.Quiet():
+                self._undo.callback(generator.set_state, generator.get_state())
         if op.collective and not self.together:
             raise Refused(f"it calls the collective {op.name}, which the other ranks would not join")
         for tensor in written:

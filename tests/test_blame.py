@@ -126,7 +126,7 @@ def test_says_when_the_zero_came_from_fp16(function, phrase):
 
 def test_a_true_zero_is_not_put_down_to_fp16():
     text = verdict(traced(*around(lambda x: x / (x - 1), torch.float16)))
-    assert "any precision" in text and "keep_fp32" not in text
+    assert "came from fp16" not in text and "add an eps" in text and "keep_fp32" not in text
 
 
 def test_counts_the_calls_of_a_module():
@@ -261,3 +261,48 @@ def test_a_write_that_bypasses_the_dispatcher_is_not_blamed_on_the_next_op():
         return x * out
 
     assert blamed(traced(*around(kernel))) == ("forward", "suspect", None, "unknown")
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda y: (y - LOWER.float().log())[LOWER].abs().sum(),
+        lambda y: torch.stack([torch.zeros(4, 4) / 0, y])[1].sum(),
+        lambda y: (y + torch.zeros(4, 4).masked_fill(LOWER, -math.inf).softmax(1))[:3].sum(1).sum(),
+    ],
+)
+def test_a_discarded_nan_in_the_same_tensor_is_not_blamed(loss):
+    def forward(self, x):
+        return self.grow(self.layer(x))
+
+    for factor, expected in [(1, None), (100, ("forward", "grow", "exp", "overflow"))]:
+        model = Apply(forward, layer=linear(1.0), grow=Apply(lambda x, factor=factor: (x * factor).exp()))
+        assert blamed(traced(model, torch.ones(4, 4) / 4, loss=loss)) == expected
+
+
+@pytest.mark.parametrize("harmless", [lambda x: (x * 0).log(), lambda x: x * 0 / 0])
+def test_an_earlier_discarded_nan_in_the_same_tensor_is_not_blamed(harmless):
+    def mix(x):
+        junk = torch.where(LOWER, 0.0, harmless(x.detach()))
+        return (junk + (x * 1e30 * 1e30)).masked_fill(~LOWER, 0)
+
+    assert blamed(traced(*around(mix))) == ("forward", "suspect", "mul", "overflow")
+
+
+def test_spoilt_running_statistics_are_not_blamed_in_training():
+    model = chain(first=nn.Linear(4, 4), norm=nn.BatchNorm1d(4), root=Apply(lambda x: x + (x * 0).sqrt()))
+    model.norm.running_var.fill_(math.nan)
+    assert blamed(traced(model, torch.randn(3, 4))) == ("backward", "root", "sqrt", "division_by_zero")
+
+
+def test_an_observer_that_starts_at_infinity_is_not_blamed_for_an_overflow():
+    observer = torch.ao.quantization.FusedMovingAvgObsFakeQuantize()
+    model = chain(first=linear(1.0), grow=Apply(lambda x: x * 1e30 * 1e30), observer=observer, last=linear(1.0))
+    assert traced(model, torch.ones(2, 4)).origin.module == "grow"
+
+
+def test_a_value_keeps_its_origin_through_python_and_back():
+    model = chain(
+        grow=Apply(lambda x: (x * 100).exp()), detour=Apply(lambda x: torch.tensor(x.tolist())), last=linear(1.0)
+    )
+    assert blamed(traced(model, torch.tensor([[0.0, 0.5, 1.0, 0.0]]))) == ("forward", "grow", "exp", "overflow")

@@ -162,3 +162,17 @@ def test_half_consumers_accept_fp32_outputs(consume):
         actual = model(ONES.half())
         actual.sum().backward()
     torch.testing.assert_close(actual, expected, rtol=0.02, atol=0.02)
+
+
+def test_norms_that_hide_their_overflow_are_chosen_over_the_layers_that_feed_them():
+    blocks = [chain(up=linear(100.0), norm=Apply(lambda x: x * x.pow(2).mean().rsqrt())) for _ in range(12)]
+    model = nn.Sequential(*blocks).half()
+    compute_loss = loss_of(model, ONES.half(), autocast=False)
+    assert nantrace.find_fix(compute_loss, model).fp32_modules == [f"{index}.norm" for index in range(12)]
+    assert compute_loss.calls <= 10
+
+
+def test_a_half_weights_gradient_that_needs_a_scale_below_one():
+    model = chain(layer=linear(1e-3)).half()
+    fix = nantrace.find_fix(lambda: model(ONES.half() * 100).float().sum() * 1000, model)
+    assert (fix.fp32_modules, fix.loss_scale, fix.fails_in_fp32, fix.verified) == ([], 0.25, False, True)

@@ -35,8 +35,14 @@ def test_imports_point_back(stage):
     assert ((False, "torch") in found) == (stage == "_capture")
 
 
+def foreign_attributes(file):
+    for node in nodes(file):
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) != "self":
+            yield node.attr
+
+
 def test_private_names_of_torch_are_in_one_file():
-    used = {file: {node.attr for node in nodes(file) if isinstance(node, ast.Attribute)} for file in FILES}
+    used = {file: set(foreign_attributes(file)) for file in FILES}
     private = {name for name in used.pop(Path("_capture/private.py")) if name[0] == "_" and not name.endswith("__")}
     assert {"_C", "_version", "_parameters"} <= private
     assert {str(file): names & private for file, names in used.items() if names & private} == {}

@@ -167,3 +167,21 @@ def test_mistakes_in_the_loop(mistake, phrase):
             grad_scaler.step(optimizer)
             grad_scaler.update()
     assert [(w.kind, phrase in w.message) for w in report.warnings] == [("loop", True)] * bool(mistake)
+
+
+def test_the_scale_of_a_sum_of_scaled_losses_is_inferred_but_a_weight_is_no_scale():
+    for loss, cause in [(lambda y: y * 1024 + y * 1024, "loss_scale"), (lambda y: y + y * 2048, "overflow")]:
+        assert (
+            traced(amplifier(), ONES, autocast=True, loss=lambda y, loss=loss: loss(y.float().sum())).origin.cause
+            == cause
+        )
+
+
+@pytest.mark.parametrize("threshold", [math.inf, 0.5 * 256])
+def test_clipping_that_allows_for_the_scale_is_no_mistake(threshold):
+    model, grad_scaler = amplifier(), scaler(256.0)
+    with nantrace.trace(model, scaler=grad_scaler) as report:
+        grad_scaler.scale(model(ONES).sum()).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), threshold)
+        grad_scaler.step(torch.optim.SGD(model.parameters()))
+    assert report.warnings == []

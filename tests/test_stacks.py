@@ -99,9 +99,14 @@ STACKS = {
     "func": (lambda m, x: m.fault(torch.func.vmap(torch.func.jacrev(lambda r: m.layer(r).sin().sum()))(x)), None),
     "jvp": (lambda m, x: m.fault(torch.func.jvp(torch.sin, (x,), (x,))[1]), None),
     "prod": (plus(lambda y: y.prod(0) + y.cumprod(1) + y.max() + y.median()), None),
+    "cond": (plus(lambda y: torch.cond(y.sum() > 0, torch.sin, torch.cos, (y,))), None),
+    "fill a view": (plus(lambda y: y[1:].masked_fill_(y[1:] > 0, y.mean())), None),
     "sign": (plus(torch.sgn), None),
     "sparse": (plus(lambda y: torch.sparse.mm(torch.eye(4).to_sparse(), y[0])), None),
-    "complex": (plus(lambda y: torch.linalg.pinv(torch.complex(y, y.sin()).nan_to_num()).conj().abs()), None),
+    "complex": (
+        plus(lambda y: torch.linalg.pinv(torch.complex(y.nan_to_num(), y.sin().nan_to_num())).conj().abs()),
+        None,
+    ),
     "fp8": (plus(lambda y: y.detach().to(torch.float8_e5m2).float()), None),
     "nested": (
         plus(lambda y: torch.nested.as_nested_tensor([y[0], y[1, :2]], layout=torch.jagged).sin().values().sum()),

@@ -181,3 +181,13 @@ def test_on_cuda(ops):
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert (report.origin.phase, report.origin.module) == ("backward", "last")
+
+
+@both_modes
+def test_a_backward_pass_on_another_thread_is_not_called_healthy(ops):
+    model = chain(layer=linear(0.0), root=Apply(torch.sqrt))
+    with nantrace.trace(model, ops=ops) as report:
+        thread = threading.Thread(target=model(ONES).sum().backward)
+        thread.start()
+        thread.join()
+    assert blamed(report) == ("backward", None, None, "unknown")

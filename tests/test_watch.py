@@ -12,7 +12,7 @@ from helpers import Apply, assert_identical, blamed, chain, half_autocast, linea
 from torch import nn
 
 import nantrace
-from nantrace._watch import watcher
+from nantrace._watch import triage
 
 FAULT = ("forward", "log", "log", "domain")
 
@@ -131,7 +131,7 @@ def test_repeats_are_counted_and_replays_are_bounded(tmp_path, caplog):
     data = batches(200, bad=range(1, 200, 2))
     watched = train(model, data, 8.0, function=lambda x: calls.append(1) or model(x).sum(), directory=tmp_path)
     assert found(watched) == [(1, FAULT)] and len(list(tmp_path.iterdir())) == 4
-    assert len(calls) <= 200 + watcher.MAX_REPLAYS and "consequences: 99" in caplog.text
+    assert len(calls) <= 200 + triage.MAX_REPLAYS["lone failure"] and "consequences: 99" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -255,3 +255,69 @@ def test_bad_arguments():
         nantrace.watch(torch.ones(1), network())
     with closing(nantrace.watch(lambda: 1.0, network())) as watched, pytest.raises(TypeError, match="no loss in it"):
         watched()
+
+
+def test_a_back_off_right_after_a_bad_step_is_still_routine():
+    assert found(train(network(), batches(20, bad=[3]), scale=2.0**24)) == [(3, FAULT)]
+
+
+def test_repeats_do_not_hide_a_later_collapse():
+    model = network()
+
+    def data():
+        yield from batches(100, bad=range(1, 100, 2))
+        model.b.weight.data.fill_(6e4)
+        yield from batches(10)
+
+    assert [report.origin.module for report in train(model, data(), 2.0**60).reports] == ["log", "b"]
+
+
+def test_masks_kept_as_parameters_or_buffers_are_no_damage():
+    model = Apply(lambda m, x: (m.layer(x) + m.frozen + m.mask).softmax(-1), layer=nn.Linear(4, 3))
+    model.frozen = nn.Parameter(torch.tensor([0, 0, -math.inf]), requires_grad=False)
+    model.register_buffer("mask", torch.tensor([-math.inf, 0, 0]))
+    assert train(model, batches(4), on_failure="raise").reports == []
+
+
+def test_a_buffer_spoilt_under_a_finite_loss():
+    data = [torch.randn(8, 4) * (1e20 if step == 2 else 1) for step in range(5)]
+    (report,) = train(chain(norm=nn.BatchNorm1d(4)), data).reports
+    assert (report.origin.module, report.origin.tensor) == ("norm", "running_var")
+
+
+def test_noise_is_no_climb():
+    model = chain(layer=nn.Linear(4, 4))
+    data = (torch.randn(16, 4) * 3000 for _ in range(150))
+    assert train(model, data, optimizer=torch.optim.SGD(model.parameters(), lr=0.0), sample_every=1).warnings == []
+
+
+def test_a_replay_does_not_advance_the_users_own_generator():
+    def run(watched):
+        model, generator = network(), torch.Generator().manual_seed(0)
+        train(
+            model,
+            batches(5, bad=[1]),
+            8.0,
+            watched=watched,
+            function=lambda x: (model(x) * torch.rand(1, generator=generator)).sum(),
+        )
+        return state_of(model, generator.get_state())
+
+    assert_identical(run(True), run(False))
+
+
+def test_a_hand_written_update():
+    model = network()
+    with closing(nantrace.watch(lambda x: model(x).sum(), model)) as watched:
+        for x in batches(6, bad=[2]):
+            watched(x).backward()
+            for parameter in model.parameters():
+                parameter.data -= 0.01 * parameter.grad
+            model.zero_grad()
+    assert found(watched) == [(2, FAULT)]
+
+
+def test_a_jagged_batch():
+    model = chain(log=Apply(torch.log), layer=nn.Linear(4, 1))
+    data = [torch.nested.nested_tensor([x[:2], x[2:]], layout=torch.jagged) for x in batches(3, bad=[1])]
+    assert found(train(model, data, function=lambda x: model(x).values().sum())) == [(1, FAULT)]

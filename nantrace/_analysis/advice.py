@@ -121,7 +121,11 @@ def _pole(record: Record, culprit: Culprit) -> tuple[str, str]:
         more, fix = _rounded(culprit.evidence.rounding)
         return why + more, fix
     fix = "Keep the argument off that point: add an eps before the op, or clamp it a little inside the range."
-    return f"{why} That fails in any precision.", fix
+    dtypes = [culprit.event.stats.dtype, *(layer.activation.dtype for layer in record.layers if layer.activation)]
+    if any(dtype == "bfloat16" or is_narrow(dtype) for dtype in dtypes):
+        why += " It may be a true zero or a rounded one: nantrace.find_fix tells whether fp32 cures it."
+        return why, f"{fix} Do that in fp32, since half precision rounds a small eps or margin away."
+    return f"{why} No half precision is involved.", fix
 
 
 def _at(culprit: Culprit) -> str:
@@ -198,6 +202,8 @@ def about_the_scale(record: Record, culprits: list[Culprit], safe: SafeScale | N
         )
     elif first.scale is not None and first.origin.cause == "overflow":
         text = "Lowering the loss scale cannot help: this gradient overflows even at scale 1."
+        if scale_used(record) is None:
+            text = "No loss scale was seen, so lowering one cannot help. If the loss is scaled, pass scaler= to trace."
     else:
         text = "Lowering the loss scale cannot help: this value does not depend on it."
     if record.scaler is not None:

@@ -47,6 +47,8 @@ class Blame:
             return frozenset()
         if event.source is not None:
             role = event.source.role
+            if role == "literal" and event.site.module is None and event.stats.size > 1:
+                role = "outside"  # a batch that was converted inside the block
             if kind != NAN and role == "literal":
                 return frozenset()
             doubtful = not kinds & NAN and role in ("input", "buffer", "parameter", "outside")
@@ -73,11 +75,13 @@ class Blame:
                 return None
             if born.stats.kinds == NEG:
                 return suspect._replace(doubt=LIKE_A_MASK)
-        return suspect._replace(doubt=SURE)
+        # It becomes a fault only here, so a true origin before this point comes first.
+        return suspect._replace(doubt=SURE, order=max(suspect.order, event.order))
 
     def is_masked_row(self, event: Event) -> bool:
         incoming = {self.events[link.event].stats.kinds & link.routes[0] for link in event.links}
-        return _ops.takes_mask(base_of(event)) and incoming <= {NEG, 0} and not event.made & NAN
+        softmax = base_of(event) in _ops.SOFTMAXES or _ops.is_attention(base_of(event))
+        return softmax and incoming <= {NEG, 0} and not event.made & NAN
 
     def _harm(self, sighting: Sighting) -> set[Suspect]:
         label = sighting.label
@@ -87,13 +91,21 @@ class Blame:
         if label.role == "output":
             if self.record.passes or feeds_a_module(self.record.flow, sighting.flow):
                 return set()
-            return {s for s in found if not (s.doubt == LIKE_A_MASK or (s.doubt and _is_mask(self.events[s.event])))}
+            return {suspect for suspect in found if not self._is_mask_in_output(suspect, sighting)}
         updated = label.role == "parameter" and any(self.events[e].phase == "optimizer" for e in sighting.events)
         if label.role in ("parameter", "buffer", "state") and (found or not updated):
             return {suspect for suspect in found if not self._was_already_so(suspect, sighting)}
         if not found and sighting.events and (updated or label.role == "gradient" or sighting.stats.size == 1):
             return self._where_a_mask_did_harm(sighting)
         return found
+
+    def _is_mask_in_output(self, suspect: Suspect, sighting: Sighting) -> bool:
+        born = self.events[suspect.event]
+        if suspect.doubt:
+            return suspect.doubt == LIKE_A_MASK or _is_mask(born)
+        of_zeros_and_ones = base_of(born) in _ops.LOGS and all((s.low, s.high) == (0, 1) for _, s in born.operands)
+        added = any(base_of(self.events[index]) == "add" for index in self.path_of_infinity(sighting.events[0]))
+        return of_zeros_and_ones and added and sighting.stats.kinds == NEG
 
     def _was_already_so(self, suspect: Suspect, sighting: Sighting) -> bool:
         source = self.events[suspect.event].source
@@ -113,6 +125,8 @@ class Blame:
         if sighting.stats.nans:
             return set()
         path = self.path_of_infinity(sighting.events[0])
+        if sighting.label.role == "parameter" and self.events[path[0]].source is not None:
+            return set()  # it was a mask all along
         phase = {"gradient": "backward", "parameter": "optimizer"}.get(sighting.label.role)
 
         def lets_it_in(event: Event) -> bool:

@@ -22,15 +22,13 @@ _ENOUGH = 16  # values near zero, to fit a slope to
 def _lost(tally: Tally) -> float:
     """Of the sample."""
     near_zero, kept = tally.ones + tally.two_to_eight, tally.sampled - tally.zeros
-    if tally.flushed or (tally.ones and near_zero > 0.5 * kept):
-        return tally.zeros
     if not tally.ones or near_zero < _ENOUGH:
-        return 0.0
+        return tally.zeros if tally.flushed or near_zero > kept / 2 > 0 else 0.0
     # If the count below x grows as x**slope, the bins (0, 1/2), (1/2, 3/2) and (3/2, 17/2) stand in these ratios.
     slopes = (hundredths / 100 for hundredths in range(100, 2, -1))
     ratio = tally.two_to_eight / tally.ones
     slope = next((s for s in slopes if (17**s - 3**s) / (3**s - 1) <= ratio), 0.0)
-    return min(tally.zeros, tally.ones / (3**slope - 1) if slope else 50 * tally.ones)
+    return min(tally.zeros, tally.ones / (3**slope - 1) if slope else 100 * tally.ones)
 
 
 def _share(tallies: Iterable[Tally]) -> float | None:

@@ -51,6 +51,8 @@ class Verdict:
                 return f"Incomplete: no harmful inf/NaN was seen, but {self.gap}."
             over = [module for module in self.modules if module.layer.risk == "over"]
             more = f", but {counted(len(over), 'layer')} would not fit {self.limits.short}" if over else ""
+            if any(layer.activation and layer.activation.dtype == self.record.dtype for layer in self.record.layers):
+                more = ""  # the step ran in that format, so those layers are wider on purpose, or get a warning
             return f"Healthy: no inf/NaN reached the loss, the gradients or the weights{more}."
         culprit = self.culprits[0]
         origin, what = culprit.origin, "NaN" if culprit.kind == NAN else "inf"

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from .._diagnosis import StepWarning
 from .._formats import format_of, number, power
-from .._record import NEG, Event, Record, Site
+from .._record import POS, Event, Record, Site
 from .blame import Blame
 from .cause import find_cause
 from .graph import descendants
@@ -59,8 +59,11 @@ def _poisoned(record: Record, blame: Blame) -> Iterator[StepWarning]:
         for sighting in record.sightings
         if sighting.final
         and sighting.label.role in ("buffer", "state")
-        and any(not suspect.doubt or sighting.stats.peak for suspect in blame.suspects(sighting.events))
-        and not (sighting.stats.kinds == NEG and all(record.events[e].source for e in sighting.events))
+        # A stored -inf is a mask, and so is +inf among zeros; a lone +inf is an observer that has seen nothing yet.
+        and any(
+            not suspect.doubt or (suspect.kind == POS and sighting.stats.size > 1 and sighting.stats.high != 0)
+            for suspect in blame.suspects(sighting.events)
+        )
     ]
     for role, noun, remedy in (
         (
@@ -85,7 +88,9 @@ def _loop(record: Record) -> Iterator[StepWarning]:
             "backward was called inside autocast, which can put fp32 gradient ops in low precision. "
             "End the autocast block after the loss.",
         )
-    if record.clipped_while_scaled and scale is not None and scale > 1:
+    threshold = record.clipped_while_scaled
+    # A threshold of the scale's own order was multiplied by it on purpose.
+    if threshold is not None and scale is not None and threshold < min(2 * scale**0.5, scale) and scale > 1:
         yield StepWarning(
             "loop",
             None,

@@ -138,7 +138,7 @@ class BoundaryTracker:
         """One pass over them all, where reading its result is free."""
         if self.state.meter.defer_all or self.history.tainted or not all(tensor.is_cpu for tensor, _ in named):
             return named
-        return [] if all(one.isfinite() for one in finite.probe([tensor for tensor, _ in named])) else named
+        return [] if finite.is_finite([tensor for tensor, _ in named]) else named
 
     def enter(self, call: Call, args: Any, kwargs: Any) -> None:
         call.scope = scope = []

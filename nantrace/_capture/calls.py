@@ -35,6 +35,7 @@ class CallWatcher:
         def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             # Backward runs on a device's own thread; any other thread's calls are not part of this step.
             if threading.get_ident() != self.thread and (state.backward is None or private.current_node() is None):
+                state.other_threads |= self.thread is not None and id(module) in names
                 return original(module, *args, **kwargs)
             name = names.get(id(module))
             if name is None or state.stopped:

@@ -28,8 +28,12 @@ def collect(
     if hasattr(scaler, "get_backoff_factor"):
         settings = Scaler(scaler.get_backoff_factor(), scaler.get_growth_interval())
     cut_short = state.stopped or (f"the block raised {type(error).__name__}" if error is not None else None)
-    if state.meter.blind:
+    readings = (look.reading for log in state.layers.values() for look in log.activations)
+    if state.meter.blind and any(r.size and r.low > r.high and not r.counts for r in readings):
         state.unseen["meta tensors hold no values to check"] = None
+
+    if state.other_threads:
+        state.unseen["part of the step ran on another thread, which is not traced"] = None
 
     def build() -> Record:
         sightings = tuple(
@@ -94,7 +98,8 @@ def _layer(state: State, tracker: Tracker, name: str, log: LayerLog, kind: str, 
         _merged(log.gradients),
         _merged(state.parameter_gradients.get(name)),
         max(*peaks, log.inner_peak) if peaks else log.inner_peak or None,
-        log.inner_peak,
+        log.matmul_peak,
+        log.any_peak,
         tuple(event for look in log.activations if look.reading.counts for event in tracker.events(look)),
         tuple(Tally(*counts, look.was_flushed()) for *counts, look in tallies),  # type: ignore[call-arg]
         tuple((key, reading.freeze()) for key, value in state.parameters.get(name, ()) if (reading := value.reading)),
@@ -108,8 +113,9 @@ def _single(reading: Reading | None) -> float | None:
 
 
 def _pass(backward: Backward) -> Pass:
-    loss, scale = _single(backward.loss), backward.scale
-    factor = _single(scale) if isinstance(scale, Reading) else scale
+    loss = _single(backward.loss)
+    factors = [_single(one) if isinstance(one, Reading) else one for one in backward.scales]
+    factor = min((one for one in factors if one is not None), default=None)
     seed = _single(backward.seed)
     if seed is not None and seed > 1:  # loss.backward(scale): the loss itself was not multiplied
         factor = factor or seed

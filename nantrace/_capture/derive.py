@@ -20,7 +20,7 @@ SAFE = {torch.float32: 1e37, torch.bfloat16: 1e37, torch.float64: 1e37, torch.fl
 
 def flags_of(step: Step, output: Operand, state: State) -> int:
     op, flags = step.op, 0
-    for operand in step.inputs[:1] if op.batch_norm else step.inputs:
+    for operand in step.inputs[:1] if op.batch_norm and step.phase == "forward" else step.inputs:
         flags |= operand.value.flags
     flags &= INHERITED
     if step.phase == "backward":
@@ -69,14 +69,17 @@ def rounding_of(step: Step, output: Operand) -> Rounding | None:
 def note_clipping(step: Step, output: Operand, state: State) -> None:
     """Clipping that comes before unscaling compares scaled gradients with an unscaled threshold."""
     before = output.replaces
+    if before is None and step.op.base == "mul" and step.numbers and output.value.flags & SCALED:
+        state.clip_threshold = step.numbers[0]  # as in max_norm / norm
     if before is None or not before.value.flags & SCALED:
         return
     base, factors = step.op.base, [operand for operand in step.inputs if operand is not before]
     by_number = step.numbers[0] if len(step.numbers) == 1 else 1.0
     if "unscale" in base or (base == "div" and by_number >= 8) or (base == "mul" and 0 < by_number <= 1 / 8):
-        if before.value.flags & CLIPPED and before.value.writer and state.clipped_while_scaled is None:
-            state.clipped_while_scaled = before.value.writer[1]()
+        if before.value.flags & CLIPPED and state.clipped_while_scaled is None:
+            state.clipped_while_scaled = state.clip_threshold
         if "unscale" in base:
             output.value.flags &= ~(SCALED | CLIPPED)
     elif base in _ops.CLAMPS or (base == "mul" and any(factor.value.flags & SCALED for factor in factors)):
         output.value.flags |= CLIPPED
+        state.clip_threshold = max(map(abs, step.numbers), default=state.clip_threshold)

@@ -16,6 +16,7 @@ from . import probe
 from .meter import Reading
 from .state import State
 from .steps import Operand, Step
+from .strands import Strands
 from .tensors import Span, dtype_name
 from .values import (
     DIRTY,
@@ -29,6 +30,7 @@ from .values import (
     SCALED,
     TESTED,
     UNKNOWN,
+    UNSEEN,
     WIDTH,
     Value,
 )
@@ -43,7 +45,10 @@ def _kind_of(number: float) -> int:
 class Examiner:
     def __init__(self, state: State) -> None:
         self.state = state
-        self._overflows: dict[int, float] = {}  # events that descend from a forward overflow, and its magnitude
+        self.strands = Strands(state)
+        self._by_stats: dict[Stats, int] = {}
+        # Events that descend from a forward overflow: its magnitude, and whether it was an exponential's.
+        self._overflows: dict[int, tuple[float, bool]] = {}
 
     def adopt(self, value: Value, reading: Reading) -> None:
         """Take in the first reading of a whole storage."""
@@ -59,14 +64,21 @@ class Examiner:
     def events_behind(self, value: Value, reading: Reading, span: Span | None) -> tuple[int, ...]:
         """The events that explain a non-finite view of `value`. If none does, the view is a source."""
         events = value.events(span)
-        if not events:
-            label = (value.label(span) if value.source is OUTSIDE else None) or value.source
-            phase, site, order = value.writer or ("input", Site, value.met)
-            if label.module is not None and label.role != "input":
-                order = 0  # it was there before the step began
-            events = (self.state.add_event(Event(order, phase, site(), reading.freeze(), source=label)),)
-            value.dirt += ((events[0], span),)
-        return events
+        if events:
+            return events
+        label = (value.label(span) if value.source is OUTSIDE else None) or value.source
+        phase, site, order = value.writer or ("input", Site, value.met)
+        stats = reading.freeze()
+        if label.module is not None and label.role != "input":
+            order = 0  # it was there before the step began
+        elif label is OUTSIDE and self.state.other_threads:
+            label, phase = UNSEEN, "forward"
+        # The same figures as an earlier tensor's: it has been to NumPy or Python and back.
+        index = self._by_stats.get(stats) if label in (OUTSIDE, LITERAL, UNSEEN) else None
+        if index is None:
+            index = self.state.add_event(Event(order, phase, site(), stats, source=label))
+        value.dirt += ((index, span),)
+        return (index,)
 
     def examine(self, step: Step) -> None:
         incoming = 0
@@ -76,10 +88,10 @@ class Examiner:
                 incoming |= DIRTY if operand.reading.counts else LARGE * (operand.reading.peak >= self.state.floor)
         if step.phase != "forward":
             incoming &= ~LARGE
-        elif incoming & LARGE and step.op.width == NARROW:
-            for operand in step.inputs:  # autocast would cast each of them down
+        elif incoming & LARGE:
+            for operand in step.inputs:
                 if operand.floating and not operand.value.flags & EXTREME and (reading := self._read(operand)):
-                    self._note_peak(step, reading.peak)
+                    self._note_peak(step, reading.peak, step.op.width == NARROW)  # autocast would cast it down
         for output in step.outputs:
             if output.floating:
                 self._examine_output(step, output, incoming)
@@ -102,14 +114,15 @@ class Examiner:
             value.flags |= LARGE
             if self._is_deliberate(step, incoming):
                 value.flags |= EXTREME
-            elif value.flags & WIDTH == NARROW or (is_narrow(dtype_name(output.dtype)) and not step.op.moves):
-                self._note_peak(step, value.peak)
+            else:
+                narrow = value.flags & WIDTH == NARROW or (is_narrow(dtype_name(output.dtype)) and not step.op.moves)
+                self._note_peak(step, value.peak, narrow)
         if value.rounding and value.rounding.constant is None and incoming & (DIRTY | EXTREME):
             value.rounding = None  # a mask makes true zeros
         if reading.counts:
             value.peak = inf
             value.flags |= DIRTY
-            value.dirt = ((self._explain(step, output, reading.freeze()), output.span),)
+            value.dirt = tuple((event, output.span) for event in self._explain(step, output, reading.freeze()))
         elif output.dtype is torch.float16:
             self._look_for_underflow(step, output, reading)
         if incoming & DIRTY and step.phase == "forward" and self._overflows:
@@ -120,10 +133,12 @@ class Examiner:
             operand.reading = self.state.meter.take(tensor, now=True)
         return operand.known()
 
-    def _note_peak(self, step: Step, peak: float) -> None:
+    def _note_peak(self, step: Step, peak: float, narrow: bool) -> None:
         log = self.state.layers.get(step.site().module)  # type: ignore[arg-type]
         if log is not None:
-            log.inner_peak = max(log.inner_peak, peak)
+            log.matmul_peak = max(log.matmul_peak, peak * (step.op.width == NARROW))
+            log.any_peak = max(log.any_peak, peak)
+            log.inner_peak = max(log.inner_peak, peak * narrow)
 
     def _is_deliberate(self, step: Step, incoming: int) -> bool:
         """Whether a large output is a mask, or something that a mask went into."""
@@ -166,7 +181,7 @@ class Examiner:
         # Before blaming this op, make sure that nothing wrote to its operands out of our sight.
         return check(suspects, False) or check([operand for operand in feeding if operand not in suspects], True)
 
-    def _explain(self, step: Step, output: Operand, stats: Stats) -> int:
+    def _explain(self, step: Step, output: Operand, stats: Stats) -> list[int]:
         dirty = self._dirty_operands(step, output)
         literal = sum({_kind_of(number) for number in step.numbers})
         ways, fresh, made = self._trace_through(step, output, stats, dirty, literal)
@@ -174,7 +189,7 @@ class Examiner:
             Link(event, ways[operand])
             for operand, reading in dirty.items()
             if any(ways[operand])
-            for event in self.events_behind(operand.value, reading, operand.span)
+            for event in self.strands.present(operand, self.events_behind(operand.value, reading, operand.span))
         )
         value = output.value
         event = Event(
@@ -199,14 +214,20 @@ class Examiner:
                 e and dataclasses.replace(e, rounding=_rounding(step, e.sample)) for e in (of_nan, of_inf)
             )
             event = dataclasses.replace(event, nan_evidence=of_nan, inf_evidence=of_inf)
-        index = self.state.add_event(event)
-        if step.phase == "forward":
-            magnitudes = [self._overflows[link.event] for link in links if link.event in self._overflows]
-            if event.inf_evidence and event.inf_evidence.magnitude:
-                magnitudes.append(event.inf_evidence.magnitude)
-            if magnitudes and not any(operand.value.flags & EXTREME for operand in step.inputs if made):
-                self._overflows[index] = max(magnitudes)
-        return index
+        indices = self.strands.add(step, output, event, fresh)
+        if stats.size > 1:
+            self._by_stats[stats] = indices[0]
+        if step.phase == "forward" and not (made and any(operand.value.flags & EXTREME for operand in step.inputs)):
+            for index in indices:
+                self._note_overflow(index, self.state.events[index])
+        return indices
+
+    def _note_overflow(self, index: int, event: Event) -> None:
+        found = [self._overflows[link.event] for link in event.links if link.event in self._overflows]
+        if event.inf_evidence and event.inf_evidence.magnitude:
+            found.append((event.inf_evidence.magnitude, _ops.base_name(event.kernel or "") in _ops.EXPONENTIALS))
+        if found:
+            self._overflows[index] = max(found)
 
     def _trace_through(
         self, step: Step, output: Operand, stats: Stats, dirty: dict[Operand, Reading], literal: int
@@ -271,7 +292,7 @@ class Examiner:
                 if step.op.base in ("where", "masked_fill", "index_put"):
                     changed = bool(incoming & TESTED)
                 else:
-                    changed = probe.absorbing_changed_result(step, output, operand, self._overflows[event])
+                    changed = probe.absorbing_changed_result(step, output, operand, *self._overflows[event])
                 if changed:
                     self.state.absorptions.append(Absorption(event, step.site(), output.value.flow))
                     return

@@ -28,6 +28,11 @@ def probe(tensors: Iterable[Tensor | None]) -> list[Tensor]:
     return [_reduce(group) for (device, _), group in groups.items() if device.type != "meta"]
 
 
+def is_finite(tensors: Iterable[Tensor | None]) -> bool:
+    """Syncs with the host."""
+    return all(one.isfinite() for one in probe(tensors))
+
+
 def _reduce(tensors: list[Tensor]) -> Tensor:
     if not tensors[0].is_cpu:
         return torch.stack(private.norms([tensor for tensor in tensors if tensor.numel()] or [tensors[0].sum()])).amax()

@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ class LoopWatcher:
         self._stepping: list[int] = []
         self._stepped_at = -1  # the order at the last optimizer step
         self._just_seen: set[int] = set()
+        self._old_gradients: dict[int, weakref.ref[Tensor]] = {}
         self._tallied: set[int] = set()
         # For each optimizer, gradients that it has applied, and how each looked when a later backward pass began.
         self._applied: dict[int, list[tuple[Label, Tensor, weakref.ref[Tensor], list[Reading]]]] = {}
@@ -51,24 +53,31 @@ class LoopWatcher:
         for tensor, label in self.tracker.doubtful(named):
             self._watch(tensor, label, final)
 
-    def _model_state(self, gradients: bool) -> list[tuple[Tensor, Label]]:
+    def _model_state(self) -> list[tuple[Tensor, Label]]:
         named = []
         for owner, name, parameter in self.state.index.parameters():
             named.append((parameter, Label("parameter", owner, name)))
-            if gradients and (gradient := gradient_of(parameter)) is not None:
+            if (gradient := gradient_of(parameter)) is not None:
                 named.append((gradient, Label("gradient", owner, f"{name}.grad")))
         return named + [(buffer, label) for label, buffer in self.state.index.buffers()]
 
     def open(self) -> None:
         with self._safely("read the model's state on entry"):
-            self.tracker.introduce(self._model_state(gradients=True))
+            named = self._model_state()
+            self.tracker.introduce(named)
+            self._old_gradients = {
+                id(tensor): weakref.ref(tensor) for tensor, label in named if label.role == "gradient"
+            }
 
     def close(self) -> None:
         self._applied.clear()
         if not self.state.stopped:
             with self._safely("read the model's state on exit"):
                 state = self.state
-                named = self._model_state(gradients=bool(state.passes))
+                named = self._model_state()
+                if not state.passes:  # with no backward pass, only a gradient made out of our sight is this step's
+                    old = {key for key, gradient in self._old_gradients.items() if gradient() is not None}
+                    named = [entry for entry in named if id(entry[0]) not in old]
                 if state.after_backward and self._stepped_at == state.order:  # just looked at, and nothing ran since
                     named = [entry for entry in named if id(entry[0]) not in self._just_seen]
                 self._watch_all(named, final=True)
@@ -130,30 +139,19 @@ class LoopWatcher:
     def _find_scale(self, backward: Backward, losses: list[Tensor], gradients: list[Tensor]) -> None:
         if self.scaler is not None:
             scale = private.scale_of(self.scaler)
-            backward.scale = self._read(scale) if isinstance(scale, Tensor) else scale
+            backward.scales.append(self._read(scale) if isinstance(scale, Tensor) else scale)
             return
-        if len(losses) != 1 or losses[0].numel() != 1:
+        if not losses or any(loss.numel() != 1 for loss in losses):
             return
         backward.seed = self._read(gradients[0]) if gradients else None
-        # The loss times constants: what the last such node passes back is their product.
-        node: Any = losses[0].grad_fn
-        last, multiplied = None, False
-        while node is not None and node.name().startswith(("MulBackward", "DivBackward", "ToCopyBackward")):
-            following = [(at, next_node) for at, (next_node, _) in enumerate(node.next_functions) if next_node]
-            if len(following) != 1 or (node.name().startswith("Div") and following[0][0]):
-                break
-            if node.name().startswith("Mul") and not multiplied:
-                last, multiplied = (node, following[0][0]), True
-            node = following[0][1]
-        if last is not None:
-            position = last[1]
 
-            def passed_back(results: Any, gradients: Any) -> None:
-                with self._safely("read the loss scale"):
-                    if results[position] is not None and results[position].numel() == 1:
-                        backward.scale = self._read(results[position])
+        def passed_back(position: int, results: Any, gradients: Any) -> None:
+            with self._safely("read the loss scale"):
+                if results[position] is not None and results[position].numel() == 1:
+                    backward.scales.append(self._read(results[position]))
 
-            self.state.handles.append(last[0].register_hook(passed_back))
+        for node, position in _scalings([loss.grad_fn for loss in losses]):
+            self.state.handles.append(node.register_hook(partial(passed_back, position)))
 
     def _finish(self, returned: Any) -> None:
         """Look at the parameters' gradients: in `.grad`, or among those that `autograd.grad` returns."""
@@ -239,6 +237,25 @@ class LoopWatcher:
             self._watch_all(states, final=True)
             self._stepped_at = self.state.order
             self._just_seen = {id(tensor) for weight, _ in weights for tensor in (weight, weight.grad)}
+
+
+def _scalings(nodes: list[Any]) -> list[tuple[Any, int]]:
+    """For each term of the loss, the node that multiplies it by a constant; none unless every term has one."""
+    found = []
+    while nodes:
+        node = nodes.pop()
+        name = node.name() if node is not None else ""
+        following = [(at, after) for at, (after, _) in enumerate(node.next_functions if name else ()) if after]
+        by_constant = len(following) == 1
+        if name.startswith("MulBackward") and by_constant:
+            found.append((node, following[0][0]))
+        elif name.startswith(("AddBackward", "ToCopy")) or (
+            name.startswith("Div") and by_constant and not following[0][0]
+        ):
+            nodes += [after for _, after in following]
+        else:
+            return []
+    return found
 
 
 def _storage_of(tensor: Tensor) -> Any:

@@ -122,7 +122,7 @@ class OpInfo:
         has_result = not schema or any("Tensor" in str(r.type) for r in schema.returns)
         self.silent = not (has_result or self.writes or self.collective)
         self.uninitialised = aten and base in _ops.UNINITIALISED
-        self.batch_norm = aten and base in _ops.BATCH_NORMS
+        self.batch_norm = aten and base.removesuffix("_backward") in _ops.BATCH_NORMS
         self.per_tensor = (
             aten
             and self.name.startswith(("_foreach_", "_fused_", "_amp_foreach"))

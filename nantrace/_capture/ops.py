@@ -152,8 +152,8 @@ class OpTracker:
                 value.flags |= before.value.flags & (UNKNOWN | SCALED)
                 value.source = before.value.source
                 value.flow = state.flow.join((step.flow, before.value.flow))
-            if step.phase == "optimizer" and not state.in_optimizer:
-                derive.note_clipping(step, output, state)
+        if step.phase == "optimizer" and not state.in_optimizer:
+            derive.note_clipping(step, output, state)
         if position and op.first_output_only:
             value.peak = 0.0
             value.reading = Reading(0.0, 0.0, tensor.numel(), tensor.dtype)
@@ -291,7 +291,7 @@ class OpTracker:
             value.labels = ((span, label),)
             if value.source is OUTSIDE:  # not there on entry, so made out of our sight
                 value.source = UNSEEN
-                value.writer = ("backward", partial(Site, label.module), self.state.order)
+                value.writer = ("backward", Site, self.state.order)
         reading = value.reading
         if reading is None or span is not None or reading.dtype is not inner.dtype:
             if inner.is_cpu and value.peak < inf and not (self.window.active or value.flags & UNKNOWN):
@@ -333,6 +333,7 @@ class OpTracker:
 
     def settle(self) -> None:
         self.window.flush()
+        self.examiner.strands.forget()
 
     def events(self, look: ValueLook) -> tuple[int, ...]:
         return self.examiner.events_behind(look.value, look.reading, look.span)

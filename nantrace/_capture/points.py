@@ -129,7 +129,7 @@ class PointEvents:
         stats = item.reading.freeze()
         links = tuple(Link(events[cause], (NAN | INF, NAN | INF, NAN | INF)) for cause in causes if cause in events)
         made = 0 if links else stats.kinds & ~(NEG * masked)
-        backward = getattr(item, "backward", None) if phase == "backward" else None
+        backward = getattr(item, "backward", None) if phase == "backward" and self.state.passes else None
         return Event(item.order, phase, site, stats, links=links, made=made, backward=backward, flow=item.flow)
 
     def _held_by(self, call: Call | None, roles: tuple[str, ...]) -> list[Stored]:
@@ -185,6 +185,8 @@ class PointEvents:
         if label.role == "buffer":
             phase = "forward"
             causes = causes or [parent for point in points for parent in point.parents]
+        elif label.role == "gradient" and not self.state.passes:
+            return Event(stored.order, "backward", Site(), stats, source=Label("unseen"))
         elif label.role == "gradient":
             causes += self._gradients(points, stored.backward, events) or self._hidden_nans(points, events)
             if not any(cause in events for cause in causes):

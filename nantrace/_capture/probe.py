@@ -200,6 +200,8 @@ def _nothing_to_average(step: Step, result: Tensor) -> bool:
     if base in _ops.PICKS_TARGET:
         weight = step.outputs[1].get() if len(step.outputs) > 1 else None  # the total weight of the labels
         return weight is not None and not weight.any()
+    if any(tensor is not None and not tensor.numel() for tensor in (o.get() for o in step.inputs if o.floating)):
+        return result.numel() == 1 or base in _ops.AVERAGES
     data = step.inputs[0].get() if base in _ops.AVERAGES else None
     if data is None:
         return False
@@ -218,7 +220,9 @@ def _needs_zeros(step: Step, output: Operand, positions: Tensor) -> bool:
     return nudged is not None and bool(nudged[positions].isfinite().all())
 
 
-def absorbing_changed_result(step: Step, output: Operand, overflowed: Operand, magnitude: float) -> bool:
+def absorbing_changed_result(
+    step: Step, output: Operand, overflowed: Operand, magnitude: float, exponential: bool
+) -> bool:
     """Whether a finite output is wrong where `overflowed` is infinite, rather than the limit it saturates to."""
     result, operand = output.get(), overflowed.get()
     if result is None or operand is None or not step.op.pointwise or not step.ordinary:
@@ -231,6 +235,8 @@ def absorbing_changed_result(step: Step, output: Operand, overflowed: Operand, m
         # A bound near the format's limit is a guard against overflow, not a part of the function.
         return bool(result[positions].abs().max() > format_of(dtype_name(overflowed.dtype)).largest / 8)
     if step.op.base in ("rsqrt", "pow"):  # a normalisation: the tiny factor would have met a large value
+        return True
+    if step.op.base == "div" and not exponential:  # by a sum or a count, unlike a hand-written sigmoid
         return True
 
     def restore(which: Operand, tensor: Tensor) -> Tensor:

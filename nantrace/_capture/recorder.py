@@ -23,8 +23,8 @@ _MODE_SENSITIVE_NODES = frozenset(
 
 
 class Recorder(private.Mode):
-    def __init__(self, tracker: OpTracker, guard: Callable[[OpInfo, list[torch.Tensor]], None] | None) -> None:
-        """`guard` is shown each collective and each write before it happens, and may refuse it by raising."""
+    def __init__(self, tracker: OpTracker, guard: Callable[[OpInfo, list[torch.Tensor], Any], None] | None) -> None:
+        """`guard` is shown each collective, write and random op before it happens, and may refuse it by raising."""
         super().__init__()
         self.tracker = tracker
         self.state = tracker.state
@@ -64,8 +64,8 @@ class Recorder(private.Mode):
                 steps = tracker.before(op, args, kwargs)
         except Exception as error:
             state.could_not(f"read the operands of {op.name}", error)
-        if self.guard and (op.collective or op.writes or op.batch_norm):
-            self.guard(op, [tensor for step in steps for _, tensor in step.targets])
+        if self.guard and (op.collective or op.writes or op.batch_norm or op.random):
+            self.guard(op, [tensor for step in steps for _, tensor in step.targets], kwargs.get("generator"))
         result = _run(op, args, kwargs)
         try:
             with private.Quiet():
@@ -78,8 +78,12 @@ class Recorder(private.Mode):
         """Have the mode-sensitive nodes of this backward pass run without the mode."""
         if self.saw_sensitive_op:
             for node in autograd_nodes(list(roots)):
-                if node.name() in _MODE_SENSITIVE_NODES:
+                if node.name() in _MODE_SENSITIVE_NODES or self._fills_a_view(node):
                     self._step_aside(node)
+
+    def _fills_a_view(self, node: Any) -> bool:
+        mark = self.tracker.marks.find(node) if node.name().endswith("CopySlices") else None
+        return mark is not None and mark[0].func is torch.ops.aten.masked_fill_.Tensor
 
     def _step_aside(self, node: Any) -> None:
         popped = []

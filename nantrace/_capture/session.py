@@ -36,7 +36,7 @@ _EAGER = (
 class Guard(Protocol):
     """Oversees a rerun, which unlike a traced step must leave nothing changed. It refuses by raising."""
 
-    def before_op(self, op: OpInfo, written: list[Tensor]) -> None: ...
+    def before_op(self, op: OpInfo, written: list[Tensor], generator: Any) -> None: ...
 
     def before_foreign_module(self, module: nn.Module) -> None: ...
 
@@ -49,6 +49,11 @@ def patch(stack: ExitStack, owner: Any, name: str, wrap: Callable[[Any], Any]) -
     original = getattr(owner, name)
     stack.callback(setattr, owner, name, original)
     setattr(owner, name, wrap(original))
+
+
+def _branch(pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
+    """What `torch.cond` means. The real one needs the compiler, which is off in the block."""
+    return true_fn(*operands) if pred else false_fn(*operands)
 
 
 class Capture:
@@ -105,6 +110,7 @@ class Capture:
             for module in (*state.index.modules.values(), *state.index.wrappers):
                 private.uncompile(module, undo)
         patch(undo, *private.ENGINE, self.loop.wrap_engine)
+        patch(undo, torch, "cond", lambda original: _branch)
         if not guard:  # a rerun has no optimizer, and may itself be running inside one of these hooks
             undo.enter_context(register_optimizer_step_pre_hook(self.loop.before_step))
             undo.enter_context(register_optimizer_step_post_hook(self.loop.after_step))

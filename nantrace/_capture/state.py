@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from .._formats import NEAR, format_of
-from .._record import Absorption, Event, Label, Site
+from .._record import Absorption, Event, Label
 from .meter import Meter, Reading
 from .model import ModelIndex
 from .sites import Call
@@ -66,20 +66,20 @@ class Backward:
     in_autocast: bool
     creates_graph: bool
     loss: Reading | None = None
-    scale: Reading | float | None = None
+    scales: list[Reading | float | None] = field(default_factory=list)  # one for each term of the loss
     seed: Reading | None = None  # the gradient that it began with, if there is no scaler
     narrow_gradients: list[Reading] = field(default_factory=list)
 
 
 class LayerLog:
-    __slots__ = ("starts", "activations", "gradients", "tallies", "inner_peak")
+    __slots__ = ("starts", "activations", "gradients", "tallies", "inner_peak", "matmul_peak", "any_peak")
 
     def __init__(self) -> None:
         self.starts: list[int] = []  # the sequence number at which each call began
         self.activations: list[Look] = []
         self.gradients: list[Reading] = []
         self.tallies: list[Any] = []
-        self.inner_peak = 0.0
+        self.inner_peak = self.matmul_peak = self.any_peak = 0.0
 
 
 class State:
@@ -98,6 +98,7 @@ class State:
         self.creates_graph = False
         self.after_backward = False
         self.in_optimizer = 0
+        self.other_threads = False  # part of the model ran on a thread that is not traced
         self.stopped: str | None = None
 
         self.layers: dict[str, LayerLog] = {}
@@ -108,7 +109,8 @@ class State:
         self.events: list[Event] = []
         self.watched: list[tuple[Label, Look, bool]] = []  # tensors where an inf or NaN would be harm
         self.absorptions: list[Absorption] = []
-        self.clipped_while_scaled: Site | None = None
+        self.clipped_while_scaled: float | None = None  # the threshold, or 0 if that was not seen
+        self.clip_threshold = 0.0
         self.unseen: dict[str, None] = {}
         self.handles: list[Any] = []  # hooks to remove
 

@@ -83,9 +83,10 @@ class Step:
         """In training, batch norm writes its running statistics without declaring it, and does not use them."""
         names = self.op.argument_names
         given = dict(zip(names, zip(self.args, args)))
-        training = given["training"][0] if "training" in given else "with_update" in self.op.name
+        flag = given.get("training") or given.get("train")
+        training = flag[0] if flag else "with_update" in self.op.name or "backward" in self.op.name
         stats = [given[name] for name in _RUNNING_STATS if training and given.get(name, (None,))[0] is not None]
-        if not self.op.writes:
+        if not self.op.writes and "backward" not in self.op.name:
             self.targets.extend(stats)
         return tuple(operand for operand, _ in stats)
 

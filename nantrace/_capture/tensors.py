@@ -88,6 +88,8 @@ def local(tensor: Tensor) -> Tensor | None:
             return local(same[0]) if same else None
         if private.has_python_dispatch(tensor):
             return None
+    if private.is_legacy_batched(tensor):
+        return None
     if tensor.is_nested:
         return tensor.values()
     if tensor.layout is not torch.strided:

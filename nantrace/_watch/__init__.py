@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable
 from typing import Any
 
 from .._capture.model import Model
+from .._diagnosis import StepWarning
+from .._report import Report
 from .options import Options
 from .outcomes import NonFiniteError
 from .watcher import Watcher
@@ -23,7 +26,7 @@ def watch(
     on_failure: str = "log",
     sample_every: int | None = None,
     snapshot: bool = False,
-) -> Watcher:
+) -> Watched:
     """Wrap a run's forward-and-loss function, so that a bad step is replayed under the tracer and reported.
 
     Args:
@@ -39,4 +42,34 @@ def watch(
     Returns:
         A function to call in place of `compute_loss`, with `reports`, `warnings` and `close()`.
     """
-    return Watcher(compute_loss, model, scaler, Options(directory, on_failure, sample_every, snapshot))
+    if not callable(compute_loss):
+        raise TypeError(
+            f"compute_loss must be a function, not a {type(compute_loss).__name__}. Pass the function itself, "
+            "as in watch(compute_loss, model), and call the result in its place."
+        )
+    return Watched(Watcher(compute_loss, model, scaler, Options(directory, on_failure, sample_every, snapshot)))
+
+
+class Watched:
+    """Call it in place of the function that it wraps."""
+
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher = watcher
+        functools.update_wrapper(self, watcher.function, updated=())
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._watcher(*args, **kwargs)
+
+    @property
+    def reports(self) -> list[Report]:
+        """One for each distinct origin so far."""
+        return list(self._watcher.reports)
+
+    @property
+    def warnings(self) -> list[StepWarning]:
+        """Layers that are climbing towards the limit, if `sample_every` was given."""
+        return list(self._watcher.warnings)
+
+    def close(self) -> None:
+        """Check what is still unchecked, and remove every hook. Later calls go straight to the function."""
+        self._watcher.close()

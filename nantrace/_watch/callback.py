@@ -53,7 +53,7 @@ class WatchCallback:
         if self._undo is not None:
             self._undo.close()
         if self._watcher is not None:
-            self._watcher._close(in_step)
+            self._watcher.close(in_step)
         self._reports, self._warnings, self._watcher, self._undo = self.reports, self.warnings, None, None
 
 

@@ -61,18 +61,17 @@ class Remembered:
         self.buffers = memory.buffers()
         enabled = filter(torch.is_autocast_enabled, private.AUTOCAST_DEVICES)
         self.autocast = {device: torch.get_autocast_dtype(device) for device in enabled}
+        self.leftovers: list[Tensor] = []  # a probe of the gradients as backward began, after a bad step
         self.loss: Tensor | None = None
         self.gradient: Tensor | None = None  # what backward passed to the loss: its scale and its weight
 
     def note_gradient(self, gradient: Tensor) -> None:
         self.gradient = gradient.detach()
 
-    def restore_state(self) -> None:
+    def restore_buffers(self) -> None:
         """Only inside a Rerun, which takes it all back."""
-        self.random.restore()
-        with private.Quiet():
-            for table, name, buffer in self.buffers:
-                table[name] = buffer.clone()
+        for table, name, buffer in self.buffers:
+            table[name] = buffer.clone()
 
     @contextmanager
     def _in_autocast(self) -> Iterator[None]:
@@ -82,9 +81,13 @@ class Remembered:
                     stack.enter_context(torch.autocast(device, self.autocast.get(device), device in self.autocast))
             yield
 
-    def call(self, function: Callable[..., Any]) -> Any:
-        self.restore_state()
-        with private.Quiet():
-            args, kwargs = map_tensors(self.arguments, _copy, copy_all=True)
-        with self._in_autocast():
-            return function(*args, **kwargs)
+    def prepare(self, function: Callable[..., Any]) -> Callable[[], Any]:
+        """The call, ready to be made again. Its arguments are copied now, before any tracing starts."""
+        args, kwargs = map_tensors(self.arguments, _copy, copy_all=True)
+
+        def again() -> Any:
+            self.random.restore()
+            with self._in_autocast():
+                return function(*args, **kwargs)
+
+        return again

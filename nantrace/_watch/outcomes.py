@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._capture.model import ModelIndex
 from .._capture.tensors import local
 from .._diagnosis import Diagnosis
 from .._report import Report, report_of
@@ -32,8 +31,8 @@ class NonFiniteError(RuntimeError):
 
 
 class Outcomes:
-    def __init__(self, options: Options, index: ModelIndex) -> None:
-        self.options, self.index = options, index
+    def __init__(self, options: Options) -> None:
+        self.options = options
         self.reports: list[Report] = []
         self._known: dict[Any, Report] = {}
         self._repeats: Counter[int | None] = Counter()  # by the step of the report that they repeat
@@ -55,12 +54,13 @@ class Outcomes:
             self._write(Path(self.options.directory), report, call, save_state)
         return report
 
-    def count_repeat(self) -> None:
+    def count_repeat(self) -> Report | None:
         step = self.latest.step if self.latest else None
         self._repeats[step] += 1
         count = self._repeats[step]
         if count & (count - 1) == 0:  # at each power of two, so that the log stays short
             self._log_repeats(step)
+        return self.latest
 
     def _log_repeats(self, step: int | None) -> None:
         logger.warning(
@@ -78,7 +78,7 @@ class Outcomes:
             folder.mkdir(parents=True, exist_ok=True)
             # An earlier run may have failed at the same step.
             stem = next(s for n in range(1, 10**6) if not (folder / f"{(s := stem + f'-{n}' * (n > 1))}.json").exists())
-        except OSError as error:
+        except (OSError, ValueError) as error:
             logger.warning("Could not use the folder %s (%s). The report is still in `reports`.", folder, error)
             return
         writers: dict[str, Callable[[Path], None]] = dict.fromkeys((".json", ".svg", ".html"), report.save)
@@ -104,8 +104,10 @@ def _plain(value: Any, dropped: list[str], depth: int = 0) -> Any:
     """Only what `torch.load(weights_only=True)` accepts."""
     if isinstance(value, Tensor):
         tensor = value if type(value) in (Tensor, nn.Parameter) else local(value)
-        return None if tensor is None else tensor.detach().cpu().as_subclass(Tensor)
-    if type(value) in (type(None), bool, int, float, str, bytes):
+        if tensor is not None and type(tensor) not in (Tensor, nn.Parameter):
+            tensor = tensor.as_subclass(Tensor)
+        return None if tensor is None else tensor.detach().cpu()
+    if type(value) in (type(None), bool, int, float, str):
         return value
     if depth < 12:
         if isinstance(value, Mapping):

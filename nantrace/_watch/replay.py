@@ -34,16 +34,18 @@ class Replayer:
         ends: list[int] = []
         try:
             with Rerun(self.model, self.ranks.many) as rerun, self.ranks.apart():
+                calls[0].restore_buffers()
+                prepared = [call.prepare(self.function) for call in calls]
 
                 def run() -> None:
-                    for call in calls:
-                        loss = loss_in(call.call(self.function))
+                    for call, again in zip(calls, prepared):
+                        loss = loss_in(again())
                         if loss is not None and loss.requires_grad:
                             seed = torch.ones_like(loss) if call.gradient is None else call.gradient / divisor
                             rerun.backward(loss, seed if seed.shape == loss.shape else torch.ones_like(loss))
                         ends.append(rerun.order)
 
-                record = rerun.trace(run, scaler if divisor == 1 else None)
+                record = rerun.trace(run, scaler)
         except Exception as error:
             reason = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
             memory = isinstance(error, (MemoryError, torch.OutOfMemoryError))
@@ -67,7 +69,8 @@ class Replayer:
 
     def sample(self, call: Remembered, floor: float) -> Record:
         with Rerun(self.model, self.ranks.many) as rerun, self.ranks.apart(), torch.no_grad():
-            return rerun.trace(lambda: call.call(self.function), floor=floor)
+            call.restore_buffers()
+            return rerun.trace(call.prepare(self.function), floor=floor)
 
     def snapshot(self, call: Remembered) -> dict[str, Any]:
         """The weights as they are, with the buffers and random state that this call began with."""
@@ -88,7 +91,7 @@ class Replayer:
     def _non_finite(self, part: Callable[[Tensor], Tensor | None]) -> list[tuple[str, str, Tensor]]:
         with private.Quiet():
             named = self.index.parameters()
-            return [entry for entry in named if not all(one.isfinite() for one in finite.probe([part(entry[2])]))]
+            return [entry for entry in named if not finite.is_finite([part(entry[2])])]
 
     def leftover_gradients(self) -> Diagnosis:
         stale = self._non_finite(lambda parameter: parameter.grad)
@@ -104,9 +107,10 @@ class Replayer:
             rank=rank(),
         )
 
-    def optimizer_damage(self, optimizer: Any) -> Diagnosis:
+    def optimizer_damage(self, optimizer: Any, watched: list[Tensor]) -> Diagnosis:
         """The update cannot be replayed, since the weights that it began with are gone."""
-        ruined = self._non_finite(lambda parameter: parameter)
+        ids = set(map(id, watched))
+        ruined = self._non_finite(lambda parameter: parameter if id(parameter) in ids else None)
         if not ruined:
             return from_another_rank("optimizer")
         owner, name, parameter = ruined[0]

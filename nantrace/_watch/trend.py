@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import deque
+from collections import defaultdict, deque
 
 from .._analysis.words import module_name
 from .._diagnosis import StepWarning
@@ -17,10 +17,24 @@ _SAMPLES, _HORIZON = 6, 100  # the horizon is in steps, or ten samples if that i
 _MAX_WARNINGS = 16
 
 
+class _Peaks:
+    """A layer's latest samples, and the highest of the older half of them all."""
+
+    def __init__(self) -> None:
+        self.latest: deque[tuple[int, float]] = deque(maxlen=_SAMPLES)
+        self.count, self.highest, self.at_last_doubling, self.usual = 0, 0.0, 0.0, 0.0
+
+    def add(self, step: int, peak: float) -> None:
+        self.latest.append((step, peak))
+        self.count, self.highest = self.count + 1, max(self.highest, peak)
+        if self.count & (self.count - 1) == 0:
+            self.usual, self.at_last_doubling = self.at_last_doubling, self.highest
+
+
 class Trend:
     def __init__(self, every: int) -> None:
         self.horizon = max(_HORIZON, 10 * every)
-        self._peaks: dict[str, deque[tuple[int, float]]] = {}
+        self._peaks: defaultdict[str, _Peaks] = defaultdict(_Peaks)
         self._warned: set[str] = set()
         self._count = 0
 
@@ -29,9 +43,8 @@ class Trend:
         climbing = {}
         for layer in record.layers:
             if layer.peak and not (layer.activation and layer.activation.kinds):
-                samples = self._peaks.setdefault(layer.name, deque(maxlen=_SAMPLES))
-                samples.append((step, layer.peak))
-                if (left := self._steps_left(list(samples))) is not None:
+                self._peaks[layer.name].add(step, layer.peak)
+                if (left := self._steps_left(self._peaks[layer.name])) is not None:
                     climbing[layer.name] = left
         # Layers that climb together share one cause, and get one warning.
         news = bool(climbing) and self._warned.isdisjoint(climbing) and self._count < _MAX_WARNINGS
@@ -40,7 +53,7 @@ class Trend:
             return None
         self._count += 1
         name = min(climbing, key=lambda name: (climbing[name], name in parents))
-        (then, before), (_, now) = self._peaks[name][0], self._peaks[name][-1]
+        (then, before), (_, now) = self._peaks[name].latest[0], self._peaks[name].latest[-1]
         return StepWarning(
             "climbing",
             name,
@@ -50,15 +63,18 @@ class Trend:
             "more. Keep it in fp32 or use bfloat16, or slow its growth with a norm or weight decay.",
         )
 
-    def _steps_left(self, samples: list[tuple[int, float]]) -> float | None:
-        peak = samples[-1][1]
-        if len(samples) < 3 or not FLOOR <= peak <= _LIMIT:
+    def _steps_left(self, peaks: _Peaks) -> float | None:
+        """Until the limit, if the peak is climbing and will get there soon."""
+        samples = list(peaks.latest)
+        (then, before), (now, peak) = samples[0], samples[-1]
+        if len(samples) < 3 or not max(FLOOR, before * 1.02) <= peak <= _LIMIT:
             return None
-        rates = [math.log(b / a) / (later - earlier) for (earlier, a), (later, b) in itertools.pairwise(samples)]
+        # Batches differ, so growth counts only once it is well clear of the layer's earlier range.
+        if min(value for _, value in samples[-2:]) < peaks.usual * (1.2 if peaks.count >= 16 else 1.5):
+            return None
+        rate = math.log(peak / before) / (now - then)
         near = peak >= _LIMIT / NEAR
-        # The slowest recent rate, so that one odd batch is no trend; near the limit, the overall rate is enough.
-        rate = sum(rates) / len(rates) if near and sum(r > 0 for r in rates) > len(rates) / 2 else min(rates[-4:])
-        if rate <= 0 or peak < 1.02 * samples[0][1]:
-            return None
-        left = math.log(_LIMIT / peak) / rate
+        if not near:  # the slowest recent rate, so that one odd batch is no trend
+            rate = min(math.log(b / a) / (t - s) for (s, a), (t, b) in itertools.pairwise(samples[-4:]))
+        left = math.log(_LIMIT / peak) / rate if rate > 0 else math.inf
         return left if left <= self.horizon * (10 if near else 1) else None
