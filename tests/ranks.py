@@ -1,4 +1,4 @@
-"""What each of two gloo processes does for `test_distributed.py`. Usage: ranks.py RANK FOLDER"""
+"""What each of two gloo processes does for `test_distributed.py`. Usage: ranks.py RANK FOLDER KIND..."""
 
 import json
 import sys
@@ -11,6 +11,7 @@ from helpers import Apply, assert_identical, blamed, chain
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import nantrace
@@ -58,7 +59,7 @@ class Collectives(TorchDispatchMode):
     count = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if types:
+        if DTensor in types:
             return NotImplemented
         self.count += "c10d" in str(func)
         return func(*args, **(kwargs or {}))
@@ -122,7 +123,7 @@ def refusal(kind, inner):
 
 dist.init_process_group("gloo", f"file://{FOLDER}/store", timedelta(seconds=60), world_size=2, rank=RANK)
 found = {}
-for kind in ("ddp", "ddp views", "fsdp"):
+for kind in sys.argv[3:]:
     found |= {f"trace {kind} {ops}": tracing(kind, ops) for ops in (True, False)}
     found |= {f"watch {kind}": watching(kind), f"fix {kind}": refusal(kind, inner=kind == "ddp views")}
 (FOLDER / f"results-{RANK}").write_text(json.dumps(found))

@@ -251,7 +251,7 @@ def test_says_which_outputs_failed_and_that_the_norm_is_innocent():
 
     model = Apply(heads, conv=linear(3e4), norm=nn.BatchNorm1d(4))
     text = verdict(traced(model, torch.ones(2, 4), autocast=True, loss=lambda ys: sum(y.sum() for y in ys)))
-    assert "1 of 2 outputs" in text and "norm comes next and is innocent" in text
+    assert "1 of 2 outputs" in text and "The next layer, norm, only passed it on" in text
 
 
 def test_a_write_that_bypasses_the_dispatcher_is_not_blamed_on_the_next_op():

@@ -6,17 +6,21 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from nantrace._cli import main
 
-KINDS = ["ddp", "ddp views", "fsdp"]
+CPU_FSDP = hasattr(torch.cpu.Stream, "record_event")
+NEEDS_IT = pytest.mark.skipif(not CPU_FSDP, reason="this torch cannot run FSDP2 on a CPU")
+KINDS = ["ddp", "ddp views", pytest.param("fsdp", marks=NEEDS_IT)]
 
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("job")
     script = Path(__file__).with_name("ranks.py")
-    processes = [subprocess.Popen([sys.executable, script, str(rank), folder]) for rank in (0, 1)]
+    kinds = ["ddp", "ddp views"] + ["fsdp"] * CPU_FSDP
+    processes = [subprocess.Popen([sys.executable, script, str(rank), folder, *kinds]) for rank in (0, 1)]
     try:
         assert [process.wait(timeout=240) for process in processes] == [0, 0]
     finally:

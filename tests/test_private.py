@@ -27,7 +27,6 @@ def test_autograd_numbers_and_nodes():
     class Mine(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
-            seen.append(private.is_function_apply(sys._getframe(1)))
             return x * 1
 
         @staticmethod
@@ -38,7 +37,7 @@ def test_autograd_numbers_and_nodes():
     y = Mine.apply(torch.ones((), requires_grad=True))
     assert private.node_number(y.grad_fn) == private.sequence_nr() - 1
     y.backward()
-    assert seen == [True, y.grad_fn] and private.function_class(y.grad_fn) is Mine and private.current_node() is None
+    assert seen == [y.grad_fn] and private.function_class(y.grad_fn) is Mine and private.current_node() is None
 
 
 def test_modes_and_quiet():

@@ -99,9 +99,9 @@ def test_one_warning_for_each_root_cause():
     assert [warning.module for warning in report.warnings] == ["a.large", "c.large"]
 
 
-def test_the_share_that_underflows_is_the_true_one_and_leaves_out_a_relus_zeros():
-    model = chain(first=nn.Linear(64, 256, bias=False), act=nn.ReLU())
-    x, weights = torch.randn(1, 64), 2.0 ** (torch.randn(256) - 23)
+def test_the_share_that_underflows_is_the_true_one():
+    model = chain(first=nn.Linear(64, 256, bias=False))
+    x, weights = torch.randn(1, 64), 2.0 ** (torch.randn(256) - 24)
 
     def run(**options):
         model.zero_grad()
@@ -111,8 +111,14 @@ def test_the_share_that_underflows_is_the_true_one_and_leaves_out_a_relus_zeros(
     (_, true), (report, kept) = run(), run(autocast=True, scaler=scaler(1.0))
     (warning,) = report.warnings
     assert (warning.kind, warning.module) == ("underflow", "first")
-    assert int(warning.message.split("about ")[1].split("%")[0]) == pytest.approx(100 - 100 * kept / true, abs=15)
+    assert int(warning.message.split("about ")[1].split("%")[0]) == pytest.approx(100 - 100 * kept / true, abs=3)
     assert run(autocast=True, scaler=scaler(2.0**20))[0].warnings == []
+
+
+def test_a_relus_zeros_are_not_underflow():
+    model = chain(first=nn.Linear(64, 256), act=nn.ReLU())
+    report = traced(model, torch.randn(1, 64), autocast=True, scaler=scaler(1.0), loss=lambda y: y.float().mean())
+    assert report.warnings == [] and model.first.weight.grad.count_nonzero() < 0.6 * 64 * 256
 
 
 def test_a_gradient_that_vanishes_whole():

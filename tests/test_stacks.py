@@ -1,5 +1,6 @@
 """Awkward but common code: tracing changes no bit, stays silent when all is well, and blames through it."""
 
+import shutil
 from dataclasses import dataclass
 
 import pytest
@@ -225,6 +226,7 @@ def test_a_compiled_model_runs_eagerly_and_stays_compiled(how):
     assert (len(compilations), len(runs)) == (1, 2)
 
 
+@pytest.mark.skipif(not shutil.which("g++"), reason="inductor needs a C++ compiler")
 def test_inductor():
     torch.compiler.reset()
     model = torch.compile(Apply(lambda x: (x * x).mean().sqrt()))

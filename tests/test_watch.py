@@ -79,7 +79,7 @@ def test_one_bad_batch_in_300_steps(scale, tmp_path, caplog):
 
 def test_the_replay_has_the_same_dropout_mask():
     torch.manual_seed(3)
-    model = chain(layer=linear(1.0, 4, 1), drop=nn.Dropout(0.01), log=Apply(torch.log))
+    model = chain(layer=linear(1.0, 4, 1), drop=nn.Dropout(0.05), log=Apply(torch.log))
     watched = train(model, [torch.ones(2, 4)] * 200, scale=1.0)
     assert [origin for _, origin in found(watched)] == [("forward", "log", "log", "division_by_zero")]
 

@@ -121,6 +121,9 @@ def _pole(record: Record, culprit: Culprit) -> tuple[str, str]:
         more, fix = _rounded(culprit.evidence.rounding)
         return why + more, fix
     fix = "Keep the argument off that point: add an eps before the op, or clamp it a little inside the range."
+    operands = culprit.event.operands
+    if operands and all(label and stats.dtype in ("float32", "float64") for label, stats in operands):
+        return f"{why} It was given that zero, so this is not precision.", fix
     dtypes = [culprit.event.stats.dtype, *(layer.activation.dtype for layer in record.layers if layer.activation)]
     if any(dtype == "bfloat16" or is_narrow(dtype) for dtype in dtypes):
         why += " It may be a true zero or a rounded one: nantrace.find_fix tells whether fp32 cures it."

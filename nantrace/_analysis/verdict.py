@@ -120,7 +120,7 @@ class Verdict:
         if culprit.origin.phase not in ("forward", "backward") or culprit.origin.cause == "other_rank":
             return text
         if (first := self._first_victim(culprit)) is not None:
-            text += f" {first} comes next and is innocent: it only passed it on."
+            text += f" The next layer, {first}, only passed it on."
         if 0 < outputs < self.record.outputs and culprit.origin.phase == "forward":
             text += " The other outputs are finite because it does not feed them."
         elsewhere = list(
@@ -135,9 +135,9 @@ class Verdict:
         events, parents = self.record.events, {module.parent for module in self.modules}
         start = next(index for index, event in enumerate(events) if event is culprit.event)
         victims = {m.name for m in self.modules if m.layer.risk == "downstream" and m.name not in parents}
-        victims -= {other.origin.module for other in self.culprits}
         reached = (events[index].site.module for index in fed_by(self.record, start))
-        return next((name for name in reached if name in victims), None)
+        first = next((name for name in reached if name in victims), None)
+        return None if any(other.origin.module == first for other in self.culprits) else first
 
     def _outlook(self) -> Iterator[Line]:
         if not self.modules:

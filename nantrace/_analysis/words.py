@@ -9,6 +9,8 @@ from .._record import Label, Stats
 
 
 def module_name(name: str | None) -> str:
+    if name and name.isdigit():
+        return f"module {name}"
     return "code outside the model" if name is None else name or "the model's own forward"
 
 

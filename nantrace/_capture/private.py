@@ -169,10 +169,6 @@ def function_class(node: Any) -> type | None:
     return None if function is None or function.__module__.startswith("torch._library") else function
 
 
-def is_function_apply(frame: FrameType) -> bool:
-    return frame.f_code is torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
-
-
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
 

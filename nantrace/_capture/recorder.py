@@ -37,7 +37,10 @@ class Recorder(private.Mode):
         state, tracker = self.state, self.tracker
         number = private.sequence_nr()
         if number != tracker.marks.latest and not state.stopped:
-            tracker.mark(number, op, sys._getframe(1))
+            try:
+                tracker.mark(number, op, sys._getframe(1))
+            except Exception as error:
+                state.could_not(f"locate {op.name}", error)
         if op.mode_sensitive:
             self.saw_sensitive_op = True
         if types and all(map(private.is_wrapper_subclass, types)):

@@ -102,11 +102,11 @@ def _squashed(name: str) -> str:
 
 
 def _caller_of_function(frame: FrameType | None) -> FrameType | None:
-    """A node created while grad is off is a custom Function's: its line is the call of `apply`."""
+    """A node created while grad is off is a custom Function's. Its line is the one that led to its static `forward`."""
     outer = frame
-    while outer is not None and not private.is_function_apply(outer):
+    while outer is not None and (outer.f_code.co_name != "forward" or outer.f_code.co_varnames[:1] == ("self",)):
         outer = outer.f_back
-    return outer or frame
+    return outer.f_back if outer else frame
 
 
 def here() -> Place:

@@ -65,13 +65,14 @@ def draw_ranges(diagnosis: Diagnosis, width: float, height: float = 400) -> Pict
         _plot_area(top, right, bottom - top),
     ]
     stride = 2 ** max(1, math.ceil(math.log2((high - low) / 8)))
-    for exponent in range(math.ceil(low / stride) * stride, min(int(high), 1023) + 1, stride):
+    for exponent in range(math.ceil(low / stride) * stride, min(int(high - (high - low) / 30), 1023) + 1, stride):
         parts.append(label(_LEFT - 5, y_of(2.0**exponent) + 4, f"2^{exponent}", 11, MUTED, _END))
+    early = any(module.layer.risk == "origin" for module in layers[: (len(layers) + 1) // 2])
+    x, anchor = (right - 4, _END) if early else (_LEFT + 4, "")  # clear of the origin's line
     for at, (name, value) in enumerate(lines):
         y = y_of(value)
         parts.append(_line(_LEFT, y, right, y, INK if at == 0 else MUTED, "" if at == 0 else "4 3"))
-        x, anchor = (_LEFT + 4, "") if at != 1 else (right - 4, _END)
-        parts.append(label(x, y - 4, f"{name} {number(value)}", 11, MUTED, anchor))
+        parts.append(label(x, y - 3, f"{name} {number(value)}", 11, MUTED, anchor))
     for row, (values, mark) in enumerate(zip(series, (_dot, _diamond))):
         parts += [mark(x_of(at), y_of(peak)) for at, peak in enumerate(values) if peak]
         bad = [at for at, column in enumerate(columns) if is_bad(*_ranges(column, bool(row)))]
@@ -124,7 +125,10 @@ def draw_history(history: tuple[Moment, ...], width: float) -> Picture:
     losses = [(moment, moment.loss) for moment in history if moment.loss is not None]
     scales = [(moment, math.log2(moment.scale)) for moment in history if moment.scale and moment.scale > 0]
     top = 38.0
-    for name, points, colour, show in (("loss", losses, BLUE, number), ("scale", scales, GREEN, "2^{:.0f}".format)):
+    for name, points, colour, show in (
+        ("loss", losses, BLUE, "{:.2g}".format),
+        ("scale", scales, GREEN, "2^{:.0f}".format),
+    ):
         if not points:
             continue
         low, high = min(value for _, value in points), max(value for _, value in points)
@@ -133,9 +137,9 @@ def draw_history(history: tuple[Moment, ...], width: float) -> Picture:
             _plot_area(top, right, 70),
             f'<polyline points="{" ".join(f"{x:.1f},{y:.1f}" for x, y in spots)}" '
             f'fill="none" stroke="{colour}" stroke-width="1.5"/>',
-            label(_LEFT - 5, top + 12, shorten(show(high), 44, 11), 11, MUTED, _END),
+            label(_LEFT - 5, top + 12, show(high), 11, MUTED, _END),
             label(_LEFT - 5, top + 39, name, 11, colour, f"{_END} {_BOLD}"),
-            label(_LEFT - 5, top + 66, shorten(show(low), 44, 11), 11, MUTED, _END),
+            label(_LEFT - 5, top + 66, show(low), 11, MUTED, _END),
         ]
         top += 78
     parts += [

@@ -30,7 +30,7 @@ class Look(NamedTuple):
 # From least to most serious.
 RISKS = {
     "ok": Look("#f2f5f7", "#8a96a1", INK, "", "", "fits"),
-    "downstream": Look("#f3dfeb", "#9c4a78", INK, "↓", "5 3", "only passed inf/NaN on"),
+    "downstream": Look("#f3dfeb", "#9c4a78", INK, "○", "5 3", "only passed inf/NaN on"),
     "near": Look("#faf3a8", "#8a7d00", INK, "△", "", "within 4x of the limit"),
     "over": Look("#f2b441", "#7d5400", INK, "▲", "", "would not fit"),
     "origin": Look(VERMILION, "#4d1800", PAPER, "✖", "", "inf/NaN born here"),

@@ -113,7 +113,9 @@ def build_view(diagnosis: Diagnosis, breadth: int, depth: int, without: Collecti
 def _relative(name: str, parent: str | None) -> str:
     """Without the parent's name, unless only a number would be left."""
     rest = name.removeprefix(f"{parent}.") if parent else name
-    return f"{parent.rpartition('.')[2]}.{rest}" if parent and rest.isdigit() else rest
+    parts = name.split(".")
+    named = max((at for at, part in enumerate(parts) if not part.isdigit()), default=0)
+    return ".".join(parts[named:]) if rest.isdigit() else rest
 
 
 def _stem(name: str) -> tuple[str, int | None]:

@@ -1,0 +1,25 @@
+"""Each notebook is committed with its outputs, runs, and still gives the same headlines."""
+
+from pathlib import Path
+
+import pytest
+
+nbclient = pytest.importorskip("nbclient")
+nbformat = pytest.importorskip("nbformat")
+NOTEBOOKS = [
+    pytest.param(path, id=path.stem, marks=[pytest.mark.pretrained] if "t5" in path.stem else [])
+    for path in sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
+]
+
+
+def headlines(notebook):
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    return [out.data["text/plain"].splitlines()[0] for out in outputs if "image/svg+xml" in out.get("data", ())]
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS)
+def test_notebook(path, tmp_path):
+    notebook = nbformat.read(path, as_version=4)
+    committed = headlines(notebook)
+    nbclient.NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
+    assert committed and headlines(notebook) == committed
