@@ -137,7 +137,6 @@ def time_ratios(run, tools, rounds):
     ratios, plain_times = {name: [] for name in tools}, []
     for _ in range(rounds + 1):
         for name in tools:
-            run.step()
             before = seconds(run.step)
             with TOOLS[name](run) as step:
                 checked = seconds(step)
@@ -230,7 +229,7 @@ def scaling():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=9, help="three times as many on the small Llama")
+    parser.add_argument("--rounds", type=int, default=7, help="three times as many on the small Llama")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--tools", nargs="+", help="only the timings of tools whose name contains one of these")
     given = parser.parse_args()

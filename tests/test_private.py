@@ -65,7 +65,8 @@ def test_tensors():
     assert private.base_of(x[0]) is x and private.version_of(x.add_(1)) == 1
     assert private.is_zero_tensor(torch._efficientzerotensor(2)) and not private.is_zero_tensor(x)
     assert private.sparse_values(torch.eye(2).to_sparse()).tolist() == [1, 1]
-    torch.vmap(lambda row: row * (private.unwrap_functorch(row) is x or 1 / 0))(x)
+    torch.vmap(lambda row: row * (private.unwrap_functorch(row) is x and private.in_functorch() or 1 / 0))(x)
+    assert private.is_legacy_batched(torch._add_batch_dim(x, 0, 1)) and not private.in_functorch()
     jagged = torch.nested.nested_tensor([x[0], x[1, :1]], layout=torch.jagged)
     assert private.is_wrapper_subclass(type(jagged)) and private.has_python_dispatch(jagged)
     assert not private.is_wrapper_subclass(torch.Tensor) and not private.has_python_dispatch(x)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._record import Label
 from . import finite, private
+from .gradients import Receiver
 from .meter import Reading
 from .model import world_size
 from .points import Point, PointEvents, Stored
@@ -38,7 +39,9 @@ class BoundaryTracker:
         self._by_node: dict[tuple[int, int], Point] = {}
         self._by_tensor: dict[int, tuple[weakref.ref[Any], int, Point]] = {}
         self._measured: dict[int, tuple[weakref.ref[Any], Any, Reading]] = {}
+        self._gradients: dict[int, tuple[weakref.ref[Tensor], int]] = {}  # as last read
         self._outside: list[Point] = []
+        self._has_leaves = False  # a point is a leaf of the autograd graph
         self._distributed = world_size() > 1
 
     def _read(self, tensor: Tensor, reuse: bool = True) -> Reading | None:
@@ -47,11 +50,11 @@ class BoundaryTracker:
         if inner is None or not is_float(inner):
             return None
         storage, size = inner.untyped_storage(), inner.nbytes
-        if storage.nbytes() != size or not reuse:
+        if storage.nbytes() != size:
             return self.state.meter.take(inner) if storage.nbytes() or not size else None
         version = private.version_of(inner)
         known = self._measured.get(id(storage))
-        if known and known[0]() is storage and known[1] == version and known[2].dtype is inner.dtype:
+        if reuse and known and known[0]() is storage and known[1] == version and known[2].dtype is inner.dtype:
             return known[2]
         reading = self.state.meter.take(inner)
         self._measured[id(storage)] = (weakref.ref(storage), version, reading)
@@ -68,6 +71,7 @@ class BoundaryTracker:
         node = tensor.grad_fn
         if node is None:
             if not isinstance(tensor, torch.nn.Parameter):
+                self._has_leaves = self._has_leaves or tensor.requires_grad
                 self._by_tensor[id(tensor)] = (weakref.ref(tensor), private.version_of(tensor), point)
             return
         self._by_node[private.node_number(node), tensor.output_nr] = point
@@ -80,7 +84,8 @@ class BoundaryTracker:
     def _make(self, tensor: Tensor, call: Call | None, before: Point | None = None) -> Point:
         """A point for a tensor that was computed in `call`'s own code, or outside the model."""
         scope = call.scope if call else self._outside
-        point = Point(self.state.order, call, self._read(tensor, not tensor.is_inference()), scope)
+        reading = before.reading if before is not None else self._read(tensor, not tensor.is_inference())
+        point = Point(self.state.order, call, reading, scope)
         if before is not None:
             point.parents[before] = True
             point.masked, point.first = before.masked, before.first
@@ -103,7 +108,7 @@ class BoundaryTracker:
             if traits & _ACCUMULATES:
                 if self._distributed:
                     self._await_local_gradient(node, point)
-                if self._by_tensor and (leaf := self._find(node.variable)) is not None:
+                if self._has_leaves and (leaf := self._find(node.variable)) is not None:
                     parents[leaf] = False
                 continue
             point.masked = point.masked or bool(traits & _MASK)
@@ -138,7 +143,12 @@ class BoundaryTracker:
         """One pass over them all, where reading its result is free."""
         if self.state.meter.defer_all or self.history.tainted or not all(tensor.is_cpu for tensor, _ in named):
             return named
-        return [] if finite.is_finite([tensor for tensor, _ in named]) else named
+        unread = [entry for entry in named if entry[1].role != "gradient" or not self._is_unchanged(entry[0])]
+        return [] if finite.is_finite([tensor for tensor, _ in unread]) else unread
+
+    def _is_unchanged(self, gradient: Tensor) -> bool:
+        known = self._gradients.get(id(gradient))
+        return known is not None and known[0]() is gradient and known[1] == private.version_of(gradient)
 
     def enter(self, call: Call, args: Any, kwargs: Any) -> None:
         call.scope = scope = []
@@ -158,7 +168,8 @@ class BoundaryTracker:
                     point.label = Label("input", "", path)
                 self._file(tensor, point, None)
                 if tensor.grad_fn is not None and call.parent is not None:
-                    self._await_gradient(tensor, point)
+                    receiver = Receiver(self.state, self, None, False, point, tensor.output_nr)
+                    self.state.handles.append(tensor.grad_fn.register_prehook(receiver))
             scope.append(point)
         call.inputs = len(scope)
 
@@ -167,19 +178,6 @@ class BoundaryTracker:
             for point in points:
                 return point.flow
         return self.state.flow.join([point.flow for point in points])
-
-    def _await_gradient(self, tensor: Tensor, point: Point) -> None:
-        position = tensor.output_nr
-
-        def arrived(gradients: Any) -> None:
-            try:
-                with private.Quiet():
-                    if gradients[position] is not None:
-                        self.look_at_gradient(gradients[position], point)
-            except Exception as error:
-                self.state.could_not("read a gradient", error)
-
-        self.state.handles.append(tensor.grad_fn.register_prehook(arrived))  # type: ignore[union-attr]
 
     def leave(self, call: Call, outputs: list[Tensor]) -> list[Any]:
         points = [self._make(output, call, self._find(output)) for output in outputs]
@@ -205,11 +203,16 @@ class BoundaryTracker:
         reading = self._read(tensor, False)
         if reading is None:
             return None
+        if label is not None and label.role == "gradient":
+            self._gradients[id(tensor)] = (weakref.ref(tensor), private.version_of(tensor))
         self.state.order += 1
         if label is None:
             return Stored(self.state.order, Label("gradient"), reading, None, -1)
         phase = "backward" if self.state.backward else "optimizer" if self.state.after_backward else "forward"
-        return self.history.remember(Stored(self.state.order, label, reading, phase, len(self.state.passes) - 1))
+        stored = Stored(self.state.order, label, reading, phase, len(self.state.passes) - 1)
+        # While all that is stored has been finite, there is no history worth keeping.
+        clean = not self.history.tainted and reading.counts is None and reading.low <= reading.high
+        return stored if clean else self.history.remember(stored)
 
     def look_at_gradient(self, gradient: Tensor, output: Any) -> Any:
         reading = self._read(gradient)
@@ -232,6 +235,7 @@ class BoundaryTracker:
 
     def settle(self) -> None:
         self._by_tensor.clear()
+        self._gradients.clear()
         self.state.meter.fetch()
 
     def events(self, look: Any) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""Sees every call of the model's modules, and the gradients that come back to their outputs."""
+"""Sees every call of the model's modules."""
 
 from __future__ import annotations
 
@@ -6,18 +6,17 @@ import bisect
 import sys
 import threading
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from .._record import Label
 from . import private
+from .gradients import await_gradient
 from .sites import Call
-from .state import MAX_OPS, LayerLog, Look, State, Tracker
-from .tensors import local, tensors_in
+from .state import MAX_OPS, LayerLog, State, Tracker
+from .tensors import tensors_in
 
 
 class CallWatcher:
@@ -109,48 +108,9 @@ class CallWatcher:
                         if call.parent is None:
                             state.watched.append((Label("output", call.name), look, False))
                     if output.requires_grad:
-                        self._await_gradient(call, log, output, look)
+                        await_gradient(state, self.tracker, call, output, look)
         except Exception as error:
             state.could_not(f"read the outputs of {call.name or 'the model'}", error)
-
-    def _await_gradient(self, call: Call, log: LayerLog, output: Tensor, look: Look | None) -> None:
-        handles, receive = self.state.handles, partial(self._receive, log, call.leaf, look)
-        node, position = output.grad_fn, output.output_nr
-        if node is None:
-            handles.append(output.register_hook(lambda gradient: receive(0, (gradient,))))
-            return
-        base = private.base_of(output)
-        if base is None or base.grad_fn is None or private.node_number(base.grad_fn) < call.start:
-            handles.append(node.register_prehook(partial(receive, position)))
-        elif base.numel() == output.numel():
-            # A view that is later changed in place loses its node, but its base's node still runs.
-            handles.append(base.grad_fn.register_prehook(partial(receive, base.output_nr)))
-        else:
-            arrived: list[bool] = []
-
-            def at_view(gradients: Any) -> None:
-                arrived.append(True)
-                receive(position, gradients)
-
-            def at_base(gradients: Any, position: int = base.output_nr) -> None:
-                if not (arrived and arrived.pop()):
-                    receive(position, gradients)
-
-            handles += [node.register_prehook(at_view), base.grad_fn.register_prehook(at_base)]
-
-    def _receive(self, log: LayerLog, leaf: bool, output: Any, position: int, gradients: Any) -> None:
-        gradient = gradients[position]
-        if gradient is None or self.state.stopped:
-            return
-        try:
-            with private.Quiet():
-                look = self.tracker.look_at_gradient(gradient, output)
-                if look is not None:
-                    log.gradients.append(look.reading)
-                    if leaf and gradient.dtype is torch.float16 and (inner := local(gradient)) is not None:
-                        self.state.meter.tally(inner, log.tallies, False, look)
-        except Exception as error:
-            self.state.could_not("read a gradient", error)
 
 
 def _inside_compiled_function() -> bool:

@@ -103,14 +103,14 @@ class Meter:
 
     def take(self, tensor: Tensor, held: Held | None = None, now: bool = False) -> Reading:
         """A deferred reading of a non-finite tensor has exact counts and range only if `held` still has it."""
-        size, dtype = tensor.numel(), tensor.dtype
-        if not size or (not tensor.is_cpu and tensor.is_meta):
+        size, dtype, on_cpu = tensor.numel(), tensor.dtype, tensor.is_cpu
+        if not size or (not on_cpu and tensor.is_meta):
             self.blind |= size > 0
             return Reading(inf, -inf, size, dtype)
         if dtype not in REDUCIBLE:
             tensor = real(tensor)
         low, high = torch.aminmax(tensor if tensor.is_contiguous() else in_storage_order(tensor))
-        if not now and (self.defer_all or not tensor.is_cpu):
+        if not now and (self.defer_all or not on_cpu):
             reading = Reading(inf, -inf, size, dtype)
             self._pending.append((reading, low, high, held))
             return reading

@@ -55,7 +55,8 @@ class ModelIndex:
                 stack.append((name, parent, children[0][1]))
                 continue
             self.names[id(module)], self.modules[name], self.parents[name] = name, module, parent
-            stack.extend((f"{name}.{key}" if name else key, name, child) for key, child in reversed(children))
+            if children:
+                stack += [(f"{name}.{key}" if name else key, name, child) for key, child in reversed(children)]
 
     def parameters(self) -> Iterator[tuple[str, str, Tensor]]:
         """(owner, name, tensor). A tied parameter comes once for each owner."""

@@ -65,6 +65,14 @@ def _plus_product(args: Sequence[Any], peaks: list[float]) -> float:
     return peaks[0] + peaks[1] * peaks[2] * max(peaks[3:], default=1.0) if peaks[1] * peaks[2] < 1e37 else inf
 
 
+def _mean(args: Sequence[Any], peaks: list[float]) -> float:
+    return peaks[0] if args[0].numel() and _sum(args, peaks) < 1e37 else inf
+
+
+def _twice(args: Sequence[Any], peaks: list[float]) -> float:
+    return 2 * peaks[0] if peaks[1] < inf else inf
+
+
 def _unit(args: Sequence[Any], peaks: list[float]) -> float:
     return 1.0 if max(peaks, default=0.0) < inf else inf
 
@@ -73,7 +81,7 @@ _BOUNDS: dict[str, Bound] = {
     **dict.fromkeys(_ops.SHRINKS, _largest),
     **dict.fromkeys(("sigmoid", "cos", "ones", "ones_like", "new_ones", "_softmax", "_safe_softmax"), _unit),
     **{"add": _total, "sub": _total, "mul": _product, "div": _quotient, "mm": _matmul, "bmm": _matmul, "sum": _sum},
-    **{"pow": _power, "lerp": _between, "addcmul": _plus_product},
+    **{"pow": _power, "lerp": _between, "addcmul": _plus_product, "mean": _mean, "silu_backward": _twice},
 }
 
 

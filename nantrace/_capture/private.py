@@ -19,6 +19,7 @@ sequence_nr: Callable[[], int] = _C._autograd._get_sequence_nr
 current_node: Callable[[], Any] = _C._current_autograd_node
 is_zero_tensor: Callable[[torch.Tensor], bool] = torch.Tensor._is_zerotensor
 mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
+in_functorch: Callable[[], bool] = _C._are_functorch_transforms_active
 is_legacy_batched = _C._functorch.is_legacy_batchedtensor
 is_functorch_wrapper = _C._functorch.is_functorch_wrapped_tensor
 

@@ -112,6 +112,8 @@ def real(tensor: Tensor) -> Tensor:
 def in_storage_order(tensor: Tensor) -> Tensor:
     """A view that reduces without being copied first, where the strides allow one."""
     strides = tensor.stride()
+    if 0 not in strides and tensor.nbytes == tensor.untyped_storage().nbytes():
+        return tensor.as_strided((tensor.numel(),), (1,))
     return tensor.permute(sorted(range(len(strides)), key=strides.__getitem__, reverse=True))
 
 
