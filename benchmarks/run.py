@@ -27,6 +27,7 @@ from transformers.debug_utils import DebugUnderflowOverflow
 import nantrace
 
 TOOLS = {}
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # glibc's names
 
 
 def tool(name):
@@ -69,6 +70,11 @@ def underflow_overflow(run):
 @tool("sherlorch")
 def sherlock(run):
     yield inside(sherlorch.trace, run)
+
+
+@tool("sherlorch, with file and line")
+def sherlock_with_lines(run):
+    yield inside(lambda: sherlorch.trace(capture_stack=True), run)
 
 
 @tool("floor: hooks that only take `aminmax`")
@@ -161,7 +167,8 @@ def peak_bytes(run, name):
             step()
             return torch.cuda.max_memory_allocated()
         libc = ctypes.CDLL("libc.so.6")
-        libc.mallopt(-3, 1 << 16)  # M_MMAP_THRESHOLD: freed tensors go straight back to the system
+        libc.mallopt(M_MMAP_MAX, 1 << 16)
+        libc.mallopt(M_MMAP_THRESHOLD, 1 << 16)  # freed tensors go straight back to the system
         libc.malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
         start = resident("VmRSS")
@@ -177,7 +184,7 @@ def table(header, rows):
 
 def compare(models, tools, rounds, memory):
     runs = {name: MODELS[name]() for name in models}
-    times = {name: time_ratios(run, tools, rounds * (3 if name == "Llama" else 1)) for name, run in runs.items()}
+    times = {name: time_ratios(run, tools, rounds * (4 if name == "Llama" else 1)) for name, run in runs.items()}
     rows = [[name, *(f"{times[model][1][name]:.2f}" for model in runs)] for name in tools]
     table(["time", *runs], [["plain step", *(f"{times[model][0] * 1000:.0f} ms" for model in runs)], *rows])
     if memory and (DEVICE.type == "cuda" or sys.platform == "linux"):
@@ -197,7 +204,7 @@ def stages(run, picture, measure):
 
     return (
         measure(capture) - measure(run.step),
-        measure(lambda: reports[0].origin),
+        measure(lambda: reports[0].status),
         measure(lambda: reports[0].save(picture)),
     )
 
@@ -229,13 +236,16 @@ def scaling():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=7, help="three times as many on the small Llama")
+    parser.add_argument("--rounds", type=int, default=5, help="four times as many on the small Llama")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--tools", nargs="+", help="only the timings of tools whose name contains one of these")
     given = parser.parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     torch.manual_seed(0)
+    if sys.platform == "linux":  # keep freed memory, as a GPU's allocator does; page faults would drown the timings
+        ctypes.CDLL("libc.so.6").mallopt(M_MMAP_MAX, 0)
+        ctypes.CDLL("libc.so.6").mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
     where = torch.cuda.get_device_name() if DEVICE.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
     print(f"{where}; torch {torch.__version__}; Python {platform.python_version()}\n")
     tools = [name for name in TOOLS if name != "plain" and any(part in name for part in given.tools or [""])]

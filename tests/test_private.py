@@ -36,6 +36,7 @@ def test_autograd_numbers_and_nodes():
 
     y = Mine.apply(torch.ones((), requires_grad=True))
     assert private.node_number(y.grad_fn) == private.sequence_nr() - 1
+    assert type(y.grad_fn.next_functions[0][0]) is private.AccumulateGrad
     y.backward()
     assert seen == [y.grad_fn] and private.function_class(y.grad_fn) is Mine and private.current_node() is None
 
@@ -44,6 +45,8 @@ def test_modes_and_quiet():
     x = torch.ones(2, requires_grad=True)
     with Log() as log:
         with private.Quiet():
+            assert not x.cos().requires_grad
+        with private.quiet_for(x):
             assert not x.cos().requires_grad
         assert private.mode_count() == 1 and private.pop_mode(log) and not private.pop_mode(log)
         x.tan()
@@ -65,8 +68,8 @@ def test_tensors():
     assert private.base_of(x[0]) is x and private.version_of(x.add_(1)) == 1
     assert private.is_zero_tensor(torch._efficientzerotensor(2)) and not private.is_zero_tensor(x)
     assert private.sparse_values(torch.eye(2).to_sparse()).tolist() == [1, 1]
-    torch.vmap(lambda row: row * (private.unwrap_functorch(row) is x and private.in_functorch() or 1 / 0))(x)
-    assert private.is_legacy_batched(torch._add_batch_dim(x, 0, 1)) and not private.in_functorch()
+    torch.vmap(lambda row: row * (private.unwrap_functorch(row) is x or 1 / 0))(x)
+    assert private.is_legacy_batched(torch._add_batch_dim(x, 0, 1))
     jagged = torch.nested.nested_tensor([x[0], x[1, :1]], layout=torch.jagged)
     assert private.is_wrapper_subclass(type(jagged)) and private.has_python_dispatch(jagged)
     assert not private.is_wrapper_subclass(torch.Tensor) and not private.has_python_dispatch(x)

@@ -16,7 +16,7 @@ from .model import world_size
 from .points import Point, PointEvents, Stored
 from .sites import Call
 from .state import State
-from .tensors import is_float, local, named_tensors, tensors_in
+from .tensors import is_float, local, named_tensors, plain_storage, tensors_in
 
 _MASKS = ("MaskedFill", "Where", "ConstantPad", "IndexPut", "CopySlices", "Fill")
 # These hand a gradient on unchanged.
@@ -46,10 +46,14 @@ class BoundaryTracker:
 
     def _read(self, tensor: Tensor, reuse: bool = True) -> Reading | None:
         """One reading for each version of a storage, however many modules and views pass it on."""
-        inner = local(tensor)
-        if inner is None or not is_float(inner):
-            return None
-        storage, size = inner.untyped_storage(), inner.nbytes
+        inner: Tensor | None = tensor
+        if (storage := plain_storage(tensor)) is None:
+            inner = local(tensor)
+            if inner is None or not is_float(inner):
+                return None
+            storage = inner.untyped_storage()
+        assert inner is not None
+        size = inner.nbytes
         if storage.nbytes() != size:
             return self.state.meter.take(inner) if storage.nbytes() or not size else None
         version = private.version_of(inner)
@@ -98,7 +102,8 @@ class BoundaryTracker:
 
     def _walk(self, start: Any, point: Point) -> None:
         """Back through the autograd graph to the nearest points. True for one that gets the gradient unchanged."""
-        by_node, parents = self._by_node, point.parents
+        by_node, parents, number_of = self._by_node, point.parents, private.node_number
+        skips_leaves = not (self._distributed or self._has_leaves)
         stack, seen = [(start, True)], {start}
         while stack:
             node, direct = stack.pop()
@@ -116,7 +121,9 @@ class BoundaryTracker:
             for following, position in node.next_functions:
                 if following is None:
                     point.masked = point.masked or bool(traits & _ADD)
-                elif (found := by_node.get((private.node_number(following), position))) is not None:
+                elif skips_leaves and type(following) is private.AccumulateGrad:
+                    continue
+                elif (found := by_node.get((number_of(following), position))) is not None:
                     parents[found] = parents.get(found, True) and direct
                 elif following not in seen:
                     seen.add(following)
@@ -161,7 +168,7 @@ class BoundaryTracker:
         for path, tensor in inputs:
             point = self._find(tensor)
             if point is None:
-                with private.Quiet():
+                with private.quiet_for(tensor):
                     point = self._make(tensor, call.parent)
                 point.flow = self._join(point.parents)
                 if call.parent is None and not call.repeat and not point.parents:
@@ -184,7 +191,7 @@ class BoundaryTracker:
         if call.leaf:
             inputs = call.scope[: call.inputs]
             # Inputs that need no gradient are invisible to autograd, yet they flowed in too.
-            parent = self._join({*inputs, *(parent for point in points for parent in point.parents)})
+            parent = self._join(set(inputs).union(*[point.parents for point in points]))
             flow = self.state.flow.add(call.name, () if parent is None else (parent,))
         for output, point in zip(outputs, points):
             if call.leaf and not point.parents:

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from .._record import Label
@@ -99,8 +99,8 @@ class CallWatcher:
     def _leave(self, call: Call, result: Any) -> None:
         state = self.state
         try:
-            with private.Quiet():
-                outputs = tensors_in(result)
+            with private.quiet_for(result):
+                outputs = [result] if type(result) is Tensor else tensors_in(result)
                 log = state.layers[call.name]
                 for output, look in zip(outputs, self.tracker.leave(call, outputs)):
                     if look is not None and not call.repeat:

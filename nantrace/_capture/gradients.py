@@ -58,17 +58,11 @@ class Receiver:
         if gradient is None or self.state.stopped:
             return
         try:
-            if private.mode_count() or gradient.requires_grad or type(gradient) is not Tensor or private.in_functorch():
-                with private.Quiet():
-                    self._take(gradient)
-            else:  # nothing could observe our ops
-                self._take(gradient)
+            with private.quiet_for(gradient):
+                look = self.tracker.look_at_gradient(gradient, self.output)
+                if look is not None and self.log is not None:
+                    self.log.gradients.append(look.reading)
+                    if self.leaf and gradient.dtype is torch.float16 and (inner := local(gradient)) is not None:
+                        self.state.meter.tally(inner, self.log.tallies, False, look)
         except Exception as error:
             self.state.could_not("read a gradient", error)
-
-    def _take(self, gradient: Tensor) -> None:
-        look = self.tracker.look_at_gradient(gradient, self.output)
-        if look is not None and self.log is not None:
-            self.log.gradients.append(look.reading)
-            if self.leaf and gradient.dtype is torch.float16 and (inner := local(gradient)) is not None:
-                self.state.meter.tally(inner, self.log.tallies, False, look)

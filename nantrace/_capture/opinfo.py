@@ -77,10 +77,11 @@ def _unit(args: Sequence[Any], peaks: list[float]) -> float:
     return 1.0 if max(peaks, default=0.0) < inf else inf
 
 
+# `mm` is left out: its result is a layer's output or a gradient, so it will be measured anyway.
 _BOUNDS: dict[str, Bound] = {
     **dict.fromkeys(_ops.SHRINKS, _largest),
     **dict.fromkeys(("sigmoid", "cos", "ones", "ones_like", "new_ones", "_softmax", "_safe_softmax"), _unit),
-    **{"add": _total, "sub": _total, "mul": _product, "div": _quotient, "mm": _matmul, "bmm": _matmul, "sum": _sum},
+    **{"add": _total, "sub": _total, "mul": _product, "div": _quotient, "bmm": _matmul, "sum": _sum},
     **{"pow": _power, "lerp": _between, "addcmul": _plus_product, "mean": _mean, "silu_backward": _twice},
 }
 

@@ -21,7 +21,18 @@ from .opinfo import OpInfo, info_for
 from .sites import Call
 from .state import State
 from .steps import Operand, Step, returned, split
-from .tensors import Span, covers_storage, dtype_name, is_float, is_readable, local, named_tensors, span_of, tensors_in
+from .tensors import (
+    Span,
+    covers_storage,
+    dtype_name,
+    is_float,
+    is_readable,
+    local,
+    named_tensors,
+    plain_storage,
+    span_of,
+    tensors_in,
+)
 from .values import (
     DIRTY,
     EXTREME,
@@ -272,6 +283,11 @@ class OpTracker:
         return [self.look(output) for output in outputs]
 
     def _route_through(self, call: Call, outputs: list[Tensor]) -> None:
+        storage = plain_storage(outputs[0]) if len(outputs) == 1 and not self.aliases else None
+        only = self.table.values.get(id(storage))
+        if only is not None and only() is storage and only.writer is not None and only.writer[2] > call.scope:
+            only.flow = self.state.flow.add(call.name, () if only.flow is None else (only.flow,))
+            return
         found = [(tensor, self.table.find(tensor)) for output in outputs if (tensor := local(output)) is not None]
         parent = self.state.flow.join(self.flow_of(tensor, value) for tensor, value in found)
         node = self.state.flow.add(call.name, () if parent is None else (parent,))
@@ -282,6 +298,18 @@ class OpTracker:
                 self.aliases[id(tensor)] = (weakref.ref(tensor), value, node)
 
     def look(self, tensor: Tensor, label: Label | None = None) -> ValueLook | None:
+        storage = plain_storage(tensor) if label is None and not (self.aliases or self.window.active) else None
+        value = self.table.values.get(id(storage))
+        if storage is not None and value is not None and value() is storage and value.peak < inf:
+            reading = value.reading
+            if not value.flags & UNKNOWN and covers_storage(tensor):
+                if reading is None or reading.dtype is not tensor.dtype:  # it had only a bound so far
+                    reading = value.reading = self.state.meter.take(tensor)
+                    self.examiner.adopt(value, reading)
+                return ValueLook(value, reading, None)
+        return self._look(tensor, label)
+
+    def _look(self, tensor: Tensor, label: Label | None) -> ValueLook | None:
         inner = local(tensor)
         if inner is None or not is_float(inner) or not (is_readable(inner) or inner.is_meta or not inner.numel()):
             return None
@@ -294,15 +322,9 @@ class OpTracker:
                 value.writer = ("backward", Site, self.state.order)
         reading = value.reading
         if reading is None or span is not None or reading.dtype is not inner.dtype:
-            if inner.is_cpu and value.peak < inf and not (self.window.active or value.flags & UNKNOWN):
-                reading = self.state.meter.take(inner)  # it had only a bound so far
-                if span is None:
-                    value.reading = reading
-                    self.examiner.adopt(value, reading)
-            else:
-                held = Held(inner)
-                reading = self.read(held, value, span)
-                self.window.hold(held, value)
+            held = Held(inner)
+            reading = self.read(held, value, span)
+            self.window.hold(held, value)
         look = ValueLook(value, reading, span)
         if self.aliases:
             look.flow = self.flow_of(inner, value)

@@ -19,7 +19,7 @@ sequence_nr: Callable[[], int] = _C._autograd._get_sequence_nr
 current_node: Callable[[], Any] = _C._current_autograd_node
 is_zero_tensor: Callable[[torch.Tensor], bool] = torch.Tensor._is_zerotensor
 mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
-in_functorch: Callable[[], bool] = _C._are_functorch_transforms_active
+AccumulateGrad: type = _C._functions.AccumulateGrad
 is_legacy_batched = _C._functorch.is_legacy_batchedtensor
 is_functorch_wrapper = _C._functorch.is_functorch_wrapped_tensor
 
@@ -65,6 +65,13 @@ class Quiet:
     def __exit__(self, *error: object) -> None:
         self._keys.__exit__(None, None, None)
         self._functions.__exit__(None, None, None)
+
+
+def quiet_for(value: object) -> Any:
+    """Quiet, at half the cost for a plain tensor."""
+    if type(value) is not torch.Tensor or _C._is_torch_function_mode_enabled():
+        return Quiet()
+    return _C._ExcludeDispatchKeyGuard(_OBSERVERS)
 
 
 class Mode(_python_dispatch.TorchDispatchMode):

@@ -38,7 +38,10 @@ class Recorder(private.Mode):
         number = private.sequence_nr()
         if number != tracker.marks.latest and not state.stopped:
             try:
-                tracker.mark(number, op, sys._getframe(1))
+                if state.call is not None:
+                    tracker.marks.add(number, op, state.call, sys._getframe(1))
+                else:
+                    tracker.mark(number, op, sys._getframe(1))
             except Exception as error:
                 state.could_not(f"locate {op.name}", error)
         if op.mode_sensitive:

@@ -97,6 +97,17 @@ def local(tensor: Tensor) -> Tensor | None:
     return None if tensor.is_quantized or private.is_zero_tensor(tensor) else tensor
 
 
+def plain_storage(tensor: Tensor) -> torch.UntypedStorage | None:
+    """The storage of an ordinary float tensor: a quick way past `local` for the common case."""
+    if type(tensor) is not Tensor or tensor.dtype not in REDUCIBLE or tensor.is_nested:
+        return None
+    try:
+        odd = private.is_zero_tensor(tensor) or private.is_functorch_wrapper(tensor)
+        return None if odd else tensor.untyped_storage()
+    except RuntimeError:  # it is sparse
+        return None
+
+
 def is_float(tensor: Tensor) -> bool:
     dtype = tensor.dtype
     return dtype.is_floating_point or dtype.is_complex
