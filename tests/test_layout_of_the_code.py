@@ -28,7 +28,7 @@ def imports(file):
                 yield bool(node.level), (*package, *(node.module or alias.name).split("."))[0]
 
 
-@pytest.mark.parametrize("stage", MAY_IMPORT)
+@pytest.mark.parametrize("stage", sorted(MAY_IMPORT))
 def test_imports_point_back(stage):
     found = {name for file in FILES if file.parts[0].removesuffix(".py") == stage for name in imports(file)}
     assert found and {name for ours, name in found if ours} <= MAY_IMPORT[stage]

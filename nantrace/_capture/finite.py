@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from . import private
 from .tensors import PLAIN, REDUCIBLE, is_float, local, real
 
 _SMALL = 1 << 14  # elements. On a CPU, copying these together costs less than a kernel for each.
+_BATCH = 48  # small tensors copied at a time, so that the copy stays small too
 
 
 def probe(tensors: Iterable[Tensor | None]) -> list[Tensor]:
@@ -36,15 +37,21 @@ def is_finite(tensors: Iterable[Tensor | None]) -> bool:
 def _reduce(tensors: list[Tensor]) -> Tensor:
     if not tensors[0].is_cpu:
         return torch.stack(private.norms([tensor for tensor in tensors if tensor.numel()] or [tensors[0].sum()])).amax()
-    small = [tensor for tensor in tensors if tensor.numel() <= _SMALL]
-    parts = [tensor for tensor in tensors if tensor.numel() > _SMALL] + ([private.flatten(small)] if small else [])
     # A sum is the cheapest pass, but in half precision it can overflow by itself.
     if tensors[0].element_size() > 2:
-        total = torch.stack([part.sum() for part in parts]).sum()
+        total = torch.stack([part.sum() for part in _parts(tensors)]).sum()
         if total.isfinite():
             return total
-    return (
-        torch.stack([end for part in parts if part.numel() for end in torch.aminmax(part)] or [parts[0].sum()])
-        .abs()
-        .amax()
-    )
+    ends = [end for part in _parts(tensors) if part.numel() for end in torch.aminmax(part)]
+    return torch.stack(ends or [tensors[0].sum()]).abs().amax()
+
+
+def _parts(tensors: list[Tensor]) -> Iterator[Tensor]:
+    small = []
+    for tensor in tensors:
+        if tensor.numel() > _SMALL:
+            yield tensor
+        else:
+            small.append(tensor)
+    for start in range(0, len(small), _BATCH):
+        yield private.flatten(small[start : start + _BATCH])
