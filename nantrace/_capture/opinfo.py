@@ -166,7 +166,8 @@ class OpInfo:
             aten
             and [str(result.type) for result in schema.returns] == ["Tensor"]
             and self.writes in (set(), {0, "self"})
-            and not (self.autocast_by or self.uninitialised or self.literal or self.per_tensor or self.batch_norm)
+            and (not self.autocast_by or (self.pointwise and private.has_kernel(func.name(), "CPU")))
+            and not (self.uninitialised or self.literal or self.per_tensor or self.batch_norm)
             and not (self.cast or self.positive or 0 in self.ignored or "zerotensor" in base or "fft" in base)
         )
 

@@ -283,9 +283,8 @@ class OpTracker:
         return [self.look(output) for output in outputs]
 
     def _route_through(self, call: Call, outputs: list[Tensor]) -> None:
-        storage = plain_storage(outputs[0]) if len(outputs) == 1 and not self.aliases else None
-        only = self.table.values.get(id(storage))
-        if only is not None and only() is storage and only.writer is not None and only.writer[2] > call.scope:
+        only = self._plain_value(outputs[0]) if len(outputs) == 1 and not self.aliases else None
+        if only is not None and only.writer is not None and only.writer[2] > call.scope:
             only.flow = self.state.flow.add(call.name, () if only.flow is None else (only.flow,))
             return
         found = [(tensor, self.table.find(tensor)) for output in outputs if (tensor := local(output)) is not None]
@@ -297,17 +296,24 @@ class OpTracker:
             elif not isinstance(tensor, torch.nn.Parameter):  # a weak reference to one would break `swap_tensors`
                 self.aliases[id(tensor)] = (weakref.ref(tensor), value, node)
 
-    def look(self, tensor: Tensor, label: Label | None = None) -> ValueLook | None:
-        storage = plain_storage(tensor) if label is None and not (self.aliases or self.window.active) else None
+    def _plain_value(self, tensor: Tensor) -> Value | None:
+        storage = plain_storage(tensor)
         value = self.table.values.get(id(storage))
-        if storage is not None and value is not None and value() is storage and value.peak < inf:
-            reading = value.reading
-            if not value.flags & UNKNOWN and covers_storage(tensor):
-                if reading is None or reading.dtype is not tensor.dtype:  # it had only a bound so far
-                    reading = value.reading = self.state.meter.take(tensor)
-                    self.examiner.adopt(value, reading)
-                return ValueLook(value, reading, None)
-        return self._look(tensor, label)
+        return value if value is not None and value() is storage else None
+
+    def look(self, tensor: Tensor, label: Label | None = None) -> ValueLook | None:
+        value = None if self.aliases or self.window.active else self._plain_value(tensor)
+        if value is None or not value.peak < inf or value.flags & UNKNOWN or not covers_storage(tensor):
+            return self._look(tensor, label)
+        if label is not None and label.role == "gradient" and not value.labels:
+            if value.source is OUTSIDE:
+                return self._look(tensor, label)
+            value.labels = ((None, label),)
+        reading = value.reading
+        if reading is None or reading.dtype is not tensor.dtype:  # it had only a bound so far
+            reading = value.reading = self.state.meter.take(tensor)
+            self.examiner.adopt(value, reading)
+        return ValueLook(value, reading, None)
 
     def _look(self, tensor: Tensor, label: Label | None) -> ValueLook | None:
         inner = local(tensor)
@@ -335,8 +341,9 @@ class OpTracker:
             return named
 
         def proven_finite(tensor: Tensor) -> bool:
-            inner = local(tensor)
-            value = None if inner is None else self.table.find(inner)
+            value = self._plain_value(tensor)
+            if value is None and (inner := local(tensor)) is not None:
+                value = self.table.find(inner)
             return value is not None and value.peak < inf and not value.flags & (UNKNOWN | DIRTY)
 
         return [entry for entry in named if not proven_finite(entry[0])]

@@ -99,7 +99,7 @@ def local(tensor: Tensor) -> Tensor | None:
 
 def plain_storage(tensor: Tensor) -> torch.UntypedStorage | None:
     """The storage of an ordinary float tensor: a quick way past `local` for the common case."""
-    if type(tensor) is not Tensor or tensor.dtype not in REDUCIBLE or tensor.is_nested:
+    if type(tensor) not in PLAIN or tensor.dtype not in REDUCIBLE or tensor.is_nested:
         return None
     try:
         odd = private.is_zero_tensor(tensor) or private.is_functorch_wrapper(tensor)
