@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -29,19 +31,28 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # a module's name may not fit the terminal's encoding
     try:
         if given.command == "demo":
+            warnings.filterwarnings("ignore", "Failed to initialize NumPy")  # torch's; the demo needs no NumPy
             from ._demo import run
 
             report = run()
         else:
             report = _first_in(given.path) if given.path.is_dir() else load(given.path)
-        print(report)
+        _say(report)
         if given.output:
             report.save(given.output)
-            print(f"Wrote {given.output}")
+            _say(f"Wrote {given.output}")
     except (OSError, ValueError) as error:
         print(f"nantrace: {error}", file=sys.stderr)
         return 2
     return 0
+
+
+def _say(text: object) -> None:
+    """A reader that has had enough, as `head` does, is no error, and must not cost the output file."""
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _when(report: Report) -> tuple[int, bool, int]:
@@ -65,15 +76,15 @@ def _first_in(folder: Path) -> Report:
     failed = {name: report for name, report in reports.items() if report.origin is not None}
     if not failed:
         name = min(reports, key=lambda name: reports[name].status == "healthy")
-        print(f"None of the {len(reports)} reports has an origin. This is {name}:")
+        _say(f"None of the {len(reports)} reports has an origin. This is {name}:")
         return reports[name]
     name = min(failed, key=lambda name: _when(failed[name]))
     earliest = _when(failed[name])
     ranks = sorted({r.rank for r in failed.values() if _when(r) == earliest and r.rank is not None})
     if earliest[1]:
-        print("Every rank here only received it: the report of the rank where it began is missing.")
+        _say("Every rank here only received it: the report of the rank where it began is missing.")
     elif ranks:
-        print(f"It began on rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}. This is {name}:")
+        _say(f"It began on rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}. This is {name}:")
     else:
-        print(f"The earliest of {len(reports)} reports is {name}.")
+        _say(f"The earliest of {len(reports)} reports is {name}.")
     return failed[name]

@@ -1,6 +1,7 @@
 """Saved JSON, and the command line."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -113,6 +114,16 @@ def test_show_draws_without_torch(tmp_path):
     assert "<svg" in (tmp_path / "a.html").read_text()
     assert run("--version", cwd=tmp_path).stdout == f"nantrace {nantrace.__version__}\n"
     assert "--output" in run("show", "--help", cwd=tmp_path).stdout
+
+
+def test_show_into_a_closed_pipe_still_writes(tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "nantrace", "show", str(VERSION_1), "-o", str(tmp_path / "a.json")]
+    with os.fdopen(writer, "w") as pipe:
+        done = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert nantrace.load(tmp_path / "a.json").origin == nantrace.load(VERSION_1).origin
 
 
 def test_the_demo_overflows(tmp_path):
