@@ -21,6 +21,7 @@ import sherlorch
 import torch
 import transformers
 from models import DEVICE, MODELS, llama
+from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.debug_utils import DebugUnderflowOverflow
 
@@ -77,13 +78,18 @@ def sherlock_with_lines(run):
     yield inside(lambda: sherlorch.trace(capture_stack=True), run)
 
 
+def scan(tensor):
+    with no_dispatch():
+        torch.aminmax(tensor.detach())
+
+
 @tool("floor: hooks that only take `aminmax`")
 def hooks(run):
     def measure(module, args, output):
         if isinstance(output, torch.Tensor):
-            torch.aminmax(output.detach())
+            scan(output)
             if output.requires_grad:
-                output.register_hook(lambda gradient: torch.aminmax(gradient) and None)
+                output.register_hook(scan)
 
     with ExitStack() as stack:
         for module in run.model.modules():
@@ -92,13 +98,27 @@ def hooks(run):
         yield run.step
 
 
+class Nothing(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}))
+
+
 @tool("floor: a dispatch mode that does nothing")
 def empty_mode(run):
-    class Nothing(TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            return func(*args, **(kwargs or {}))
-
     yield inside(Nothing, run)
+
+
+@tool("floor: both, and `aminmax` of each weight and its gradient")
+def mode_and_scans(run):
+    def step():
+        with Nothing():
+            run.step()
+        for parameter in run.model.parameters():
+            scan(parameter)
+            scan(parameter.grad)
+
+    with TOOLS["floor: hooks that only take `aminmax`"](run):
+        yield step
 
 
 def traced(run, ops):
