@@ -15,7 +15,7 @@ import torch
 from ._analysis import diagnose
 from ._analysis.graph import build_graph
 from ._capture import private
-from ._capture.model import Model, ModelIndex, active_scaler
+from ._capture.model import Model, ModelIndex, active_scaler, is_within
 from ._diagnosis import Diagnosis, Origin
 from ._formats import format_of, is_narrow, power, power_below
 from ._fp32 import keep_fp32
@@ -88,10 +88,6 @@ class _Trial:
     @property
     def sound(self) -> bool:
         return self.diagnosis.status == "healthy" and not self.absorbed and math.isfinite(self.loss)
-
-
-def _inside(name: str, outer: str) -> bool:
-    return not outer or name == outer or name.startswith(outer + ".")
 
 
 class _Search:
@@ -190,7 +186,7 @@ class _Search:
             if "" in modules:
                 break
             # A hidden overflow comes first, since what fails after it may fail only because of it.
-            hidden = [name for name in trial.absorbed if name and not any(_inside(name, kept) for kept in modules)]
+            hidden = [name for name in trial.absorbed if name and not any(is_within(name, kept) for kept in modules)]
             more = hidden or self._candidates(
                 trial, origin.module if origin else next(iter(trial.absorbed), None), modules
             )
@@ -212,7 +208,7 @@ class _Search:
         """The blamed module; failing that, the ones that feed it; failing that, its parent."""
 
         def is_new(name: str) -> bool:
-            return not any(_inside(name, module) for module in modules)
+            return not any(is_within(name, module) for module in modules)
 
         parents = {module.name: module.parent for module in trial.diagnosis.modules}
         while blamed and blamed not in parents:
@@ -277,7 +273,7 @@ class _Search:
 
 def _outermost(names: list[str]) -> list[str]:
     unique = list(dict.fromkeys(names))
-    return [name for name in unique if not any(other != name and _inside(name, other) for other in unique)]
+    return [name for name in unique if not any(other != name and is_within(name, other) for other in unique)]
 
 
 def _lines(text: str) -> str:

@@ -12,11 +12,10 @@ from .origin import Culprit
 
 @dataclass(frozen=True)
 class SafeScale:
-    """`at_most`: an overflow hid the gradients behind it. `predicted`: they were computed in a wider dtype."""
+    """`predicted`: the gradients were computed in a wider dtype."""
 
     largest: float
     used: float
-    at_most: bool = False
     predicted: bool = False
 
 
@@ -42,7 +41,7 @@ def find_safe_scale(record: Record, culprits: list[Culprit]) -> SafeScale | None
         limits.append(scale * format_of(culprit.event.stats.dtype).largest / magnitude if magnitude else scale / 2)
     if not limits or not 0 < min(limits) < math.inf:
         return None
-    return SafeScale(power_below(min(limits)), used, bool(culprits), predicted)
+    return SafeScale(power_below(min(limits)), used, predicted)
 
 
 def _peak_gradient(record: Record) -> float:

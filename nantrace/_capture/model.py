@@ -91,6 +91,11 @@ def is_parallel(module: nn.Module) -> bool:
     return isinstance(module, (nn.parallel.DistributedDataParallel, *private.sharded_types()))
 
 
+def is_within(name: str | None, outer: str) -> bool:
+    """Whether the module of this name is `outer`, or lies inside it."""
+    return name is not None and (not outer or name == outer or name.startswith(outer + "."))
+
+
 def gradient_of(parameter: Tensor) -> Tensor | None:
     """`.grad`, without the warning that a non-leaf gives, as under `functional_call`."""
     return parameter.grad if parameter.is_leaf else None

@@ -8,6 +8,7 @@ from typing import Any
 from .._formats import format_of
 from .._record import INF, NAN, NEG, Event, Label, Link, Site
 from .meter import Reading
+from .model import is_within
 from .sites import Call
 from .state import State
 
@@ -73,10 +74,6 @@ def _site(call: Call | None) -> Site:
     return call.site() if call else Site()
 
 
-def _within(name: str | None, ancestor: str) -> bool:
-    return name is not None and (not ancestor or name == ancestor or name.startswith(ancestor + "."))
-
-
 class PointEvents:
     def __init__(self, state: State) -> None:
         self.state = state
@@ -136,7 +133,7 @@ class PointEvents:
         """Non-finite tensors of a module so far. A leaf may use those of children that it never calls."""
         if call is None:
             return []
-        owners = [name for name in self._state_of if _within(name, call.name)] if call.leaf else [call.name]
+        owners = [name for name in self._state_of if is_within(name, call.name)] if call.leaf else [call.name]
         return [stored for name in owners for stored in self._state_of.get(name, ()) if stored.label.role in roles]
 
     def _forward(self, point: Point, events: Any) -> Event:

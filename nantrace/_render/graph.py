@@ -48,9 +48,8 @@ def draw_graph(diagnosis: Diagnosis, width: float, height: float) -> tuple[Pictu
             note = str(error)
             break
         if layout.width <= width and layout.height <= height:
-            return _draw(
-                diagnosis, view, edges, rows, titles, layout
-            ), hubs and f"Left out, as reused and without weights: {', '.join(sorted(hubs)[:4])}." or None
+            left_out = f"Left out, as reused and without weights: {', '.join(sorted(hubs)[:4])}." if hubs else None
+            return _draw(diagnosis, view, edges, rows, titles, layout), left_out
     view = build_view(diagnosis, 5, 3)
     rows = [_rows(box, width) for box in view.boxes]
     return _draw(diagnosis, view, [], rows, [], in_rows(list(map(_size, rows)), min(width, 900))), (
@@ -76,7 +75,7 @@ def _rows(box: Box, width: float) -> list[Row]:
         title = shorten(box.title, width - 120, 13, True)
         return [(title, 13, True), (shorten(f"{mark} {box.kind}", 520, 12), 12, False), (box.figures, 12, False)]
     title = f"{mark} {shorten(box.title, 210, 12, True)}".lstrip()
-    return [(title, 12, True), (f"{shorten(box.kind, 190, 11)}", 11, False), (box.figures, 11, False)]
+    return [(title, 12, True), (shorten(box.kind, 190, 11), 11, False), (box.figures, 11, False)]
 
 
 def _size(rows: list[Row]) -> Point:

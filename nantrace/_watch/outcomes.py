@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from .._capture.tensors import local
+from .._capture.tensors import PLAIN, local
 from .._diagnosis import Diagnosis
 from .._report import Report, report_of
 from .._storage import write_atomically
@@ -103,8 +103,8 @@ class Outcomes:
 def _plain(value: Any, dropped: list[str], depth: int = 0) -> Any:
     """Only what `torch.load(weights_only=True)` accepts."""
     if isinstance(value, Tensor):
-        tensor = value if type(value) in (Tensor, nn.Parameter) else local(value)
-        if tensor is not None and type(tensor) not in (Tensor, nn.Parameter):
+        tensor = value if type(value) in PLAIN else local(value)
+        if tensor is not None and type(tensor) not in PLAIN:
             tensor = tensor.as_subclass(Tensor)
         return None if tensor is None else tensor.detach().cpu()
     if type(value) in (type(None), bool, int, float, str):

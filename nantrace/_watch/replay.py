@@ -59,13 +59,12 @@ class Replayer:
                     "the eager replay of the compiled model did not reproduce it: dropout masks and rounding differ"
                 )
             return dataclasses.replace(unexplained(reason), modules=diagnosis.modules, flow=diagnosis.flow), 0
+        if len(calls) == 1:
+            return diagnosis, 0
         born = find_culprits(record, Blame(record))[0].event.order
         guilty = next((at for at, end in enumerate(ends) if born <= end), 0)
-        if len(calls) > 1:
-            diagnosis = with_line(
-                diagnosis, "batch", f"Micro-batch {guilty} of this step's {len(calls)}, counting from 0."
-            )
-        return diagnosis, guilty
+        text = f"Micro-batch {guilty} of this step's {len(calls)}, counting from 0."
+        return with_line(diagnosis, "batch", text), guilty
 
     def sample(self, call: Remembered, floor: float) -> Record:
         with Rerun(self.model, self.ranks.many) as rerun, self.ranks.apart(), torch.no_grad():
