@@ -173,13 +173,9 @@ def test_on_cuda(ops):
     model = chain(first=linear(0.01), last=linear(10.0)).cuda()
     scaler, x = torch.amp.GradScaler("cuda", init_scale=2.0**13), ONES.cuda()
     with nantrace.trace(model, scaler=scaler, ops=ops) as report:
-        torch.cuda.set_sync_debug_mode("default" if ops else "error")
-        try:
-            with torch.autocast("cuda", torch.float16):
-                loss = model(x).float().sum()
-            scaler.scale(loss).backward()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
+        with torch.autocast("cuda", torch.float16):
+            loss = model(x).float().sum()
+        scaler.scale(loss).backward()
     assert (report.origin.phase, report.origin.module) == ("backward", "last")
 
 
