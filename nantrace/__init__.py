@@ -6,51 +6,32 @@ Importing this package does not import torch, so a saved report can be read on a
 from __future__ import annotations
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
-from ._diagnosis import Layer, Origin, Range, StepWarning
+from ._data.diagnosis import Layer, Origin, Range, StepWarning
 from ._report import Report, load
 
 if TYPE_CHECKING:
-    from ._fix import Fix, find_fix
-    from ._fp32 import keep_fp32
+    from ._rerun import Fix, find_fix, keep_fp32
     from ._trace import trace
     from ._watch import NonFiniteError, watch
 
 __version__ = "0.1.0"
-__all__ = [
-    "Fix",
-    "Layer",
-    "NonFiniteError",
-    "Origin",
-    "Range",
-    "Report",
-    "StepWarning",
-    "find_fix",
-    "keep_fp32",
-    "load",
-    "trace",
-    "watch",
-]
+__all__ = ["Fix", "Layer", "NonFiniteError", "Origin", "Range", "Report", "StepWarning"]
+__all__ += ["find_fix", "keep_fp32", "load", "trace", "watch"]
 
-_NEED_TORCH = {
-    "trace": "_trace",
-    "find_fix": "_fix",
-    "Fix": "_fix",
-    "keep_fp32": "_fp32",
-    "watch": "_watch",
-    "NonFiniteError": "_watch",
-    "lightning": None,
-    "transformers": None,
-}
+_NEED_TORCH = {"trace": "_trace", "watch": "_watch", "NonFiniteError": "_watch", "lightning": "", "transformers": ""}
+_NEED_TORCH |= dict.fromkeys(("Fix", "find_fix", "keep_fp32"), "_rerun")
+# Where the first release's pickled reports look for their classes.
+sys.modules[f"{__name__}._diagnosis"] = sys.modules[Origin.__module__]
 
 
 def __getattr__(name: str) -> Any:
     if name not in _NEED_TORCH:
         raise AttributeError(f"module 'nantrace' has no attribute {name!r}")
-    home = _NEED_TORCH[name]
-    module = importlib.import_module(f"{__name__}.{home or name}")
-    return getattr(module, name) if home else module
+    module = importlib.import_module(f"{__name__}.{_NEED_TORCH[name] or name}")
+    return getattr(module, name) if _NEED_TORCH[name] else module
 
 
 def __dir__() -> list[str]:

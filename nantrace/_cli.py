@@ -1,7 +1,5 @@
 """The command line. Only `demo` imports torch."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import sys
@@ -19,9 +17,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="nantrace", description="Find where a training step's inf or NaN was born.")
     parser.add_argument("--version", action="version", version=f"nantrace {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    show = commands.add_parser(
-        "show", help="print or redraw a saved report", description="Print or redraw a saved report."
-    )
+    show = commands.add_parser("show", help="print or redraw a saved report")
     show.add_argument("path", metavar="PATH", type=Path, help="a .json report, or a folder with one for each rank")
     show.add_argument("-o", "--output", metavar="FILE", help="also write it as .svg, .html or .json")
     demo = commands.add_parser("demo", help="trace a small fp16 model that overflows")
@@ -70,9 +66,7 @@ def _first_in(folder: Path) -> Report:
         except (OSError, ValueError) as error:
             print(f"nantrace: skipped a file: {error}", file=sys.stderr)
     if not reports:
-        raise ValueError(
-            f"There is no report in {str(folder)!r}. Save each rank's there with report.save('name.json')."
-        )
+        raise ValueError(f"There is no report in {str(folder)!r}. Save each rank's there, as .json.")
     failed = {name: report for name, report in reports.items() if report.origin is not None}
     if not failed:
         name = min(reports, key=lambda name: reports[name].status == "healthy")

@@ -1,7 +1,5 @@
 """A small fp16 model whose activations grow from block to block until they overflow."""
 
-from __future__ import annotations
-
 from collections import OrderedDict
 
 import torch
@@ -30,9 +28,8 @@ class Block(nn.Module):
 def run() -> Report:
     torch.manual_seed(0)
     blocks = nn.Sequential(*(Block() for _ in range(8)))
-    model = nn.Sequential(
-        OrderedDict(embed=nn.Linear(8, WIDTH), blocks=blocks, norm=nn.LayerNorm(WIDTH), head=nn.Linear(WIDTH, 4))
-    )
+    layers = OrderedDict(embed=nn.Linear(8, WIDTH), blocks=blocks, norm=nn.LayerNorm(WIDTH), head=nn.Linear(WIDTH, 4))
+    model = nn.Sequential(layers)
     inputs, labels = torch.randn(16, 8), torch.randint(4, (16,))
     optimizer, scaler = torch.optim.AdamW(model.parameters()), torch.amp.GradScaler("cpu")
     with trace(model, scaler=scaler) as report:

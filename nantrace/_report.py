@@ -9,10 +9,10 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
-from . import _storage
-from ._analysis.graph import build_graph
-from ._diagnosis import Diagnosis, Layer, Origin, StepWarning
-from ._render.text import to_text
+from ._analysis import build_graph
+from ._data import storage
+from ._data.diagnosis import Diagnosis, Layer, Origin, StepWarning
+from ._render import to_html, to_mimebundle, to_svg, to_text
 
 if TYPE_CHECKING:
     import networkx
@@ -86,21 +86,16 @@ class Report:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a picture (.svg), a page to explore (.html), or data that `nantrace.load` reads back (.json)."""
-        from ._render.html import to_html
-        from ._render.svg import to_svg
-
         path = Path(path)
-        writers = {".svg": to_svg, ".html": to_html, ".json": _storage.to_json}
+        writers = {".svg": to_svg, ".html": to_html, ".json": storage.to_json}
         if path.suffix.lower() not in writers:
-            raise ValueError(
-                f"Cannot tell the format of {str(path)!r} from its suffix {path.suffix!r}. Use .svg, .html or .json."
-            )
+            raise ValueError(f"Cannot tell the format of {str(path)!r} from its suffix. Use .svg, .html or .json.")
         if not path.parent.is_dir():
             raise FileNotFoundError(f"The folder {str(path.parent)!r} does not exist. Create it, then save again.")
         if path.is_dir():
             raise IsADirectoryError(f"{str(path)!r} is a folder. Give the name of a file.")
         content = writers[path.suffix.lower()](self._diagnosis).encode()
-        _storage.write_atomically(path, lambda file: file.write(content))
+        storage.write_atomically(path, lambda file: file.write(content))
 
     def __str__(self) -> str:
         return to_text(self._diagnosis)
@@ -112,8 +107,6 @@ class Report:
         return {"_source": self._diagnosis}
 
     def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> dict[str, str]:
-        from ._render.notebook import to_mimebundle
-
         return to_mimebundle(self._diagnosis)
 
 
@@ -125,4 +118,4 @@ def report_of(diagnosis: Diagnosis) -> Report:
 
 def load(path: str | os.PathLike[str]) -> Report:
     """Read a report that `Report.save` wrote as .json. Raises ValueError, with the cause, for any other file."""
-    return report_of(_storage.read(Path(path)))
+    return report_of(storage.read(Path(path)))

@@ -1,17 +1,16 @@
 """The front door: `trace`."""
 
-from __future__ import annotations
-
 from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import Any
 
 import torch
 
-from ._analysis import diagnose
-from ._capture.model import Model
-from ._capture.session import Capture
+from ._analysis import analyse
+from ._capture import Capture
 from ._report import Report
+from ._torch.model import Model
+from ._wording import describe
 
 
 def trace(
@@ -46,5 +45,5 @@ class _Block(AbstractContextManager[Report]):
         capture, self._capture = self._capture, None
         assert capture is not None and self._report is not None
         build = capture.finish(error)
-        self._report._source = lambda: diagnose(build())
-        self._report._all_finite = capture.state.all_finite()
+        self._report._source = lambda: describe(analyse(build()))
+        self._report._all_finite = capture.all_finite()

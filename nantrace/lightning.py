@@ -1,12 +1,11 @@
 """`watch` for Lightning: `Trainer(callbacks=[nantrace.lightning.NanTraceCallback()])`."""
 
-from __future__ import annotations
-
 from contextlib import ExitStack
 from typing import Any
 
 from ._rerun import in_rerun
-from ._watch.callback import WatchCallback, shadow
+from ._torch.patching import patch
+from ._watch import WatchCallback
 
 try:
     from lightning.pytorch import Callback
@@ -32,16 +31,15 @@ class NanTraceCallback(WatchCallback, Callback):
         def training_step(*args: Any, **kwargs: Any) -> Any:
             with ExitStack() as undo:
                 if in_rerun():
-                    shadow(undo, pl_module, "log", _ignore)
-                    shadow(undo, pl_module, "log_dict", _ignore)
+                    patch(undo, pl_module, "log", _ignore)
+                    patch(undo, pl_module, "log_dict", _ignore)
                     for logger in trainer.loggers:
-                        shadow(undo, logger, "log_metrics", _ignore)
+                        patch(undo, logger, "log_metrics", _ignore)
                 return original(*args, **kwargs)
 
         scaler = getattr(trainer.precision_plugin, "scaler", None)
-        self._override(
-            strategy, "training_step", self._watch(training_step, strategy.model, scaler, trainer.global_step)
-        )
+        watched = self._watch(training_step, strategy.model, scaler, trainer.global_step)
+        self._patch(strategy, "training_step", lambda original, *args, **kwargs: watched(*args, **kwargs))
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._stop()

@@ -1,20 +1,17 @@
 """`watch` for the Hugging Face Trainer: `Trainer(callbacks=[nantrace.transformers.NanTraceCallback()])`."""
 
-from __future__ import annotations
-
 import inspect
 from contextlib import ExitStack
 from typing import Any
 
 from ._rerun import in_rerun
-from ._watch.callback import WatchCallback, shadow
+from ._torch.patching import patch
+from ._watch import WatchCallback
 
 try:
     from transformers import Trainer, TrainerCallback
 except ImportError as error:
-    raise ImportError(
-        "nantrace.transformers needs the Trainer. Install it with `pip install transformers accelerate`."
-    ) from error
+    raise ImportError("nantrace.transformers needs the Trainer: `pip install transformers accelerate`.") from error
 
 __all__ = ["NanTraceCallback"]
 
@@ -30,17 +27,17 @@ class NanTraceCallback(WatchCallback, TrainerCallback):
         def compute_loss(inputs: Any, **options: Any) -> Any:
             with ExitStack() as undo:
                 if in_rerun():
-                    shadow(undo, trainer, "log", lambda *args, **kwargs: None)
+                    patch(undo, trainer, "log", lambda *args, **kwargs: None)
                 return original(model, inputs, **options)
 
         watched = self._watch(compute_loss, model, trainer.accelerator.scaler, state.global_step)
 
-        def dispatch(given: Any, inputs: Any, *more: Any, **options: Any) -> Any:
+        def dispatch(original: Any, given: Any, inputs: Any, *more: Any, **options: Any) -> Any:
             if given is model and not more:
                 return watched(inputs, **options)
             return original(given, inputs, *more, **options)
 
-        self._override(trainer, "compute_loss", dispatch)
+        self._patch(trainer, "compute_loss", dispatch)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._stop()

@@ -50,7 +50,7 @@ def seeded_and_leaves_nothing_behind():
 @pytest.fixture(params=["at once", "in windows"])
 def either_way(request, monkeypatch):
     """Statistics read op by op, as on a CPU, and fetched in batches, as on an accelerator."""
-    monkeypatch.setattr("nantrace._capture.meter.DEFER_ON_CPU", request.param == "in windows")
+    monkeypatch.setattr("nantrace._measure.meter.DEFER_ON_CPU", request.param == "in windows")
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import zoo
 from helpers import Apply, chain, hostile_report, linear, traced
 from torch import nn
 
-from nantrace._render import graph, layout, svg
+from nantrace._render.picture import graph, layout, svg
 
 
 def draw(report, tmp_path):
@@ -79,9 +79,10 @@ def test_users_text_stays_text(tmp_path):
     [
         (layout, "_CHILD", "import os; os.abort()", "Graphviz failed"),
         (graph, "TIMEOUT", 0.0, "timed out"),
-        (svg, "draw_graph", None, "graph could not be drawn"),
+        (svg, "draw_graph", None, "could not draw the graph"),
     ],
 )
+@pytest.mark.usefixtures("lenient")
 def test_a_failed_layout_keeps_the_verdict(module, name, value, note, tmp_path, monkeypatch):
     monkeypatch.setattr(module, name, value)
     monkeypatch.setenv("PATH", "")

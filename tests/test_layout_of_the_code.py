@@ -1,6 +1,7 @@
-"""Imports point one way, and torch's private names stay in one file."""
+"""The rooms: imports point one way, through each room's surface; private names and broad catches have one home."""
 
 import ast
+import importlib
 from pathlib import Path
 
 import pytest
@@ -9,30 +10,73 @@ import nantrace
 
 ROOT = Path(nantrace.__file__).parent
 FILES = [path.relative_to(ROOT) for path in sorted(ROOT.rglob("*.py"))]
-BASE = {"_formats", "_ops", "_record", "_diagnosis", "_storage"}
-MAY_IMPORT = dict.fromkeys(BASE, BASE) | {stage: BASE | {stage} for stage in ("_capture", "_analysis", "_render")}
+ROOMS = sorted({".".join(file.parent.parts) for file in FILES} - {""})
+WITHOUT_TORCH = {"_data", "_analysis", "_wording", "_render"}
+CAPTURE = {"_data", "_torch", "_measure", "_capture.state"}
+MAY_IMPORT = {
+    "_data": set(),
+    "_analysis": {"_data"},
+    "_wording": {"_data"},
+    "_render": {"_data", "_render.picture"},
+    "_render.picture": {"_data", "_render"},
+    "_torch": {"_data"},
+    "_measure": {"_data", "_torch"},
+    "_capture.state": CAPTURE,
+    "_capture.intercept": CAPTURE,
+    "_capture.per_op.checks": CAPTURE | {"_capture.per_op"},
+    "_capture.per_op": CAPTURE | {"_capture.per_op.checks"},
+    "_capture.per_module": CAPTURE | {"_capture.intercept"},
+    "_capture": CAPTURE | {"_capture.intercept", "_capture.per_op", "_capture.per_module"},
+    "_rerun": {"_data", "_torch", "_measure", "_capture", "_analysis", "_wording"},
+    "_watch": {"_data", "_torch", "_measure", "_capture", "_analysis", "_wording", "_rerun", "_report"},
+}
 
 
 def nodes(file):
     return ast.walk(ast.parse((ROOT / file).read_text(encoding="utf-8")))
 
 
-def imports(file):
-    """The top-level name of each import, within the package for a relative one."""
+def own_imports(file):
+    """(room, the name that is taken from it)"""
     for node in nodes(file):
-        if isinstance(node, ast.Import):
-            yield from ((False, alias.name.split(".")[0]) for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
+        if isinstance(node, ast.ImportFrom) and node.level:
             for alias in node.names:
-                package = file.parts[: len(file.parts) - node.level] if node.level else ()
-                yield bool(node.level), (*package, *(node.module or alias.name).split("."))[0]
+                path = [*file.parts[: -node.level], *(node.module.split(".") if node.module else ()), alias.name]
+                depth = max((n for n in range(1, len(path)) if ".".join(path[:n]) in ROOMS), default=0)
+                yield (".".join(path[:depth]), path[depth]) if depth else (path[0], None)
 
 
-@pytest.mark.parametrize("stage", sorted(MAY_IMPORT))
-def test_imports_point_back(stage):
-    found = {name for file in FILES if file.parts[0].removesuffix(".py") == stage for name in imports(file)}
-    assert found and {name for ours, name in found if ours} <= MAY_IMPORT[stage]
-    assert ((False, "torch") in found) == (stage == "_capture")
+def files_of(room):
+    return [file for file in FILES if ".".join(file.parent.parts) == room]
+
+
+@pytest.mark.parametrize("room", ROOMS)
+def test_a_room_is_small_and_its_imports_point_back(room):
+    files = files_of(room)
+    assert len(files) <= 11 + 1  # and its __init__
+    assert len(importlib.import_module(f"nantrace.{room}").__all__) <= 12
+    assert {other for file in files for other, _ in own_imports(file)} - {room} <= MAY_IMPORT[room]
+    plain = [alias.name for file in files for n in nodes(file) if isinstance(n, ast.Import) for alias in n.names]
+    plain += [n.module for file in files for n in nodes(file) if isinstance(n, ast.ImportFrom) and not n.level]
+    assert any(name.split(".")[0] == "torch" for name in plain) == (room.split(".")[0] not in WITHOUT_TORCH)
+
+
+def test_a_room_is_entered_only_through_its_surface():
+    entered = {
+        (str(file), room, name)
+        for file in FILES
+        for room, name in own_imports(file)
+        if name and not f"{'.'.join(file.parent.parts)}.".startswith(f"{room}.")
+    }
+    assert len(entered) > 100
+    assert [e for e in entered if e[2] not in importlib.import_module(f"nantrace.{e[1]}").__all__] == []
+
+
+def test_no_failure_is_caught_broadly_outside_the_guard():
+    handlers = [(file, node) for file in FILES for node in nodes(file) if isinstance(node, ast.ExceptHandler)]
+    broad = [(f, n) for f, n in handlers if n.type is None or ast.unparse(n.type) in ("Exception", "BaseException")]
+    swallowing = [(str(f), n.lineno) for f, n in broad if not isinstance(n.body[-1], ast.Raise)]
+    assert handlers and swallowing == []
 
 
 def foreign_attributes(file):
@@ -43,6 +87,6 @@ def foreign_attributes(file):
 
 def test_private_names_of_torch_are_in_one_file():
     used = {file: set(foreign_attributes(file)) for file in FILES}
-    private = {name for name in used.pop(Path("_capture/private.py")) if name[0] == "_" and not name.endswith("__")}
-    assert {"_C", "_version", "_parameters"} <= private
+    private = {name for name in used.pop(Path("_torch/private.py")) if name[0] == "_" and not name.endswith("__")}
+    assert {"_C", "_version"} <= private
     assert {str(file): names & private for file, names in used.items() if names & private} == {}

@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import FSDPModule
 
-from nantrace._capture import private
+from nantrace._torch import private
 
 
 class Log(private.Mode):
@@ -94,7 +94,7 @@ def test_modules():
 
 def test_compiled_code():
     def is_wrapped():
-        return any(private.is_compile_wrapper(sys._getframe(depth)) for depth in range(4))
+        return private.in_compiled_function(sys._getframe())
 
     model, function = nn.ReLU(), torch.compile(is_wrapped, backend="eager")
     assert private.is_compiled_function(function) and not private.is_compiled_function(torch.compiler.disable(print))

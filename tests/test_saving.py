@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -10,8 +11,8 @@ import pytest
 from helpers import hostile_report
 
 import nantrace
-from nantrace import _storage
 from nantrace._cli import main
+from nantrace._data import storage
 
 VERSION_1 = Path(__file__).with_name("data") / "version-1.json"
 
@@ -76,7 +77,7 @@ def test_a_bad_file_names_the_cause(spoil, phrase, tmp_path, capsys):
 
 def test_an_oversized_file_is_not_read(tmp_path):
     with (tmp_path / "a.json").open("wb") as file:
-        file.truncate(_storage.MAX_BYTES + 1)
+        file.truncate(storage.MAX_BYTES + 1)
     with pytest.raises(ValueError, match="128 MiB"):
         nantrace.load(tmp_path / "a.json")
 
@@ -129,3 +130,14 @@ def test_show_into_a_closed_pipe_still_writes(tmp_path):
 def test_the_demo_overflows(tmp_path):
     assert "fp16 overflow" in run("demo", cwd=tmp_path).stdout.splitlines()[0]
     assert "No layout" not in (tmp_path / "nantrace-demo.svg").read_text()
+
+
+def test_a_field_with_a_default_may_be_absent(tmp_path):
+    document = json.loads(VERSION_1.read_text())
+    del document["history"], document["origin"]["magnitude"]
+    (tmp_path / "a.json").write_text(json.dumps(document))
+    assert nantrace.load(tmp_path / "a.json").origin.magnitude is None
+
+
+def test_a_report_that_version_1_pickled():
+    assert str(pickle.loads(VERSION_1.with_suffix(".pickle").read_bytes())) == str(nantrace.load(VERSION_1))

@@ -12,7 +12,9 @@ from helpers import Apply, blamed, chain, linear, traced
 from torch import nn
 
 import nantrace
-from nantrace._capture import meter, recorder, window
+from nantrace._capture.intercept import dispatch
+from nantrace._capture.per_op import window
+from nantrace._measure import meter
 
 both_modes = pytest.mark.parametrize("ops", [True, False])
 ONES = torch.ones(2, 4)
@@ -100,7 +102,7 @@ def test_a_backward_pass_after_the_block_does_not_reach_the_report(ops):
 @both_modes
 @pytest.mark.usefixtures("either_way")
 def test_no_tensor_is_kept_alive(ops, monkeypatch):
-    monkeypatch.setattr(window, "MAX_STEPS", 4)
+    monkeypatch.setattr(window, "MAX_OPS", 4)
     storages = []
 
     def note(x):
@@ -147,7 +149,7 @@ def test_meta_tensors_are_never_read(ops):
 
 
 def test_a_block_that_outgrows_the_limit_says_so_and_goes_on(monkeypatch):
-    monkeypatch.setattr(recorder, "MAX_OPS", 50)
+    monkeypatch.setattr(dispatch, "MAX_OPS", 50)
     model = linear(0.25)
     with nantrace.trace(model) as report:
         for _ in range(30):
@@ -156,6 +158,7 @@ def test_a_block_that_outgrows_the_limit_says_so_and_goes_on(monkeypatch):
     assert model.weight.grad[0, 0] == 60
 
 
+@pytest.mark.usefixtures("lenient")
 def test_an_output_that_cannot_be_read_costs_only_a_note():
     class Awkward(dict):
         def items(self):
@@ -187,3 +190,25 @@ def test_a_backward_pass_on_another_thread_is_not_called_healthy(ops):
         thread.start()
         thread.join()
     assert blamed(report) == ("backward", None, None, "unknown")
+
+
+def test_a_failure_of_ours_is_raised_under_strict():
+    class Awkward(dict):
+        def items(self):
+            raise OSError("no")
+
+    with pytest.raises(RuntimeError, match="could not read the outputs"):
+        traced(Apply(lambda x: Awkward(y=x)), ONES)
+
+
+def test_a_patch_that_someone_put_on_top_of_ours_stays():
+    model, calls, before = linear(1.0), [], nn.Module._call_impl
+    try:
+        with nantrace.trace(model) as report:
+            ours = nn.Module._call_impl
+            nn.Module._call_impl = lambda *args: calls.append(1) or ours(*args)
+            model(ONES)
+        model(ONES)
+    finally:
+        nn.Module._call_impl = before
+    assert (len(calls), report.layers[""].calls) == (2, 1)

@@ -1,11 +1,10 @@
 """Which events are to blame for which harm. Blame follows the dataflow, one kind of non-finite value at a time."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
-from .. import _ops
-from .._record import INF, KINDS, NAN, NEG, Event, Record, Sighting
+from .._data import ops
+from .._data.kinds import INF, KINDS, NAN, NEG
+from .._data.record import Event, Record, Sighting
 from .graph import feeds_a_module
 
 # An infinity that was stored before the step is a mask or a fault, and only its use tells which.
@@ -20,12 +19,8 @@ class Suspect(NamedTuple):
     doubt: int = SURE
 
 
-def base_of(event: Event) -> str:
-    return _ops.base_name(event.kernel or "")
-
-
 def only_moves(event: Event) -> bool:
-    return base_of(event) in _ops.MOVES and not event.made
+    return event.base in ops.MOVES and not event.made
 
 
 class Blame:
@@ -64,13 +59,13 @@ class Blame:
 
     def _passing(self, suspect: Suspect, event: Event, kind: int) -> Suspect | None:
         """The suspect as it comes out of this op, or None if the op shows it to be a mask."""
-        base, born = base_of(event), self.events[suspect.event]
-        if kind == NAN and suspect.kind == NEG and _ops.takes_mask(base) and self.is_masked_row(event):
-            if suspect.doubt or (base_of(born) in _ops.LOGS and all(s.high in (0, 1) for _, s in born.operands)):
+        base, born = event.base, self.events[suspect.event]
+        if kind == NAN and suspect.kind == NEG and ops.takes_mask(base) and self.is_masked_row(event):
+            if suspect.doubt or (born.base in ops.LOGS and all(s.high in (0, 1) for _, s in born.operands)):
                 return None
         if suspect.doubt != UNUSED or only_moves(event):
             return suspect
-        if base in _ops.APPLIES_MASK or _ops.takes_mask(base) or event.kernel is None:
+        if base in ops.APPLIES_MASK or ops.takes_mask(base) or event.kernel is None:
             if _is_mask(born):
                 return None
             if born.stats.kinds == NEG:
@@ -80,7 +75,7 @@ class Blame:
 
     def is_masked_row(self, event: Event) -> bool:
         incoming = {self.events[link.event].stats.kinds & link.routes[0] for link in event.links}
-        softmax = base_of(event) in _ops.SOFTMAXES or _ops.is_attention(base_of(event))
+        softmax = event.base in ops.SOFTMAXES or ops.is_attention(event.base)
         return softmax and incoming <= {NEG, 0} and not event.made & NAN
 
     def _harm(self, sighting: Sighting) -> set[Suspect]:
@@ -103,15 +98,14 @@ class Blame:
         born = self.events[suspect.event]
         if suspect.doubt:
             return suspect.doubt == LIKE_A_MASK or _is_mask(born)
-        of_zeros_and_ones = base_of(born) in _ops.LOGS and all((s.low, s.high) == (0, 1) for _, s in born.operands)
-        added = any(base_of(self.events[index]) == "add" for index in self.path_of_infinity(sighting.events[0]))
+        of_zeros_and_ones = born.base in ops.LOGS and all((s.low, s.high) == (0, 1) for _, s in born.operands)
+        added = any(self.events[index].base == "add" for index in self.path_of_infinity(sighting.events[0]))
         return of_zeros_and_ones and added and sighting.stats.kinds == NEG
 
     def _was_already_so(self, suspect: Suspect, sighting: Sighting) -> bool:
         source = self.events[suspect.event].source
-        return source is not None and (
-            source == sighting.label or suspect.event in sighting.events or bool(suspect.doubt)
-        )
+        was_stored = source == sighting.label or suspect.event in sighting.events
+        return source is not None and (was_stored or bool(suspect.doubt))
 
     def path_of_infinity(self, start: int) -> list[int]:
         """One chain of events behind `start`, the earliest first."""
@@ -132,7 +126,7 @@ class Blame:
         def lets_it_in(event: Event) -> bool:
             if phase:
                 return event.phase == phase
-            return base_of(event) in _ops.PICKS_TARGET or (event.stats.size == 1 and bool(event.links))
+            return event.base in ops.PICKS_TARGET or (event.stats.size == 1 and bool(event.links))
 
         index = next((index for index in path if lets_it_in(self.events[index])), path[-1])
         return {Suspect(self.events[index].order, index, self.events[index].stats.kinds & INF)}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from .._record import Flow
+from .._data.record import Flow
 
 if TYPE_CHECKING:
     import networkx

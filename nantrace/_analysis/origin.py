@@ -1,29 +1,17 @@
 """Names the origins of a step's harm, the earliest first."""
 
-from __future__ import annotations
-
 import math
-from dataclasses import dataclass
 
-from .._diagnosis import Origin
-from .._formats import format_of
-from .._record import NAN, Event, Evidence, Label, Pass, Record, Sighting, Site
-from .blame import Blame, Suspect, base_of, only_moves
-from .cause import evidence_for, find_cause
+from .._data.diagnosis import Origin
+from .._data.findings import Culprit
+from .._data.formats import format_of
+from .._data.kinds import NAN
+from .._data.record import Event, Label, Pass, Record, Sighting, Site
+from .blame import Blame, Suspect, only_moves
+from .cause import find_cause
 
 _STORED = ("parameter", "buffer", "gradient", "state")
 _MOST = 50
-
-
-@dataclass(frozen=True)
-class Culprit:
-    """An origin and what the verdict needs to explain it. `scale` is the loss scale that its value carried."""
-
-    origin: Origin
-    event: Event
-    kind: int
-    evidence: Evidence | None = None
-    scale: float | None = None
 
 
 def find_culprits(record: Record, blame: Blame) -> list[Culprit]:
@@ -49,7 +37,7 @@ def _describe(record: Record, blame: Blame, suspect: Suspect, harms: list[Sighti
         if magnitude is None or magnitude / scale <= format_of(event.stats.dtype).largest:
             cause = "loss_scale"
     origin = Origin(phase, site.module, site.op, cause, tensor, site.call, site.file, site.line, magnitude)
-    return Culprit(origin, event, suspect.kind, evidence_for(event, suspect.kind), scale)
+    return Culprit(origin, event, suspect.kind, event.evidence(suspect.kind), scale)
 
 
 def _place(record: Record, suspect: Suspect, harms: list[Sighting]) -> tuple[str, Site, str | None]:
@@ -80,7 +68,7 @@ def fed_by(record: Record, start: int, phase: str | None = None) -> list[int]:
         event = record.events[index]
         if phase in (None, event.phase) and any(link.event in found for link in event.links):
             found[index] = None
-    return list(found)
+    return sorted(found, key=lambda index: record.events[index].order)
 
 
 def _first_written(record: Record, start: int) -> Label | None:
@@ -107,7 +95,7 @@ def _scale_carried(record: Record, suspect: Suspect, harms: list[Sighting], magn
     backward: Pass | None = None
     if event.backward is not None:
         backward = record.passes[event.backward]
-    elif suspect.kind != NAN and base_of(event) == "mul":  # perhaps the multiplication by the scale itself
+    elif suspect.kind != NAN and event.base == "mul":  # perhaps the multiplication by the scale itself
         if any(harm.label.role == "loss" and harm.events == (suspect.event,) for harm in harms):
             backward = next((candidate for candidate in record.passes if candidate.order >= event.order), None)
             if backward is None or backward.scale is None:

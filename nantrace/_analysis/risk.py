@@ -1,12 +1,10 @@
 """Each layer's ranges and risk."""
 
-from __future__ import annotations
-
-from .._diagnosis import Layer, Module, Range
-from .._formats import NEAR, format_of
-from .._record import LayerRecord, Record, Stats
+from .._data.diagnosis import Layer, Module, Range
+from .._data.findings import Culprit
+from .._data.formats import NEAR, format_of
+from .._data.record import LayerRecord, Record, Stats
 from .blame import Blame
-from .origin import Culprit
 
 
 def judge_layers(record: Record, blame: Blame, first: Culprit | None) -> tuple[Module, ...]:
@@ -24,9 +22,7 @@ def judge_layers(record: Record, blame: Blame, first: Culprit | None) -> tuple[M
     }
     blamed = _nearest_called(record, first.origin.module) if first else None
     # After a forward origin every gradient is NaN, which says nothing about the layer.
-    by_gradients = first is not None and not any(
-        layer.activation_events and _reaches(layer, blame, harmful) for layer in record.layers
-    )
+    by_gradients = first is not None and not any(_reaches(layer, blame, harmful) for layer in record.layers)
     by_gradients = by_gradients and not any(harm.label.role == "loss" for harm, _ in blame.harms)
 
     def judge(layer: LayerRecord) -> Module:

@@ -1,33 +1,17 @@
 """The largest loss scale at which a step's gradients fit."""
 
-from __future__ import annotations
-
 import math
-from dataclasses import dataclass
 
-from .._formats import format_of, power_below
-from .._record import Record
-from .origin import Culprit
-
-
-@dataclass(frozen=True)
-class SafeScale:
-    """`predicted`: the gradients were computed in a wider dtype."""
-
-    largest: float
-    used: float
-    predicted: bool = False
-
-
-def scale_used(record: Record) -> float | None:
-    return next((each.scale for each in reversed(record.passes) if each.scale is not None), None)
+from .._data.findings import Culprit, SafeScale
+from .._data.formats import format_of, power_below
+from .._data.record import Record
 
 
 def find_safe_scale(record: Record, culprits: list[Culprit]) -> SafeScale | None:
     culprits = [culprit for culprit in culprits if culprit.origin.phase != "optimizer"]
     if not record.passes or record.cut_short or any(culprit.origin.cause != "loss_scale" for culprit in culprits):
         return None
-    used = next((culprit.scale for culprit in culprits), scale_used(record) or 1.0)
+    used = next((culprit.scale for culprit in culprits), record.scale_used or 1.0)
     if used is None or not 0 < used < math.inf:
         return None
     limits = [(each.scale or 1.0) * each.fits for each in record.passes if each.fits and each.scale != math.inf]

@@ -4,18 +4,14 @@ A zero may be an underflow, or the work of a ReLU or a mask. The values just abo
 extended downwards as a power law, and only the zeros that it predicts count as lost.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator
 
-from .._diagnosis import StepWarning
-from .._formats import power
-from .._record import Record, Tally
-from .scale import SafeScale, scale_used
-from .words import listed, module_name
+from .._data.findings import SafeScale, Underflow
+from .._data.record import Record, Tally
 
 _NOTICEABLE, _SEVERE = 0.3, 0.95
+_ROOM_TO_GROW = 32
 _ENOUGH = 16  # values near zero, to fit a slope to
 
 
@@ -40,25 +36,15 @@ def _share(tallies: Iterable[Tally]) -> float | None:
     return lost / total if total else None
 
 
-def find_underflow(record: Record, scale: SafeScale | None, failed: bool) -> Iterator[StepWarning]:
-    if failed:
-        return
+def find_underflow(record: Record, scale: SafeScale | None) -> Iterator[Underflow]:
     # What training feels is the weights' gradients; the outputs' stand in where no weight has one.
     of_weights = any(tally.of_parameter for layer in record.layers for tally in layer.tallies)
     tallies = {layer.name: [t for t in layer.tallies if t.of_parameter == of_weights] for layer in record.layers}
     shares = {name: share for name, own in tallies.items() if (share := _share(own)) and share >= _NOTICEABLE}
     losing = sorted(shares, key=lambda name: -shares[name])
     # A wide softmax always has gradients too small for fp16. That matters if a far larger scale would fit.
-    used, largest = scale_used(record) or 1.0, scale.largest if scale else math.inf
-    if not losing or (largest < 32 * used and shares[losing[0]] < _SEVERE):
+    used, largest = record.scale_used or 1.0, scale.largest if scale else math.inf
+    if not losing or (largest < _ROOM_TO_GROW * used and shares[losing[0]] < _SEVERE):
         return
     total = _share(tally for own in tallies.values() for tally in own)
-    remedy = f"A loss scale up to {power(largest)} fits this step." if scale else "Use a larger loss scale."
-    if largest <= used:
-        remedy = "No larger loss scale fits, so use bfloat16 or keep those layers in fp32."
-    yield StepWarning(
-        "underflow",
-        losing[0],
-        f"At loss scale {power(used)}, about {total:.0%} of the gradient values underflow fp16 and are lost, in "
-        f"{listed([f'{module_name(name)} ({shares[name]:.0%})' for name in losing], 2)}. {remedy}",
-    )
+    yield Underflow(total or 0.0, {name: shares[name] for name in losing}, used, scale.largest if scale else None)

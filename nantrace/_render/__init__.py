@@ -1,1 +1,8 @@
-"""A view of a diagnosis (what to fold, what to show), then text, SVG and HTML."""
+"""A Diagnosis in; text, SVG or HTML out."""
+
+from .html import to_html
+from .notebook import to_mimebundle
+from .picture import to_svg
+from .text import to_text
+
+__all__ = ["to_html", "to_mimebundle", "to_svg", "to_text"]

@@ -1,15 +1,12 @@
 """The report as one offline page, and the HTML pieces that a notebook shows too."""
 
-from __future__ import annotations
-
 from importlib.resources import files
 
-from .._diagnosis import Diagnosis, Module, Range, is_bad, peak_of
-from .._formats import number
+from .._data.diagnosis import Diagnosis, Module, Range, is_bad, peak_of
+from .._data.formats import number
+from .picture import Tree, accent, to_svg
 from .style import escape, look_of, severity
-from .svg import accent, to_svg
 from .text import headline, verdict_rows
-from .view import Tree
 
 COLUMNS = ("layer", "class", "risk", "calls", "activation", "gradient", "parameter gradient")
 _CODE_ROWS = ("where", "inside")
@@ -63,9 +60,7 @@ def _table(diagnosis: Diagnosis) -> str:
     head = "".join(f'<th scope="col"><button type="button">{name}</button></th>' for name in COLUMNS)
     rows = [
         f'<tr data-name="{escape(module.name)}">'
-        + "".join(
-            f"<td>{text}</td>" if key is None else f'<td data-key="{key}">{text}</td>' for text, key in cells(module)
-        )
+        + "".join(f'<td data-key="{key}">{text}</td>' if key else f"<td>{text}</td>" for text, key in cells(module))
         + "</tr>"
         for module in diagnosis.modules
     ]

@@ -1,15 +1,12 @@
 """The report in Jupyter: no script and no stylesheet, so it survives a notebook that is not trusted."""
 
-from __future__ import annotations
-
 import base64
 
-from .._diagnosis import Diagnosis
+from .._data.diagnosis import Diagnosis
 from .html import COLUMNS, cells, verdict_html
+from .picture import riskiest, to_svg
 from .style import escape
-from .svg import to_svg
 from .text import headline, to_text
-from .view import riskiest
 
 _LAYERS = 6
 _CELL = 'style="text-align:left"'

@@ -1,14 +1,11 @@
 """Colours, marks and text metrics that all the pictures share."""
 
-from __future__ import annotations
-
 import html
 import unicodedata
 from typing import NamedTuple
 
-from .._diagnosis import Range, is_bad, peak_of
-from .._formats import number
-from .text import printable
+from .._data.diagnosis import Range, is_bad, peak_of
+from .._data.formats import number, printable
 
 FONT = "Helvetica, Arial, 'Liberation Sans', sans-serif"
 
@@ -88,9 +85,7 @@ def wrap(text: str, width: float, size: float, bold: bool = False) -> list[str]:
 
 
 def label(x: float, y: float, text: str, size: int = 12, fill: str = INK, extra: str = "") -> str:
-    return (
-        f'<text x="{x:.1f}" y="{y:.1f}" font-size="{size}" fill="{fill}"{extra and " " + extra}>{escape(text)}</text>'
-    )
+    return f'<text x="{x:.1f}" y="{y:.1f}" font-size="{size}" fill="{fill}" {extra}>{escape(text)}</text>'
 
 
 def figure(*ranges: Range | None) -> str:

@@ -1,20 +1,12 @@
 """The verdict as plain text."""
 
-from __future__ import annotations
-
-import re
 import textwrap
 
-from .._diagnosis import Diagnosis
+from .._data.diagnosis import Diagnosis
+from .._data.formats import printable
 
 MAX_LINES, WIDTH = 25, 116
 _LABEL = 9
-# Control characters, bidirectional overrides and lone surrogates: they break XML, or a terminal.
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
-
-
-def printable(text: str) -> str:
-    return _UNPRINTABLE.sub(lambda match: ascii(match.group())[1:-1], text)
 
 
 def headline(diagnosis: Diagnosis) -> str:

@@ -7,14 +7,14 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from .._capture.model import Model
-from .._diagnosis import StepWarning
+from .._data.diagnosis import StepWarning
 from .._report import Report
-from .options import Options
-from .outcomes import NonFiniteError
+from .._torch.model import Model
+from .callback import WatchCallback
+from .outcomes import NonFiniteError, Options
 from .watcher import Watcher
 
-__all__ = ["NonFiniteError", "watch"]
+__all__ = ["NonFiniteError", "WatchCallback", "watch"]
 
 
 def watch(

@@ -1,16 +1,15 @@
 """What the trainers' callbacks share."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from .._capture.model import Model
-from .._diagnosis import StepWarning
+from .._data.diagnosis import StepWarning
 from .._report import Report
-from .options import Options
+from .._torch.model import Model
+from .._torch.patching import patch
+from .outcomes import Options
 from .watcher import Watcher
 
 
@@ -28,7 +27,7 @@ class WatchCallback:
         self._watcher: Watcher | None = None
         self._reports: list[Report] = []
         self._warnings: list[StepWarning] = []
-        self._undo: ExitStack | None = None
+        self._undo: ExitStack | None = None  # not there between runs, when trainers pickle their callbacks
 
     @property
     def reports(self) -> list[Report]:
@@ -43,10 +42,10 @@ class WatchCallback:
         self._watcher.before_raising = lambda: self._stop(in_step=False)  # the run ends here
         return self._watcher
 
-    def _override(self, owner: Any, name: str, replacement: Any) -> None:
-        """Shadow a method on one object until training ends."""
+    def _patch(self, owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+        """Until training ends."""
         self._undo = self._undo or ExitStack()
-        shadow(self._undo, owner, name, replacement)
+        patch(self._undo, owner, name, replacement)
 
     def _stop(self, in_step: bool = True) -> None:
         """`in_step`: every rank is stopping too, so they can still check the last update together."""
@@ -55,11 +54,3 @@ class WatchCallback:
         if self._watcher is not None:
             self._watcher.close(in_step)
         self._reports, self._warnings, self._watcher, self._undo = self.reports, self.warnings, None, None
-
-
-def shadow(undo: ExitStack, owner: Any, name: str, replacement: Any) -> None:
-    if name in vars(owner):
-        undo.callback(vars(owner).__setitem__, name, vars(owner)[name])
-    else:
-        undo.callback(vars(owner).pop, name, None)
-    vars(owner)[name] = replacement

@@ -1,15 +1,14 @@
 """The check that every step gets, in one host sync: the loss, the gradients, the buffers and the last update."""
 
-from __future__ import annotations
-
 import math
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .._capture import finite, private
-from .._capture.model import ModelIndex
-from .memory import Remembered
+from .._measure import is_finite, probe
+from .._rerun import Remembered
+from .._torch import private
+from .._torch.model import ModelIndex
 from .ranks import Ranks
 
 
@@ -37,17 +36,17 @@ class Checker:
         self.parameters = list({id(parameter): parameter for _, _, parameter in self.index.parameters()}.values())
         self.ids = set(map(id, self.parameters))
 
-    def is_bad(self, probe: list[Tensor]) -> bool:
+    def is_bad(self, probes: list[Tensor]) -> bool:
         with private.Quiet():
-            return self.ranks.fetch([probe], [])[0][0]
+            return self.ranks.fetch([probes], [])[0][0]
 
     def probe_weights(self) -> list[Tensor]:
         with private.Quiet():
-            return finite.probe(self.parameters if self.sound is None else self.sound)
+            return probe(self.parameters if self.sound is None else self.sound)
 
     def probe_gradients(self) -> list[Tensor]:
         with private.Quiet():
-            return finite.probe([parameter.grad for parameter in self.parameters])
+            return probe([parameter.grad for parameter in self.parameters])
 
     def check(self, calls: list[Remembered]) -> Checkup:
         weights = self.probe_weights() if self.sound is None else self.update or []
@@ -57,20 +56,17 @@ class Checker:
             scale = private.scale_of(self.scaler) if self.scaler else None
             losses = [call.loss.float().mean() for call in calls if call.loss is not None]
             now = [table[name] for table, name, before in buffers if before.is_floating_point()]
-            probes = [losses, self.probe_gradients(), finite.probe(now), weights]
+            probes = [losses, self.probe_gradients(), probe(now), weights]
             flags, values = self.ranks.fetch(probes, [*losses, scale] if isinstance(scale, Tensor) else losses)
             bad_loss, bad_gradients, bad_buffers, bad_weights = flags
             if bad_buffers:  # perhaps only a mask, which is left out from now on
-                spoilt = [entry for entry in buffers if not finite.is_finite([entry[0][entry[1]]])]
+                spoilt = [entry for entry in buffers if not is_finite([entry[0][entry[1]]])]
                 self._spoilt_buffers.update((id(table), name) for table, name, _ in spoilt)
-                (bad_buffers,) = self.ranks.any(any(finite.is_finite([before]) for _, _, before in spoilt))
+                (bad_buffers,) = self.ranks.any(any(is_finite([before]) for _, _, before in spoilt))
             if self.sound is None:
-                self.sound = [p for p in self.parameters if not bad_weights or finite.is_finite([p])]
+                self.sound = [p for p in self.parameters if not bad_weights or is_finite([p])]
                 bad_weights = False
-        loss = (
-            math.fsum(values[: len(losses)]) / len(losses)
-            if all(map(math.isfinite, values[: len(losses)]))
-            else math.nan
-        )
+        total = sum(values[: len(losses)])
+        loss = total / len(losses) if math.isfinite(total) else math.nan
         scale = values[-1] if isinstance(scale, Tensor) else scale
         return Checkup(loss, scale, bad_loss, bad_gradients, bad_buffers, bad_weights)

@@ -1,12 +1,12 @@
 """Tells the watchers when an optimizer or a scaler is about to step, and when it has."""
 
-from __future__ import annotations
-
-import functools
 import weakref
+from contextlib import ExitStack
 from typing import Any, Protocol
 
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from .._torch.patching import patch
 
 
 class Listener(Protocol):
@@ -17,24 +17,26 @@ class Listener(Protocol):
 
 # Weak, so that a watcher that was never closed does not keep its model alive.
 _listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
-_handles: list[Any] = []
+_scalers: set[type] = set()  # the classes whose `step` is patched
+_undo = ExitStack()
 
 
 def listen(listener: Listener, scaler: Any) -> None:
+    if not _scalers and not _listeners:
+        _undo.close()
+        _undo.enter_context(register_optimizer_step_pre_hook(_before))
+        _undo.enter_context(register_optimizer_step_post_hook(_after))
     _listeners.add(listener)
-    if not _handles:
-        _handles.extend([register_optimizer_step_pre_hook(_before), register_optimizer_step_post_hook(_after)])
-    if scaler is not None and not isinstance(scaler.step, _ScalerStep):
-        scaler.step = _ScalerStep(scaler)
+    if scaler is not None and type(scaler) not in _scalers:
+        _scalers.add(type(scaler))
+        patch(_undo, type(scaler), "step", _scaler_step)
 
 
-def stop_listening(listener: Listener, scaler: Any) -> None:
+def stop_listening(listener: Listener) -> None:
     _listeners.discard(listener)
-    step = getattr(scaler, "step", None)
-    if isinstance(step, _ScalerStep) and not any(getattr(other, "scaler", None) is scaler for other in _listeners):
-        step.remove()
-    while _handles and not _listeners:
-        _handles.pop().remove()
+    if not _listeners:
+        _undo.close()
+        _scalers.clear()
 
 
 def _announce(optimizer: Any) -> None:
@@ -61,21 +63,8 @@ def _after(optimizer: Any, args: Any, kwargs: Any) -> None:
         listener.after_step(optimizer)
 
 
-class _ScalerStep:
+def _scaler_step(step: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     """No optimizer hook fires on a step that the scaler skips."""
-
-    def __init__(self, scaler: Any) -> None:
-        self.scaler, self.original, self.was_set = scaler, scaler.step, "step" in vars(scaler)
-
-    def __call__(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    if scaler.is_enabled():
         _announce(optimizer)
-        return self.original(optimizer, *args, **kwargs)
-
-    def remove(self) -> None:
-        if self.was_set:
-            self.scaler.step = self.original
-        else:
-            del self.scaler.step
-
-    def __reduce__(self) -> Any:
-        return functools.partial, (type(self.scaler).step, self.scaler)
+    return step(scaler, optimizer, *args, **kwargs)

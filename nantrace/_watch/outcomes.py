@@ -1,25 +1,47 @@
 """What becomes of a diagnosis: it is counted, logged, written to disk, and perhaps raised."""
 
-from __future__ import annotations
-
 import logging
+import os
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._capture.tensors import PLAIN, local
-from .._diagnosis import Diagnosis
+from .._data.diagnosis import Diagnosis
+from .._data.failures import Attempt
+from .._data.storage import write_atomically
 from .._report import Report, report_of
-from .._storage import write_atomically
-from .memory import Remembered
-from .options import Options
+from .._rerun import Remembered
+from .._torch.containers import MAX_DEPTH, opened
+from .._torch.tensors import PLAIN, local
 
 logger = logging.getLogger("nantrace")
 MAX_REPORTS = 8
+
+
+@dataclass(frozen=True)
+class Options:
+    """Checked when they are given, rather than hours into a run."""
+
+    directory: str | os.PathLike[str] | None
+    on_failure: str
+    sample_every: int | None
+    snapshot: bool
+
+    def __post_init__(self) -> None:
+        if self.on_failure not in ("log", "raise"):
+            raise ValueError(f"on_failure must be 'log' or 'raise', not {self.on_failure!r}.")
+        if self.sample_every is not None and (type(self.sample_every) is not int or self.sample_every < 1):
+            raise ValueError(f"sample_every must be a number of steps, 1 or more, or None; not {self.sample_every!r}.")
+        if self.directory is not None and not isinstance(self.directory, (str, os.PathLike)):
+            raise TypeError(f"directory must be a path or None, not {type(self.directory).__name__}.")
+        if self.snapshot and self.directory is None:
+            raise ValueError("snapshot=True needs somewhere to write. Pass directory= as well.")
 
 
 class NonFiniteError(RuntimeError):
@@ -63,9 +85,7 @@ class Outcomes:
         return self.latest
 
     def _log_repeats(self, step: int | None) -> None:
-        logger.warning(
-            "Bad steps since the report of step %s, as repeats or consequences: %d", step, self._repeats[step]
-        )
+        logger.warning("Bad steps since step %s, as repeats or consequences: %d", step, self._repeats[step])
 
     def close(self) -> None:
         for step, count in self._repeats.items():
@@ -89,13 +109,11 @@ class Outcomes:
             writers[".snapshot.pt"] = lambda path: _save(save_state(), path)
         written = []
         for suffix, write in writers.items():
-            try:
-                write(folder / f"{stem}{suffix}")
+            with Attempt() as attempt:  # a full disk must not end the run
+                write(path := folder / f"{stem}{suffix}")
                 written.append(suffix)
-            except Exception as error:  # a full disk must not end the run
-                logger.warning(
-                    "Could not write %s (%s). The report is still in `reports`.", folder / f"{stem}{suffix}", error
-                )
+            if attempt.kind:
+                logger.warning("Could not write %s (%s). The report is still in `reports`.", path, attempt.reason)
         if written:
             logger.warning("Wrote %s{%s}", folder / stem, ",".join(written))
 
@@ -109,21 +127,17 @@ def _plain(value: Any, dropped: list[str], depth: int = 0) -> Any:
         return None if tensor is None else tensor.detach().cpu()
     if type(value) in (type(None), bool, int, float, str):
         return value
-    if depth < 12:
-        if isinstance(value, Mapping):
-            return {
-                key if type(key) in (str, int) else repr(key): _plain(item, dropped, depth + 1)
-                for key, item in value.items()
-            }
-        if isinstance(value, (tuple, list)):
-            return (list if isinstance(value, list) else tuple)(_plain(item, dropped, depth + 1) for item in value)
-        if hasattr(value, "__dataclass_fields__"):
-            return _plain({name: getattr(value, name, None) for name in value.__dataclass_fields__}, dropped, depth + 1)
+    if depth < MAX_DEPTH and (container := opened(value)):
+        items = [
+            (getattr(key, "key", getattr(key, "name", 0)), _plain(item, dropped, depth + 1))
+            for key, item in container[0]
+        ]
+        if isinstance(value, Sequence):
+            return (tuple if isinstance(value, tuple) else list)(item for _, item in items)
+        return {key if type(key) in (str, int) else repr(key): item for key, item in items}
     if hasattr(value, "__array__"):
-        try:
+        with suppress(TypeError, ValueError, RuntimeError):
             return torch.tensor(value)
-        except (TypeError, ValueError, RuntimeError):
-            pass
     dropped.append(type(value).__name__)
     return f"<{type(value).__name__}, not saved>"
 

@@ -1,15 +1,13 @@
 """Lets the ranks of a DDP or FSDP2 job reach the same decision about each step."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
 
-from .._capture.meter import to_host
-from .._capture.model import ModelIndex
+from .._measure import to_host
+from .._torch.model import ModelIndex
 
 
 class Ranks:
@@ -29,9 +27,7 @@ class Ranks:
         """For each flag, whether it is set on any rank."""
         if not self.many:
             return list(flags)
-        return [
-            bool(vote) for vote in self._vote(torch.tensor(flags, dtype=torch.float32, device=self._device)).tolist()
-        ]
+        return self._vote(torch.tensor(flags, dtype=torch.float32, device=self._device)).bool().tolist()
 
     def fetch(self, probes: list[list[Tensor]], figures: list[Tensor]) -> tuple[list[bool], list[float]]:
         """In one sync: whether each group of probes is non-finite on any rank, and this rank's figures."""

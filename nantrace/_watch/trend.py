@@ -1,18 +1,14 @@
 """Notices a layer whose peak is climbing towards the format's limit."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections import defaultdict, deque
 
-from .._analysis.words import module_name
-from .._diagnosis import StepWarning
-from .._formats import NEAR, format_of, number
-from .._record import Record
+from .._data.findings import Climb
+from .._data.formats import FP16, NEAR
+from .._data.record import Record
 
-_LIMIT = format_of("float16").largest
-FLOOR = _LIMIT / 256  # below this, growth is ordinary training
+FLOOR = FP16.largest / 256  # below this, growth is ordinary training
 _SAMPLES, _HORIZON = 6, 100  # the horizon is in steps, or ten samples if that is longer
 _MAX_WARNINGS = 16
 
@@ -38,7 +34,7 @@ class Trend:
         self._warned: set[str] = set()
         self._count = 0
 
-    def add(self, step: int, record: Record) -> StepWarning | None:
+    def add(self, step: int, record: Record) -> Climb | None:
         parents = {layer.parent for layer in record.layers}
         climbing = {}
         for layer in record.layers:
@@ -53,28 +49,20 @@ class Trend:
             return None
         self._count += 1
         name = min(climbing, key=lambda name: (climbing[name], name in parents))
-        (then, before), (_, now) = self._peaks[name].latest[0], self._peaks[name].latest[-1]
-        return StepWarning(
-            "climbing",
-            name,
-            f"Step {step}: the peak of {module_name(name)} has climbed from {number(before)} to {number(now)} in "
-            f"{step - then} steps. At that rate it passes fp16's limit, {number(_LIMIT)}, "
-            f"in about {climbing[name]:,.0f} "
-            "more. Keep it in fp32 or use bfloat16, or slow its growth with a norm or weight decay.",
-        )
+        return Climb(name, self._peaks[name].latest[0], self._peaks[name].latest[-1], climbing[name])
 
     def _steps_left(self, peaks: _Peaks) -> float | None:
         """Until the limit, if the peak is climbing and will get there soon."""
         samples = list(peaks.latest)
         (then, before), (now, peak) = samples[0], samples[-1]
-        if len(samples) < 3 or not max(FLOOR, before * 1.02) <= peak <= _LIMIT:
+        if len(samples) < 3 or not max(FLOOR, before * 1.02) <= peak <= FP16.largest:
             return None
         # Batches differ, so growth counts only once it is well clear of the layer's earlier range.
         if min(value for _, value in samples[-2:]) < peaks.usual * (1.2 if peaks.count >= 16 else 1.5):
             return None
         rate = math.log(peak / before) / (now - then)
-        near = peak >= _LIMIT / NEAR
+        near = peak >= FP16.largest / NEAR
         if not near:  # the slowest recent rate, so that one odd batch is no trend
             rate = min(math.log(b / a) / (t - s) for (s, a), (t, b) in itertools.pairwise(samples[-4:]))
-        left = math.log(_LIMIT / peak) / rate if rate > 0 else math.inf
+        left = math.log(FP16.largest / peak) / rate if rate > 0 else math.inf
         return left if left <= self.horizon * (10 if near else 1) else None

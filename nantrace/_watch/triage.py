@@ -3,21 +3,21 @@
 Every decision rests on flags and counters that all ranks share, so they replay together or not at all.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import math
 from collections import deque
 from typing import Any
 
-from .._diagnosis import Diagnosis, Moment
-from .._formats import power
+from .._data.diagnosis import Diagnosis, Moment
+from .._data.formats import power
 from .._report import Report
+from .._rerun import Remembered
+from .._torch.model import rank
+from .._wording import from_another_rank, unexplained, with_line
 from .checker import Checker, Checkup
-from .memory import Remembered
 from .outcomes import Outcomes
-from .replay import Replayer, from_another_rank, unexplained, with_line
+from .replay import Replayer
 
 # Separate budgets, so that a bad batch that keeps coming back cannot hide a collapse.
 MAX_REPLAYS = {"back-off": 64, "lone failure": 32, "run of failures": 32}
@@ -43,9 +43,8 @@ class Triage:
     def judge(self, step: int, calls: list[Remembered], checkup: Checkup, obstacle: str | None) -> Report | None:
         """The report that stands for this step, if it failed. `obstacle` says why it cannot be replayed."""
         skipped = checkup.bad_gradients and checkup.scale is not None
-        self._history.append(
-            Moment(step, checkup.loss if math.isfinite(checkup.loss) else None, checkup.scale, skipped)
-        )
+        loss = checkup.loss if math.isfinite(checkup.loss) else None
+        self._history.append(Moment(step, loss, checkup.scale, skipped))
         self._skipped_in_a_row = self._skipped_in_a_row + 1 if skipped else 0
         if not (checkup.bad_loss or checkup.bad_gradients or checkup.bad_buffers):
             self._bad_in_a_row, self._routine_above = 0, math.inf
@@ -112,5 +111,5 @@ class Triage:
         return diagnosis, guilty
 
     def _conclude(self, diagnosis: Diagnosis, step: int, call: Remembered | None) -> Report:
-        diagnosis = dataclasses.replace(diagnosis, step=step, history=tuple(self._history))
+        diagnosis = dataclasses.replace(diagnosis, step=step, rank=rank(), history=tuple(self._history))
         return self.outcomes.add(diagnosis, call, functools.partial(self.replayer.snapshot, call) if call else None)

@@ -1,7 +1,5 @@
 """Follows a run: remembers each call of the watched function, and sees where each step ends."""
 
-from __future__ import annotations
-
 import functools
 from collections import deque
 from collections.abc import Callable
@@ -9,17 +7,17 @@ from typing import Any
 
 import torch
 
-from .. import _rerun
-from .._capture import private
-from .._capture.model import Model, ModelIndex, active_scaler
-from .._capture.session import Capture, is_tracing
-from .._diagnosis import StepWarning
+from .._capture import Capture, is_tracing
+from .._data.diagnosis import StepWarning
+from .._data.failures import Guard
 from .._report import Report
+from .._rerun import Memory, Refused, Remembered, in_rerun, loss_in
+from .._torch import private
+from .._torch.model import Model, ModelIndex, active_scaler
+from .._wording import warning_for
 from . import hooks
 from .checker import Checker
-from .memory import Memory, Remembered
-from .options import Options
-from .outcomes import NonFiniteError, Outcomes, logger
+from .outcomes import NonFiniteError, Options, Outcomes, logger
 from .ranks import Ranks
 from .replay import Replayer
 from .trend import FLOOR, Trend
@@ -48,7 +46,8 @@ class Watcher:
         self._step = self._first_step = first_step
         self._sampled, self._version = -1, 0
         self._optimizer: Any = None  # the last that stepped
-        self._closed = self._inside = self._complained = False
+        self._closed = self._inside = False
+        self._guard = Guard(lambda note: logger.warning("nantrace.watch %s", note))
         self._last_was_sound = self._gradients_were_bad = False
         self._by_hand = False  # the last step ended with no optimizer step to wait for
         hooks.listen(self, self.scaler)
@@ -63,7 +62,7 @@ class Watcher:
         """A distributed watcher starts a collective only if all ranks are known to be here: `in_step`."""
         if not self._closed:
             self._closed = True
-            hooks.stop_listening(self, self.scaler)
+            hooks.stop_listening(self)
             if self._calls and not self._ranks.many and not self._by_hand:
                 self._end_step()
             if in_step or not self._ranks.many:
@@ -72,7 +71,7 @@ class Watcher:
             self._outcomes.close()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._closed or self._inside or not torch.is_grad_enabled() or _rerun.in_rerun():
+        if self._closed or self._inside or not torch.is_grad_enabled() or in_rerun():
             return self.function(*args, **kwargs)
         if self._calls and self._calls[-1].gradient is not None and self._step_ended_unseen():
             self._by_hand = True
@@ -83,7 +82,7 @@ class Watcher:
             result = self._sample(call, args, kwargs) if self._sample_is_due() else self.function(*args, **kwargs)
         finally:
             self._inside = False
-        loss = _rerun.loss_in(result)
+        loss = loss_in(result)
         if loss is None and result is not None:
             raise TypeError(
                 f"The watched function returned a {type(result).__name__} with no loss in it. Return the loss as a "
@@ -94,15 +93,13 @@ class Watcher:
         return result
 
     def _remember(self, args: Any, kwargs: Any) -> Remembered | None:
-        try:
+        with self._guard("remember a call, so it is not watched"):
             # The model may have moved, or built its lazy parts, since `watch` was called.
             if self._memory is None or self._step < self._first_step + 2:
                 self._memory = Memory(self._index)
                 self._checker.refresh()
             return Remembered(self._memory, args, kwargs)
-        except Exception as error:
-            self._complain(f"could not remember a call, so it is not watched ({error!r})")
-            return None
+        return None
 
     def _keep(self, call: Remembered, loss: torch.Tensor) -> None:
         call.loss = loss.detach().clone()  # `loss /= n` would change it
@@ -115,11 +112,6 @@ class Watcher:
         self._calls.append(call)
         if self._by_hand and not call.loss.isfinite().all():  # the last moment at which the weights are still good
             self._raise_for(self._end_step())
-
-    def _complain(self, problem: str) -> None:
-        if not self._complained:
-            self._complained = True
-            logger.warning("nantrace.watch %s", problem)
 
     def _weights_version(self) -> int:
         first = next((parameter for parameter in self._checker.parameters if parameter.requires_grad), None)
@@ -151,12 +143,10 @@ class Watcher:
                 result = self.function(*args, **kwargs)
             finally:
                 build = capture.finish()
-        try:
-            if build and self._trend and (warning := self._trend.add(self._step, build())):
-                self.warnings.append(warning)
-                logger.warning("%s", warning.message)
-        except Exception as error:
-            self._complain(f"could not sample the layers ({error!r})")
+        with self._guard("sample the layers"):
+            if build and self._trend and (climb := self._trend.add(self._step, build())):
+                self.warnings.append(warning_for(climb))
+                logger.warning("%s", self.warnings[-1].message)
         return result
 
     def _owns(self, optimizer: Any) -> bool:
@@ -164,8 +154,8 @@ class Watcher:
         return any(id(parameter) in self._checker.ids for group in groups for parameter in group["params"])
 
     def before_step(self, optimizer: Any) -> None:
-        if _rerun.in_rerun():
-            raise _rerun.Refused("the function steps an optimizer, which a rerun must not do")
+        if in_rerun():
+            raise Refused("the function steps an optimizer, which a rerun must not do")
         if not self._inside and self._owns(optimizer):
             self._by_hand = False
             if self._calls:
@@ -184,10 +174,9 @@ class Watcher:
         calls, step = list(self._calls), self._step
         self._calls.clear()
         self._step += 1
-        try:
+        with self._guard("check a step") as attempt:
             checkup = self._checker.check(calls)
-        except Exception as error:
-            self._complain(f"could not check a step ({error!r})")
+        if attempt.kind:
             return None
         self._gradients_were_bad = checkup.bad_gradients
         self._last_was_sound = not (checkup.bad_loss or checkup.bad_gradients)

@@ -1,0 +1,9 @@
+"""Sees what happens, and tells a tracker: module calls, ops, backward passes, optimizer steps."""
+
+from .backward import BackwardInterceptor
+from .dispatch import OpInterceptor, Supervisor
+from .gradients import GradientHook
+from .modules import ModuleInterceptor
+from .stored import StoredState
+
+__all__ = ["BackwardInterceptor", "GradientHook", "ModuleInterceptor", "OpInterceptor", "StoredState", "Supervisor"]

@@ -1,0 +1,112 @@
+"""The dispatch mode: runs each op exactly as it would have run, and shows it to a follower."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from ..._torch import private
+from ..._torch.containers import tensors_in
+from ..._torch.opinfo import KNOWN, OpInfo, info_for
+from ..._torch.tensors import autograd_nodes
+from ..state import Context
+
+MAX_OPS = 1_000_000
+# Their backward formulas take another path while any mode is active, with other bits or even NaNs.
+_MODE_SENSITIVE_NODES = frozenset(
+    {"ProdBackward0", "ProdBackward1", "CumprodBackward0", "MaskedFillBackward1"}
+    | {"MaxBackward1", "MinBackward1", "MedianBackward0", "NanmedianBackward0"}
+)
+
+
+class Supervisor(Protocol):
+    """Oversees a rerun, which unlike a traced step must leave nothing changed. It refuses by raising."""
+
+    def before_op(self, op: OpInfo, written: list[Tensor], generator: Any) -> None:
+        """Is shown each collective, write and random op."""
+
+    def before_foreign_module(self, module: nn.Module) -> None: ...
+
+
+class Follower(Protocol):
+    aliases: dict[int, Any]
+    shortcut: Callable[[OpInfo, Any, dict[str, Any]], Tensor | None]  # None if it did not run the op
+
+    def before(self, op: OpInfo, args: Any, kwargs: dict[str, Any]) -> list[Any]: ...
+
+    def after(self, invocations: list[Any], result: Any) -> None: ...
+
+    def follow_view(self, base: Any, result: Any) -> None: ...
+
+    def follow_whole_node(self, gradients: Any, results: Any) -> None: ...
+
+
+class OpInterceptor(private.Mode):
+    def __init__(self, context: Context, follower: Follower, supervisor: Supervisor | None) -> None:
+        super().__init__()
+        self.context, self.follower, self.supervisor = context, follower, supervisor
+        self.position, self.log = context.position, context.log
+        self.saw_sensitive_op = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        op = KNOWN.get(id(func)) or info_for(func)
+        position, follower, supervisor = self.position, self.follower, self.supervisor
+        number = private.sequence_nr()
+        if number != position.marks.latest and not self.log.stopped:
+            position.mark(number, op, sys._getframe().f_back)  # none on a device's autograd thread
+        if op.mode_sensitive:
+            self.saw_sensitive_op = True
+        if types and all(map(private.is_wrapper_subclass, types)):
+            return NotImplemented  # a DTensor or its like goes first, and its local ops come back here
+        position.order += 1
+        if op.view:
+            result = op.call(*args, **kwargs) if kwargs else op.call(*args)
+            if follower.aliases:
+                follower.follow_view(args[0], result)
+            return result
+        kwargs = kwargs or {}
+        if position.order > MAX_OPS:
+            self.log.stop(f"{MAX_OPS:,} ops")
+        if op.silent or (self.log.stopped and not supervisor):
+            return _run(op, args, kwargs)
+        if op.simple and not (supervisor and op.writes) and (result := follower.shortcut(op, args, kwargs)) is not None:
+            return result
+
+        invocations = []
+        with self.context.guard(f"read the operands of {op.name}"), private.Quiet():
+            invocations = follower.before(op, args, kwargs)
+        if supervisor and (op.collective or op.writes or op.batch_norm or op.random):
+            supervisor.before_op(op, [t for each in invocations for _, t in each.targets], kwargs.get("generator"))
+        result = _run(op, args, kwargs)
+        with self.context.guard(f"follow {op.name}"), private.Quiet():
+            follower.after(invocations, result)
+        return result
+
+    def step_aside_where_needed(self, roots: Any) -> None:
+        """Have the mode-sensitive nodes of this backward pass run without the mode."""
+        for node in autograd_nodes(list(roots)) if self.saw_sensitive_op else ():
+            mark = self.position.marks.find(node) if node.name() == private.COPY_SLICES else None
+            if node.name() in _MODE_SENSITIVE_NODES or (mark and mark[0].func is torch.ops.aten.masked_fill_.Tensor):
+                self._step_aside(node)
+
+    def _step_aside(self, node: Any) -> None:
+        popped = []
+
+        def before(gradients: Any) -> None:
+            popped.append(private.pop_mode(self))
+
+        def after(results: Any, gradients: Any) -> None:
+            if popped and popped.pop():
+                with self.context.guard("follow a backward node"), private.Quiet():
+                    self.follower.follow_whole_node(gradients, results)
+                private.push_mode(self)
+
+        self.context.hooks += [node.register_prehook(before), node.register_hook(after)]
+
+
+def _run(op: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
+    if op.autocast_by or op.complex_inside or any(tensor.is_complex() for tensor in tensors_in(args)):
+        return private.call_as_if_untraced(op.func, args, kwargs, op.autocast_by)
+    return op.call(*args, **kwargs)

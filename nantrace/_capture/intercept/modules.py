@@ -1,0 +1,90 @@
+"""Sees every call of the model's modules."""
+
+import bisect
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
+
+from ..._data.record import Label
+from ..._torch import private
+from ..._torch.containers import tensors_in
+from ..state import Call, Context, LayerLog, Tracker
+from . import dispatch
+from .gradients import await_gradient
+
+
+class ModuleInterceptor:
+    """Wraps the call of every module, which unlike a hook leaves no mark on any module and turns off no fast path."""
+
+    def __init__(self, context: Context, tracker: Tracker, supervisor: dispatch.Supervisor | None) -> None:
+        self.context, self.tracker, self.supervisor = context, tracker, supervisor
+        self.position, self.log, self.names = context.position, context.log, context.index.names
+        self.ran_compiled = False
+        self._repeats: tuple[int, dict[str, int]] = (-1, {})
+
+    def call(self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        position, name = self.position, self.names.get(id(module))
+        if threading.get_ident() != position.thread and not position.in_backward_node():
+            position.other_threads |= name is not None
+            return original(module, *args, **kwargs)
+        if name is None or self.log.stopped:
+            if self.supervisor:
+                self.supervisor.before_foreign_module(module)
+            return original(module, *args, **kwargs)
+        outer = position.call
+        call = self._begin(name, module)
+        with self.context.guard(f"read the inputs of {name or 'the model'}"):
+            self.tracker.enter(call, args, kwargs)
+        try:
+            position.call = call
+            result = original(module, *args, **kwargs)
+            with self.context.guard(f"read the outputs of {name or 'the model'}"), private.quiet_for(result):
+                self._leave(call, [result] if type(result) is Tensor else tensors_in(result))
+        finally:
+            position.call = outer
+        return result
+
+    def _begin(self, name: str, module: nn.Module) -> Call:
+        position, parent = self.position, self.position.call
+        layer = self.log.layers.get(name) or self.log.layers.setdefault(name, LayerLog())
+        start = private.sequence_nr()
+        if position.backward is not None and layer.starts:
+            call = Call(name, self._repeated_call(name, layer), parent, start, True)
+        else:
+            call = Call(name, len(layer.starts), parent, start, False)
+            layer.starts.append(start)
+        if parent is None:
+            position.after_backward = False
+            self.ran_compiled = self.ran_compiled or private.in_compiled_function(sys._getframe())
+        elif parent.leaf and not isinstance(module, ParametrizationList):  # that only computes the parent's weight
+            parent.leaf = False
+        position.order += 1
+        if position.order > dispatch.MAX_OPS:
+            self.log.stop(f"{dispatch.MAX_OPS:,} ops")
+        return call
+
+    def _repeated_call(self, name: str, layer: LayerLog) -> int:
+        """Which earlier call a checkpoint is recomputing, judged by where its node stands among them."""
+        node = private.current_node()
+        if node is None:
+            return len(layer.starts) - 1
+        number = private.node_number(node)
+        if private.function_class(node) is None:  # the node is at the end of the recomputed region
+            return max(bisect.bisect_right(layer.starts, number) - 1, 0)
+        if self._repeats[0] != number:
+            self._repeats = (number, {})
+        seen = self._repeats[1][name] = self._repeats[1].get(name, -1) + 1
+        return min(bisect.bisect_right(layer.starts, number) + seen, len(layer.starts) - 1)
+
+    def _leave(self, call: Call, outputs: list[Tensor]) -> None:
+        for output, seen in zip(outputs, self.tracker.leave(call, outputs)):
+            if seen is not None and not call.repeat:
+                self.log.layers[call.name].activations.append(seen)
+                if call.parent is None:
+                    self.log.watched.append((Label("output", call.name), seen, False))
+            if output.requires_grad:
+                await_gradient(self.context, self.tracker, call, output, seen)

@@ -1,0 +1,5 @@
+"""The tracker behind `ops=False`."""
+
+from .tracker import ModuleTracker
+
+__all__ = ["ModuleTracker"]

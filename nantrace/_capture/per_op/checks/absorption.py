@@ -1,0 +1,56 @@
+"""Did this op turn an overflow into a finite value that differs from the true result?"""
+
+import torch
+from torch import Tensor
+
+from ...._data import ops
+from ...._data.formats import format_of
+from ...._data.kinds import INF
+from ...._data.record import Absorption
+from ...._measure import Asking
+from ...._torch.tensors import dtype_name
+from ..invocation import Invocation, Operand
+from ..values import Flag
+from .lineage import Lineage
+from .wider import comparable, rerun
+
+_ABSOLUTE, _RELATIVE = 1e-3, 1e-2  # how far from the true result counts as differing
+_GUARD = 8  # a bound within this factor of the format's limit is there against overflow, not part of the function
+
+
+def find_absorption(lineage: Lineage, invocation: Invocation, output: Operand) -> Asking[None]:
+    if invocation.phase != "forward" or not lineage.overflows or output.reading is None or output.reading.kinds & INF:
+        return
+    for operand in invocation.feeding(output):
+        for event in operand.value.events(operand.span):
+            if event not in lineage.overflows or not lineage.events[event].stats.kinds & INF:
+                continue
+            if invocation.op.base in ("where", "masked_fill", "index_put"):
+                changed = bool(invocation.incoming & Flag.TESTED)
+            else:
+                changed = yield from _changed_the_result(invocation, output, operand, *lineage.overflows[event])
+            if changed:
+                lineage.context.log.absorptions.append(Absorption(event, invocation.spot.site(), output.value.flow))
+                return
+
+
+def _changed_the_result(
+    invocation: Invocation, output: Operand, overflowed: Operand, magnitude: float, exponential: bool
+) -> Asking[bool]:
+    """Whether a finite output is wrong where `overflowed` is infinite, rather than the limit it saturates to."""
+    result, operand, base = comparable(output), comparable(overflowed), invocation.op.base
+    if result is None or operand is None or not invocation.op.pointwise or not invocation.ordinary:
+        return False
+    wrong = operand.isinf().to(result.device, non_blocking=operand.is_cpu) & result.isfinite()
+
+    def restore(which: Operand, tensor: Tensor) -> Tensor:
+        return tensor.clamp(-magnitude, magnitude) if which is overflowed else tensor
+
+    if base in ops.CLAMPS:
+        wrong &= result.abs() > format_of(dtype_name(overflowed.dtype)).largest / _GUARD
+    # A normalisation's tiny factor would have met a large value. A hand-written sigmoid's would not.
+    elif base not in ("rsqrt", "pow") and (base != "div" or exponential):
+        if (true := rerun(invocation, output, torch.float64, restore)) is None:
+            return False
+        wrong &= (true - result).abs() > _ABSOLUTE + _RELATIVE * true.abs()
+    return bool((yield [wrong.any()])[0])

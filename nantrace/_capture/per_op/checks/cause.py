@@ -1,0 +1,174 @@
+"""Why did this op make an inf or NaN? One check for each cause; the first to say yes names it."""
+
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...._data import ops
+from ...._data.formats import format_of
+from ...._data.kinds import INF, NAN
+from ...._data.record import Event, Evidence, Rounding
+from ...._measure import Asking
+from ..invocation import Invocation, Operand
+from .wider import Change, comparable, rerun, wider_dtypes
+
+_NUDGE = 1e-3
+
+
+@dataclass
+class Birth:
+    """The NaNs, or the infinities, that one op made. The last three fields are as in Evidence."""
+
+    invocation: Invocation
+    output: Operand
+    event: Event
+    kind: int
+    positions: Tensor  # after a wider rerun, those that it did not cure
+    wider: str | None = None
+    magnitude: float | None = None
+    sample: tuple[float | None, ...] = ()
+
+
+Check = Callable[[Birth], bool | Asking[bool]]
+_CHECKS: list[tuple[str, Check]] = []
+
+
+def shows(cause: str) -> Callable[[Check], None]:
+    return lambda check: _CHECKS.append((cause, check))
+
+
+@shows("empty_reduction")
+def _averages_nothing(birth: Birth) -> Asking[bool]:
+    invocation, base, size = birth.invocation, birth.event.base, birth.event.stats.size
+    if base in ops.PICKS_TARGET:
+        weight = invocation.outputs[1].get() if len(invocation.outputs) > 1 else None  # of all the labels
+        return weight is not None and not (yield [weight.any()])[0]
+    if any(operand.floating and not operand.view.numel() for operand in invocation.inputs):
+        return size == 1 or base in ops.AVERAGES
+    correction = invocation.kwargs.get("correction") if base in ops.VARIANCES else 0
+    too_few = size * (1 if correction is None else correction)
+    return base in ops.AVERAGES and invocation.inputs[0].view.numel() <= too_few
+
+
+@shows("overflow")
+def _fits_a_wider_dtype(birth: Birth) -> bool:
+    largest = format_of(birth.event.stats.dtype).largest
+    # A kernel that sums squares or products can overflow on the way to a result that fits.
+    inside = any(stats.peak > (largest / stats.size) ** 0.5 for _, stats in birth.event.operands if stats.size)
+    return birth.wider == "finite" and ((birth.magnitude or 0.0) > largest or inside)
+
+
+@shows("unknown")
+def _is_finite_for_no_clear_reason(birth: Birth) -> bool:
+    return birth.wider == "finite"
+
+
+@shows("infeasible_target")
+def _has_no_alignment(birth: Birth) -> bool:
+    return birth.event.base in ops.CTC and birth.kind != NAN
+
+
+@shows("division_by_zero")
+def _meets_a_pole(birth: Birth) -> bool:
+    base, sample, infinite = birth.event.base, birth.sample, birth.kind != NAN
+    if sample and base in ops.DIVISIONS:
+        divisor = sample[{"reciprocal": 0, "addcdiv": 2}.get(base, 1)]
+        return divisor == 0 or (divisor is None and infinite)
+    if sample and base == "pow":
+        return infinite and (sample[0] == 0 or (sample[0] is None and (sample[1] or 0) < 0))
+    return bool(sample) and infinite and base in ops.POLES
+
+
+@shows("division_by_zero")
+def _is_finite_once_zeros_are_moved(birth: Birth) -> Asking[bool]:
+    def nudge(operand: Operand, tensor: Tensor) -> Tensor:
+        ramp = torch.linspace(_NUDGE, 2 * _NUDGE, tensor.numel(), dtype=tensor.dtype, device=tensor.device)
+        return torch.where(tensor == 0, ramp.view(tensor.shape), tensor)
+
+    if birth.wider is None or birth.invocation.op.pointwise:
+        return False
+    nudged = rerun(birth.invocation, birth.output, torch.float64, nudge)
+    return nudged is not None and not (yield [(birth.positions & ~nudged.isfinite()).any()])[0]
+
+
+@shows("domain")
+def _is_undefined_there(birth: Birth) -> bool:
+    base, pointwise = birth.event.base, bool(birth.sample) and all(value == value for value in birth.sample)
+    negative_variance = base in ops.BATCH_NORMS and birth.wider == "nan"
+    return birth.kind == NAN and ((pointwise and base not in ops.MOVES) or negative_variance)
+
+
+@shows("overflow")
+def _can_only_have_grown(birth: Birth) -> bool:
+    return birth.kind != NAN and birth.event.base in ops.GROWS
+
+
+def gather_evidence(
+    invocation: Invocation, output: Operand, event: Event, fresh: Tensor | None, change: Change | None
+) -> Asking[Event]:
+    """The event, with evidence about what the op made: at `fresh`, or wherever it is."""
+    if (result := comparable(output)) is None:
+        return event
+    found, births = {}, []
+    for kind, test in ((NAN, torch.isnan), (INF, torch.isinf)):
+        if event.made & kind:
+            positions = test(result) if fresh is None else test(result) & fresh
+            births.append(Birth(invocation, output, event, kind, positions))
+            yield from _compare_with_wider(births[-1], change)
+    peak = max((birth.magnitude or 0.0 for birth in births), default=0.0)  # an inf inside can end as a NaN
+    for birth in births:
+        birth.magnitude = peak if birth.wider == "finite" else None
+        cause = yield from _first_shown(birth)
+        found[birth.kind] = Evidence(cause, birth.wider, birth.magnitude, birth.sample, _rounding(birth))
+    return event._replace(nan_evidence=found.get(NAN), inf_evidence=found.get(INF))
+
+
+def _first_shown(birth: Birth) -> Asking[str]:
+    for cause, check in _CHECKS:
+        answer = check(birth)
+        if (yield from answer) if isinstance(answer, Generator) else answer:
+            return cause
+    return "unknown"
+
+
+def _compare_with_wider(birth: Birth, change: Change | None) -> Asking[None]:
+    made = birth.positions
+    for dtype in wider_dtypes(birth.output.dtype):
+        if (again := rerun(birth.invocation, birth.output, dtype, change)) is None:
+            break
+        (peak,) = yield [torch.where(made, again.abs(), 0.0).amax()]
+        if peak < float("inf"):
+            birth.wider, birth.magnitude, birth.positions = "finite", peak, made
+            break
+        birth.wider, birth.positions = "inf" if peak == peak else "nan", made & ~again.isfinite()
+    if birth.invocation.op.pointwise and birth.invocation.ordinary:
+        at = birth.positions.flatten().to(torch.uint8).argmax()
+        picked = [_pick(arg, birth.positions.shape, at) for arg in birth.invocation.args]
+        numbers = iter((yield [one for one in picked if isinstance(one, Tensor)]))
+        birth.sample = tuple(next(numbers) if isinstance(one, Tensor) else one for one in picked)
+
+
+def _pick(arg: Any, shape: torch.Size, at: Tensor) -> Tensor | float | None:
+    arg = arg[0] if isinstance(arg, list) and len(arg) == 1 else arg
+    if not isinstance(arg, Operand):
+        return float(arg) if type(arg) in (int, float) else None
+    tensor = comparable(arg)
+    if (
+        tensor is None
+        or tensor.dim() > len(shape)
+        or any(a not in (1, b) for a, b in zip(tensor.shape[::-1], shape[::-1]))
+    ):
+        return None
+    element = tensor.reshape(()) if tensor.numel() == 1 else tensor.expand(shape).take(at.to(tensor.device))
+    return element.abs() if element.is_complex() else element
+
+
+def _rounding(birth: Birth) -> Rounding | None:
+    """Why an operand that is 0 at the failing position should not have been. A divisor comes last."""
+    for operand in reversed(birth.invocation.inputs):
+        if isinstance(operand.key, int) and operand.key < len(birth.sample) and birth.sample[operand.key] == 0:
+            return operand.value.rounding
+    return None

@@ -1,0 +1,94 @@
+"""Is an output non-finite, or near the limit? And if it is large, is that on purpose?"""
+
+from math import inf
+
+import torch
+
+from ...._data import ops
+from ...._data.formats import is_narrow
+from ...._measure import Asking, Reading
+from ...._torch.tensors import dtype_name
+from ..invocation import Invocation, Operand
+from ..values import LITERAL, OUTSIDE, Flag, Value
+from .lineage import Lineage
+
+
+def take_in(value: Value, reading: Reading, floor: float) -> None:
+    """The first reading of a whole storage."""
+    value.peak = reading.peak
+    if value.peak >= floor:
+        value.flags |= Flag.LARGE
+        if value.source in (OUTSIDE, LITERAL) and reading.high <= 0 and reading.high in (0, reading.low):
+            value.flags |= Flag.EXTREME
+    if reading.counts:
+        value.peak, value.flags = inf, value.flags | Flag.DIRTY
+
+
+def note_ranges(lineage: Lineage, invocation: Invocation) -> None:
+    """Sets the flags that the other checks go by. It asks nothing, so that a whole window can be flagged at once."""
+    for value, sent in invocation.handovers:
+        value.flags |= Flag.DIRTY * any(other.flags & Flag.DIRTY for other in sent)
+    incoming = 0
+    for operand in () if invocation.op.collective else invocation.inputs:
+        incoming |= operand.value.flags
+        if (reading := operand.reading) is not None:
+            incoming |= Flag.DIRTY if reading.counts else Flag.LARGE * (reading.peak >= lineage.context.floor)
+    invocation.incoming = incoming if invocation.phase == "forward" else incoming & ~Flag.LARGE
+    for output in invocation.outputs:
+        value = output.value
+        if output.floating:
+            _note_range(lineage, invocation, output)
+        elif incoming & Flag.TESTED or (incoming & Flag.DIRTY and invocation.op.base in ops.FINITENESS_TESTS):
+            value.flags |= Flag.TESTED * (output.dtype is torch.bool)
+        if output.span is not None and output.replaces is not None:  # the rest of the storage stays as it was
+            value.peak = max(value.peak, output.replaces.value.peak)
+            value.flags |= output.replaces.value.flags & (Flag.DIRTY | Flag.LARGE | Flag.TESTED | Flag.EXTREME)
+
+
+def _note_range(lineage: Lineage, invocation: Invocation, output: Operand) -> None:
+    value = output.value
+    reading = lineage.read_if_free(output) if invocation.incoming & (Flag.DIRTY | Flag.LARGE) else output.reading
+    if reading is None:
+        return
+    value.peak = reading.peak
+    if output.span is None:
+        value.reading = reading
+    if value.peak >= lineage.context.floor and invocation.phase == "forward":
+        value.flags |= Flag.LARGE
+        if _is_deliberate(lineage, invocation):
+            value.flags |= Flag.EXTREME
+        else:
+            narrow = is_narrow(dtype_name(output.dtype)) and not invocation.op.moves
+            _note_peak(lineage, invocation, value.peak, narrow or value.flags & Flag.WIDTH == Flag.NARROW)
+    if reading.counts:
+        value.peak, value.flags = inf, value.flags | Flag.DIRTY
+
+
+def _is_deliberate(lineage: Lineage, invocation: Invocation) -> bool:
+    """Whether a large output is a mask, or something that a mask went into."""
+    op, inputs, numbers = invocation.op, invocation.inputs, invocation.numbers
+    if op.base in ops.CLAMPS and inputs:
+        return bool(inputs[0].value.flags & (Flag.EXTREME | Flag.DIRTY))
+    if invocation.incoming & Flag.EXTREME or (op.moves and any(abs(n) >= lineage.context.floor for n in numbers)):
+        return True
+    if op.base != "mul" or not len(inputs) == len(numbers) == 1:
+        return False
+    if not inputs[0].floating:
+        return inputs[0].dtype is torch.bool or numbers[0] < 0
+    mask = lineage.read_if_free(inputs[0]) or inputs[0].value.reading
+    return bool(mask and mask.high == 1 and (mask.low == 0 or (mask.low == 1 and numbers[0] < 0)))
+
+
+def note_operand_peaks(lineage: Lineage, invocation: Invocation) -> Asking[None]:
+    """Autocast would cast the operands of some ops down, so they have to fit too."""
+    operands = [o for o in invocation.inputs if o.floating and not o.value.flags & Flag.EXTREME]
+    yield from lineage.read(operands)
+    for reading in filter(None, (operand.known() for operand in operands)):
+        _note_peak(lineage, invocation, reading.peak, invocation.op.width == Flag.NARROW)
+
+
+def _note_peak(lineage: Lineage, invocation: Invocation, peak: float, narrow: bool) -> None:
+    if (call := invocation.spot.call) and (layer := lineage.context.log.layers.get(call.name)):
+        layer.matmul_peak = max(layer.matmul_peak, peak * (invocation.op.width == Flag.NARROW))
+        layer.any_peak = max(layer.any_peak, peak)
+        layer.inner_peak = max(layer.inner_peak, peak * narrow)

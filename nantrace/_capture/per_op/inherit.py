@@ -1,0 +1,75 @@
+"""What an op's output inherits from its operands, before any value is known."""
+
+from math import inf
+
+import torch
+
+from ..._data import ops
+from ..._torch.bounds import SAFE
+from ..state import Log
+from .invocation import Invocation, Operand
+from .values import Flag
+
+# A bound below these proves an output finite. Narrower dtypes are always measured.
+SAFE_IN = {torch.float32: SAFE, torch.bfloat16: SAFE, torch.float64: SAFE, torch.float16: 6e4}
+_LEAST_SCALE = 8  # dividing the gradients by less than this is averaging, not unscaling
+
+
+def flags_of(invocation: Invocation, output: Operand, stepping: bool) -> int:
+    op, phase, inputs, flags = invocation.op, invocation.phase, invocation.inputs, 0
+    for operand in inputs[:1] if op.batch_norm and phase == "forward" else inputs:
+        flags |= operand.value.flags
+    if phase == "backward":
+        return flags & Flag.SCALED
+    if phase == "optimizer":
+        # Follow the gradients as far as a clipping factor, but not into the weights.
+        kept = output.replaces.value.flags if output.replaces else 0 if stepping else Flag.SCALED
+        return flags & kept & Flag.SCALED | kept & (Flag.CLIPPED | Flag.WIDTH)
+    if not output.floating:
+        return 0
+    if op.cast and inputs and inputs[0].floating and inputs[0].dtype is not output.dtype:
+        return Flag.NARROW if output.dtype.itemsize <= 2 else Flag.WIDE
+    return op.width or flags & Flag.WIDTH
+
+
+def bound_of(invocation: Invocation) -> float:
+    """No output element is larger than this, if the operands' own bounds hold."""
+    op, inputs, numbers = invocation.op, invocation.inputs, invocation.numbers
+    if op.bound is None or not invocation.ordinary or any(number != number for number in numbers):
+        return inf
+    peaks = [o.value.peak if o.floating else 1.0 if o.dtype is torch.bool else inf for o in inputs]
+    if op.moves and not (op.cast or op.base in ("copy", "cat", "stack", "where")):
+        peaks = [o.value.peak for o in inputs if o.floating]  # the others are indices
+    shapes = [arg.view if isinstance(arg, Operand) else arg for arg in invocation.args]
+    try:
+        return op.bound(shapes, peaks + [abs(number) for number in numbers])
+    except (AttributeError, IndexError):  # an overload of another form
+        return inf
+
+
+class Clipping:
+    """Clipping that comes before unscaling compares scaled gradients with an unscaled threshold."""
+
+    def __init__(self, log: Log) -> None:
+        self.log, self.threshold = log, 0.0
+
+    def note(self, invocation: Invocation, output: Operand) -> None:
+        before, base, numbers = output.replaces, invocation.op.base, invocation.numbers
+        if before is None and base == "mul" and numbers and output.value.flags & Flag.SCALED:
+            self.threshold = numbers[0]  # as in max_norm / norm
+        if before is None or not before.value.flags & Flag.SCALED:
+            return
+        by = numbers[0] if len(numbers) == 1 else 1.0
+        scaled_factor = any(o.value.flags & Flag.SCALED for o in invocation.inputs if o is not before)
+        if (
+            base == ops.UNSCALE
+            or (base == "div" and by >= _LEAST_SCALE)
+            or (base == "mul" and 0 < by <= 1 / _LEAST_SCALE)
+        ):
+            if before.value.flags & Flag.CLIPPED and self.log.clipped_while_scaled is None:
+                self.log.clipped_while_scaled = self.threshold
+            if base == ops.UNSCALE:
+                output.value.flags &= ~(Flag.SCALED | Flag.CLIPPED)
+        elif base in ops.CLAMPS or (base == "mul" and scaled_factor):
+            output.value.flags |= Flag.CLIPPED
+            self.threshold = max(map(abs, numbers), default=self.threshold)

@@ -1,0 +1,107 @@
+"""One run of one op, with its operands and outputs, kept until it has been examined."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ..._measure import Reading
+from ..._torch.opinfo import OpInfo
+from ..._torch.tensors import is_float, local, span_of
+from ..state import Spot
+from .values import Table, Value
+
+_RUNNING_STATS = ("running_mean", "running_var")
+
+
+class Operand:
+    """A view of a Value. `span` is None if it is the whole storage; `reading` covers exactly this view."""
+
+    __slots__ = ("view", "value", "reading", "span", "floating", "dtype", "key", "replaces")
+
+    def __init__(self, view: Tensor, value: Value, key: int | str | None = None) -> None:
+        self.view, self.value, self.key = view, value, key
+        self.dtype, self.floating, self.span = view.dtype, is_float(view), span_of(view)
+        self.reading: Reading | None = None
+        self.replaces: Operand | None = None  # for a write, the same view before it
+
+    def get(self) -> Tensor | None:
+        """With the values that the op saw, or None if they are gone."""
+        return self.value.recover(self.view)
+
+    def known(self) -> Reading | None:
+        whole = self.value.reading
+        return self.reading or (whole if self.span is None and whole and whole.dtype is self.dtype else None)
+
+
+class Invocation:
+    """`args` and `kwargs` are the op's own, with an Operand in place of each tensor."""
+
+    def __init__(self, op: OpInfo, args: Any, kwargs: dict[str, Any], table: Table, spot: Spot) -> None:
+        self.op, self.spot, self.phase = op, spot, spot.phase
+        self.inputs: list[Operand] = []
+        self.targets: list[tuple[Operand, Tensor]] = []
+        self.outputs: list[Operand] = []
+        self.numbers: list[float] = []
+        self.handovers: list[tuple[Value, list[Value]]] = []  # what a collective wrote, and what went into it
+        self.ordinary = True  # no sparse, nested or unreadable operand, so the op can be run again
+        self.backward: int | None = None  # the number of its pass
+        self.flow: int | None = None
+        self.incoming = 0  # the operands' flags, once their ranges are known
+        self.args = [self._wrap(position, arg, table) for position, arg in enumerate(args)]
+        self.kwargs = {name: self._wrap(name, arg, table) for name, arg in kwargs.items()}
+        self.side_state = self._running_stats(args) if op.batch_norm else ()
+
+    def _wrap(self, key: int | str, arg: Any, table: Table, listed: bool = False) -> Any:
+        op = self.op
+        if isinstance(arg, Tensor):
+            tensor = local(arg)
+            self.ordinary = self.ordinary and tensor is arg
+            if tensor is None:
+                return None
+            operand = Operand(tensor, table.find(tensor), key)
+            if key not in op.ignored:
+                self.inputs.append(operand)
+            if key in op.writes and (listed or not op.per_tensor):
+                self.targets.append((operand, arg))
+            return operand
+        if isinstance(arg, (list, tuple)):
+            return [self._wrap(key, item, table, True) for item in arg]
+        if type(arg) in (float, int) and key in op.numbers:
+            self.numbers.append(arg)
+        return arg
+
+    def _running_stats(self, args: Any) -> tuple[Operand, ...]:
+        """In training, batch norm writes its running statistics without declaring it, and does not use them."""
+        op, given = self.op, dict(zip(self.op.argument_names, zip(self.args, args)))
+        flag = given.get("training") or given.get("train")
+        training = flag[0] if flag else op.base in ("_batch_norm_with_update", "batch_norm_backward")
+        stats = [given[name] for name in _RUNNING_STATS if training and given.get(name, (None,))[0] is not None]
+        if not op.writes and "momentum" in given:
+            self.targets.extend(stats)
+        return tuple(operand for operand, _ in stats)
+
+    def feeding(self, output: Operand) -> list[Operand]:
+        return [o for o in self.inputs if o.floating and (o not in self.side_state or o is output.replaces)]
+
+
+def split(op: OpInfo, args: Any, kwargs: dict[str, Any]) -> list[tuple[Any, dict[str, Any]]]:
+    """A foreach or fused op is one independent op for each tensor in its lists."""
+    if not op.per_tensor:
+        return [(args, kwargs)]
+
+    def part(arg: Any, index: int) -> Any:
+        return [arg[index]] if isinstance(arg, (list, tuple)) and len(arg) == len(args[0]) else arg
+
+    return [
+        ([part(arg, index) for arg in args], {name: part(arg, index) for name, arg in kwargs.items()})
+        for index in range(len(args[0]))
+    ]
+
+
+def returned(op: OpInfo, result: Any, index: int = 0) -> list[Tensor]:
+    """The tensors in an op's result; of a foreach op, only those of part `index`."""
+    if not isinstance(result, (list, tuple)):
+        return [result] if isinstance(result, Tensor) else []
+    if op.per_tensor and result and isinstance(result[0], Tensor):
+        return [result[index]]
+    return [tensor for item in result for tensor in returned(op, item, index)]

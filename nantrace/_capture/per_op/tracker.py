@@ -1,0 +1,139 @@
+"""What the op-by-op tracker does at module boundaries, and with the tensors that it is asked about."""
+
+import sys
+import weakref
+from dataclasses import dataclass
+from math import inf
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._data.formats import is_narrow
+from ..._data.record import Label
+from ..._measure import Reading
+from ..._torch import private
+from ..._torch.containers import named_tensors
+from ..._torch.tensors import Span, covers_storage, dtype_name, is_readable, local, local_float, span_of
+from ..state import Call, Context, Observation, Spot, Tracker
+from .follow import OpFollower
+from .invocation import Operand
+from .values import LITERAL, OUTSIDE, UNSEEN, Flag, Value
+
+
+@dataclass(slots=True)
+class ObservedValue(Observation):
+    value: Value
+    reading: Reading
+    span: Span | None
+    flow: int | None
+
+    def counts_for_risk(self) -> bool:
+        flags = self.value.flags
+        # Type promotion makes fp32 of anything that an fp32 tensor went into.
+        kept_wide = flags & Flag.WIDE or flags & Flag.WIDTH == Flag.NARROW | Flag.NEUTRAL
+        return not flags & Flag.EXTREME and (not kept_wide or is_narrow(dtype_name(self.reading.dtype)))
+
+    def was_flushed(self) -> bool:
+        return bool(self.value.flags & Flag.FLUSHED)
+
+
+class OpTracker(Tracker):
+    def __init__(self, context: Context) -> None:
+        self.context, self.position, self.log = context, context.position, context.log
+        self.follower = OpFollower(context)
+        self.table, self.window, self.aliases = self.follower.table, self.follower.window, self.follower.aliases
+
+    def introduce(self, named: list[tuple[Tensor, Label]]) -> None:
+        for tensor, label in named:
+            if (inner := local(tensor)) is not None:
+                value, span = self.table.find(inner), span_of(inner)
+                if not value.labels or (span is not None and value.label(span) is None):
+                    value.labels += ((span, label),)
+                if label.role == "parameter" and label.module is not None and span is None:
+                    self.log.parameters[label.module].append((label.name, value))
+
+    def enter(self, call: Call, args: Any, kwargs: Any) -> None:
+        position = self.position
+        if call.start != position.marks.latest:  # a custom Function, such as a checkpoint, that begins with a module
+            caller = call.parent or (position.call_behind_node() if call.repeat else None)
+            position.marks.add(call.start, None, caller, sys._getframe())
+        if call.parent is None and not call.repeat:
+            with private.Quiet():
+                for path, tensor in (*named_tensors(args, "args"), *named_tensors(kwargs, "kwargs")):
+                    if (inner := local_float(tensor)) is not None:
+                        self._take_input(inner, Label("input", "", path))
+        call.scope = position.order
+
+    def _take_input(self, tensor: Tensor, label: Label) -> None:
+        value = self.table.find(tensor)
+        if value.source is LITERAL and tensor.dim():
+            value.source = OUTSIDE
+        value.labels = tuple(entry for entry in value.labels if entry[1].role != "input")
+        self.introduce([(tensor, label)])
+        if value.source is not OUTSIDE and (seen := self.observe(tensor)) is not None:
+            self.log.watched.append((label, seen, False))
+
+    def leave(self, call: Call, outputs: list[Tensor]) -> list[Observation | None]:
+        number = private.sequence_nr()
+        if number != self.position.marks.latest:  # a custom Function whose kernels we cannot see
+            self.position.marks.add(number, None, call, sys._getframe())
+        if call.repeat:
+            return [None] * len(outputs)
+        if call.leaf:
+            self._route_through(call, outputs)
+        return [self.observe(output) for output in outputs]
+
+    def _route_through(self, call: Call, outputs: list[Tensor]) -> None:
+        only = self.table.known(outputs[0]) if len(outputs) == 1 and not self.aliases else None
+        if only is not None and only.writer is not None and only.writer.order > call.scope:
+            only.flow = self.log.flow.add(call.name, only.flow)
+            return
+        found = [(tensor, self.table.find(tensor)) for output in outputs if (tensor := local(output)) is not None]
+        node = self.log.flow.add(call.name, self.log.flow.join(self.follower.flow_of(*pair) for pair in found))
+        for tensor, value in found:
+            if value.writer is not None and value.writer.order > call.scope:
+                value.flow = node
+            elif not isinstance(tensor, torch.nn.Parameter):  # a weak reference to one would break `swap_tensors`
+                self.aliases[id(tensor)] = (weakref.ref(tensor), value, node)
+
+    def observe(self, tensor: Tensor, label: Label | None = None) -> ObservedValue | None:
+        value, span = self.table.known(tensor), None
+        if value is None or not covers_storage(tensor):
+            inner = local_float(tensor)
+            if inner is None or not (is_readable(inner) or inner.is_meta or not inner.numel()):
+                return None
+            tensor, value, span = inner, self.table.find(inner), span_of(inner)
+        if label is not None and label.role == "gradient" and not value.labels:
+            value.labels = ((span, label),)
+            if value.source is OUTSIDE:  # not there on entry, so made out of our sight
+                value.source, value.writer = UNSEEN, Spot("backward", self.position.order)
+        reading = value.reading
+        if reading is None and span is None and value.peak < inf and not self.window.active:  # only bounded so far
+            reading = value.reading = self.context.meter.take(tensor)
+            value.peak = reading.peak if not reading.counts else inf
+        elif reading is None or span is not None or reading.dtype is not tensor.dtype:
+            reading = self.follower.read(Operand(tensor, value))
+        return ObservedValue(value, reading, span, self.follower.flow_of(tensor, value) if self.aliases else value.flow)
+
+    def doubtful(self, named: list[tuple[Tensor, Label]]) -> list[tuple[Tensor, Label]]:
+        def proven_finite(tensor: Tensor) -> bool:
+            value = self.table.known(tensor)
+            return value is not None and value.peak < inf and not value.flags & (Flag.UNKNOWN | Flag.DIRTY)
+
+        return named if self.window.active else [entry for entry in named if not proven_finite(entry[0])]
+
+    def start_backward(self, gradients: list[Tensor]) -> None:
+        for inner in map(local, gradients):
+            if inner is not None:
+                self.table.find(inner).flags |= Flag.SCALED
+
+    def end_backward(self) -> None:
+        self.window.flush()  # the gradients and weights are too large to copy
+
+    def settle(self) -> None:
+        self.window.flush()
+        self.window.lineage.masks.clear()
+
+    def events(self, observation: ObservedValue) -> tuple[int, ...]:
+        return self.window.lineage.events_behind(observation.value, observation.reading, observation.span)

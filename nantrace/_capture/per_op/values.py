@@ -1,0 +1,114 @@
+"""What is known about the contents of each storage."""
+
+from __future__ import annotations
+
+import weakref
+from math import inf
+
+import torch
+from torch import Tensor
+
+from ..._data.record import Label, Rounding
+from ..._measure import Reading, Task
+from ..._torch import opinfo
+from ..._torch.tensors import Span, is_readable, overlap, plain_storage, span_of
+from ..state import Spot
+
+OUTSIDE, LITERAL, REMOTE, UNSEEN = (Label(role) for role in ("outside", "literal", "remote", "unseen"))
+
+
+class Flag:
+    """Plain ints, since an enum's operators are too slow for every op."""
+
+    # Passed on by every op. The first three say which dtype CUDA autocast would give the value.
+    NARROW = opinfo.NARROW  # comes from an op that runs in the low-precision format
+    WIDE = opinfo.WIDE  # comes from an op that is kept in fp32
+    NEUTRAL = 4  # comes from an fp32 input or parameter
+    SCALED = 8  # descends from the loss that backward was called on
+    FLUSHED = 16  # a gradient that was seen to underflow upstream
+    WIDTH = NARROW | WIDE | NEUTRAL
+    # Facts about one value.
+    UNKNOWN = 32  # not all of the storage has been measured since something we cannot follow wrote to it
+    DIRTY = 64  # may hold an inf or NaN
+    LARGE = 128  # near or over the risk format's limit
+    EXTREME = 256  # large on purpose, as a mask is
+    TESTED = 512  # booleans that say where another tensor is non-finite
+    CLIPPED = 1024  # a gradient that was clipped while it was still scaled
+
+
+class Value(weakref.ref):
+    """One version of one storage, and a weak reference to that storage. A write makes a new Value."""
+
+    __slots__ = ("flags", "peak", "flow", "reading", "writer", "__dict__")
+    flags: int
+    peak: float  # bounds every element from above
+    flow: int | None
+    reading: Reading | None  # covers the whole storage
+    writer: Spot | None
+
+    # Most values keep these defaults.
+    dirt: tuple[tuple[int, Span | None], ...] = ()  # the events behind its infs and NaNs, and the bytes of each
+    source = UNSEEN  # explains an inf or NaN that no event does
+    labels: tuple[tuple[Span | None, Label], ...] = ()
+    rounding: Rounding | None = None
+    met = 0  # for a storage older than the block, when it was first read
+    # Only while ops that used it wait to be examined.
+    held = False
+    examination: Task | None = None  # of the op that wrote it
+    overwritten: tuple[Span | None, Value] | None = None  # where, and what it became
+    saved: tuple[int, Tensor] | None = None  # a copy of its bytes from that offset on
+
+    def label(self, span: Span | None) -> Label | None:
+        return next((label for where, label in self.labels if overlap(span, where)), None)
+
+    def events(self, span: Span | None) -> tuple[int, ...]:
+        return tuple(event for event, where in self.dirt if overlap(span, where))
+
+    def save(self, tensor: Tensor, span: Span | None) -> int:
+        """Copy those bytes of the storage, and say how many they are."""
+        start, end = span or (0, None)
+        self.saved = (start, tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())[start:end].clone())
+        return self.saved[1].nbytes
+
+    def recover(self, view: Tensor) -> Tensor | None:
+        """That view of the storage with this version's contents, if they are still to be had."""
+        value, span = self, span_of(view)
+        if not view.numel():
+            return view
+        if self() is not view.untyped_storage() or not is_readable(view):
+            return None
+        while value.overwritten is not None and not overlap(span, value.overwritten[0]):
+            value = value.overwritten[1]
+        if value.overwritten is None:
+            return view
+        first, last = span or (0, view.nbytes)
+        if value.saved is None or not value.saved[0] <= first <= last <= value.saved[0] + value.saved[1].nbytes:
+            return None
+        offset = (first - value.saved[0]) // view.element_size()
+        return view.new_empty(0).set_(value.saved[1].untyped_storage(), offset, view.shape, view.stride())
+
+
+class Table(dict[int, Value]):
+    """Storage to Value. Keyed by `id`, which is reused, so each lookup checks the weak reference."""
+
+    def known(self, tensor: Tensor) -> Value | None:
+        """Only for an ordinary float tensor."""
+        storage = plain_storage(tensor)
+        value = self.get(id(storage))
+        return value if value is not None and value() is storage else None
+
+    def find(self, tensor: Tensor) -> Value:
+        storage = tensor.untyped_storage()
+        value = self.get(id(storage))
+        if value is None or value() is not storage:
+            value = self.replace(tensor)
+            value.source, value.flags = OUTSIDE, Flag.UNKNOWN
+            if tensor.is_floating_point() and tensor.dim():
+                value.flags |= Flag.NEUTRAL if tensor.element_size() > 2 else Flag.NARROW
+        return value
+
+    def replace(self, tensor: Tensor) -> Value:
+        storage = tensor.untyped_storage()
+        value = self[id(storage)] = Value(storage)
+        value.flags, value.peak, value.flow, value.reading, value.writer = 0, inf, None, None, None
+        return value

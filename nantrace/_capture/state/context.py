@@ -1,0 +1,68 @@
+"""What each part of a capture is given, and what the interceptors expect of a tracker."""
+
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from ..._data.failures import Guard
+from ..._data.record import Label
+from ..._measure import Meter, Reading
+from ..._torch.model import ModelIndex
+from .log import Log
+from .position import Position
+from .sites import Call
+
+
+class Context:
+    """Only interceptors move `position`. `log` only grows. Values are followed closely once they pass `floor`."""
+
+    def __init__(self, index: ModelIndex, floor: float) -> None:
+        self.index, self.floor = index, floor
+        self.position, self.log = Position(index), Log()
+        self.meter, self.guard = Meter(), Guard()
+        self.hooks: list[Any] = []  # handles to remove
+
+
+class Observation(Protocol):
+    """A tensor as it was at one moment. Its questions can be answered once the meter has fetched."""
+
+    reading: Reading
+    flow: int | None
+
+    def counts_for_risk(self) -> bool:
+        return False
+
+    def was_flushed(self) -> bool:
+        return False
+
+
+class Tracker(Protocol):
+    """Follows values through the step: op by op, or from one module boundary to the next."""
+
+    def introduce(self, named: list[tuple[Tensor, Label]]) -> None:
+        """These tensors were there before the step touched them."""
+
+    def doubtful(self, named: list[tuple[Tensor, Label]]) -> list[tuple[Tensor, Label]]:
+        """Leave out those that are cheaply known to be finite."""
+
+    def enter(self, call: Call, args: Any, kwargs: Any) -> None: ...
+
+    def leave(self, call: Call, outputs: list[Tensor]) -> list[Observation | None]: ...
+
+    def observe(self, tensor: Tensor, label: Label | None = None) -> Observation | None: ...
+
+    def observe_gradient(self, gradient: Tensor, output: Observation | None) -> Observation | None:
+        return self.observe(gradient)
+
+    def start_backward(self, gradients: list[Tensor]) -> None:
+        """The gradients that the pass begins with."""
+        return
+
+    def end_backward(self) -> None:
+        """The optimizer may now overwrite the gradients and the weights."""
+        return
+
+    def settle(self) -> None:
+        """Fetch whatever is still on a device, and let go of every tensor."""
+
+    def events(self, observation: Any) -> tuple[int, ...]: ...

@@ -1,0 +1,77 @@
+"""What a capture has gathered so far."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..._data.record import Absorption, Event, Label
+from ..._measure import Reading
+
+MAX_EVENTS = 200_000
+
+
+@dataclass
+class BackwardPass:
+    """One that the user started."""
+
+    order: int
+    in_autocast: bool
+    creates_graph: bool
+    loss: Reading | None = None
+    scales: list[Reading | float | None] = field(default_factory=list)  # one for each term of the loss
+    seed: Reading | None = None  # the gradient that it began with, if there is no scaler
+    narrow_gradients: list[Reading] = field(default_factory=list)
+
+
+class LayerLog:
+    __slots__ = ("starts", "activations", "gradients", "tallies", "inner_peak", "matmul_peak", "any_peak")
+
+    def __init__(self) -> None:
+        self.starts: list[int] = []  # the sequence number at which each call began
+        self.activations: list[Any] = []  # observations
+        self.gradients: list[Reading] = []
+        self.tallies: list[Any] = []
+        self.inner_peak = self.matmul_peak = self.any_peak = 0.0
+
+
+class FlowGraph(list[tuple[str | None, tuple[int, ...]]]):
+    """A `record.Flow` in the making."""
+
+    def add(self, module: str, parent: int | None) -> int:
+        self.append((module, () if parent is None else (parent,)))
+        return len(self) - 1
+
+    def join(self, flows: Iterable[int | None]) -> int | None:
+        """One node that stands for all of these."""
+        distinct = {flow for flow in flows if flow is not None}
+        if len(distinct) < 2:
+            return next(iter(distinct), None)
+        self.append((None, tuple(sorted(distinct))))
+        return len(self) - 1
+
+
+class Log:
+    def __init__(self) -> None:
+        self.flow = FlowGraph()
+        self.layers: dict[str, LayerLog] = {}
+        # By owner, which need not have been called. A parameter is a name, and whatever holds its first reading.
+        self.parameters: defaultdict[str, list[tuple[Any, Any]]] = defaultdict(list)
+        self.parameter_gradients: defaultdict[str, list[Reading]] = defaultdict(list)
+        self.parameter_tallies: defaultdict[str, list[Any]] = defaultdict(list)
+        self.passes: list[BackwardPass] = []
+        self.events: list[Event] = []
+        self.watched: list[tuple[Label, Any, bool]] = []  # observations in which an inf or NaN would be harm
+        self.absorptions: list[Absorption] = []
+        self.reapplied: list[tuple[Label, list[Reading]]] = []  # gradients that an optimizer had applied before
+        self.clipped_while_scaled: float | None = None  # the threshold, or 0 if that was not seen
+        self.stopped: str | None = None
+
+    def add_event(self, event: Event) -> int:
+        self.events.append(event)
+        if len(self.events) >= MAX_EVENTS:
+            self.stop(f"{MAX_EVENTS:,} non-finite tensors")
+        return len(self.events) - 1
+
+    def stop(self, limit: str) -> None:
+        self.stopped = self.stopped or f"recording stopped at the limit of {limit}; trace fewer steps in one block"

@@ -1,0 +1,73 @@
+"""Where the step is right now: its phase, its module call, and the spot of the op that is running."""
+
+import threading
+from types import FrameType
+from typing import Any
+
+import torch
+
+from ..._torch import private
+from ..._torch.model import ModelIndex
+from .log import BackwardPass
+from .sites import Call, Marks, Spot, here
+
+
+class Position:
+    def __init__(self, index: ModelIndex) -> None:
+        self.index, self.marks, self.thread = index, Marks(), threading.get_ident()
+        self.order = 0  # counts ops and module calls
+        self.call: Call | None = None
+        self.backward: BackwardPass | None = None
+        self.creates_graph = self.after_backward = False
+        self.optimizers: list[int] = []  # the ids of those that are stepping
+        self.other_threads = False  # part of the model ran on a thread that is not traced
+
+    def in_backward_node(self) -> bool:
+        return self.backward is not None and private.current_node() is not None
+
+    def on_our_thread(self) -> bool:
+        """Backward runs on a device's own thread; any other thread's work is not part of this step."""
+        return threading.get_ident() == self.thread or self.in_backward_node()
+
+    def phase(self) -> str:
+        if self.call is not None:
+            return "forward"
+        if self.backward is not None:
+            # A checkpoint recomputes with grad on; so does all of a backward pass that builds a graph.
+            return "forward" if torch.is_grad_enabled() and not self.creates_graph else "backward"
+        return "optimizer" if self.after_backward else "forward"
+
+    def mark(self, number: int, op: Any, frame: FrameType | None) -> None:
+        """Note the op that has just created an autograd node."""
+        node = private.current_node() if self.backward is not None and self.call is None else None
+        mark = node and self.marks.find(node)
+        if mark and self.creates_graph:  # a second derivative belongs to the same forward op as the first
+            self.marks.add(number, mark[0], mark[1], frame, mark[2])
+        else:
+            self.marks.add(number, op, mark[1] if mark else self.call, frame)
+
+    def call_behind_node(self) -> Call | None:
+        """The module call that created the autograd node now running."""
+        node = private.current_node()
+        mark = node and self.marks.find(node)
+        return mark[1] if mark else None
+
+    def spot(self, op: Any) -> Spot:
+        """For a backward kernel, the call, op and place are those of the forward op that created its node."""
+        phase, order = self.phase(), self.order
+        if phase != "backward":
+            return Spot(phase, order, self.call or self.call_behind_node(), op.name, here())
+        node = private.current_node()
+        if node is None:
+            return Spot(phase, order, None, op.name, here())
+        if type(node) is private.AccumulateGrad:
+            leaf = node.variable  # type: ignore[attr-defined]
+            owner = self.index.owner_of(leaf) if isinstance(leaf, torch.nn.Parameter) else None
+            return Spot(phase, order, owner and Call(owner[0]), op.name)
+        mark = self.marks.find(node)
+        if mark and mark[0] is not None and mark[0].view and op.base == "add":
+            mark = self.marks.consumer(node) or mark  # two gradients are being joined
+        forward, call, place, _ = mark or (None, None, None, 0)
+        if (function := private.function_class(node)) is not None:
+            return Spot(phase, order, call, function.__name__, place, Spot(phase, order, call, op.name, here()))
+        return Spot(phase, order, call, forward.name if forward else node.name(), place)

@@ -1,0 +1,131 @@
+"""Which module call and which line of the user's code an op, or an autograd node, belongs to."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import torch
+
+from ..._data.record import Site
+from ..._torch import private
+
+_OURS = str(Path(__file__).parents[2]) + os.sep
+_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, _OURS)
+_DEMO = _OURS + "_demo.py"  # plays the user
+_is_library: dict[str, bool] = {}
+_NUMBERS_PER_OP = 8  # an in-place op on a view creates several nodes
+
+Place = tuple[CodeType, int] | None  # with the offset of an instruction
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """One call of one module."""
+
+    name: str
+    index: int | None = None
+    parent: Call | None = None
+    start: int = 0  # autograd's sequence number
+    repeat: bool = False  # a checkpoint's recomputation of an earlier call
+    leaf: bool = True
+    scope: Any = None  # the tracker's own notes
+    inputs: int = 0
+
+
+class Spot(NamedTuple):
+    """When and where an op ran: cheap to note, and made into a Site only if it is ever needed."""
+
+    phase: str
+    order: int
+    call: Call | None = None
+    op: str | None = None
+    place: Place = None
+    inner: Spot | None = None  # the line inside a hand-written backward
+
+    @property
+    def module(self) -> str | None:
+        return self.call.name if self.call else None
+
+    def site(self) -> Site:
+        module, index = self.module, self.call.index if self.call else None
+        if self.place is None:
+            return Site(module, index, self.op)
+        code, offset = self.place
+        line = next((line for start, end, line in code.co_lines() if start <= offset < end), None)
+        return Site(module, index, self.op, code.co_filename, line)
+
+
+def user_place(frame: FrameType | None) -> Place:
+    """The innermost frame outside torch and nantrace."""
+    while frame is not None:
+        code = frame.f_code
+        file = code.co_filename
+        library = _is_library.get(file)
+        if library is None:
+            library = _is_library[file] = file.startswith(_LIBRARIES) and file != _DEMO
+        if not library:
+            return code, frame.f_lasti
+        frame = frame.f_back
+    return None
+
+
+def here() -> Place:
+    return user_place(sys._getframe(1))
+
+
+# (op, call, place, thread). The op is None where a module call came before any op did.
+Mark = tuple[Any, Call | None, Place, int]
+
+
+class Marks:
+    """Maps an autograd node back to the forward op that created it, by sequence number."""
+
+    def __init__(self) -> None:
+        self.latest = private.sequence_nr()
+        self._marks: dict[int, Mark] = {}
+        self._rivals: dict[int, list[Mark]] = {}  # numbers restart on each thread
+
+    def add(self, number: int, op: Any, call: Call | None, frame: FrameType | None, place: Place = None) -> None:
+        """Note who took the sequence number before `number`."""
+        self.latest = number
+        place = place or user_place(frame if torch.is_grad_enabled() else _caller_of_function(frame))
+        mark = (op, call, place, threading.get_ident())
+        if self._marks.setdefault(number - 1, mark)[3] != mark[3]:
+            self._rivals.setdefault(number - 1, []).append(mark)
+
+    def find(self, node: Any) -> Mark | None:
+        number, name = private.node_number(node), node.name()
+        if number in self._rivals:
+            candidates, name = [self._marks[number], *self._rivals[number]], _squashed(name)
+            return max(candidates, key=lambda mark: mark[0] is not None and name.startswith(_squashed(mark[0].base)))
+        if name == private.COPY_SLICES:  # created after the in-place op that it stands for
+            earlier = (self._marks.get(number - back) for back in range(_NUMBERS_PER_OP))
+            return next((mark for mark in earlier if mark and mark[0] is not None and mark[0].writes), None)
+        # An op that took several numbers was marked with its last.
+        return self._marks.get(number) or next(iter(self._from(number)), None)
+
+    def consumer(self, node: Any) -> Mark | None:
+        """The first op after a view, which is the op that the view was made for."""
+        return next((m for m in self._from(private.node_number(node)) if m[0] is not None and not m[0].view), None)
+
+    def _from(self, number: int) -> list[Mark]:
+        return [mark for ahead in range(_NUMBERS_PER_OP) if (mark := self._marks.get(number + ahead))]
+
+
+def _squashed(name: str) -> str:
+    return re.sub(r"[^a-z0-9]", "", name.lower())
+
+
+def _caller_of_function(frame: FrameType | None) -> FrameType | None:
+    """A node created while grad is off is a custom Function's. Its line is the one that led to its static `forward`."""
+    outer = frame
+    while outer is not None and (outer.f_code.co_name != "forward" or outer.f_code.co_varnames[:1] == ("self",)):
+        outer = outer.f_back
+    return outer.f_back if outer else frame

@@ -1,0 +1,100 @@
+"""What analysis concluded: all that a report prints, draws and saves."""
+
+from dataclasses import dataclass
+
+from .record import Flow
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where the earliest harmful inf or NaN was born, and why. Later releases may add values of `cause`."""
+
+    phase: str
+    module: str | None
+    op: str | None
+    cause: str
+    tensor: str | None = None
+    call: int | None = None
+    file: str | None = None
+    line: int | None = None
+    magnitude: float | None = None
+
+
+@dataclass(frozen=True)
+class Range:
+    """`min` and `max` cover the finite values, and are None if there are none. `dtype` is a name: "float16"."""
+
+    min: float | None
+    max: float | None
+    nans: int
+    infs: int
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One module, over all its calls. Gradients are as the hardware saw them, so scaled."""
+
+    calls: int
+    risk: str
+    activation: Range | None
+    gradient: Range | None
+    parameter_gradient: Range | None
+
+
+@dataclass(frozen=True)
+class StepWarning:
+    """Something that is wrong although the step may be finite."""
+
+    kind: str
+    module: str | None
+    message: str
+
+
+@dataclass(frozen=True)
+class Module:
+    """A layer and its place in the model. `peak` is the value that its risk was judged by."""
+
+    name: str
+    type: str
+    parent: str | None
+    peak: float | None
+    layer: Layer
+
+
+@dataclass(frozen=True)
+class Moment:
+    """One step of a watched run. `loss` is None where it was not finite."""
+
+    step: int
+    loss: float | None
+    scale: float | None
+    skipped: bool
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """The sentences are part of it, so that a saved report reads the same in every release."""
+
+    status: str
+    headline: str
+    verdict: tuple[tuple[str, str], ...]
+    dtype: str = "float16"
+    origin: Origin | None = None
+    modules: tuple[Module, ...] = ()
+    flow: Flow = ()
+    origin_flow: int | None = None
+    warnings: tuple[StepWarning, ...] = ()
+    max_loss_scale: float | None = None
+    rank: int | None = None
+    step: int | None = None
+    history: tuple[Moment, ...] = ()
+
+
+def peak_of(*ranges: Range | None) -> float | None:
+    """The largest finite absolute value in any of these ranges."""
+    return max((abs(v) for r in ranges if r for v in (r.min, r.max) if v is not None), default=None)
+
+
+def is_bad(*ranges: Range | None) -> bool:
+    return any(r.nans or r.infs for r in ranges if r)

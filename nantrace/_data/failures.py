@@ -1,0 +1,60 @@
+"""The one guard: a failure of ours costs a note, never the user's step. Under NANTRACE_STRICT=1 it is raised."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+
+_MOST_NOTES = 20
+
+
+class InternalError(RuntimeError):
+    """A failure of ours, under NANTRACE_STRICT=1."""
+
+
+class Attempt:
+    """A block that may fail for reasons that are not ours, such as the user's function or a full disk.
+
+    It keeps the error's type and first line, but not its traceback, which would keep tensors alive.
+    """
+
+    kind: type[BaseException] | None = None
+    reason = ""
+
+    def __enter__(self) -> Attempt:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, traceback: object) -> bool:
+        return isinstance(error, Exception) and not isinstance(error, InternalError) and self.caught(error)
+
+    def caught(self, error: Exception) -> bool:
+        self.kind, self.reason = type(error), f"{type(error).__name__}: {str(error).partition(chr(10))[0][:160]}"
+        return True
+
+
+class Guard:
+    """`with guard("read a gradient"):` goes on after a failure, and notes "could not read a gradient"."""
+
+    def __init__(self, tell: Callable[[str], object] = lambda note: None) -> None:
+        self.notes: list[str] = []
+        self._tell = tell
+
+    def __call__(self, what: str) -> Attempt:
+        return _Guarded(self, what)
+
+    def note(self, text: str) -> None:
+        if text not in self.notes and len(self.notes) < _MOST_NOTES:
+            self.notes.append(text)
+            self._tell(text)
+
+
+class _Guarded(Attempt):
+    def __init__(self, guard: Guard, what: str) -> None:
+        self.guard, self.what = guard, what
+
+    def caught(self, error: Exception) -> bool:
+        if os.environ.get("NANTRACE_STRICT") == "1":
+            raise InternalError(f"nantrace could not {self.what}") from error
+        super().caught(error)
+        self.guard.note(f"could not {self.what} ({self.reason})")
+        return True

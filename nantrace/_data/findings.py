@@ -1,0 +1,96 @@
+"""What analysis concluded, as data. `watch` and `find_fix` act on it, and `_wording` puts it into sentences."""
+
+from typing import Literal, NamedTuple
+
+from .diagnosis import Module, Origin
+from .record import Event, Evidence, Label, Record, Site
+
+
+class Culprit(NamedTuple):
+    """An origin and what explains it. `scale` is the loss scale that its value carried."""
+
+    origin: Origin
+    event: Event
+    kind: int
+    evidence: Evidence | None
+    scale: float | None
+
+
+class SafeScale(NamedTuple):
+    largest: float
+    used: float
+    predicted: bool  # the gradients were computed in a wider dtype
+
+
+class Damage(NamedTuple):
+    harmed: dict[str, int]  # how many tensors of each role
+    bad_outputs: int
+    first_victim: str | None  # the next layer that the value reached: often a norm, and the one that gets the blame
+
+
+class AbsorbedOverflow(NamedTuple):
+    event: Event
+    magnitude: float | None
+    absorber: Site
+    later: list[str | None]  # modules that overflowed after it, perhaps only because of it
+
+
+class Underflow(NamedTuple):
+    total: float
+    shares: dict[str, float]  # of each losing layer, the worst first
+    used: float
+    largest: float | None
+
+
+class PoisonedState(NamedTuple):
+    labels: list[Label]  # all buffers, or all optimizer state
+
+
+class LoopMistake(NamedTuple):
+    mistake: Literal["backward in autocast", "clipped while scaled", "no scaler", "leftover gradients"]
+    scale: float | None = None
+    gradient: Label = Label("gradient")
+
+
+class Climb(NamedTuple):
+    module: str
+    first: tuple[int, float]  # step and peak
+    last: tuple[int, float]
+    steps_left: float
+
+
+# Something that is wrong although the step may be finite. Each becomes a warning.
+Hazard = AbsorbedOverflow | Underflow | PoisonedState | LoopMistake | Climb
+Gap = Literal["cut short", "never ran", "unreadable"]
+
+
+class Findings(NamedTuple):
+    record: Record
+    culprits: list[Culprit]  # the earliest first
+    damage: Damage | None
+    gap: Gap | None  # why the step cannot be called healthy, even with no culprit
+    modules: tuple[Module, ...]
+    safe_scale: SafeScale | None
+    hazards: tuple[Hazard, ...]
+
+    @property
+    def status(self) -> str:
+        return "non_finite" if self.culprits else "incomplete" if self.gap else "healthy"
+
+    @property
+    def origin(self) -> Origin | None:
+        return self.culprits[0].origin if self.culprits else None
+
+
+MAX_RERUNS, MAX_SCALE = 40, 2.0**24  # where the search for a fix stops
+
+
+class Proof(NamedTuple):
+    """A remedy that a rerun has tried."""
+
+    modules: list[str]
+    scale: float | None
+    current_scale: float | None
+    loss: float
+    fp32_loss: float
+    reruns: int

@@ -1,0 +1,68 @@
+"""The limits of each float format, and how numbers and the user's text are written in reports."""
+
+import math
+import re
+import sys
+from dataclasses import dataclass
+
+NEAR = 4  # a value within this factor of the largest is "near"
+_NARROW_BELOW = 1e6
+
+
+@dataclass(frozen=True)
+class Format:
+    short: str
+    largest: float
+    normal: float
+    subnormal: float
+
+
+FORMATS = {
+    "float64": Format("fp64", sys.float_info.max, 2.0**-1022, 2.0**-1074),
+    "float32": Format("fp32", (2 - 2.0**-23) * 2.0**127, 2.0**-126, 2.0**-149),
+    "bfloat16": Format("bf16", (2 - 2.0**-7) * 2.0**127, 2.0**-126, 2.0**-133),
+    "float16": Format("fp16", 65504.0, 2.0**-14, 2.0**-24),
+    "float8_e5m2": Format("fp8 e5m2", 57344.0, 2.0**-14, 2.0**-16),
+    "float8_e5m2fnuz": Format("fp8 e5m2fnuz", 57344.0, 2.0**-15, 2.0**-17),
+    "float8_e4m3fn": Format("fp8 e4m3", 448.0, 2.0**-6, 2.0**-9),
+    "float8_e4m3fnuz": Format("fp8 e4m3fnuz", 240.0, 2.0**-7, 2.0**-10),
+}
+_PARTS = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
+FP16, FP32 = FORMATS["float16"], FORMATS["float32"]
+
+
+def format_of(dtype: str) -> Format:
+    """A complex dtype has the limits of its parts; an unknown one is given fp32's."""
+    return FORMATS.get(_PARTS.get(dtype, dtype), FP32)
+
+
+def is_narrow(dtype: str) -> bool:
+    """Whether ordinary training values can leave this dtype's range: fp16 and fp8, but not bf16."""
+    return format_of(dtype).largest < _NARROW_BELOW
+
+
+def power_below(value: float) -> float:
+    """The largest power of two that is at most `value`."""
+    return math.ldexp(0.5, math.frexp(value)[1])
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "–"
+    if 1000 <= abs(value) < 1e7:
+        return f"{value:,.0f}"
+    return f"{value + 0.0:.3g}".replace("e+0", "e").replace("e+", "e").replace("e-0", "e-")
+
+
+def power(value: float, symbol: str = "^") -> str:
+    """`2^14` for a power of two, else the plain number."""
+    fraction, exponent = math.frexp(value)
+    return f"2{symbol}{exponent - 1}" if fraction == 0.5 and value != 1 else f"{value:g}"
+
+
+# Control characters, bidirectional overrides and lone surrogates: they break XML, or a terminal.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda match: ascii(match.group())[1:-1], text)

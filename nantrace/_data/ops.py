@@ -1,0 +1,83 @@
+"""Families of ATen ops, by base name: what capture and analysis need to know beyond an op's schema."""
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+def base_name(name: str) -> str:
+    """`add` for `add`, `add_` and `_foreach_add_`."""
+    return name.removeprefix("_foreach_").removesuffix("_")
+
+
+# Each output element is a copy of an input element, of a scalar argument, or 0.
+MOVES = _names("""
+    clone copy _to_copy to contiguous reshape flatten cat stack _chunk_cat split_with_sizes_copy repeat roll flip
+    index index_select gather take masked_select embedding constant_pad_nd reflection_pad1d reflection_pad2d
+    replication_pad1d replication_pad2d triu tril diag_embed slice_backward select_backward diagonal_backward
+    slice_scatter select_scatter as_strided_scatter masked_scatter index_copy index_fill masked_fill where
+    fill zero zeros ones full zeros_like ones_like full_like new_zeros new_ones new_full scalar_tensor
+    pixel_shuffle pixel_unshuffle im2col _pack_padded_sequence upsample_nearest1d upsample_nearest2d
+    upsample_nearest3d max_pool2d_with_indices max_pool3d_with_indices
+""")
+# No output is larger than the largest input or scalar argument.
+SHRINKS = MOVES | _names("neg abs relu clamp clamp_min clamp_max hardtanh threshold_backward silu gelu tanh sin")
+UNINITIALISED = _names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
+# The first argument gives only a shape or a destination.
+IGNORES_SELF = _names("""
+    copy fill zero normal uniform bernoulli random exponential geometric cauchy log_normal zeros_like ones_like
+    full_like rand_like randn_like randint_like empty_like new_zeros new_ones new_full new_empty new_empty_strided
+""")
+# The second argument only selects among the gradient's elements, so its own infinities go nowhere.
+IGNORES_SECOND = _names("""
+    threshold_backward hardtanh_backward leaky_relu_backward nll_loss_backward nll_loss2d_backward
+    max_pool2d_with_indices_backward max_pool3d_with_indices_backward adaptive_max_pool2d_backward
+    avg_pool2d_backward avg_pool3d_backward _adaptive_avg_pool2d_backward reflection_pad1d_backward
+    reflection_pad2d_backward
+""")
+BATCH_NORMS = _names("""
+    native_batch_norm cudnn_batch_norm miopen_batch_norm _native_batch_norm_legit batch_norm
+    _native_batch_norm_legit_no_training _batch_norm_with_update _batch_norm_no_update
+""")
+MATMULS = _names("mm bmm mv dot addmm baddbmm addmv addbmm matmul linear")
+SOFTMAXES = _names("_softmax _log_softmax _safe_softmax softmax log_softmax _masked_softmax")
+EXPONENTIALS = _names("exp exp2 expm1 cosh sinh")
+LOGS = _names("log log2 log10 log1p")
+DIVISIONS = _names("div true_divide floor_divide remainder fmod addcdiv reciprocal")
+# Infinite at a finite argument. `pow` is, too, where its base is 0.
+POLES = DIVISIONS | LOGS | _names("rsqrt atanh logit logit_backward xlogy special_xlog1py lgamma digamma polygamma")
+POLES |= _names("erfinv special_ndtri")
+# An infinity from finite operands can only be an overflow, unless it is a pole.
+GROWS = MATMULS | DIVISIONS | EXPONENTIALS | _names("pow mul add sub addcmul lerp ldexp sum prod cumsum cumprod")
+VARIANCES = _names("var std var_mean std_mean")
+AVERAGES = VARIANCES | _names("mean nanmean median mse_loss smooth_l1_loss huber_loss")
+UNSCALE = "_amp_foreach_non_finite_check_and_unscale"
+PICKS_TARGET = _names("nll_loss_forward nll_loss2d_forward nll_loss nll_loss_nd cross_entropy_loss")
+CTC = _names("_ctc_loss _cudnn_ctc_loss ctc_loss")
+# How a stored mask is applied.
+APPLIES_MASK = _names("add sub baddbmm minimum maximum min max mul")
+# Never 0 on paper, so a 0 from one of these was rounded.
+POSITIVE = _names("sigmoid exp softplus _softmax _safe_softmax softmax")
+KEEPS_ZERO = _names("clone _to_copy sqrt abs neg sum mean pow rsub gather index index_select linalg_vector_norm")
+CLAMPS = _names("clamp clamp_min clamp_max hardtanh minimum maximum")
+FINITENESS_TESTS = _names("isinf isnan isposinf isneginf isfinite eq ne")
+
+# What CUDA autocast runs in the low-precision format, and what it keeps in fp32.
+AUTOCAST_NARROW = MATMULS | _names("convolution conv1d conv2d conv3d _prelu_kernel mkldnn_rnn_layer _cudnn_rnn")
+AUTOCAST_WIDE = LOGS | PICKS_TARGET | (SOFTMAXES - {"_safe_softmax"})
+AUTOCAST_WIDE |= _names("""
+    exp expm1 pow reciprocal rsqrt acos asin cosh sinh tan erfinv softplus native_layer_norm layer_norm
+    native_group_norm group_norm norm linalg_vector_norm renorm sum prod cumsum cumprod logsumexp dist _cdist_forward
+    _euclidean_dist _pdist_forward mse_loss smooth_l1_loss huber_loss soft_margin_loss multi_margin_loss
+    binary_cross_entropy_with_logits upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d
+    upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d
+""")
+
+
+def is_attention(base: str) -> bool:
+    return "attention" in base
+
+
+def takes_mask(base: str) -> bool:
+    """Whether -inf is an ordinary input to this op, harmful only when it fills a row."""
+    return base in SOFTMAXES or is_attention(base) or base in ("_log_softmax_backward_data", "_ctc_loss_backward")

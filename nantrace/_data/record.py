@@ -1,0 +1,202 @@
+"""What happened in a traced block, free of tensors. Capture writes it and analysis reads it."""
+
+from typing import NamedTuple
+
+from .kinds import KINDS, NAN, kinds_present
+from .ops import base_name
+
+
+class Stats(NamedTuple):
+    """One tensor, or several merged. `low` and `high` cover the finite values, and are None if there are none."""
+
+    low: float | None
+    high: float | None
+    nans: int
+    positive_infs: int
+    negative_infs: int
+    size: int
+    dtype: str
+
+    @property
+    def kinds(self) -> int:
+        return kinds_present(self[2:5])
+
+    @property
+    def bad(self) -> int:
+        return self.nans + self.positive_infs + self.negative_infs
+
+    @property
+    def peak(self) -> float:
+        return max(abs(self.low or 0.0), abs(self.high or 0.0))
+
+
+class Site(NamedTuple):
+    """Where an op ran. For a backward kernel, where the forward op that created its node ran."""
+
+    module: str | None = None
+    call: int | None = None
+    op: str | None = None
+    file: str | None = None
+    line: int | None = None
+
+
+class Label(NamedTuple):
+    """What a tensor is to the user.
+
+    Roles: parameter, buffer, gradient, state, input, loss, output; and for a tensor without a name, literal (made
+    from Python data), outside (older than the block), remote (from a collective) or unseen (written out of sight).
+    """
+
+    role: str
+    module: str | None = None
+    name: str | None = None
+
+
+class Link(NamedTuple):
+    """An earlier event that fed this one. `routes[i]`: the kinds there that led to `KINDS[i]` here."""
+
+    event: int
+    routes: tuple[int, ...] = KINDS
+
+
+class Rounding(NamedTuple):
+    """Why a zero need not be one: `constant` was too small for `dtype`, or else `op` underflowed in it."""
+
+    op: str
+    module: str | None
+    dtype: str
+    constant: float | None = None
+
+
+class Evidence(NamedTuple):
+    """What a closer look found at the positions where an op made a NaN, or an infinity.
+
+    `wider` is the result there in a wider dtype: "finite" (then `magnitude` is its peak), "inf", "nan", or None
+    if the op could not be rerun. `sample` holds a pointwise op's tensor arguments and scalars at one such position.
+    """
+
+    cause: str = "unknown"
+    wider: str | None = None
+    magnitude: float | None = None
+    sample: tuple[float | None, ...] = ()
+    rounding: Rounding | None = None
+
+
+class Event(NamedTuple):
+    """A tensor with an inf or NaN in it: an op's output, or, if it has a `source`, one that no op we saw made."""
+
+    order: int
+    phase: str
+    site: Site
+    stats: Stats
+    kernel: str | None = None
+    source: Label | None = None
+    links: tuple[Link, ...] = ()
+    made: int = 0  # the kinds made from finite operands
+    nan_evidence: Evidence | None = None
+    inf_evidence: Evidence | None = None
+    operands: tuple[tuple[Label | None, Stats], ...] = ()
+    inner: Site | None = None  # a hand-written backward's own line
+    backward: int | None = None  # the pass whose loss this descends from
+    flow: int | None = None
+    target: Label | None = None  # the named tensor that the op wrote
+
+    @property
+    def base(self) -> str:
+        return base_name(self.kernel or "")
+
+    def evidence(self, kind: int) -> Evidence | None:
+        return self.nan_evidence if kind == NAN else self.inf_evidence
+
+
+class Sighting(NamedTuple):
+    """A named tensor seen to be non-finite. `final` if it was still so when the block ended."""
+
+    label: Label
+    stats: Stats
+    events: tuple[int, ...]
+    final: bool = False
+    flow: int | None = None
+
+
+class Absorption(NamedTuple):
+    """An op that turned an overflow into a finite value which differs from the true result."""
+
+    event: int
+    site: Site
+    flow: int | None
+
+
+class Pass(NamedTuple):
+    """One backward pass. `fits` is the factor by which its finite narrow gradients could grow."""
+
+    order: int
+    loss: float | None
+    scale: float | None
+    fits: float | None
+    in_autocast: bool = False
+
+
+class Tally(NamedTuple):
+    """An even sample of a gradient that was computed in fp16, counted in units of fp16's smallest value."""
+
+    size: int
+    sampled: int
+    zeros: int
+    ones: int
+    two_to_eight: int
+    of_parameter: bool
+    flushed: bool  # an op upstream was seen to round most of its values to zero
+
+
+class LayerRecord(NamedTuple):
+    """`peak` is the largest value, output or not, that the risk format would have to hold."""
+
+    name: str
+    type: str
+    parent: str | None
+    calls: int
+    activation: Stats | None
+    gradient: Stats | None
+    parameter_gradient: Stats | None
+    peak: float | None
+    # The largest operand or result of its own ops, if near the limit, else 0: of those that autocast always narrows,
+    matmul_peak: float
+    any_peak: float  # and of all of them
+    activation_events: tuple[int, ...] = ()
+    tallies: tuple[Tally, ...] = ()
+    parameters: tuple[tuple[str, Stats], ...] = ()
+
+
+class Scaler(NamedTuple):
+    backoff_factor: float
+    growth_interval: int
+
+
+# Dataflow, in size linear in the step: a node is a leaf module's call, or None where functional code joins
+# several flows, and lists the earlier nodes that fed it.
+Flow = tuple[tuple[str | None, tuple[int, ...]], ...]
+
+
+class Record(NamedTuple):
+    dtype: str
+    ops: bool
+    rank: int | None
+    layers: tuple[LayerRecord, ...]
+    flow: Flow
+    events: tuple[Event, ...]
+    sightings: tuple[Sighting, ...]
+    outputs: int  # how many float tensors the model returned
+    absorptions: tuple[Absorption, ...]
+    passes: tuple[Pass, ...]
+    scaler: Scaler | None
+    clipped_while_scaled: float | None  # the threshold, or 0 if that was not seen
+    reused_gradient: Label | None
+    sources: dict[tuple[str, int], str]  # the text of each line that an event names
+    eager: bool  # compiled code was run eagerly
+    cut_short: str | None
+    unseen: tuple[str, ...]
+
+    @property
+    def scale_used(self) -> float | None:
+        return next((each.scale for each in reversed(self.passes) if each.scale is not None), None)

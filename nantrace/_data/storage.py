@@ -1,0 +1,133 @@
+"""Saved reports: versioned, strict JSON. `docs/format.md` describes it."""
+
+import dataclasses
+import functools
+import json
+import math
+import os
+import types
+import typing
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from .diagnosis import Diagnosis
+
+FORMAT, VERSION = "nantrace-report", 1
+MAX_BYTES = 128 << 20
+_SAVE_AGAIN = "Save it again with report.save('name.json')."
+
+
+def to_json(diagnosis: Diagnosis) -> str:
+    document = {"format": FORMAT, "version": VERSION, **_encode(diagnosis)}
+    return json.dumps(document, allow_nan=False, separators=(",", ":")) + "\n"
+
+
+def _encode(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return [_encode(item) for item in value]
+    if dataclasses.is_dataclass(value):
+        return {name: _encode(item) for name, item in vars(value).items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def write_atomically(path: Path, write: Callable[[BinaryIO], object]) -> None:
+    """A failed write leaves any earlier file as it was."""
+    path = Path(os.path.realpath(path))
+    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with temporary.open("wb") as file:
+            write(file)
+        os.replace(temporary, path)
+    except OSError as error:
+        raise type(error)(error.errno, f"Could not write: {error.strerror}", str(path)) from None
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def read(path: Path) -> Diagnosis:
+    name = repr(str(path))
+    if path.is_dir():
+        raise IsADirectoryError(f"{name} is a folder. Load one .json report in it, or run `nantrace show` on it.")
+    if not path.exists():
+        raise FileNotFoundError(f"There is no file {name}. Give the path of a report saved as .json.")
+    with path.open("rb") as file:
+        too_large = path.stat().st_size > MAX_BYTES or len(content := file.read(MAX_BYTES + 1)) > MAX_BYTES
+    if too_large:
+        raise ValueError(f"{name} is too large: the limit for a report is {MAX_BYTES >> 20} MiB. Is it the right file?")
+    document = _parse(content, name)
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise ValueError(f"{name} is JSON, but not a nantrace report. Give a file that report.save('name.json') wrote.")
+    version = document.get("version")
+    if type(version) is int and version > VERSION:
+        raise ValueError(
+            f"{name} has format version {version}, newer than the version {VERSION} that this nantrace reads. "
+            "Upgrade nantrace."
+        )
+    try:
+        if type(version) is not int or version < 1:
+            raise ValueError("version is not a positive whole number")
+        diagnosis: Diagnosis = _decode(document, Diagnosis, "report")
+        _check_references(diagnosis)
+    except (ValueError, OverflowError) as error:
+        raise ValueError(f"{name} is a damaged report: {error}. {_SAVE_AGAIN}") from None
+    return diagnosis
+
+
+def _parse(content: bytes, name: str) -> Any:
+    if not content.strip():
+        raise ValueError(f"{name} is empty. {_SAVE_AGAIN}")
+    try:
+        return json.loads(content)  # detects a BOM, and UTF-16
+    except RecursionError:
+        raise ValueError(f"{name} is too deeply nested to be a nantrace report. Is it the right file?") from None
+    except ValueError as error:
+        if isinstance(error, json.JSONDecodeError) and error.doc.lstrip().startswith("{"):
+            raise ValueError(f"{name} is truncated or damaged JSON ({error}). {_SAVE_AGAIN}") from None
+        raise ValueError(f"{name} is not JSON. Only a .json report can be loaded, not .svg or .html.") from None
+
+
+@functools.cache
+def _shape(kind: Any) -> tuple[Any, Any]:
+    if dataclasses.is_dataclass(kind):
+        return dataclasses.dataclass, typing.get_type_hints(kind)
+    return typing.get_origin(kind), typing.get_args(kind)
+
+
+def _decode(value: Any, kind: Any, where: str) -> Any:
+    """Check the data against the dataclasses' own annotations."""
+    origin, parts = _shape(kind)
+    if origin in (types.UnionType, typing.Union):
+        return None if value is None else _decode(value, parts[0], where)
+    if origin is dataclasses.dataclass and isinstance(value, dict):
+        for field in dataclasses.fields(kind):
+            if field.name not in value and field.default is dataclasses.MISSING:
+                raise ValueError(f"{where} has no {field.name!r}")
+        return kind(**{name: _decode(value[name], parts[name], f"{where}.{name}") for name in parts if name in value})
+    if origin is tuple and isinstance(value, list):
+        if parts[-1] is Ellipsis:
+            return tuple(_decode(item, parts[0], where) for item in value)
+        if len(value) == len(parts):
+            return tuple(_decode(item, part, where) for item, part in zip(value, parts))
+    if kind is float and type(value) in (int, float) and math.isfinite(value):
+        return float(value)
+    if kind is int and type(value) is float and value.is_integer():
+        return int(value)
+    if kind in (str, int, bool) and type(value) is kind:
+        return value
+    raise ValueError(f"{where} cannot be {value!r:.40}")
+
+
+def _check_references(diagnosis: Diagnosis) -> None:
+    parents = {module.name: module.parent for module in diagnosis.modules}
+    if len(parents) < len(diagnosis.modules):
+        raise ValueError("a module is listed twice")
+    for name, parent in parents.items():
+        if parent is not None and (parent not in parents or len(parent) >= len(name)):
+            raise ValueError(f"module {name!r:.60} has a wrong parent")
+    for index, (module, sources) in enumerate(diagnosis.flow):
+        if (module is not None and module not in parents) or not all(0 <= source < index for source in sources):
+            raise ValueError(f"flow node {index} refers to something that is not there")
+    if diagnosis.origin_flow is not None and not 0 <= diagnosis.origin_flow < len(diagnosis.flow):
+        raise ValueError("origin_flow refers to something that is not there")

@@ -1,0 +1,54 @@
+"""The cheapest test of many tensors at once: is anything non-finite?"""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from .._torch import private
+from .._torch.tensors import PLAIN, REDUCIBLE, local_float, real
+
+_SMALL = 1 << 14  # elements. On a CPU, copying these together costs less than a kernel for each.
+_BATCH = 48  # small tensors copied at a time, so that the copy stays small too
+
+
+def probe(tensors: Iterable[Tensor | None]) -> list[Tensor]:
+    """A few 0-dim tensors, one for each device, that are finite only if all the values are. No host sync."""
+    groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        if type(tensor) not in PLAIN or tensor.layout is not torch.strided or tensor.dtype not in REDUCIBLE:
+            if (tensor := local_float(tensor)) is None:
+                continue
+            tensor = real(tensor)
+        groups.setdefault((tensor.device, tensor.dtype), []).append(tensor)
+    return [_reduce(group) for (device, _), group in groups.items() if device.type != "meta"]
+
+
+def is_finite(tensors: Iterable[Tensor | None]) -> bool:
+    """Syncs with the host."""
+    return all(one.isfinite() for one in probe(tensors))
+
+
+def _reduce(tensors: list[Tensor]) -> Tensor:
+    if not tensors[0].is_cpu:
+        return torch.stack(private.norms([tensor for tensor in tensors if tensor.numel()] or [tensors[0].sum()])).amax()
+    # A sum is the cheapest pass, but in half precision it can overflow by itself.
+    if tensors[0].element_size() > 2:
+        total = torch.stack([part.sum() for part in _parts(tensors)]).sum()
+        if total.isfinite():
+            return total
+    ends = [end for part in _parts(tensors) if part.numel() for end in torch.aminmax(part)]
+    return torch.stack(ends or [tensors[0].sum()]).abs().amax()
+
+
+def _parts(tensors: list[Tensor]) -> Iterator[Tensor]:
+    small = []
+    for tensor in tensors:
+        if tensor.numel() > _SMALL:
+            yield tensor
+        else:
+            small.append(tensor)
+    for start in range(0, len(small), _BATCH):
+        yield private.flatten(small[start : start + _BATCH])

@@ -1,0 +1,80 @@
+"""The edges between a view's boxes: all that carry the shape of the model, and no more."""
+
+from typing import NamedTuple
+
+from ..._data.diagnosis import Diagnosis
+from .view import View
+
+_SHORTCUTS = 12
+
+
+class Edge(NamedTuple):
+    """`kind`: "main", "shortcut" (a longer way exists too) or "loop" (back to a box that ran earlier)."""
+
+    tail: int
+    head: int
+    kind: str
+
+
+def find_edges(diagnosis: Diagnosis, view: View) -> list[Edge]:
+    joins = _connections(diagnosis, view)
+    reach: dict[int, set[int]] = {box: set() for box in range(len(view.boxes))}
+    forward, loops = [], []
+    for tail, head in joins:  # in the order they happened, so the edge that closes a cycle is the one that loops
+        if tail in reach[head]:
+            loops.append((tail, head))
+            continue
+        forward.append((tail, head))
+        for box, reached in reach.items():
+            if box == tail or tail in reached:
+                reached |= reach[head] | {head}
+    main = [(a, b) for a, b in forward if not any(b in reach[via] for via in reach[a])]
+    # A residual stream joins everything to everything later; keep the shortcuts that cross one join at most.
+    shortcuts = sorted((pair for pair in forward if pair not in main and joins[pair] <= 1), key=joins.__getitem__)
+    loops = sorted(loops, key=joins.__getitem__)[: _SHORTCUTS // 4]
+    kinds = (("main", main), ("shortcut", shortcuts[:_SHORTCUTS]), ("loop", loops))
+    return [Edge(tail, head, kind) for kind, pairs in kinds for tail, head in pairs]
+
+
+def find_hubs(diagnosis: Diagnosis, view: View) -> set[str]:
+    """Weightless modules reused between different neighbours, like a block's one ReLU. They only tangle a picture."""
+    pairs = _connections(diagnosis, view)
+    layers = {module.name: module.layer for module in diagnosis.modules}
+    hubs = set()
+    for index, box in enumerate(view.boxes):
+        if len(box.members) == 1 and not box.folded and box.risk in ("ok", "downstream"):
+            layer = layers[box.members[0]]
+            ends = [sum(pair[side] == index for pair in pairs) for side in (0, 1)]
+            if layer.calls > 1 and layer.parameter_gradient is None and min(ends) > 1:
+                hubs.add(box.members[0])
+    return hubs
+
+
+def _connections(diagnosis: Diagnosis, view: View) -> dict[tuple[int, int], int]:
+    """Each pair of boxes with dataflow between them, and the fewest joins that it crosses."""
+    joins: dict[tuple[int, int], int] = {}
+    senders: list[dict[int, int]] = []
+
+    def arrive(arriving: dict[int, int], box: int) -> dict[int, int]:
+        for sender, count in arriving.items():
+            if sender != box:
+                joins[sender, box] = min(count, joins.get((sender, box), count))
+        return {box: 0}
+
+    origin, code = diagnosis.origin, view.origin_box
+    is_input = origin is not None and origin.phase == "input"
+    for index, (module, parents) in enumerate(diagnosis.flow):
+        arriving = senders[parents[0]] if len(parents) == 1 else {}
+        if len(parents) > 1:
+            for parent in parents:
+                for sender, count in senders[parent].items():
+                    arriving[sender] = min(count + 1, arriving.get(sender, count + 1))
+        if module in view.box_of:
+            box = view.box_of[module]
+            if is_input and code is not None and not parents and view.boxes[box].risk == "downstream":
+                arriving = {code: 0}
+            arriving = arrive(arriving, box)
+        if index == diagnosis.origin_flow and code is not None:
+            arriving = arrive(arriving, code)
+        senders.append(arriving)
+    return joins

@@ -1,0 +1,157 @@
+"""Draws the folded model graph, folding further until it fits."""
+
+import math
+import time
+from typing import NamedTuple
+
+from ..._data.diagnosis import Diagnosis
+from ..style import MUTED, PAPER, RISKS, RULE, VERMILION, escape, label, look_of, shorten, text_width
+from .edges import Edge, find_edges, find_hubs
+from .layout import Layout, LayoutError, Point, Rectangle, in_rows, lay_out, to_dot
+from .view import Box, View, build_view
+
+TIMEOUT = 10.0  # seconds, for all layouts together
+# (boxes on each level, levels opened), from the most detail to the least.
+_DETAIL = ((14, 6), (10, 6), (7, 5), (5, 4), (3, 3), (3, 1))
+_RANK_HEIGHT = 62
+_MIDDLE = 'text-anchor="middle"'
+
+
+class Picture(NamedTuple):
+    """SVG elements with their top left corner at (0, 0)."""
+
+    width: float
+    height: float
+    body: str
+
+
+def draw_graph(diagnosis: Diagnosis, width: float, height: float) -> tuple[Picture, str | None]:
+    """The picture, and a note on anything that it leaves out."""
+    deadline, note = time.monotonic() + TIMEOUT, "too large to lay out"
+    for detail in _DETAIL:
+        view = build_view(diagnosis, *detail)
+        if not view.boxes:
+            return Picture(0, 0, ""), None
+        if hubs := find_hubs(diagnosis, view):
+            view = build_view(diagnosis, *detail, without=hubs)
+        edges = find_edges(diagnosis, view)
+        if _longest_chain(edges) * _RANK_HEIGHT > height and detail != _DETAIL[-1]:
+            continue
+        rows = [_rows(box, width) for box in view.boxes]
+        titles = [shorten(frame.title, 340, 12) for frame in view.frames]
+        try:
+            dot = to_dot(view, edges, list(map(_size, rows)), [text_width(title, 12) for title in titles])
+            layout = lay_out(dot, view, edges, max(deadline - time.monotonic(), 0.0))
+        except (LayoutError, ImportError) as error:
+            note = str(error)
+            break
+        if layout.width <= width and layout.height <= height:
+            left_out = f"Left out, as reused and without weights: {', '.join(sorted(hubs)[:4])}." if hubs else None
+            return _draw(diagnosis, view, edges, rows, titles, layout), left_out
+    view = build_view(diagnosis, 5, 3)
+    rows = [_rows(box, width) for box in view.boxes]
+    note = f"No layout ({note}), so the boxes are in order of first call and the edges are left out."
+    return _draw(diagnosis, view, [], rows, [], in_rows(list(map(_size, rows)), min(width, 900))), note
+
+
+def _longest_chain(edges: list[Edge]) -> int:
+    length: dict[int, int] = {}
+    for _ in edges:
+        for tail, head, kind in edges:
+            if kind == "main":
+                length[head] = max(length.get(head, 1), length.get(tail, 1) + 1)
+    return max(length.values(), default=1)
+
+
+Row = tuple[str, int, bool]  # text, size, bold
+
+
+def _rows(box: Box, width: float) -> list[Row]:
+    mark = look_of(box.risk).mark
+    if box.risk == "origin":
+        title = shorten(box.title, width - 120, 13, True)
+        return [(title, 13, True), (shorten(f"{mark} {box.kind}", 520, 12), 12, False), (box.figures, 12, False)]
+    title = f"{mark} {shorten(box.title, 210, 12, True)}".lstrip()
+    return [(title, 12, True), (shorten(box.kind, 190, 11), 11, False), (box.figures, 11, False)]
+
+
+def _size(rows: list[Row]) -> Point:
+    return max(text_width(*row) for row in rows) + 20, sum(size + 2 for _, size, _ in rows) + 8
+
+
+def _draw(
+    diagnosis: Diagnosis, view: View, edges: list[Edge], rows: list[list[Row]], titles: list[str], layout: Layout
+) -> Picture:
+    parts = [
+        f'<rect x="{x:.1f}" y="{y:.1f}" width="{w:.1f}" height="{h:.1f}" rx="8" fill="none" stroke="{RULE}"/>'
+        for x, y, w, h in layout.frames
+    ]
+    backward = diagnosis.origin is not None and diagnosis.origin.phase == "backward"
+    for edge, curve in zip(edges, layout.curves):
+        tail, head = view.boxes[edge.tail].risk, view.boxes[edge.head].risk
+        source, victim = (head, tail) if backward else (tail, head)
+        damaged = source in ("origin", "downstream") and victim == "downstream"
+        parts.append(_edge(curve[::-1] if backward and damaged else curve, edge.kind, damaged))
+    for title, frame in zip(titles, layout.frames):
+        parts.append(_frame_title(title, frame, layout))
+    parts += map(_box, view.boxes, rows, layout.boxes)
+    return Picture(layout.width + 4, layout.height + 4, "\n".join(parts))
+
+
+def _frame_title(title: str, frame: Rectangle, layout: Layout) -> str:
+    """In a top corner that no edge crosses, if need be without its class; on paper, in case one still does."""
+    x, y, w, _ = frame
+
+    def crossings(option: tuple[str, float, float]) -> int:
+        _, left, width = option
+        return sum(
+            left - 4 <= ax + (bx - ax) * (row - ay) / (by - ay) <= left + width + 4
+            for curve in layout.curves
+            for (ax, ay), (bx, by) in zip(curve, curve[1:])
+            for row in (y + 4, y + 18)
+            if min(ay, by) <= row < max(ay, by)
+        )
+
+    texts = [(text, text_width(text, 12) * 0.93) for text in (title, title.rpartition("  (")[0] or title)]
+    options = [(text, left, width) for text, width in texts for left in (x + 8, max(x + 8, x + w - 8 - width))]
+    title, left, width = min(options, key=crossings)
+    patch = f'<rect x="{left - 2:.1f}" y="{y + 3:.1f}" width="{width + 4:.1f}" height="15" fill="{PAPER}"/>'
+    return patch + label(left, y + 15, title, 12, MUTED)
+
+
+def _edge(curve: list[Point], kind: str, damaged: bool) -> str:
+    colour, thickness = (VERMILION, 2.0) if damaged else ("#7a8591", 1.2)
+    (x, y), before = curve[-1], next((p for p in curve[-2::-1] if math.dist(p, curve[-1]) > 3), curve[0])
+    angle = math.atan2(y - before[1], x - before[0])
+    wings = [(x - 9 * math.cos(angle + turn), y - 9 * math.sin(angle + turn)) for turn in (0.42, -0.42)]
+    path = [f"{a:.1f},{b:.1f}" for a, b in (*curve[:-1], (x - 5 * math.cos(angle), y - 5 * math.sin(angle)))]
+    dash = ' stroke-dasharray="2 3"' if kind == "loop" else ""
+    head = " ".join(f"{a:.1f},{b:.1f}" for a, b in ((x, y), *wings))
+    return (
+        f'<path d="M{path[0]} C{" ".join(path[1:])}" fill="none" stroke="{colour}" stroke-width="{thickness}"{dash}/>'
+        f'<polygon points="{head}" fill="{colour}"/>'
+    )
+
+
+def swatch(risk: str, x: float, y: float, w: float, h: float, stacked: bool = False) -> str:
+    look = look_of(risk)
+    paint = f'rx="4" fill="{look.fill}" stroke="{look.stroke}" stroke-width="{2.5 if risk == "origin" else 1}"'
+    paint += f' stroke-dasharray="{look.dash}"' if look.dash else ""
+    offsets = (3, 0) if stacked else (0,)
+    return "".join(f'<rect x="{x + o:.1f}" y="{y + o:.1f}" width="{w:.1f}" height="{h:.1f}" {paint}/>' for o in offsets)
+
+
+def _box(box: Box, rows: list[Row], place: Rectangle) -> str:
+    x, y, w, h = place
+    ends = f' data-first="{escape(box.members[0])}" data-last="{escape(box.members[-1])}"' if box.members else ""
+    parts = [
+        f'<g class="node {box.risk if box.risk in RISKS else "ok"}"{ends}>',
+        swatch(box.risk, x, y, w, h, box.folded),
+    ]
+    baseline = y + 2
+    for text, size, bold in rows:
+        baseline += size + 2
+        parts.append(
+            label(x + w / 2, baseline, text, size, look_of(box.risk).ink, _MIDDLE + ' font-weight="bold"' * bold)
+        )
+    return "".join(parts) + "</g>"

@@ -1,0 +1,126 @@
+"""The whole report as one picture: the verdict on top, then the graph, the legend and the charts."""
+
+import math
+from collections.abc import Callable
+
+from ..._data.diagnosis import Diagnosis
+from ..._data.failures import Guard
+from ..._data.formats import format_of, number
+from ..style import FONT, GREEN, INK, MUTED, PAPER, RISKS, RULE, VERMILION, escape, label, text_width, wrap
+from ..text import headline, verdict_rows
+from .charts import draw_history, draw_ranges
+from .graph import Picture, draw_graph, swatch
+
+MAX_SIDE = 1600
+_MARGIN, _GUTTER, _SIDE = 24, 32, 420
+_MIN_WIDTH = 1000
+_VERDICT_LINES = 18
+_EMPTY = Picture(0, 0, "")
+
+
+def to_svg(diagnosis: Diagnosis, with_verdict: bool = True) -> str:
+    verdict = _verdict(diagnosis, _MIN_WIDTH - 2 * _MARGIN) if with_verdict else _EMPTY
+    top = _MARGIN + verdict.height
+    room = MAX_SIDE - 2 * _MARGIN - _GUTTER - _SIDE
+    guard = Guard()  # the verdict is worth more than any picture
+
+    def attempt(what: str, draw: Callable[[], Picture]) -> Picture:
+        with guard(f"draw the {what}"):
+            return draw()
+        return _EMPTY
+
+    def graph_picture() -> Picture:
+        picture, note = draw_graph(diagnosis, room - 4, MAX_SIDE - top - _MARGIN - 4)
+        if note:
+            guard.note(note)
+        return picture
+
+    graph = attempt("graph", graph_picture)
+    side = [
+        _legend(diagnosis) if graph.body else _EMPTY,
+        attempt("range chart", lambda: draw_ranges(diagnosis, _SIDE)),
+        attempt("history", lambda: draw_history(diagnosis.history, _SIDE)),
+        _paragraph(" ".join(guard.notes), _SIDE),
+    ]
+    width = max(_MIN_WIDTH, math.ceil(graph.width) + 2 * _MARGIN + _GUTTER + _SIDE)
+    if with_verdict:
+        verdict = _verdict(diagnosis, width - 2 * _MARGIN)
+        top = _MARGIN + verdict.height
+    left = width - _MARGIN - _SIDE
+    placed = [(_MARGIN, float(_MARGIN), verdict), ((left - _GUTTER + _MARGIN - graph.width) / 2, top, graph)]
+    y = top
+    for picture in side:
+        if picture.body and y + picture.height <= MAX_SIDE - _MARGIN:
+            placed.append((left, y, picture))
+            y += picture.height + _MARGIN
+    height = math.ceil(max(y, top + graph.height + _MARGIN))
+    groups = [f'<g transform="translate({x:.1f},{y:.1f})">\n{p.body}\n</g>' for x, y, p in placed if p.body]
+    return "\n".join(
+        [
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
+            f'viewBox="0 0 {width} {height}" font-family="{FONT}" role="img">',
+            f"<title>{escape(headline(diagnosis))}</title>",
+            f'<rect width="{width}" height="{height}" fill="{PAPER}"/>',
+            *groups,
+            "</svg>\n",
+        ]
+    )
+
+
+def accent(diagnosis: Diagnosis) -> str:
+    return {"non_finite": VERMILION, "healthy": GREEN}.get(diagnosis.status, MUTED)
+
+
+def _verdict(diagnosis: Diagnosis, width: float) -> Picture:
+    title = headline(diagnosis)
+    size = 18 if max(text_width(word, 18, True) for word in title.split() or [""]) < width else 11
+    parts, y = [], -4.0
+    for line in wrap(title, width, size, True)[:4]:
+        y += 23
+        parts.append(label(0, y, line, size, accent(diagnosis), 'font-weight="bold"'))
+    y += 6
+    rows = [
+        (name * (at == 0), line)
+        for name, text in verdict_rows(diagnosis)
+        for at, line in enumerate(wrap(text, width - 70, 13)[:4])
+    ]
+    if len(rows) > _VERDICT_LINES:
+        rows[_VERDICT_LINES - 1 :] = [("", "… and more, in the HTML report.")]
+    for name, line in rows:
+        y += 20 if name else 17
+        if name:
+            parts.append(label(0, y, name[:9], 13, MUTED, 'font-weight="bold"'))
+        parts.append(label(70, y, line, 13))
+    parts.append(f'<line x1="0" y1="{y + 14:.1f}" x2="{width:.1f}" y2="{y + 14:.1f}" stroke="{RULE}"/>')
+    return Picture(width, y + 32, "\n".join(parts))
+
+
+def _legend(diagnosis: Diagnosis) -> Picture:
+    limits = format_of(diagnosis.dtype)
+    parts = [
+        label(0, 13, f"Legend: risk in {limits.short}, limit {number(limits.largest)}", 13, INK, 'font-weight="bold"')
+    ]
+    y = 24
+    for risk in ("origin", "downstream", "over", "near", "ok"):
+        look = RISKS[risk]
+        parts += [swatch(risk, 1, y, 30, 16), label(16, y + 12, look.mark, 11, look.ink, 'text-anchor="middle"')]
+        parts.append(label(42, y + 12, f"{risk}: {look.meaning}"))
+        y += 22
+    parts += [
+        swatch("ok", 1, y, 27, 13, True),
+        label(42, y + 12, "folded block: shows the worst risk and peaks inside"),
+    ]
+    if diagnosis.origin is not None:
+        y += 22
+        backward = diagnosis.origin.phase == "backward"
+        arrow = f"M32,{y + 8}h-24m2,-3l-6,3l6,3z" if backward else f"M1,{y + 8}h24m-2,-3l6,3l-6,3z"
+        parts.append(f'<path d="{arrow}" stroke="{VERMILION}" stroke-width="2" fill="{VERMILION}"/>')
+        way = "backward, in the gradients" if backward else "forward, with the data"
+        parts.append(label(42, y + 12, f"the way the damage ran: {way}"))
+    return Picture(_SIDE, y + 18, "\n".join(parts))
+
+
+def _paragraph(text: str, width: float) -> Picture:
+    lines = wrap(text, width, 12) if text else []
+    texts = [label(0, 12 + 16 * at, line, 12, MUTED) for at, line in enumerate(lines)]
+    return Picture(width, 16 * len(lines), "\n".join(texts))

@@ -1,0 +1,200 @@
+"""What to show: the module tree, opened along the path to the answer and folded everywhere else."""
+
+import itertools
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from ..._data.diagnosis import Diagnosis, Module
+from ..._data.formats import number
+from ..style import figure, severity
+
+
+@dataclass
+class Box:
+    """One node: a module, a folded run of sibling modules, or a piece of code that is no module."""
+
+    title: str
+    kind: str
+    figures: str
+    risk: str
+    frame: int | None
+    members: list[str] = field(default_factory=list)
+    folded: bool = False
+
+
+@dataclass
+class Frame:
+    """An opened module, drawn around its children."""
+
+    title: str
+    parent: int | None
+
+
+@dataclass
+class View:
+    boxes: list[Box]
+    frames: list[Frame]
+    box_of: dict[str, int]  # every module that is not opened, by name
+    origin_box: int | None  # if the origin is a box of its own rather than a module's
+
+
+class Tree:
+    def __init__(self, diagnosis: Diagnosis) -> None:
+        self.modules = {module.name: module for module in diagnosis.modules}
+        self.children: dict[str | None, list[str]] = {}
+        for module in diagnosis.modules:
+            self.children.setdefault(module.parent, []).append(module.name)
+
+    def below(self, names: list[str]) -> list[Module]:
+        """These modules and all inside them."""
+        found = list(names)
+        for name in found:
+            found.extend(self.children.get(name, ()))
+        return [self.modules[name] for name in found]
+
+    def path_to(self, name: str | None) -> list[str]:
+        path = []
+        while name is not None:
+            path.append(name)
+            name = self.modules[name].parent
+        return path[::-1]
+
+
+def riskiest(diagnosis: Diagnosis) -> list[Module]:
+    """The origin first; then by peak. Of modules that hand on one value, the one that made it leads."""
+    parents = {module.parent for module in diagnosis.modules}
+
+    def rank(module: Module) -> tuple[int, float, bool]:
+        risk = module.layer.risk
+        return -severity(risk) * (risk != "downstream"), -(module.peak or 0.0), module.name in parents
+
+    return sorted(diagnosis.modules, key=rank)
+
+
+def build_view(diagnosis: Diagnosis, breadth: int, depth: int, without: Collection[str] = ()) -> View:
+    """At most about `breadth` boxes on each opened level, and `depth` levels opened."""
+    tree, origin = Tree(diagnosis), diagnosis.origin
+    view = View([], [], {}, None)
+    in_a_layer = any(module.layer.risk == "origin" for module in diagnosis.modules)
+    outside = origin is not None and (origin.phase == "input" or not in_a_layer)
+    focus = riskiest(diagnosis)[0].name if tree.modules and not outside else "" if "" in tree.modules else None
+    path = tree.path_to(focus)
+    opened = [name for name in path if name in tree.children]
+    if origin is None and focus in opened and len(opened) > 1:
+        opened.pop()
+    # In a very deep tree the outer levels share one frame.
+    framed = opened[-depth:]
+    loose = [name for level in (None, *opened[: -len(framed) or None]) for name in tree.children.get(level, ())]
+    order = {name: position for position, name in enumerate(tree.modules)}
+    top = sorted((name for name in loose if name not in opened or name in framed), key=order.__getitem__)
+    levels: list[tuple[str | None, list[str]]] = [(None, top)]
+    levels += [(name, tree.children[name]) for name in framed]
+    frame: int | None = None
+    for above, (level, names) in zip([None, None, *framed], levels):
+        if level:
+            view.frames.append(Frame(f"{_relative(level, above)}  ({tree.modules[level].type})", frame))
+            frame = len(view.frames) - 1
+        for group in _fold(tree, [name for name in names if name not in without], set(path), breadth):
+            if group[0] not in opened:
+                inside = tree.below(group)
+                view.box_of.update({module.name: len(view.boxes) for module in inside})
+                view.boxes.append(_box(tree, group, inside, level, frame, diagnosis))
+    if origin is not None and (outside or focus in opened):
+        view.origin_box = len(view.boxes)
+        view.boxes.append(_code_box(diagnosis, tree, None if outside else frame))
+    return view
+
+
+def _relative(name: str, parent: str | None) -> str:
+    """Without the parent's name, unless only a number would be left."""
+    rest = name.removeprefix(f"{parent}.") if parent else name
+    parts = name.split(".")
+    named = max((at for at, part in enumerate(parts) if not part.isdigit()), default=0)
+    return ".".join(parts[named:]) if rest.isdigit() else rest
+
+
+def _stem(name: str) -> tuple[str, int | None]:
+    match = re.fullmatch(r"(.*?)([0-9]{1,9})", name, re.DOTALL)
+    return (match[1], int(match[2])) if match else (name, None)
+
+
+def _fold(tree: Tree, names: list[str], path: set[str], breadth: int) -> list[list[str]]:
+    """Runs of like blocks always fold. Then, while there are too many, so do the neighbours furthest from the path."""
+    crowded = len(names) > breadth
+
+    def likeness(name: str) -> object:
+        stem, index = _stem(name)
+        alone = name in path or index is None or not (crowded or name in tree.children)
+        return name if alone else (stem, tree.modules[name].type)
+
+    groups = []
+    for _, run in itertools.groupby(names, likeness):
+        members = list(run)
+        groups += [members] if len(members) > 2 or crowded else [[name] for name in members]
+    if len(groups) <= breadth:
+        return groups
+    centre = next((at for at, group in enumerate(groups) if group[0] in path), None)
+    if centre is None:
+        return _merge(groups, breadth)
+    before, after = groups[:centre], groups[centre + 1 :]
+    room_before = max(min(len(before), max((breadth - 1) // 2, breadth - 1 - len(after))), 1)
+    before = [group[::-1] for group in _merge([g[::-1] for g in before[::-1]], room_before, True)][::-1]
+    return [*before, groups[centre], *_merge(after, max(breadth - 1 - len(before), 1), True)]
+
+
+def _merge(groups: list[list[str]], room: int, keep_first: bool = False) -> list[list[str]]:
+    if len(groups) <= room:
+        return groups
+    kept = room // 2 if keep_first else 0
+    rest, parts = groups[kept:], room - kept
+    cuts = [len(rest) * part // parts for part in range(parts + 1)]
+    return groups[:kept] + [[name for group in rest[a:b] for name in group] for a, b in itertools.pairwise(cuts)]
+
+
+def _title(names: list[str]) -> str:
+    if len(names) == 1:
+        return names[0] or "(model)"
+    stems, indices = zip(*map(_stem, names))
+    if len(set(stems)) == 1 and None not in indices and max(indices) - min(indices) == len(names) - 1:
+        return f"{stems[0]}{min(indices)}–{max(indices)}"
+    return f"{names[0]} … {names[-1]}"
+
+
+def _box(
+    tree: Tree, group: list[str], inside: list[Module], level: str | None, frame: int | None, diagnosis: Diagnosis
+) -> Box:
+    first, risk = tree.modules[group[0]], max((module.layer.risk for module in inside), key=severity)
+    types = {tree.modules[name].type for name in group}
+    kind = first.type
+    if len(group) > 1:
+        kind = f"{len(group):,} × {first.type}" if len(types) == 1 else f"{len(group):,} modules"
+    if len(group) == 1 and first.layer.calls > 1:
+        kind += f", {first.layer.calls:,} calls"
+    title = _title([_relative(name, level) for name in group])
+    if risk == "origin" and diagnosis.origin is not None:
+        title, kind = first.name or "(model)", f"{kind}: {_what(diagnosis)}"
+    activation = figure(*(module.layer.activation for module in inside))
+    if risk in ("near", "over"):
+        activation = number(max(module.peak or 0.0 for module in inside))
+    gradient = figure(*(r for module in inside for r in (module.layer.gradient, module.layer.parameter_gradient)))
+    return Box(title, kind, f"act {activation} · grad {gradient}", risk, frame, group, len(inside) > 1)
+
+
+def _what(diagnosis: Diagnosis) -> str:
+    origin = diagnosis.origin
+    assert origin is not None
+    subject = origin.op if origin.phase in ("forward", "backward") else origin.tensor
+    text = " ".join(filter(None, (origin.phase, subject)))
+    return f"{text} needs {number(origin.magnitude)}" if origin.magnitude else text
+
+
+def _code_box(diagnosis: Diagnosis, tree: Tree, frame: int | None) -> Box:
+    origin = diagnosis.origin
+    assert origin is not None
+    module = tree.modules.get(origin.module) if origin.phase != "input" else None  # type: ignore[arg-type]
+    if module is None:
+        title = "input" if origin.phase == "input" else origin.module or "loss, or code outside the model"
+        return Box(title, _what(diagnosis), origin.cause.replace("_", " "), "origin", None)
+    figures = f"act {figure(module.layer.activation)} · grad {figure(module.layer.gradient)}"
+    return Box(module.name or "(model)", f"{module.type}'s own code: {_what(diagnosis)}", figures, "origin", frame)

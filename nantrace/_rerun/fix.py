@@ -1,0 +1,266 @@
+"""The front door: `find_fix`, a search by reruns for the modules to keep in fp32 and the loss scale to use."""
+
+import math
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from .._analysis import analyse, build_graph
+from .._data.diagnosis import Origin
+from .._data.findings import MAX_RERUNS, MAX_SCALE, AbsorbedOverflow, Findings, Proof
+from .._data.formats import FP16, FP32, is_narrow, power, power_below
+from .._torch import private
+from .._torch.model import Model, ModelIndex, active_scaler, is_within
+from .._wording import describe_fix, describe_no_fix
+from .fp32 import keep_fp32
+from .isolation import Refused, Rerun, loss_in
+
+_QUIET_SECONDS = 5.0
+_DISTRIBUTED = (
+    "find_fix cannot run on a distributed model: {why}. The ranks' searches would differ, and the job would hang. "
+    "Load the weights and the batch into one process, or pass ddp.module and a function that calls only that."
+)
+
+
+@dataclass(frozen=True, repr=False)
+class Fix:
+    """What `find_fix` found. Print it for lines to paste.
+
+    `loss_scale` is the largest safe power of two, or None if the gradients need no scaling. `verified` is True only
+    if a rerun with exactly this remedy had a finite loss and gradients, and hid no overflow.
+    """
+
+    fp32_modules: list[str]
+    loss_scale: float | None
+    fails_in_fp32: bool
+    verified: bool
+    _text: str = field(default="", compare=False)
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+def find_fix(compute_loss: Callable[[], Any], model: Model, *, scaler: Any = None) -> Fix:
+    """Rerun `compute_loss()` and its backward pass to find the least that makes the step finite.
+
+    Weights, gradients, buffers, the scaler and the random state are left as they were.
+
+    Args:
+        compute_loss: Takes no arguments, runs the forward pass under its own autocast if any, and returns the
+            unscaled loss. It calls neither backward nor the optimizer.
+        model: A module, or a dict of named modules.
+        scaler: The run's `GradScaler`, to compare its scale with the safe one.
+    """
+    if not callable(compute_loss) or isinstance(compute_loss, torch.nn.Module):
+        raise TypeError(
+            f"compute_loss must be a function of no arguments, not a {type(compute_loss).__name__}. "
+            "Write find_fix(lambda: criterion(model(x), y), model)."
+        )
+    if ModelIndex(model).is_parallel():
+        raise RuntimeError(_DISTRIBUTED.format(why="it is wrapped in DDP or FSDP"))
+    scaler = active_scaler(scaler)
+    try:
+        return _Search(compute_loss, model).run(scaler.get_scale() if scaler else None)
+    except Refused as refusal:
+        raise RuntimeError(_DISTRIBUTED.format(why=refusal)) from None
+
+
+@dataclass
+class _Trial:
+    found: Findings
+    loss: float
+
+    @property
+    def absorbed(self) -> list[str | None]:
+        return [hazard.event.site.module for hazard in self.found.hazards if isinstance(hazard, AbsorbedOverflow)]
+
+    @property
+    def sound(self) -> bool:
+        return self.found.status == "healthy" and not self.absorbed and math.isfinite(self.loss)
+
+
+class _Search:
+    def __init__(self, compute_loss: Callable[[], Any], model: Model) -> None:
+        self.compute_loss, self.model = compute_loss, model
+        self.trials: dict[tuple[frozenset[str] | None, float], _Trial] = {}
+        self.base = 1.0  # the loss scale at which modules are searched for
+        self.started = time.monotonic()
+
+    def attempt(self, modules: list[str] | None, scale: float | None = None) -> _Trial:
+        """With None, all in fp32."""
+        scale = scale or self.base
+        key = (None if modules is None else frozenset(modules), scale)
+        if key not in self.trials:
+            if time.monotonic() - self.started > _QUIET_SECONDS:
+                what = "all in fp32" if modules is None else f"{len(modules)} in fp32, scale {power(scale)}"
+                print(f"nantrace.find_fix: rerun {len(self.trials) + 1} ({what})", file=sys.stderr)
+            self.trials[key] = self._rerun(modules, scale)
+        return self.trials[key]
+
+    def _rerun(self, modules: list[str] | None, scale: float) -> _Trial:
+        losses = []
+        with (
+            Rerun(self.model) as rerun,
+            keep_fp32(self.model, [""] if modules is None else modules),
+            ExitStack() as stack,
+        ):
+            if modules is None:
+                stack.enter_context(private.no_autocast_at_all())
+
+            def step() -> None:
+                result = self.compute_loss()
+                loss = loss_in(result)
+                if loss is None or loss.numel() != 1:
+                    what = f"a {type(result).__name__}" if loss is None else f"a tensor of shape {tuple(loss.shape)}"
+                    raise TypeError(f"compute_loss must return a tensor of one number, but returned {what}.")
+                losses.append(loss.detach())
+                if loss.requires_grad:
+                    rerun.backward(loss.float() * scale)
+
+            record = rerun.trace(step)
+        if not record.layers:
+            raise ValueError("compute_loss never called the model. Pass the model that it runs, as model(x).")
+        return _Trial(analyse(record), float(losses[0]))
+
+    def run(self, current_scale: float | None) -> Fix:
+        reference = self.attempt(None)
+        origin = reference.found.origin
+        # A half weight's gradient, or a cast in the user's code, can overflow although the rerun computes in fp32.
+        if origin is not None and not (origin.magnitude and origin.magnitude < FP32.largest):
+            return Fix([], None, True, False, describe_no_fix(reference.found, None))
+        modules = self._grow(reference)
+        if not self.attempt(modules).sound:
+            return Fix([], None, False, False, describe_no_fix(self.attempt(modules).found, len(self.trials)))
+        modules = self._shrink(modules, reference)
+        order = {layer.name: position for position, layer in enumerate(reference.found.record.layers)}
+        modules.sort(key=lambda name: order.get(name, 0))
+        scale = self._largest_scale(modules)
+        trial = self.attempt(modules, scale)
+        weights = [parameter for _, _, parameter in ModelIndex(self.model).parameters()]
+        proof = Proof(modules, scale, current_scale, trial.loss, reference.loss, len(self.trials))
+        half = any(weight.dtype is torch.float16 for weight in weights)  # GradScaler refuses fp16 gradients
+        text = describe_fix(proof, None if half else weights[0].device.type if weights else "cpu")
+        return Fix(modules, scale, False, trial.sound, text)
+
+    def _blamed(self) -> set[str | None]:
+        origins = {trial.found.origin.module for trial in self.trials.values() if trial.found.origin}
+        return origins | {name for trial in self.trials.values() for name in trial.absorbed}
+
+    def _predicted(self, reference: _Trial) -> tuple[list[str], dict[str, list[str]]]:
+        """From the fp32 rerun, the modules that handle a value beyond fp16.
+
+        First those that autocast runs in fp16 whatever they are given; then, by class, those like one that has failed.
+        """
+        activations = [layer.activation for layer in self.attempt([]).found.record.layers]
+        if not any(activation and is_narrow(activation.dtype) for activation in activations):
+            return [], {}
+        layers, blamed, limit = reference.found.record.layers, self._blamed(), FP16.largest
+        alike: dict[str, list[str]] = {layer.type: [] for layer in layers if layer.name in blamed}
+        for layer in layers:
+            if layer.name and layer.type in alike and layer.matmul_peak <= limit < layer.any_peak:
+                alike[layer.type].append(layer.name)
+        return [layer.name for layer in layers if layer.matmul_peak > limit], alike
+
+    def _grow(self, reference: _Trial) -> list[str]:
+        """Add modules until a rerun is sound."""
+        modules: list[str] = []
+        while not (trial := self.attempt(modules)).sound:
+            origin = trial.found.origin
+            if origin and origin.magnitude and self._is_half_gradient(origin) and len(self.trials) < MAX_RERUNS:
+                self.base = power_below(self.base * FP16.largest / origin.magnitude)
+                continue
+            if "" in modules:
+                break
+            # A hidden overflow comes first, since what fails after it may fail only because of it.
+            hidden = [name for name in trial.absorbed if name and not any(is_within(name, kept) for kept in modules)]
+            blamed = origin.module if origin else next(iter(trial.absorbed), None)
+            more = hidden or self._candidates(trial, blamed, modules)
+            if len(modules) >= 3:  # one layer at a time would take too long
+                sure, alike = self._predicted(reference)
+                more += sure + [name for names in alike.values() for name in names]
+            modules = _outermost(modules + more) if len(self.trials) <= MAX_RERUNS // 2 else [""]
+        return modules
+
+    def _is_half_gradient(self, origin: Origin) -> bool:
+        """No module kept in fp32 makes room in a half weight's `.grad`; only a scale below 1 does."""
+        named = ModelIndex(self.model).parameters()
+        return any(
+            (owner, f"{name}.grad", parameter.dtype) == (origin.module, origin.tensor, torch.float16)
+            for owner, name, parameter in named
+        )
+
+    def _candidates(self, trial: _Trial, blamed: str | None, modules: list[str]) -> list[str]:
+        """The blamed module; failing that, the ones that feed it; failing that, its parent."""
+
+        def is_new(name: str) -> bool:
+            return not any(is_within(name, module) for module in modules)
+
+        parents = {module.name: module.parent for module in trial.found.modules}
+        while blamed and blamed not in parents:
+            blamed = blamed.rpartition(".")[0]
+        if blamed and is_new(blamed):
+            return [blamed]
+        flow, node = trial.found.record.flow, trial.found.culprits[0].event.flow if trial.found.culprits else None
+        if node is not None:
+            graph = build_graph([], (*flow, ("\0origin", (node,))))
+            feeders = [name for name in graph.predecessors("\0origin") if is_new(name)] if "\0origin" in graph else []
+            if feeders:
+                return feeders
+        while blamed and not is_new(blamed):
+            blamed = parents[blamed]
+        return [blamed or ""]
+
+    def _shrink(self, modules: list[str], reference: _Trial) -> list[str]:
+        """Drop what is not needed, and open up a module that was only ever a guess."""
+        sure, alike = self._predicted(reference)
+        needed, blamed = set(sure), self._blamed()
+        children: dict[str | None, list[str]] = {}
+        for module in reference.found.modules:
+            children.setdefault(module.parent, []).append(module.name)
+
+        def works(candidate: list[str]) -> bool:
+            return len(self.trials) < MAX_RERUNS and self.attempt(candidate).sound
+
+        for names in alike.values():  # a large family stands or falls together
+            if len(names) > 3 and not works([name for name in modules if name not in names]):
+                needed.update(names)
+        # Later guesses are tried first, so that of two equal fixes the origin's module stays.
+        groups = [[name for name in reversed(modules) if name not in needed]]
+        while groups:
+            group = groups.pop()
+            rest = [name for name in modules if name not in group]
+            if not group or works(rest):
+                modules = rest
+            elif len(group) > 1:
+                groups += [group[len(group) // 2 :], group[: len(group) // 2]]
+            elif (not group[0] or group[0] not in blamed) and (inner := children.get(group[0])) and works(rest + inner):
+                modules = rest + inner
+                groups.append([name for name in reversed(inner) if name not in needed])
+        return modules
+
+    def _largest_scale(self, modules: list[str]) -> float | None:
+        """Small gradients vanish at scale 1, so its estimate is only a start; a rerun at the scale confirms it."""
+        trial = self.attempt(modules)
+        if not any(each.fits is not None for each in trial.found.record.passes):
+            return None
+        best, ceiling = self.base, MAX_SCALE if self.base == 1 else 0.5
+        while len(self.trials) < MAX_RERUNS + 8:
+            estimate = trial.found.safe_scale.largest if trial.found.safe_scale else ceiling
+            if ceiling < 1 or not (trial.sound or trial.found.safe_scale):
+                estimate = math.sqrt(2 * best * ceiling)
+            scale = power_below(min(estimate, ceiling))
+            if scale <= best:
+                break
+            trial = self.attempt(modules, scale)
+            best, ceiling = (scale, ceiling) if trial.sound else (best, scale / 2)
+        return best
+
+
+def _outermost(names: list[str]) -> list[str]:
+    unique = list(dict.fromkeys(names))
+    return [name for name in unique if not any(other != name and is_within(name, other) for other in unique)]

@@ -1,0 +1,75 @@
+"""Finds and replaces the tensors in the user's containers: torch's pytree, extended in `opened`."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from . import private
+
+MAX_DEPTH = 12
+ATOMS = (type(None), bool, int, float, str, bytes)
+
+
+def opened(value: Any) -> tuple[list[tuple[Any, Any]], Callable[[list[Any]], Any]] | None:
+    """A container's children, each with its pytree key, and how to build a like container around others.
+
+    Beyond what is registered with pytree, it opens any mapping, list, tuple or dataclass.
+    """
+    if (registered := private.pytree_node(value)) is not None:
+        return registered
+    if isinstance(value, Mapping):
+        children = [(private.MappingKey(key), item) for key, item in value.items()]
+    elif isinstance(value, (tuple, list)):
+        children = [(private.MappingKey(index), item) for index, item in enumerate(value)]
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        children = [(private.GetAttrKey(f.name), getattr(value, f.name, None)) for f in dataclasses.fields(value)]
+    else:
+        return None
+    return children, partial(_rebuilt, value, [key for key, _ in children])
+
+
+def _rebuilt(like: Any, keys: list[Any], children: list[Any]) -> Any:
+    if isinstance(like, tuple):
+        return type(like)(children)
+    duplicate = dict(like) if isinstance(like, Mapping) and not isinstance(like, MutableMapping) else copy.copy(like)
+    for key, child in zip(keys, children):
+        if isinstance(key, private.GetAttrKey):
+            object.__setattr__(duplicate, key.name, child)  # it may be frozen
+        else:
+            duplicate[key.key] = child
+    return duplicate
+
+
+def named_tensors(value: Any, path: str = "", depth: int = MAX_DEPTH) -> Iterator[tuple[str, Tensor]]:
+    """Every tensor in `value`, with the expression that reaches it."""
+    if isinstance(value, Tensor):
+        yield path, value
+    elif depth and not isinstance(value, ATOMS) and (container := opened(value)):
+        for key, child in container[0]:
+            yield from named_tensors(child, f"{path}{key}", depth - 1)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    if type(value) in (tuple, list):  # the common case, which needs no keys
+        return [tensor for item in value if not isinstance(item, ATOMS) for tensor in _tensors_in_item(item)]
+    return _tensors_in_item(value)
+
+
+def _tensors_in_item(value: Any) -> list[Tensor]:
+    return [value] if isinstance(value, Tensor) else [tensor for _, tensor in named_tensors(value)]
+
+
+def map_tensors(value: Any, change: Callable[[Tensor], Tensor], copy_all: bool = False, depth: int = MAX_DEPTH) -> Any:
+    """The same structure around changed tensors. An unchanged container is copied only on request."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if not depth or isinstance(value, ATOMS) or (container := opened(value)) is None:
+        return value
+    children, rebuild = container
+    mapped = [map_tensors(child, change, copy_all, depth - 1) for _, child in children]
+    unchanged = all(new is old for new, (_, old) in zip(mapped, children))
+    return value if unchanged and (isinstance(value, tuple) or not copy_all) else rebuild(mapped)

@@ -1,0 +1,119 @@
+"""The user's model, indexed: the name of each module, and the owner of each parameter and buffer."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from .._data.record import Label
+from . import private
+
+Model = nn.Module | Mapping[str, nn.Module]
+
+
+class ModelIndex:
+    """A wrapper (compile, DDP, checkpoint) has no name of its own: the module inside it takes its place."""
+
+    def __init__(self, model: Model) -> None:
+        self.modules: dict[str, nn.Module] = {}
+        self.parents: dict[str, str | None] = {}
+        self.names: dict[int, str] = {}
+        self.wrappers: list[nn.Module] = []
+        self.compiled = False
+        self._owners: dict[int, tuple[Tensor, tuple[str, str] | None]] = {}
+        self._wrapper_types = private.wrapper_types()
+        if isinstance(model, nn.Module):
+            self._add([("", None, model)])
+        elif isinstance(model, Mapping) and model:
+            for key, part in model.items():
+                if not isinstance(key, str) or not key or not isinstance(part, nn.Module):
+                    raise TypeError(
+                        f"model[{key!r}] is a {type(part).__name__}. A dict of models maps non-empty names to "
+                        "torch.nn.Module objects, as in {'generator': generator, 'critic': critic}."
+                    )
+            self._add([(key, "", part) for key, part in model.items()])
+        else:
+            what = f"the class {model.__name__}" if isinstance(model, type) else f"{model!r:.60}"
+            raise TypeError(
+                f"model must be a torch.nn.Module, or a dict of named modules, but got {what} "
+                f"({type(model).__name__}). Pass the model object itself, not its output, parameters or a function."
+            )
+
+    def _add(self, roots: list[tuple[str, str | None, nn.Module]]) -> None:
+        stack = roots[::-1]
+        while stack:
+            name, parent, module = stack.pop()
+            if id(module) in self.names:
+                continue
+            children = [(key, child) for key, child in private.children_of(module).items() if child is not None]
+            self.compiled = self.compiled or private.is_compiled(module)
+            if isinstance(module, self._wrapper_types) and len(children) == 1:
+                self.wrappers.append(module)
+                stack.append((name, parent, children[0][1]))
+                continue
+            self.names[id(module)], self.modules[name], self.parents[name] = name, module, parent
+            if children:
+                stack += [(f"{name}.{key}" if name else key, name, child) for key, child in reversed(children)]
+
+    def parameters(self) -> Iterator[tuple[str, str, Tensor]]:
+        """(owner, name, tensor). A tied parameter comes once for each owner."""
+        for owner, module in self.modules.items():
+            for name, parameter in private.parameters_of(module).items():
+                if parameter is not None:
+                    yield owner, name, parameter
+
+    def owner_of(self, parameter: Tensor) -> tuple[str, str] | None:
+        """Its first owner and its name there. The table is rebuilt on a miss, as FSDP swaps parameters."""
+        known = self._owners.get(id(parameter))
+        if known is None or known[0] is not parameter:
+            self._owners.update({id(t): (t, (owner, name)) for owner, name, t in reversed(list(self.parameters()))})
+            known = self._owners.setdefault(id(parameter), (parameter, None))
+        return known[1]
+
+    def buffers(self) -> Iterator[tuple[Label, Tensor]]:
+        for owner, module in self.modules.items():
+            for name, buffer in private.buffers_of(module).items():
+                if buffer is not None:
+                    yield Label("buffer", owner, name), buffer
+
+    def release(self) -> None:
+        self.modules, self.wrappers, self._owners = {}, [], {}
+
+    def is_parallel(self) -> bool:
+        """Whether running the model makes ranks wait for each other."""
+        return world_size() > 1 and any(map(is_parallel, [*self.wrappers, *self.modules.values()]))
+
+
+def is_parallel(module: nn.Module) -> bool:
+    return isinstance(module, (nn.parallel.DistributedDataParallel, *private.sharded_types()))
+
+
+def is_within(name: str | None, outer: str) -> bool:
+    """Whether the module of this name is `outer`, or lies inside it."""
+    return name is not None and (not outer or name == outer or name.startswith(outer + "."))
+
+
+def gradient_of(parameter: Tensor) -> Tensor | None:
+    """`.grad`, without the warning that a non-leaf gives, as under `functional_call`."""
+    return parameter.grad if parameter.is_leaf else None
+
+
+def rank() -> int | None:
+    return dist.get_rank() if dist.is_available() and dist.is_initialized() else None
+
+
+def world_size() -> int:
+    return 1 if rank() is None else dist.get_world_size()
+
+
+def active_scaler(scaler: Any) -> Any:
+    """The scaler if it scales anything, else None."""
+    if scaler is None:
+        return None
+    if not all(hasattr(scaler, name) for name in ("is_enabled", "get_scale", "step")):
+        raise TypeError(
+            f"scaler must be a torch.amp.GradScaler or None, but got {type(scaler).__name__}. "
+            "If you multiply the loss by a constant yourself, leave scaler out: the scale is inferred."
+        )
+    return scaler if scaler.is_enabled() else None

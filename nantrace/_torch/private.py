@@ -1,0 +1,274 @@
+"""Every private torch API that nantrace relies on. `tests/test_private.py` checks each against the installed torch."""
+
+import functools
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.utils import _python_dispatch, _pytree
+
+from .patching import patch
+
+_C: Any = torch._C
+_Key = _C.DispatchKey
+
+sequence_nr: Callable[[], int] = _C._autograd._get_sequence_nr
+current_node: Callable[[], Any] = _C._current_autograd_node
+is_zero_tensor: Callable[[torch.Tensor], bool] = torch.Tensor._is_zerotensor
+mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
+AccumulateGrad: type = _C._functions.AccumulateGrad
+is_legacy_batched = _C._functorch.is_legacy_batchedtensor
+is_functorch_wrapper = _C._functorch.is_functorch_wrapped_tensor
+push_mode: Callable[[Any], None] = _python_dispatch._push_mode
+copy_all: Callable[[list[torch.Tensor], list[torch.Tensor]], Any] = torch._foreach_copy_
+flatten: Callable[[list[torch.Tensor]], torch.Tensor] = torch._utils._flatten_dense_tensors
+base_of: Callable[[torch.Tensor], torch.Tensor | None] = operator.attrgetter("_base")
+node_number: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
+COPY_SLICES = "torch::autograd::CopySlices"  # the node of an in-place op on a view
+MappingKey: Any = _pytree.MappingKey
+GetAttrKey: Any = _pytree.GetAttrKey
+
+
+def pytree_node(value: Any) -> tuple[list[tuple[Any, Any]], Callable[[list[Any]], Any]] | None:
+    """One level of a container that is registered with keys: its children, and how to rebuild it."""
+    node = _pytree.SUPPORTED_NODES.get(_pytree._get_node_type(value))
+    if node is None or node.flatten_with_keys_fn is None:
+        return None
+    children, context = node.flatten_with_keys_fn(value)
+    return children, lambda others: node.unflatten_fn(others, context)
+
+
+def is_wrapper_subclass(kind: type) -> bool:
+    return hasattr(kind, "__tensor_flatten__") and hasattr(kind, "__tensor_unflatten__")
+
+
+def _keys(*names: str) -> Any:
+    return functools.reduce(operator.or_, (_C.DispatchKeySet(_C._dispatch_key_parse(name)) for name in names))
+
+
+_AUTOCAST = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "xpu": "AutocastXPU", "mps": "AutocastMPS"}
+AUTOCAST_DEVICES = tuple(_AUTOCAST)
+_LAZY_BITS = _keys("Conjugate", "Negative", "ZeroTensor")
+_OBSERVERS = _keys("Python", "PythonTLSSnapshot", "FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode")
+_OBSERVERS |= _keys("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView")
+_OBSERVERS |= _keys(*_AUTOCAST.values())
+
+
+class Quiet:
+    """Our own tensor ops run unseen by modes, subclasses, autograd, autocast and functorch."""
+
+    __slots__ = ("_keys", "_functions")
+
+    def __enter__(self) -> None:
+        self._functions = _C.DisableTorchFunction()
+        self._functions.__enter__()
+        self._keys = _C._ExcludeDispatchKeyGuard(_OBSERVERS)
+        self._keys.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        self._keys.__exit__(None, None, None)
+        self._functions.__exit__(None, None, None)
+
+
+def quiet_for(value: object) -> Any:
+    """Quiet, at half the cost for a plain tensor."""
+    if type(value) is not torch.Tensor or _C._is_torch_function_mode_enabled():
+        return Quiet()
+    return _C._ExcludeDispatchKeyGuard(_OBSERVERS)
+
+
+class Mode(_python_dispatch.TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # The wrapper that this removes costs more than recording an op, and dynamo is already off in the block.
+        return False
+
+
+@contextmanager
+def higher_order_support(mode: Mode) -> Iterator[None]:
+    """Older releases ignore `supports_higher_order_operators` and want a rule for each operator."""
+    tables = []
+    if not hasattr(_python_dispatch.TorchDispatchMode, "supports_higher_order_operators"):
+        for op in torch._ops._higher_order_ops.values():
+            tables.append(op.python_key_table)
+            tables[-1][type(mode)] = lambda mode, *args, _op=op, **kw: mode.__torch_dispatch__(_op, (), args, kw)
+    try:
+        yield
+    finally:
+        for table in tables:
+            table.pop(type(mode), None)
+
+
+def pop_mode(mode: Mode) -> bool:
+    """Take `mode` off this thread's stack if it is on top. The autograd engine puts it back after each node."""
+    if _python_dispatch._get_current_dispatch_mode() is not mode:
+        return False
+    _python_dispatch._pop_mode()
+    return True
+
+
+def schema_of(func: Any) -> Any:
+    """None for a higher-order operator."""
+    return getattr(func, "_schema", None)
+
+
+def kernel_of(func: Any) -> Callable[..., Any]:
+    """The op without its Python wrapper, where that wrapper does nothing."""
+    return func._op if type(func) is torch._ops.OpOverload else func
+
+
+def has_kernel(name: str, key: str) -> bool:
+    return bool(_C._dispatch_has_kernel(name) and _C._dispatch_has_kernel_for_dispatch_key(name, key))
+
+
+def call_as_if_untraced(func: Any, args: Any, kwargs: Any, autocast_by: str | None) -> Any:
+    """Run a kernel with the dispatch keys back on that a mode turns off for the ops inside it.
+
+    Autocast comes back unless `autocast_by`, the op that the user called, has a rule of its own, which turns it off.
+    """
+    excluded = _C._dispatch_tls_local_exclude_set() - _LAZY_BITS
+    if autocast_by is not None:
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(_C._RestorePythonTLSSnapshot())
+                enabled = [key for device, key in _AUTOCAST.items() if torch.is_autocast_enabled(device)]
+            except RuntimeError:  # no snapshot: the op was not entered through the dispatcher's top
+                enabled = []
+        for key in enabled:
+            if not has_kernel(autocast_by, key):
+                excluded = excluded - _keys(key)
+    with _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded):
+        return func(*args, **kwargs)
+
+
+def unwrap_functorch(tensor: torch.Tensor) -> torch.Tensor:
+    while is_functorch_wrapper(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def has_python_dispatch(tensor: torch.Tensor) -> bool:
+    return bool(_C._dispatch_keys(tensor).has(_Key.Python))
+
+
+def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
+    """`values()` refuses an uncoalesced tensor."""
+    return tensor._values() if tensor.layout == torch.sparse_coo else tensor.values()
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def function_class(node: Any) -> type | None:
+    """The user's `autograd.Function` behind a node, if there is one."""
+    function: type | None = getattr(node, "_forward_cls", None)
+    return None if function is None or function.__module__.startswith("torch._library") else function
+
+
+def norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The inf-norm of each tensor, in one kernel on an accelerator."""
+    return list(torch._foreach_norm(tensors, float("inf")))
+
+
+# Both `backward` and `grad` end here, even when they were imported by name before the block began.
+ENGINE = (torch.autograd, "_engine_run_backward")
+# Every call of a module ends here, even through a `__call__` that `torch.compile` bound before the block began.
+MODULE_CALL = (torch.nn.Module, "_call_impl")
+
+
+def uncompile(module: torch.nn.Module, undo: ExitStack) -> None:
+    """`module.compile()` binds MODULE_CALL itself, so for the length of the block that is set aside."""
+    if module._compiled_call_impl is not None:
+        undo.callback(setattr, module, "_compiled_call_impl", module._compiled_call_impl)
+        module._compiled_call_impl = None
+
+
+# A module's live tables.
+parameters_of: Callable[[torch.nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
+buffers_of: Callable[[torch.nn.Module], dict[str, Any]] = operator.attrgetter("_buffers")
+children_of: Callable[[torch.nn.Module], dict[str, Any]] = operator.attrgetter("_modules")
+MODULE_TABLES = frozenset(vars(torch.nn.Module())) - {"training"}
+
+
+def _loaded(module: str, *names: str) -> tuple[type, ...]:
+    """Classes, as a tuple for `isinstance`. If their module was never imported, nothing can be an instance."""
+    return tuple(filter(None, (getattr(sys.modules.get(module), name, None) for name in names)))
+
+
+def wrapper_types() -> tuple[type, ...]:
+    """Modules that wrap one child, and whose name for it is left out of ours."""
+    return (
+        torch.nn.parallel.DistributedDataParallel,
+        torch.nn.DataParallel,
+        *_loaded("torch._dynamo.eval_frame", "OptimizedModule"),
+        *_loaded("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "ActivationWrapper"),
+        *_loaded("torch.distributed.fsdp", "FullyShardedDataParallel"),
+    )
+
+
+def sharded_types() -> tuple[type, ...]:
+    return _loaded("torch.distributed.fsdp", "FSDPModule", "FullyShardedDataParallel")
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    return module._compiled_call_impl is not None or is_compiled_function(module.forward)
+
+
+def is_compiled_function(function: object) -> bool:
+    return hasattr(function, "_torchdynamo_orig_callable") and not hasattr(function, "_torchdynamo_disable")
+
+
+def in_compiled_function(frame: FrameType | None) -> bool:
+    while frame and not (frame.f_code.co_filename.endswith("eval_frame.py") and "callback" in frame.f_code.co_freevars):
+        frame = frame.f_back
+    return frame is not None
+
+
+def eager_stance() -> Any:
+    return torch.compiler.set_stance("force_eager")
+
+
+def anything_was_compiled() -> bool:
+    utilities = sys.modules.get("torch._dynamo.utils")
+    return bool(utilities and utilities.counters["stats"]["unique_graphs"])
+
+
+def scale_of(scaler: Any) -> torch.Tensor | float:
+    """The current scale, without the host sync of `get_scale`."""
+    scale = getattr(scaler, "_scale", None)
+    return scale if isinstance(scale, torch.Tensor) else float(scaler.get_scale())
+
+
+def post_accumulate_hooks(tensor: torch.Tensor) -> dict[int, Any]:
+    return tensor._post_accumulate_grad_hooks or {}
+
+
+@contextmanager
+def no_autocast_at_all() -> Iterator[None]:
+    """Autocast is off, and entering an autocast block does not turn it on."""
+
+    def enter_disabled(enter: Any, context: Any) -> Any:
+        enabled, context._enabled = context._enabled, False
+        try:
+            return enter(context)
+        finally:
+            context._enabled = enabled
+
+    with no_autocast(), ExitStack() as undo:
+        patch(undo, torch.autocast, "__enter__", enter_disabled)
+        yield
+
+
+@contextmanager
+def no_autocast() -> Iterator[None]:
+    with ExitStack() as stack:
+        for device in filter(torch.is_autocast_enabled, AUTOCAST_DEVICES):
+            stack.enter_context(torch.autocast(device, enabled=False))
+        yield

@@ -1,0 +1,38 @@
+"""Phrases that the verdict and the warnings share."""
+
+from collections.abc import Sequence
+
+from .._data.formats import format_of, number
+from .._data.record import Label, Stats
+
+
+def module_name(name: str | None) -> str:
+    if name and name.isdigit():
+        return f"module {name}"
+    return "code outside the model" if name is None else name or "the model's own forward"
+
+
+def tensor_name(label: Label) -> str:
+    return ".".join(part for part in (label.module, label.name) if part)
+
+
+def listed(names: Sequence[str], most: int = 3) -> str:
+    shown = ", ".join(names[:most])
+    return f"{shown} and {len(names) - most:,} more" if len(names) > most else shown
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def bad_values(stats: Stats) -> str:
+    counts = ((stats.nans, "NaN"), (stats.positive_infs, "inf"), (stats.negative_infs, "-inf"))
+    return ", ".join(f"{count:,} {kind}" for count, kind in counts if count)
+
+
+def span(stats: Stats) -> str:
+    finite = "" if stats.low is None else number(stats.low)
+    if stats.high != stats.low:
+        finite += f" to {number(stats.high)}"
+    both = " with ".join(filter(None, (finite, bad_values(stats)))) or "empty"
+    return f"{both} ({format_of(stats.dtype).short})"

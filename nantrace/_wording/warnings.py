@@ -1,0 +1,77 @@
+"""The warning for each hazard."""
+
+from functools import singledispatch
+
+from .._data.diagnosis import StepWarning
+from .._data.findings import AbsorbedOverflow, Climb, LoopMistake, PoisonedState, Underflow
+from .._data.formats import FP16, format_of, number, power
+from .phrases import listed, module_name, tensor_name
+
+_MISTAKES = {
+    "backward in autocast": "backward was called inside autocast, which can put fp32 gradient ops in low precision. "
+    "End the autocast block after the loss.",
+    "clipped while scaled": "Gradients were clipped while still scaled by {scale}, so the threshold was that much too "
+    "tight. Call scaler.unscale_(optimizer), or divide by the scale, before clipping.",
+    "no scaler": "Gradients are fp16 with no loss scaler, so small ones round to zero. "
+    "Use torch.amp.GradScaler with fp32 weights and autocast, or use bfloat16.",
+    "leftover gradients": "An optimizer step applied gradients left over from the previous step ({gradient}). "
+    "Call zero_grad() between steps.",
+}
+
+
+@singledispatch
+def warning_for(hazard: object) -> StepWarning:
+    raise TypeError(f"{type(hazard).__name__} has no wording")
+
+
+@warning_for.register
+def _(found: AbsorbedOverflow) -> StepWarning:
+    site, absorber = found.event.site, found.absorber
+    needed = f"reached {number(found.magnitude)} and " if found.magnitude else ""
+    later = f" So did {listed(list(map(module_name, found.later)), 1)} after it." if found.later else ""
+    message = (
+        f"{site.op} in {module_name(site.module)} {needed}overflowed {format_of(found.event.stats.dtype).short}; "
+        f"{absorber.op} in {module_name(absorber.module)} hid that, so the result is finite but wrong.{later} "
+        "Keep it in fp32: nantrace.find_fix lists the modules."
+    )
+    return StepWarning("absorbed_overflow", site.module, message)
+
+
+@warning_for.register
+def _(found: Underflow) -> StepWarning:
+    remedy = f"A loss scale up to {power(found.largest)} fits this step." if found.largest else "Use a larger scale."
+    if found.largest and found.largest <= found.used:
+        remedy = "No larger loss scale fits, so use bfloat16 or keep those layers in fp32."
+    layers = listed([f"{module_name(name)} ({share:.0%})" for name, share in found.shares.items()], 2)
+    message = f"At loss scale {power(found.used)}, about {found.total:.0%} of the gradient values underflow fp16"
+    return StepWarning("underflow", next(iter(found.shares)), f"{message} and are lost, in {layers}. {remedy}")
+
+
+@warning_for.register
+def _(found: PoisonedState) -> StepWarning:
+    noun, remedy = "Optimizer state", "It spoils later updates: restore it from a checkpoint, or clear it."
+    if found.labels[0].role == "buffer":
+        noun, remedy = (
+            "Buffers",
+            "Skipping the step does not undo this, and eval mode will use them: restore or reset them.",
+        )
+    names = listed(list(map(tensor_name, found.labels)), 2)
+    return StepWarning("poisoned_state", found.labels[0].module, f"{noun} left non-finite: {names}. {remedy}")
+
+
+@warning_for.register
+def _(found: LoopMistake) -> StepWarning:
+    message = _MISTAKES[found.mistake].format(scale=power(found.scale or 1), gradient=tensor_name(found.gradient))
+    return StepWarning("loop", found.gradient.module, message)
+
+
+@warning_for.register
+def _(found: Climb) -> StepWarning:
+    (then, before), (step, now) = found.first, found.last
+    message = (
+        f"Step {step}: the peak of {module_name(found.module)} has climbed from {number(before)} to {number(now)} in "
+        f"{step - then} steps. At that rate it passes fp16's limit, {number(FP16.largest)}, in about "
+        f"{found.steps_left:,.0f} more. Keep it in fp32 or use bfloat16, or slow its growth with a norm or "
+        "weight decay."
+    )
+    return StepWarning("climbing", found.module, message)
