@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import random
-import re
 
 import pytest
 import torch
@@ -85,7 +84,7 @@ def run(seed, device="cpu"):
 
 
 def facts(report):
-    origin, text = report.origin, re.sub(r" (More was born|The next layer).*?\.(?= )", "", verdict(report))
+    origin, text = report.origin, verdict(report)
     if origin and origin.phase == "optimizer":  # a device keeps no copy of what an fp32 update overwrites
         origin, text = dataclasses.replace(origin, magnitude=None), text.partition(" why ")[0]
     ranges = {name: dataclasses.astuple(layer) for name, layer in report.layers.items()}

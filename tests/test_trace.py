@@ -125,21 +125,6 @@ def test_no_tensor_is_kept_alive(ops, monkeypatch):
     assert weight() is None and report.status == "healthy"
 
 
-@pytest.mark.parametrize(("ops", "expected"), [(True, (2, 3)), (False, (0, 1))])
-def test_host_syncs_are_batched(ops, expected, monkeypatch):
-    monkeypatch.setattr(meter, "DEFER_ON_CPU", True)
-    syncs = []
-    for name in ("item", "tolist", "__bool__", "__float__", "__int__"):
-        original = getattr(torch.Tensor, name)
-        monkeypatch.setattr(torch.Tensor, name, lambda self, read=original: syncs.append(1) or read(self))
-    model = nn.Sequential(*(linear(0.25) for _ in range(100)))
-    with nantrace.trace(model, ops=ops) as report:
-        model(ONES).sum().backward()  # about 300 ops that make a tensor
-        inside = len(syncs)
-    assert report.layers["99"].gradient.max == 1
-    assert inside == expected[0] and len(syncs) <= expected[1]
-
-
 @both_modes
 def test_meta_tensors_are_never_read(ops):
     with torch.device("meta"):

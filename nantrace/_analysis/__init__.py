@@ -25,8 +25,7 @@ def analyse(record: Record) -> Findings:
 def _gap(record: Record) -> Gap | None:
     if record.cut_short or not record.layers:
         return "cut short" if record.cut_short else "never ran"
-    readable = any(layer.activation and layer.activation.low is not None for layer in record.layers)
-    return "unreadable" if record.unseen and not readable else None
+    return "unseen" if record.unseen else None
 
 
 def _damage(record: Record, blame: Blame, culprits: list[Culprit], modules: tuple[Module, ...]) -> Damage:

@@ -32,9 +32,10 @@ class Blame:
         self.harms = [(sighting, found) for sighting in record.sightings if (found := self._harm(sighting))]
 
     def suspects(self, events: tuple[int, ...], kinds: int = NAN | INF) -> set[Suspect]:
-        return {
-            s for event in events for kind, found in zip(KINDS, self._suspects[event]) if kind & kinds for s in found
-        }
+        """A NaN that has spread stands for all that came of it, of any kind."""
+        slots = ((event, slot) for event in events for slot in range(len(KINDS)))
+        wanted = ((event, slot) for event, slot in slots if KINDS[slot] & kinds or self.events[event].spread)
+        return {suspect for event, slot in wanted for suspect in self._suspects[event][slot]}
 
     def _suspects_of(self, index: int, event: Event, slot: int) -> frozenset[Suspect]:
         kind, kinds = KINDS[slot], event.stats.kinds
@@ -60,12 +61,12 @@ class Blame:
     def _passing(self, suspect: Suspect, event: Event, kind: int) -> Suspect | None:
         """The suspect as it comes out of this op, or None if the op shows it to be a mask."""
         base, born = event.base, self.events[suspect.event]
-        if kind == NAN and suspect.kind == NEG and ops.takes_mask(base) and self.is_masked_row(event):
+        if kind == NAN and suspect.kind == NEG and base in ops.TAKES_MASK and self.is_masked_row(event):
             if suspect.doubt or (born.base in ops.LOGS and all(s.high in (0, 1) for _, s in born.operands)):
                 return None
         if suspect.doubt != UNUSED or only_moves(event):
             return suspect
-        if base in ops.APPLIES_MASK or ops.takes_mask(base) or event.kernel is None:
+        if base in ops.APPLIES_MASK or base in ops.TAKES_MASK or event.kernel is None:
             if _is_mask(born):
                 return None
             if born.stats.kinds == NEG:
@@ -75,8 +76,7 @@ class Blame:
 
     def is_masked_row(self, event: Event) -> bool:
         incoming = {self.events[link.event].stats.kinds & link.routes[0] for link in event.links}
-        softmax = event.base in ops.SOFTMAXES or ops.is_attention(event.base)
-        return softmax and incoming <= {NEG, 0} and not event.made & NAN
+        return event.base in ops.NORMALISES_ROWS and incoming <= {NEG, 0} and not event.made & NAN
 
     def _harm(self, sighting: Sighting) -> set[Suspect]:
         label = sighting.label

@@ -76,12 +76,14 @@ class Capture:
         mode = OpInterceptor(context, tracker.follower, supervisor) if isinstance(tracker, OpTracker) else None
         self.tracker: Tracker = tracker
         self.modules, self.stored = ModuleInterceptor(context, tracker, supervisor), StoredState(context, tracker)
-        with context.guard("read the model's state on entry"), private.Quiet():
-            self.stored.open()
+        if not context.stands_aside():
+            with context.guard("read the model's state on entry"), private.Quiet():
+                self.stored.open()
         patch(undo, *private.MODULE_CALL, self.modules.call)
         for module in (*context.index.modules.values(), *context.index.wrappers) if context.index.compiled else ():
             private.uncompile(module, undo)
         patch(undo, *private.ENGINE, BackwardInterceptor(context, tracker, self.stored, mode, self.scaler).run)
+        patch(undo, torch.nn.DataParallel, "parallel_apply", self.modules.apply_replicas)
         patch(undo, torch, "cond", _branch)
         if not supervisor:  # a rerun has no optimizer, and may itself be running inside one of these hooks
             undo.enter_context(register_optimizer_step_pre_hook(self.stored.before_step))
@@ -101,7 +103,11 @@ class Capture:
         with context.guard("read the model's state on exit"), private.Quiet():
             self.stored.close()
         with context.guard("fetch the statistics"), private.Quiet():
-            self.tracker.settle()
+            if not private.is_capturing():
+                self.tracker.settle()
+        if context.meter.missed and not context.log.stopped:
+            context.guard.note(f"{context.meter.missed:,} of the tensors could not be measured")
+        context.meter.abandon()
         eager = context.index.compiled or self.modules.ran_compiled
         if eager and not context.index.compiled and not self.supervisor and error is None:
             warnings.warn(_EAGER, stacklevel=3)

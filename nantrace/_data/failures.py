@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Callable
 
 _MOST_NOTES = 20
@@ -33,14 +34,20 @@ class Attempt:
 
 
 class Guard:
-    """`with guard("read a gradient"):` goes on after a failure, and notes "could not read a gradient"."""
+    """`with guard("read a gradient"):` goes on after a failure, and notes "could not read a gradient".
+
+    One thread at a time is inside, since autograd runs a thread for each device.
+    """
 
     def __init__(self, tell: Callable[[str], object] = lambda note: None) -> None:
         self.notes: list[str] = []
-        self._tell = tell
+        self.lock, self._tell = threading.RLock(), tell
 
     def __call__(self, what: str) -> Attempt:
         return _Guarded(self, what)
+
+    def is_ours(self, error: Exception) -> bool:
+        return True
 
     def note(self, text: str) -> None:
         if text not in self.notes and len(self.notes) < _MOST_NOTES:
@@ -50,10 +57,18 @@ class Guard:
 
 class _Guarded(Attempt):
     def __init__(self, guard: Guard, what: str) -> None:
-        self.guard, self.what = guard, what
+        self.guard, self.what, self.lock = guard, what, guard.lock
+
+    def __enter__(self) -> Attempt:
+        self.lock.acquire()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, traceback: object) -> bool:
+        self.lock.release()
+        return kind is not None and super().__exit__(kind, error, traceback)
 
     def caught(self, error: Exception) -> bool:
-        if os.environ.get("NANTRACE_STRICT") == "1":
+        if self.guard.is_ours(error) and os.environ.get("NANTRACE_STRICT") == "1":
             raise InternalError(f"nantrace could not {self.what}") from error
         super().caught(error)
         self.guard.note(f"could not {self.what} ({self.reason})")

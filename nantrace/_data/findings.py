@@ -61,7 +61,7 @@ class Climb(NamedTuple):
 
 # Something that is wrong although the step may be finite. Each becomes a warning.
 Hazard = AbsorbedOverflow | Underflow | PoisonedState | LoopMistake | Climb
-Gap = Literal["cut short", "never ran", "unreadable"]
+Gap = Literal["cut short", "never ran", "unseen"]
 
 
 class Findings(NamedTuple):

@@ -23,11 +23,12 @@ MOVES = _names("""
 # No output is larger than the largest input or scalar argument.
 SHRINKS = MOVES | _names("neg abs relu clamp clamp_min clamp_max hardtanh threshold_backward silu gelu tanh sin")
 UNINITIALISED = _names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
-# The first argument gives only a shape or a destination.
-IGNORES_SELF = _names("""
-    copy fill zero normal uniform bernoulli random exponential geometric cauchy log_normal zeros_like ones_like
-    full_like rand_like randn_like randint_like empty_like new_zeros new_ones new_full new_empty new_empty_strided
+# The first argument gives only a shape, or only a destination.
+TAKES_SHAPE = _names("""
+    zeros_like ones_like full_like rand_like randn_like randint_like empty_like
+    new_zeros new_ones new_full new_empty new_empty_strided
 """)
+OVERWRITES = _names("copy fill zero normal uniform bernoulli random exponential geometric cauchy log_normal")
 # The second argument only selects among the gradient's elements, so its own infinities go nowhere.
 IGNORES_SECOND = _names("""
     threshold_backward hardtanh_backward leaky_relu_backward nll_loss_backward nll_loss2d_backward
@@ -59,11 +60,49 @@ APPLIES_MASK = _names("add sub baddbmm minimum maximum min max mul")
 # Never 0 on paper, so a 0 from one of these was rounded.
 POSITIVE = _names("sigmoid exp softplus _softmax _safe_softmax softmax")
 KEEPS_ZERO = _names("clone _to_copy sqrt abs neg sum mean pow rsub gather index index_select linalg_vector_norm")
+ADDS_EPS = _names("add clamp clamp_min")
 CLAMPS = _names("clamp clamp_min clamp_max hardtanh minimum maximum")
 FINITENESS_TESTS = _names("isinf isnan isposinf isneginf isfinite eq ne")
 
+ATTENTION = _names("""
+    scaled_dot_product_attention _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu
+    _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention
+    _scaled_dot_product_fused_attention_overrideable
+""")
+ATTENTION_BACKWARD = frozenset(f"{name}_backward" for name in ATTENTION)
+# The same with the heads laid out otherwise, or with the projections inside.
+_PACKED_ATTENTION = _names("_flash_attention_forward _efficient_attention_forward _cudnn_attention_forward")
+_WHOLE_ATTENTION = _names("_native_multi_head_attention _transformer_encoder_layer_fwd")
+# -inf is an ordinary input to these, harmful only when it fills a row.
+NORMALISES_ROWS = SOFTMAXES | ATTENTION | _PACKED_ATTENTION | _WHOLE_ATTENTION
+TAKES_MASK = NORMALISES_ROWS | ATTENTION_BACKWARD | _names("_log_softmax_backward_data _ctc_loss_backward")
+# Their outputs after the first are notes for their own backward pass, with infinities and unwritten padding in them.
+LEAVES_NOTES = ATTENTION | _PACKED_ATTENTION | CTC
+NOTE_ARGUMENTS = _names("logsumexp log_alpha")
+FUSED_OPTIMIZERS = _names("_fused_adam _fused_adamw _fused_adagrad _fused_sgd")
+# On a GPU these assert on their operands' values, and a failed assert takes the device down.
+ASSERTS = _names("binary_cross_entropy multinomial _assert_async poisson bernoulli normal")
+INDEXES = _names("""
+    index index_put _index_put_impl index_select index_add index_copy index_fill gather scatter scatter_add
+    scatter_reduce take embedding _embedding_bag nll_loss_forward nll_loss2d_forward
+""")
+
+# For `axes.py`: beside the pointwise ops, these keep each element in its place; those keep each sample apart.
+KEEPS_POSITIONS = _names("native_dropout tril triu bernoulli _prelu_kernel log_sigmoid_forward rrelu_with_noise")
+KEEPS_POSITIONS |= _names("mse_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits")
+CONVOLUTIONS = _names("convolution _convolution conv1d conv2d conv3d")
+PER_SAMPLE = _names("""
+    native_group_norm max_pool2d_with_indices max_pool3d_with_indices avg_pool2d avg_pool3d _adaptive_avg_pool2d
+    _adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d upsample_nearest1d upsample_nearest2d
+    upsample_nearest3d upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d reflection_pad1d
+    reflection_pad2d replication_pad1d replication_pad2d pixel_shuffle pixel_unshuffle im2col grid_sampler_2d repeat
+""")
+LAYER_NORMS = _names("native_layer_norm layer_norm _fused_rms_norm")
+RECURRENT = _names("mkldnn_rnn_layer _cudnn_rnn miopen_rnn")
+
 # What CUDA autocast runs in the low-precision format, and what it keeps in fp32.
-AUTOCAST_NARROW = MATMULS | _names("convolution conv1d conv2d conv3d _prelu_kernel mkldnn_rnn_layer _cudnn_rnn")
+AUTOCAST_NARROW = MATMULS | CONVOLUTIONS | RECURRENT | ATTENTION | _PACKED_ATTENTION | {"_prelu_kernel"}
+AUTOCAST_NARROW |= {"_native_multi_head_attention"}
 AUTOCAST_WIDE = LOGS | PICKS_TARGET | (SOFTMAXES - {"_safe_softmax"})
 AUTOCAST_WIDE |= _names("""
     exp expm1 pow reciprocal rsqrt acos asin cosh sinh tan erfinv softplus native_layer_norm layer_norm
@@ -72,12 +111,3 @@ AUTOCAST_WIDE |= _names("""
     binary_cross_entropy_with_logits upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d
     upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d
 """)
-
-
-def is_attention(base: str) -> bool:
-    return "attention" in base
-
-
-def takes_mask(base: str) -> bool:
-    """Whether -inf is an ordinary input to this op, harmful only when it fills a row."""
-    return base in SOFTMAXES or is_attention(base) or base in ("_log_softmax_backward_data", "_ctc_loss_backward")

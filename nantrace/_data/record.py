@@ -100,6 +100,7 @@ class Event(NamedTuple):
     backward: int | None = None  # the pass whose loss this descends from
     flow: int | None = None
     target: Label | None = None  # the named tensor that the op wrote
+    spread: bool = False  # later ops that pass it on have no events of their own
 
     @property
     def base(self) -> str:

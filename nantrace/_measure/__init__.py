@@ -1,8 +1,12 @@
 """Ranges, counts and other figures of tensors, taken on their device and fetched in batches."""
 
 from .finite import is_finite, probe
-from .meter import Meter, to_host
+from .kernels import count_true, kind_masks
+from .meter import Meter
 from .questions import Asking, Task, answer_all
-from .reading import Reading, kind_masks, merge
+from .reading import Reading, merge
+from .tally import Tallier
+from .transfer import to_host
 
-__all__ = ["Asking", "Meter", "Reading", "Task", "answer_all", "is_finite", "kind_masks", "merge", "probe", "to_host"]
+__all__ = ["Asking", "Meter", "Reading", "Tallier", "Task", "answer_all"]
+__all__ += ["count_true", "is_finite", "kind_masks", "merge", "probe", "to_host"]

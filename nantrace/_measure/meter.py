@@ -1,7 +1,7 @@
-"""Takes readings: at once on a CPU, where that is free, and in batches on any other device."""
+"""Takes readings: at once on a CPU, where that is free; on any other device in batches, with few kernels and syncs."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from math import inf
 from typing import Any
@@ -9,36 +9,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._data.formats import FP16
-from .._torch.tensors import REDUCIBLE, in_storage_order, real
-from .reading import Reading, kind_masks
+from .._data.kinds import NAN
+from .._torch import private
+from .._torch.tensors import REDUCIBLE, in_storage_order, is_readable, real
+from . import kernels
+from .reading import Reading, Source
+from .transfer import Streams, to_host
 
 # Tests turn this on to run an accelerator's code path without one.
 DEFER_ON_CPU = False
-_UNIT = FP16.subnormal
-_TALLY_SAMPLE = 1 << 16
+MOST_ROOM = 4 << 30
+_SHARE = 4  # we take at most one part in this many of a device's free memory
+_HOST_ROOM = 64 << 20
+_SMALL = 4 << 20  # bytes. Copying such tensors side by side costs less than a kernel for each.
+_BATCH = 64 << 20
+_NANS_COUNTED_UNASKED = 64  # in one fetch. The first few are near a birth; the rest only passed it on.
 
-Source = Callable[[], Tensor | None]  # gives a tensor again, or None once it has been overwritten
-
-
-def to_host(tensors: Sequence[Tensor]) -> list[float]:
-    """The values of many tensors of at most one dimension, in order, with one sync for each device."""
-    groups: dict[torch.device, dict[tuple[torch.dtype, int], list[int]]] = {}
-    for index, tensor in enumerate(tensors):
-        groups.setdefault(tensor.device, {}).setdefault((tensor.dtype, tensor.dim()), []).append(index)
-    found: list[list[float]] = [[]] * len(tensors)
-    for device, alike in groups.items():
-        wide = torch.float32 if device.type == "mps" else torch.float64
-        parts = [(torch.cat if dim else torch.stack)([tensors[i] for i in group]) for (_, dim), group in alike.items()]
-        values = iter(torch.cat([part.to(wide) for part in parts]).tolist())
-        for index in (index for group in alike.values() for index in group):
-            found[index] = [next(values) for _ in range(tensors[index].numel())]
-    return [value for values in found for value in values]
-
-
-def _census(tensor: Tensor) -> list[Tensor]:
-    ends = tensor.nan_to_num(inf, inf, inf).amin(), tensor.nan_to_num(-inf, -inf, -inf).amax()
-    return [*ends, *map(torch.count_nonzero, kind_masks(tensor))]
+Pairs = list[tuple[Reading, Tensor]]
 
 
 class Meter:
@@ -46,58 +33,153 @@ class Meter:
 
     def __init__(self) -> None:
         self.defer_all = DEFER_ON_CPU
+        self.devices: set[torch.device] = set()
+        self.streams = Streams()
+        self.room = MOST_ROOM  # bytes that we may use on a device
         self.blind = False  # a tensor had no values to read
-        self.pending: list[tuple[Sequence[Tensor], Callable[..., None]]] = []
+        self.missed = 0  # readings whose figures have not arrived
+        self._queued: list[Reading] = []
+        self._pending: list[tuple[Sequence[Tensor], Callable[[list[float]], None]]] = []
+        self._ends: dict[torch.dtype, Any] = {}  # where a CPU tensor's are written, which saves two allocations
 
     def defers(self, tensor: Tensor) -> bool:
         return self.defer_all or not tensor.is_cpu
 
-    def take(self, tensor: Tensor, source: Source | None = None) -> Reading:
-        """A deferred reading of a non-finite tensor has exact counts and range only if `source` still has it."""
-        reading, on_cpu = Reading(inf, -inf, tensor.numel(), tensor.dtype), tensor.is_cpu
-        if not reading.size or (not on_cpu and tensor.is_meta):
-            self.blind |= reading.size > 0
+    def notice(self, device: torch.device) -> None:
+        """The step has just run something on this device's current stream."""
+        if device not in self.devices:
+            self.devices.add(device)
+            self.survey()
+        self.streams.note(device)
+
+    def survey(self) -> None:
+        self.room = min([MOST_ROOM, *(private.free_memory(device) // _SHARE for device in self.devices)])
+
+    def take(self, tensor: Tensor, source: Source | None = None, wanted: bool = True) -> Reading:
+        """Of the tensor as it is now. If it is not finite, its counts and range are exact only if they are `wanted`,
+        and on a device only if `source` still has it at the fetch."""
+        if self.defer_all or not tensor.is_cpu:
+            reading = self.queue(tensor, source, wanted)
+            self.launch([reading])
             return reading
-        if reading.dtype not in REDUCIBLE:
-            tensor = real(tensor)
-        low, high = ends = torch.aminmax(tensor if tensor.is_contiguous() else in_storage_order(tensor))
-        if self.defer_all or not on_cpu:
-            self.pending.append((ends, partial(self._take_ends, reading, source)))
-            return reading
-        reading.low, reading.high = low.item(), high.item()
-        if not (-inf < reading.low and reading.high < inf):
-            reading.set_census(*(figure.item() for figure in _census(tensor)))
+        size, dtype = tensor.numel(), tensor.dtype
+        if not size:
+            return Reading(inf, -inf, size, dtype)
+        if dtype in REDUCIBLE and tensor.is_contiguous():
+            both, each = self._ends.get(dtype) or self._make_ends(tensor)
+            torch.aminmax(tensor, out=each)
+            low, high = both.tolist()
+            reading = Reading(low, high, size, dtype)
+            if -inf < low and high < inf:
+                return reading
+            reading.set_ends([low, high])
+        else:
+            reading = Reading(inf, -inf, size, dtype)
+            reading.set_ends([end.item() for end in kernels.ends(tensor, _HOST_ROOM)])
+        if wanted and not reading.exact:
+            reading.set_census(kernels.census_on_host(tensor, _HOST_ROOM))
         return reading
 
-    def _take_ends(self, reading: Reading, source: Source | None, low: float, high: float) -> None:
-        reading.set_ends(low, high)
-        if reading.counts and source and (tensor := source()) is not None:
-            self.pending.append((_census(real(tensor)), reading.set_census))
+    def _make_ends(self, like: Tensor) -> Any:
+        with torch.inference_mode(False):
+            both = like.new_empty(2)
+        return self._ends.setdefault(like.dtype, (both, both.unbind()))
 
-    def tally(self, tensor: Tensor, into: list[Any], *notes: Any) -> None:
-        """Append the size, the sample's size, its counts of 0, 1 and 2 to 8 times fp16's smallest, and the notes."""
-        size = tensor.numel()
-        if tensor.dtype not in REDUCIBLE or size < 2 or tensor.is_meta:
-            return
-        step = size // _TALLY_SAMPLE | 1
-        while math.gcd(step, size) > 1:  # or the sample would miss whole columns
-            step += 2
-        sample = in_storage_order(tensor).reshape(-1)[::step].abs().float()
-        sampled = sample.numel()
+    def queue(self, tensor: Tensor, source: Source | None = None, wanted: bool = True) -> Reading:
+        """Like `take`, but it shares its kernels with others. `launch` it before the tensor is overwritten."""
+        if tensor.is_cpu and not self.defer_all:
+            return self.take(tensor, source, wanted)
+        reading = Reading(inf, -inf, tensor.numel(), tensor.dtype)
+        if tensor.is_meta:
+            self.blind |= reading.size > 0
+        elif reading.size:
+            self.notice(tensor.device)
+            self.missed += 1
+            reading.tensor, reading.source, reading.wanted = tensor, source, wanted
+            self._queued.append(reading)
+            if reading.size * tensor.element_size() > _SMALL:  # while it is in the cache, and the host is ahead
+                self.launch([reading])
+        return reading
 
-        def append(zeros: float, up_to_one: float, up_to_eight: float) -> None:
-            into.append((size, sampled, int(zeros), int(up_to_one - zeros), int(up_to_eight - up_to_one), *notes))
+    def launch(self, readings: Iterable[Reading] | None = None) -> None:
+        """Start the kernels of these queued readings, or of all, on the current stream."""
+        pairs = []
+        for reading in self._queued if readings is None else readings:
+            tensor, reading.tensor = reading.tensor, None
+            if tensor is not None and is_readable(tensor):
+                pairs.append((reading, tensor))
+        self._start(pairs, counts=False)
 
-        self.pending.append(([torch.count_nonzero(sample <= units * _UNIT) for units in (0, 1.5, 8.5)], append))
+    def count(self, pairs: Pairs) -> bool:
+        """Make these readings exact, and say whether that takes a fetch."""
+        self._start([pair for pair in pairs if self.defers(pair[1])], counts=True)
+        for reading, tensor in pairs:
+            if not self.defers(tensor):
+                reading.set_census(kernels.census_on_host(tensor, _HOST_ROOM))
+        return any(self.defers(tensor) for _, tensor in pairs)
 
-    def fetch(self, questions: Sequence[Sequence[Tensor]] = ()) -> list[list[float]]:
-        """The answers, and all that is pending: in one sync, and one more if a reading was not finite."""
-        pending, self.pending = self.pending, []
-        asked = [*questions, *(tensors for tensors, _ in pending)]
-        values = iter(to_host([tensor for tensors in asked for tensor in tensors]))
-        answers = [[next(values) for tensor in tensors for _ in range(tensor.numel())] for tensors in asked]
-        for (_, deliver), answer in zip(pending, answers[len(questions) :]):
-            deliver(*answer)
-        if self.pending:
+    def _start(self, pairs: Pairs, counts: bool) -> None:
+        for batch in self.batches(pairs):
+            readings, first = [reading for reading, _ in batch], batch[0][1]
+            self.streams.note(first.device)
+            try:
+                if len(batch) > 1:
+                    rows = torch.stack([tensor for _, tensor in batch]).reshape(len(batch), -1)
+                    figures = kernels.census(rows, 1) if counts else list(torch.aminmax(rows, dim=1))
+                    del rows
+                elif counts:
+                    figures = [f for piece in kernels.pieces(first, self.room) for f in kernels.census(real(piece))]
+                else:
+                    figures = kernels.ends(first, self.room)
+                self._pending.append((figures, partial(self._deliver, readings, counts)))
+            except torch.OutOfMemoryError:
+                for reading, tensor in batch:
+                    with suppress(torch.OutOfMemoryError):  # then it stays missed
+                        reading.set_census(kernels.census_on_host(tensor, _HOST_ROOM))
+                        self.missed -= not counts
+
+    def batches(self, pairs: list[tuple[Any, Tensor]]) -> Iterator[list[tuple[Any, Tensor]]]:
+        """Small tensors that can be stacked together, and each of the others alone."""
+        alike: dict[Any, list[tuple[Any, Tensor]]] = {}
+        for note, tensor in pairs:
+            dense = tensor if tensor.is_contiguous() else in_storage_order(tensor)
+            if dense.dtype in REDUCIBLE and dense.nbytes <= _SMALL:
+                alike.setdefault((dense.device, dense.dtype, dense.shape), []).append((note, dense))
+            else:
+                yield [(note, tensor)]
+        for group in alike.values():
+            count = max(1, min(_BATCH, self.room // 4) // group[0][1].nbytes)
+            yield from (group[start : start + count] for start in range(0, len(group), count))
+
+    def _deliver(self, readings: list[Reading], counts: bool, figures: list[float]) -> None:
+        self.missed -= 0 if counts else len(readings)
+        for at, reading in enumerate(readings):
+            (reading.set_census if counts else reading.set_ends)(figures[at :: len(readings)])
+
+    def ask(self, figures: Sequence[Tensor], deliver: Callable[[list[float]], None]) -> None:
+        """Have their values delivered, in one flat list, at the next fetch."""
+        self._pending.append((figures, deliver))
+
+    def fetch(self) -> None:
+        """All that is pending, in one sync; and in one more, the counts of what turned out not to be finite."""
+        self.streams.wait()
+        self.launch()
+        pending, self._pending = self._pending, []
+        values = iter(to_host([figure for figures, _ in pending for figure in figures]))
+        for figures, deliver in pending:
+            deliver([value for _ in figures for value in next(values)])
+        queued, self._queued, unasked, pairs = self._queued, [], _NANS_COUNTED_UNASKED, []
+        for reading in queued:
+            source, reading.source = reading.source, None
+            if source and not reading.exact:
+                unasked -= bool(reading.kinds & NAN)
+                if (reading.wanted or unasked > 0 or not reading.kinds & NAN) and (tensor := source()) is not None:
+                    pairs.append((reading, tensor))
+        if self.count(pairs):
             self.fetch()
-        return answers[: len(questions)]
+
+    def abandon(self) -> None:
+        """Let go of every tensor, measured or not."""
+        for reading in self._queued:
+            reading.tensor = reading.source = None
+        self._queued, self._pending = [], []

@@ -6,6 +6,7 @@ after a fetch that it shares with every other check. It may also yield a Task, t
 
 import heapq
 from collections.abc import Generator, Sequence
+from functools import partial
 from typing import TypeVar
 
 from torch import Tensor
@@ -29,7 +30,7 @@ def answer_all(tasks: list[Task], meter: Meter, guard: Guard) -> None:
     """Run these to their ends, the earlier first, with one fetch for each round of questions."""
     ready, answers = list(range(len(tasks))), dict[int, list[float]]()
     while ready:
-        asked: dict[int, Sequence[Tensor]] = {}
+        asked = []
         while ready:
             number, request = heapq.heappop(ready), None
             with guard("examine an op"):
@@ -44,6 +45,8 @@ def answer_all(tasks: list[Task], meter: Meter, guard: Guard) -> None:
             elif isinstance(request, Task):
                 request.waiting.append(number)
             else:
-                asked[number] = request
+                asked.append(number)
+                meter.ask(request, partial(answers.__setitem__, number))
         ready = sorted(asked)
-        answers = dict(zip(asked, meter.fetch(list(asked.values())))) if asked else {}
+        if asked:
+            meter.fetch()

@@ -1,5 +1,6 @@
 """One tensor's range, and its counts of each kind of non-finite value."""
 
+from collections.abc import Callable
 from math import inf
 
 import torch
@@ -10,15 +11,26 @@ from .._data.kinds import KINDS, kinds_among, kinds_present
 from .._data.record import Stats
 from .._torch.tensors import dtype_name
 
+Source = Callable[[], Tensor | None]  # gives a tensor again, or None once it has been overwritten
+
 
 class Reading:
-    """Filled in when its figures reach the host. With no finite value, `low` > `high`."""
+    """Filled in when its figures reach the host. Until then, and if no value is finite, `low` > `high`."""
 
-    __slots__ = ("low", "high", "size", "dtype", "counts")
+    __slots__ = ("low", "high", "size", "dtype", "counts", "__dict__")
+    exact = True  # or else the counts only show which kinds the two ends were
+    # Only on a device, until the figures have arrived.
+    tensor: Tensor | None = None
+    source: Source | None = None
+    wanted = True
 
     def __init__(self, low: float, high: float, size: int, dtype: torch.dtype) -> None:
         self.low, self.high, self.size, self.dtype = low, high, size, dtype
         self.counts: tuple[int, ...] | None = None  # None if all is finite
+
+    @property
+    def missing(self) -> bool:
+        return self.low > self.high and not self.counts and self.size > 0
 
     @property
     def peak(self) -> float:
@@ -28,16 +40,18 @@ class Reading:
     def kinds(self) -> int:
         return kinds_present(self.counts) if self.counts else 0
 
-    def set_ends(self, low: float, high: float) -> None:
-        """From the minimum and the maximum alone, which show kinds but not how many of each."""
-        self.low, self.high = low, high
-        if not (-inf < low and high < inf):
-            self.counts = tuple(int(bool(kinds_among((low, high)) & kind)) for kind in KINDS)
-            ends = [end for end in (low, high) if abs(end) < inf]
-            self.low, self.high = min(ends, default=inf), max(ends, default=-inf)
+    def set_ends(self, ends: list[float]) -> None:
+        finite = [end for end in ends if abs(end) < inf]
+        self.low, self.high = min(finite, default=inf), max(finite, default=-inf)
+        if len(finite) < len(ends):
+            kinds = kinds_among(ends)
+            self.counts, self.exact = tuple(int(bool(kinds & kind)) for kind in KINDS), False
 
-    def set_census(self, low: float, high: float, *counts: float) -> None:
-        self.low, self.high, self.counts = low, high, tuple(map(int, counts)) if any(counts) else None
+    def set_census(self, figures: list[float]) -> None:
+        """Five figures for each piece of the tensor, as `kernels.census` gives them."""
+        counts = tuple(int(sum(figures[at::5])) for at in (2, 3, 4))
+        self.low, self.high, self.exact = min(figures[::5]), max(figures[1::5]), True
+        self.counts = counts if any(counts) else None
 
     def freeze(self) -> Stats:
         return merge([self])
@@ -54,10 +68,3 @@ def merge(readings: list[Reading]) -> Stats:
             dtype = min(dtype, reading.dtype, key=lambda d: format_of(dtype_name(d)).largest)
     some = low <= high
     return Stats(low if some else None, high if some else None, *counts, size, dtype_name(dtype))  # type: ignore[call-arg,arg-type]
-
-
-def kind_masks(tensor: Tensor) -> Tensor:
-    """Where each of KINDS is, along a new first dimension."""
-    if tensor.is_complex():
-        return kind_masks(tensor.real) | kind_masks(tensor.imag)
-    return torch.stack([tensor != tensor, tensor == inf, tensor == -inf])

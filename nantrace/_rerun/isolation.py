@@ -51,7 +51,12 @@ class RandomState:
 
 
 def devices_of(index: ModelIndex) -> list[torch.device]:
-    return list({p.device for _, _, p in index.parameters() if p.device.type not in ("cpu", "meta")})
+    """Those of the weights, and any other that holds memory, since offloaded weights are elsewhere between calls."""
+    devices = {p.device for _, _, p in index.parameters() if p.device.type not in ("cpu", "meta")}
+    if torch.cuda.is_initialized():
+        in_use = (number for number in range(torch.cuda.device_count()) if torch.cuda.max_memory_allocated(number))
+        devices.update(torch.device("cuda", number) for number in (torch.cuda.current_device(), *in_use))
+    return list(devices)
 
 
 def loss_in(result: Any) -> Tensor | None:

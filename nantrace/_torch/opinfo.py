@@ -5,12 +5,19 @@ from typing import Any
 import torch
 
 from .._data import ops
+from .._data.formats import FP16
 from . import private
 from .bounds import BOUNDS
+from .containers import tensors_in
 
 NARROW, WIDE = 1, 2  # what CUDA autocast does with an op
 # Kernels built from other ops that autocast applies to, by the op that the user calls to reach them.
 _AUTOCAST_INSIDE = {"_trilinear": "aten::bilinear", "_euclidean_dist": "aten::cdist"}
+_GRIDS = ("affine_grid_generator", "affine_grid_generator_backward")
+_COLLECTIVES = ("c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd")
+_SLICEABLE = ops.MATMULS | ops.CONVOLUTIONS | ops.SOFTMAXES | ops.LAYER_NORMS | ops.VARIANCES
+_SLICEABLE |= {"sum", "mean", "cumsum", "logsumexp", "linalg_vector_norm", "_softmax_backward_data"}
+_SLICEABLE |= {"_log_softmax_backward_data"}
 _UNDECLARED_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "_reshape_alias"})
 _POINTWISE_KERNELS = frozenset({"_to_copy", "copy", "where", "masked_fill", "addcdiv", "addcmul", "lerp"})
 # Their backward formulas take another path while any mode is active; see `intercept/dispatch.py`.
@@ -27,9 +34,10 @@ class OpInfo:
         self.base = base = ops.base_name(self.name)
         self.aten = aten = namespace == "aten"
         self.higher_order = schema is None
-        self.collective = "c10d" in namespace
+        self.collective = namespace in _COLLECTIVES
         arguments = schema.arguments if schema else []
         self.argument_names = [argument.name for argument in arguments]
+        self.defaults = {argument.name: argument.default_value for argument in arguments}
         tags = getattr(func, "tags", ())
 
         # Positions and keyword names alike.
@@ -44,7 +52,9 @@ class OpInfo:
                     self.ignored |= keys
             if any(word in str(argument.type) for word in ("Tensor", "number", "float")):
                 self.numbers |= keys
-        if aten and base in ops.IGNORES_SELF and (self.writes or "like" in base or base.startswith("new_")):
+            if aten and argument.name in ops.NOTE_ARGUMENTS:
+                self.ignored |= keys
+        if aten and (base in ops.TAKES_SHAPE or (base in ops.OVERWRITES and self.writes)):
             self.ignored.add(0)
         if aten and base in ops.IGNORES_SECOND:
             self.ignored.add(1)
@@ -62,25 +72,29 @@ class OpInfo:
         has_result = not schema or any("Tensor" in str(r.type) for r in schema.returns)
         self.silent = not (has_result or self.writes or self.collective)
         self.uninitialised = aten and base in ops.UNINITIALISED
-        self.batch_norm = aten and base.removesuffix("_backward") in ops.BATCH_NORMS
-        self.per_tensor = (
-            aten
-            and self.name.startswith(("_foreach_", "_fused_", "_amp_foreach"))
-            and any(str(argument.type) == "List[Tensor]" for argument in arguments)
-        )
-        # Their other outputs are scratch for the backward pass, and full of infinities.
-        self.first_output_only = base in ops.CTC or (ops.is_attention(base) and "backward" not in base)
+        self.batch_norm = aten and base in ops.BATCH_NORMS | {f"{name}_backward" for name in ops.BATCH_NORMS}
+        foreach = self.name.removesuffix("_") != base
+        self.per_tensor = aten and (foreach or base in ops.FUSED_OPTIMIZERS or base == ops.UNSCALE)
+        self.leaves_notes = aten and base in ops.LEAVES_NOTES
+        self.attention = aten and base in ops.ATTENTION | ops.ATTENTION_BACKWARD
         self.moves = aten and base in ops.MOVES
+        self.cast = aten and base in ("_to_copy", "to")
+        self.copies = self.moves and not self.cast and base != "copy"  # so that nothing can overflow
+        reduces = base in ("norm", "max", "powsum")
         self.pointwise = aten and (
-            torch.Tag.pointwise in tags
-            or base in _POINTWISE_KERNELS
-            or (self.name.startswith("_foreach_") and base not in ("norm", "max", "powsum"))
+            torch.Tag.pointwise in tags or base in _POINTWISE_KERNELS or (foreach and not reduces)
         )
+        self.sliceable = self.pointwise or (aten and base in _SLICEABLE)
+        # The variants of a random op that take a tensor of parameters check it.
+        parameters = sum(str(argument.type) == "Tensor" for argument in arguments) - bool(self.writes)
+        self.asserts = aten and base in ops.ASSERTS and parameters > 0
+        self.indexes = aten and base in ops.INDEXES
+        self.reshapes_in_place = torch.Tag.inplace_view in tags and base not in ("detach", "squeeze", "unsqueeze")
         self.random = torch.Tag.nondeterministic_seeded in tags
         self.bound = BOUNDS.get(base) if aten else None
-        narrow = base in ops.AUTOCAST_NARROW or (ops.is_attention(base) and "backward" not in base)
-        self.width = 0 if not aten else NARROW if narrow else WIDE if base in ops.AUTOCAST_WIDE else 0
-        self.cast = aten and base in ("_to_copy", "to")
+        self.width = NARROW * (base in ops.AUTOCAST_NARROW) | WIDE * (base in ops.AUTOCAST_WIDE) if aten else 0
+        # A number this small may be an eps that the dtype rounds away.
+        self.tiny = FP16.subnormal if base in ops.ADDS_EPS else 0.0
         self.positive = aten and base in ops.POSITIVE
         self.keeps_zero = aten and (base in ops.KEEPS_ZERO or base in ("div", "mul"))
 
@@ -88,7 +102,7 @@ class OpInfo:
         self.autocast_by: str | None = None
         if aten and base in _AUTOCAST_INSIDE:
             self.autocast_by = _AUTOCAST_INSIDE[base]
-        elif schema and not self.collective and (not aten or composite or "linalg" in base or "affine_grid" in base):
+        elif schema and not self.collective and (not aten or composite or private.is_linalg(base) or base in _GRIDS):
             self.autocast_by = func.name()
         self.complex_inside = aten and base in ("_fft_r2c", "_fft_c2c", "_fft_c2r")
         self.joins = aten and base in ("cat", "stack")
@@ -100,7 +114,7 @@ class OpInfo:
             and self.writes in (set(), {0, "self"})
             and (not self.autocast_by or (self.pointwise and private.has_kernel(func.name(), "CPU")))
             and not (self.uninitialised or self.literal or self.per_tensor or self.batch_norm)
-            and not (self.cast or self.positive or 0 in self.ignored or self.complex_inside)
+            and not (self.ignored & {0} or self.complex_inside or self.asserts or self.random or self.leaves_notes)
             and base != "_efficientzerotensor"
         )
 
@@ -113,3 +127,10 @@ def info_for(func: Any) -> OpInfo:
     if id(func) not in KNOWN:
         KNOWN[id(func)] = OpInfo(func)
     return KNOWN[id(func)]
+
+
+def written_by(op: OpInfo, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """All that the op may write, with what collectives and batch norm write without declaring it."""
+    named = dict(zip(op.argument_names, args), **kwargs)
+    undeclared = ("running_mean", "running_var") if op.batch_norm else ()
+    return tensors_in([arg for name, arg in named.items() if op.collective or name in op.writes or name in undeclared])

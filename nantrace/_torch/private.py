@@ -1,6 +1,7 @@
 """Every private torch API that nantrace relies on. `tests/test_private.py` checks each against the installed torch."""
 
 import functools
+import importlib
 import operator
 import sys
 from collections.abc import Callable, Iterator
@@ -267,8 +268,60 @@ def no_autocast_at_all() -> Iterator[None]:
 
 
 @contextmanager
+def autocast_as_on_a_new_thread() -> Iterator[None]:
+    """A thread does not inherit autocast's dtype."""
+    dtype = torch.get_autocast_dtype("cuda")
+    torch.set_autocast_dtype("cuda", torch.float16)
+    try:
+        yield
+    finally:
+        torch.set_autocast_dtype("cuda", dtype)
+
+
+@contextmanager
 def no_autocast() -> Iterator[None]:
     with ExitStack() as stack:
         for device in filter(torch.is_autocast_enabled, AUTOCAST_DEVICES):
             stack.enter_context(torch.autocast(device, enabled=False))
         yield
+
+
+def is_linalg(name: str) -> bool:
+    return hasattr(_C._linalg, name.removeprefix("_"))
+
+
+def decomposition_of(func: Any) -> Callable[..., Any] | None:
+    """The op written out in simpler ones."""
+    return importlib.import_module("torch._decomp").decomposition_table.get(func)
+
+
+def current_stream(device: torch.device) -> Any:
+    return _C._accelerator_getStream(device.index) if device.type in ("cuda", "xpu") else None
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being recorded, during which a sync is an error."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def free_memory(device: torch.device) -> int:
+    """In bytes, with what the allocator has cached; a guess where the device does not tell."""
+    if device.type != "cuda":
+        return 1 << 30 if device.type != "cpu" else sys.maxsize
+    (free, total), stats = torch.cuda.mem_get_info(device), torch.cuda.memory_stats(device)
+    reserved, allocated = (stats.get(f"{kind}_bytes.all.current", 0) for kind in ("reserved", "allocated"))
+    fraction = getattr(_C, "_cuda_getMemoryFraction", lambda index: 1.0)(device.index)
+    return max(0, int(min(free + reserved, fraction * total)) - allocated)
+
+
+def is_device_failure(error: BaseException) -> bool:
+    """After one of these, every use of the device fails."""
+    return isinstance(error, getattr(torch, "AcceleratorError", ())) or str(error).startswith("CUDA error:")
+
+
+def default_generator(args: Any, kwargs: dict[str, Any]) -> Any:
+    """The one that a random op on a CUDA device draws from."""
+    device = kwargs.get("device") or next((arg.device for arg in args if isinstance(arg, torch.Tensor)), None)
+    if device is None or device.type != "cuda":
+        return None
+    return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]

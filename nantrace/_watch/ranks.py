@@ -34,9 +34,9 @@ class Ranks:
         if self.many:
             zero = torch.zeros((), device=self._device)
             bad = [sum(((~one.isfinite()).to(zero) for one in group), zero) for group in probes]
-            values = to_host([*self._vote(torch.stack(bad)), *figures])
+            values = [value for (value,) in to_host([*self._vote(torch.stack(bad)), *figures])]
             return [value > 0 for value in values[: len(probes)]], values[len(probes) :]
-        fetched = iter(to_host([*(one for group in probes for one in group), *figures]))
+        fetched = (value for (value,) in to_host([*(one for group in probes for one in group), *figures]))
         return [sum([next(fetched) * 0.0 for _ in group]) != 0 for group in probes], list(fetched)
 
     @contextmanager

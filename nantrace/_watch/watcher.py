@@ -71,7 +71,7 @@ class Watcher:
             self._outcomes.close()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._closed or self._inside or not torch.is_grad_enabled() or in_rerun():
+        if self._closed or self._inside or not torch.is_grad_enabled() or in_rerun() or private.is_capturing():
             return self.function(*args, **kwargs)
         if self._calls and self._calls[-1].gradient is not None and self._step_ended_unseen():
             self._by_hand = True
@@ -156,13 +156,13 @@ class Watcher:
     def before_step(self, optimizer: Any) -> None:
         if in_rerun():
             raise Refused("the function steps an optimizer, which a rerun must not do")
-        if not self._inside and self._owns(optimizer):
+        if not self._inside and self._owns(optimizer) and not private.is_capturing():
             self._by_hand = False
             if self._calls:
                 self._raise_for(self._end_step())
 
     def after_step(self, optimizer: Any) -> None:
-        if self._last_was_sound and not self._inside and self._owns(optimizer):
+        if self._last_was_sound and not self._inside and self._owns(optimizer) and not private.is_capturing():
             self._checker.update, self._optimizer = self._checker.probe_weights(), optimizer
 
     def _check_last_update(self) -> None:

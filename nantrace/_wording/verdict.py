@@ -26,7 +26,7 @@ _CAUSES = {
 _GAPS = {
     "never ran": "the model never ran inside the block. Call the module that you passed to trace there, as model(x), "
     "on the thread that entered the block",
-    "unreadable": "none of the model's values could be read",
+    "unseen": "not all of the step could be checked",
 }
 
 

@@ -33,10 +33,10 @@ class BackwardInterceptor:
             return original(roots, *args, **kwargs)
         given = dict(zip(("grad_tensors", "keep_graph", "create_graph", "inputs"), args), **kwargs)
         accumulates, nested = bool(given.get("accumulate_grad")), position.in_backward_node()
-        saved = position.call, position.backward, position.creates_graph
+        saved = position.current.call, position.backward, position.creates_graph
         try:
             position.creates_graph = bool(given.get("create_graph"))
-            if not nested and not log.stopped:
+            if not nested and not self.context.stands_aside():
                 autocast = accumulates and any(map(torch.is_autocast_enabled, private.AUTOCAST_DEVICES))
                 position.backward = BackwardPass(position.order, autocast, position.creates_graph)
                 log.passes.append(position.backward)
@@ -45,7 +45,7 @@ class BackwardInterceptor:
             if self.ops:
                 with guard("prepare the backward pass"), private.Quiet():
                     self.ops.step_aside_where_needed(roots)
-            position.call = None
+            position.current.call = None
             result = original(roots, *args, **kwargs)
             if not nested and not log.stopped:
                 with guard("read the gradients"), private.Quiet():
@@ -53,11 +53,10 @@ class BackwardInterceptor:
                 position.after_backward = saved[0] is None and (accumulates or not position.creates_graph)
             return result
         finally:
-            position.call, position.backward, position.creates_graph = saved
+            position.current.call, position.backward, position.creates_graph = saved
 
     def _start(self, backward: BackwardPass, losses: list[Tensor], gradients: list[Tensor], accumulates: bool) -> None:
-        for loss in losses:
-            seen = self.stored.watch(loss, Label("loss"))
+        for loss, seen in zip(losses, self.stored.watch([(loss, Label("loss")) for loss in losses])):
             if seen is not None and loss.numel() == 1 == len(losses):
                 backward.loss = seen.reading
         if not backward.creates_graph:

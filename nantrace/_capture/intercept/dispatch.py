@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, Protocol
 
 import torch
@@ -9,11 +10,12 @@ from torch import Tensor, nn
 
 from ..._torch import private
 from ..._torch.containers import tensors_in
-from ..._torch.opinfo import KNOWN, OpInfo, info_for
+from ..._torch.opinfo import KNOWN, OpInfo, info_for, written_by
 from ..._torch.tensors import autograd_nodes
 from ..state import Context
 
 MAX_OPS = 1_000_000
+_NOTHING = nullcontext()
 # Their backward formulas take another path while any mode is active, with other bits or even NaNs.
 _MODE_SENSITIVE_NODES = frozenset(
     {"ProdBackward0", "ProdBackward1", "CumprodBackward0", "MaskedFillBackward1"}
@@ -38,6 +40,10 @@ class Follower(Protocol):
 
     def after(self, invocations: list[Any], result: Any) -> None: ...
 
+    def holds_much(self) -> bool: ...
+
+    def release(self) -> None: ...
+
     def follow_view(self, base: Any, result: Any) -> None: ...
 
     def follow_whole_node(self, gradients: Any, results: Any) -> None: ...
@@ -47,12 +53,12 @@ class OpInterceptor(private.Mode):
     def __init__(self, context: Context, follower: Follower, supervisor: Supervisor | None) -> None:
         super().__init__()
         self.context, self.follower, self.supervisor = context, follower, supervisor
-        self.position, self.log = context.position, context.log
+        self.position, self.log, self.meter = context.position, context.log, context.meter
         self.saw_sensitive_op = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op = KNOWN.get(id(func)) or info_for(func)
-        position, follower, supervisor = self.position, self.follower, self.supervisor
+        position, follower = self.position, self.follower
         number = private.sequence_nr()
         if number != position.marks.latest and not self.log.stopped:
             position.mark(number, op, sys._getframe().f_back)  # none on a device's autograd thread
@@ -62,23 +68,56 @@ class OpInterceptor(private.Mode):
             return NotImplemented  # a DTensor or its like goes first, and its local ops come back here
         position.order += 1
         if op.view:
+            if op.reshapes_in_place and self.meter.devices:
+                self._release(f"follow {op.name}")  # the window holds the very tensor that is about to change
             result = op.call(*args, **kwargs) if kwargs else op.call(*args)
             if follower.aliases:
                 follower.follow_view(args[0], result)
             return result
-        kwargs = kwargs or {}
         if position.order > MAX_OPS:
             self.log.stop(f"{MAX_OPS:,} ops")
-        if op.silent or (self.log.stopped and not supervisor):
-            return _run(op, args, kwargs)
-        if op.simple and not (supervisor and op.writes) and (result := follower.shortcut(op, args, kwargs)) is not None:
-            return result
+        if self.meter.devices:
+            return self._on_a_device(op, args, kwargs or {})
+        return self._follow(op, args, kwargs or {})
 
+    def _on_a_device(self, op: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
+        """If the op runs out of memory while we hold some, we let go of it and the op is tried again."""
+        self.context.stands_aside()
+        if op.writes and not op.aten:  # it could not be tried again, since it may have written half
+            if self.follower.holds_much():
+                self._release("make room")
+            return self._follow(op, args, kwargs)
+        generator = (kwargs.get("generator") or private.default_generator(args, kwargs)) if op.random else None
+        with private.Quiet() if generator else _NOTHING:
+            state = generator.get_state() if generator else None
+        try:
+            return self._follow(op, args, kwargs)
+        except torch.OutOfMemoryError:
+            if self.log.stopped:
+                raise
+        self._release("make room")
+        if generator:
+            with private.Quiet():
+                generator.set_state(state)
+        return self._follow(op, args, kwargs)
+
+    def _release(self, why: str) -> None:
+        if not self.context.stands_aside():
+            with self.context.guard(why), private.Quiet():
+                self.follower.release()
+
+    def _follow(self, op: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
+        follower, supervisor = self.follower, self.supervisor
+        if op.simple and not (self.log.stopped or (supervisor and op.writes)):
+            if (result := follower.shortcut(op, args, kwargs)) is not None:
+                return result
+        if supervisor and (op.collective or op.writes or op.batch_norm or op.random):
+            supervisor.before_op(op, written_by(op, args, kwargs), kwargs.get("generator"))
+        if self.log.stopped or (op.silent and not op.asserts):
+            return _run(op, args, kwargs)
         invocations = []
         with self.context.guard(f"read the operands of {op.name}"), private.Quiet():
             invocations = follower.before(op, args, kwargs)
-        if supervisor and (op.collective or op.writes or op.batch_norm or op.random):
-            supervisor.before_op(op, [t for each in invocations for _, t in each.targets], kwargs.get("generator"))
         result = _run(op, args, kwargs)
         with self.context.guard(f"follow {op.name}"), private.Quiet():
             follower.after(invocations, result)

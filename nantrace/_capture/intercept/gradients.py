@@ -60,4 +60,4 @@ class GradientHook:
             if seen is not None and self.layer is not None:
                 self.layer.gradients.append(seen.reading)
                 if self.leaf and gradient.dtype is torch.float16 and (inner := local(gradient)) is not None:
-                    self.context.meter.tally(inner, self.layer.tallies, False, seen)
+                    self.context.tallier.add(inner, self.layer.tallies, False, seen)

@@ -3,6 +3,7 @@
 import bisect
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -31,25 +32,40 @@ class ModuleInterceptor:
         if threading.get_ident() != position.thread and not position.in_backward_node():
             position.other_threads |= name is not None
             return original(module, *args, **kwargs)
-        if name is None or self.log.stopped:
+        outer = position.current.call
+        if name is None or (self.log.stopped if outer else self.context.stands_aside()):
             if self.supervisor:
                 self.supervisor.before_foreign_module(module)
             return original(module, *args, **kwargs)
-        outer = position.call
         call = self._begin(name, module)
         with self.context.guard(f"read the inputs of {name or 'the model'}"):
             self.tracker.enter(call, args, kwargs)
         try:
-            position.call = call
+            position.current.call = call
             result = original(module, *args, **kwargs)
             with self.context.guard(f"read the outputs of {name or 'the model'}"), private.quiet_for(result):
                 self._leave(call, [result] if type(result) is Tensor else tensors_in(result))
         finally:
-            position.call = outer
+            position.current.call = outer
         return result
 
+    def apply_replicas(
+        self, original: Callable[..., Any], wrapper: Any, replicas: Any, inputs: Any, kwargs: Any
+    ) -> Any:
+        """`nn.DataParallel` gives each replica a thread, where we could not see it. Here they run one after another."""
+        if threading.get_ident() != self.position.thread or len(replicas) < 2:
+            return original(wrapper, replicas, inputs, kwargs)
+        for replica in replicas:
+            for module, twin in zip(wrapper.module.modules(), replica.modules()):
+                if id(module) in self.names:
+                    self.names[id(twin)] = self.names[id(module)]
+                    weakref.finalize(twin, self.names.pop, id(twin), None)
+        each = zip(replicas, inputs, kwargs, wrapper.device_ids)
+        with private.autocast_as_on_a_new_thread():
+            return [nn.parallel.parallel_apply([r], [i], [k], [device])[0] for r, i, k, device in each]
+
     def _begin(self, name: str, module: nn.Module) -> Call:
-        position, parent = self.position, self.position.call
+        position, parent = self.position, self.position.current.call
         layer = self.log.layers.get(name) or self.log.layers.setdefault(name, LayerLog())
         start = private.sequence_nr()
         if position.backward is not None and layer.starts:

@@ -26,15 +26,15 @@ class StoredState:
         # For each optimizer, gradients that it has applied, and how each looked when a later backward pass began.
         self._applied: dict[int, list[tuple[Label, Tensor, weakref.ref[Tensor], list[Reading]]]] = {}
 
-    def watch(self, tensor: Tensor, label: Label, final: bool = False) -> Observation | None:
-        seen = self.tracker.observe(tensor, label)
-        if seen is not None and (seen.reading.counts or seen.reading.low > seen.reading.high):  # bad, or not yet known
-            self.log.watched.append((label, seen, final))
-        return seen
+    def watch(self, named: Named, final: bool = False) -> list[Observation | None]:
+        observations = self.tracker.observe_all(named)
+        for (_, label), seen in zip(named, observations):
+            if seen is not None and (seen.reading.counts or seen.reading.missing):  # bad, or not yet known
+                self.log.watched.append((label, seen, final))
+        return observations
 
     def _watch_all(self, named: Named, final: bool = False) -> None:
-        for tensor, label in self.tracker.doubtful(named):
-            self.watch(tensor, label, final)
+        self.watch(self.tracker.doubtful(named), final)
 
     def _of_the_model(self) -> Named:
         named = []
@@ -61,14 +61,14 @@ class StoredState:
 
     def take_gradients(self, gradients: list[tuple[str | None, str, Tensor]]) -> None:
         in_fp16, tallied = bool(self.log.passes and self.log.passes[-1].narrow_gradients), set()
-        for owner, name, gradient in gradients:
-            seen = self.watch(gradient, Label("gradient", owner, f"{name}.grad"))
+        named = [(gradient, Label("gradient", owner, f"{name}.grad")) for owner, name, gradient in gradients]
+        for (owner, _, gradient), seen in zip(gradients, self.watch(named)):
             if seen is None or owner is None:
                 continue
             self.log.parameter_gradients[owner].append(seen.reading)
             if in_fp16 and owner in self.log.layers and id(gradient) not in tallied:
                 tallied.add(id(gradient))  # a tied parameter counts once
-                self.context.meter.tally(local(gradient), self.log.parameter_tallies[owner], True, seen)  # type: ignore[arg-type]
+                self.context.tallier.add(local(gradient), self.log.parameter_tallies[owner], True, seen)  # type: ignore[arg-type]
 
     def note_leftover_gradients(self) -> None:
         for entries in self._applied.values():
@@ -92,7 +92,7 @@ class StoredState:
     def before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         position = self.position
         # It may be a subclass's `step` that calls its parent's.
-        if self.log.stopped or not position.on_our_thread() or id(optimizer) in position.optimizers:
+        if not position.on_our_thread() or self.context.stands_aside() or id(optimizer) in position.optimizers:
             return
         position.after_backward = True
         position.optimizers.append(id(optimizer))

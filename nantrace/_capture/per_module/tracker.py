@@ -1,6 +1,8 @@
 """Measures only at module boundaries, and takes the dataflow from autograd."""
 
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,17 +19,17 @@ from ..state import Call, Context, Tracker
 from .events import BoundaryHistory, Crossing, StoredTensor
 
 _GRADIENT = Label("gradient")
-_MASKS = ("MaskedFill", "Where", "ConstantPad", "IndexPut", "CopySlices", "Fill")
+_MASKS = ("MaskedFill", "Where", "ConstantPadNd", "IndexPut", "CopySlices", "Fill")
 # These hand a gradient on unchanged.
-_HARMLESS = ("AddBackward", "View", "UnsafeView", "Transpose", "Permute", "Clone", "Cat", "Slice", "Select", "Alias")
+_HARMLESS = ("Add", "View", "UnsafeView", "Transpose", "Permute", "Clone", "Cat", "Slice", "Select", "Alias")
 _MASK, _ADD, _PASSES, _ACCUMULATES = 1, 2, 4, 8
 _traits: dict[type, int] = {}
 
 
 def _traits_of(node: Any) -> int:
-    name = type(node).__name__
-    traits = _MASK * name.startswith(_MASKS) | _ADD * name.startswith(("AddBackward", "SubBackward"))
-    _traits[type(node)] = traits | _PASSES * name.startswith(_HARMLESS) | _ACCUMULATES * hasattr(node, "variable")
+    name = type(node).__name__.rstrip("0123456789").removesuffix("Backward")
+    traits = _MASK * (name in _MASKS) | _ADD * (name in ("Add", "Sub"))
+    _traits[type(node)] = traits | _PASSES * (name in _HARMLESS) | _ACCUMULATES * hasattr(node, "variable")
     return _traits[type(node)]
 
 
@@ -41,6 +43,7 @@ class ModuleTracker(Tracker):
         self._gradients: dict[int, tuple[weakref.ref[Tensor], int]] = {}  # as last read
         self._outside: list[Crossing] = []
         self._has_leaves = False  # a crossing is a leaf of the autograd graph
+        self._measure = self.meter.take
         self._distributed = world_size() > 1
 
     def _read(self, tensor: Tensor, reuse: bool = True) -> Reading | None:
@@ -53,12 +56,12 @@ class ModuleTracker(Tracker):
         assert inner is not None
         size = inner.nbytes
         if storage.nbytes() != size:
-            return self.meter.take(inner) if storage.nbytes() or not size else None
+            return self._measure(inner) if storage.nbytes() or not size else None
         version = private.version_of(inner)
         known = self._measured.get(id(storage))
         if reuse and known and known[0]() is storage and known[1] == version and known[2].dtype is inner.dtype:
             return known[2]
-        reading = self.meter.take(inner)
+        reading = self._measure(inner)
         self._measured[id(storage)] = (weakref.ref(storage), version, reading)
         return reading
 
@@ -141,9 +144,10 @@ class ModuleTracker(Tracker):
         self.context.hooks.append(node.register_prehook(arrived))
 
     def introduce(self, named: list[tuple[Tensor, Label]]) -> None:
-        for tensor, label in self.doubtful([entry for entry in named if entry[1] not in self.history.stored]):
-            if (reading := self._read(tensor, False)) is not None:
-                self.history.remember(StoredTensor(0, label, reading, None, -1))
+        with self._in_one_batch():
+            for tensor, label in self.doubtful([entry for entry in named if entry[1] not in self.history.stored]):
+                if (reading := self._read(tensor, False)) is not None:
+                    self.history.remember(StoredTensor(0, label, reading, None, -1))
 
     def doubtful(self, named: list[tuple[Tensor, Label]]) -> list[tuple[Tensor, Label]]:
         """One pass over them all, where reading its result is free."""
@@ -215,6 +219,19 @@ class ModuleTracker(Tracker):
         clean = not self.history.tainted and reading.counts is None and reading.low <= reading.high
         return stored if clean else self.history.remember(stored)
 
+    @contextmanager
+    def _in_one_batch(self) -> Iterator[None]:
+        self._measure = self.meter.queue
+        try:
+            yield
+        finally:
+            self._measure = self.meter.take
+            self.meter.launch()
+
+    def observe_all(self, named: list[tuple[Tensor, Label]]) -> list[Any]:
+        with self._in_one_batch():
+            return [self.observe(tensor, label) for tensor, label in named]
+
     def observe_gradient(self, gradient: Tensor, output: Any) -> Any:
         reading = self._read(gradient)
         if reading is None:
@@ -230,7 +247,7 @@ class ModuleTracker(Tracker):
     def settle(self) -> None:
         self._by_tensor.clear()
         self._gradients.clear()
-        self.meter.fetch()
+        self.context.fetch()
 
     def events(self, observation: Any) -> tuple[int, ...]:
         return self.history.events(observation)

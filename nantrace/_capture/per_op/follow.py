@@ -1,6 +1,7 @@
 """The general path: notes an op's operands before it runs, and gives each output a Value after it."""
 
 import weakref
+from functools import partial
 from math import inf
 from typing import Any
 
@@ -13,6 +14,7 @@ from ..._torch.containers import tensors_in
 from ..._torch.opinfo import OpInfo, info_for
 from ..._torch.tensors import local, local_float
 from ..state import Context
+from .checks import mask_of
 from .inherit import SAFE_IN, Clipping, bound_of, flags_of
 from .invocation import Invocation, Operand, returned, split
 from .shortcut import make_shortcut
@@ -25,7 +27,7 @@ _WHOLE_NODE = info_for(torch.ops.aten.block_diag.default)  # any op that takes a
 
 class OpFollower:
     def __init__(self, context: Context) -> None:
-        self.context, self.position, self.log = context, context.position, context.log
+        self.context, self.position, self.log, self.meter = context, context.position, context.log, context.meter
         self.table, self.window, self.clipping = Table(), Window(context), Clipping(context.log)
         # A module that returns a view of its input shares that storage, yet is a step in the dataflow.
         self.aliases: dict[int, tuple[weakref.ref[Tensor], Value, int]] = {}
@@ -33,49 +35,70 @@ class OpFollower:
 
     def before(self, op: OpInfo, args: Any, kwargs: dict[str, Any]) -> list[Invocation]:
         spot = self.position.spot(op)
-        invocations = [Invocation(op, *part, self.table, spot) for part in split(op, args, kwargs)]
+        invocations = [Invocation(op, *part, self.table.find, spot) for part in split(op, args, kwargs)]
+        first_readings, targets = [], []
         for invocation in invocations:
             if spot.phase == "backward":
                 invocation.backward = len(self.log.passes) - 1
             else:
                 invocation.flow = self.log.flow.join(self.flow_of(o.view, o.value) for o in invocation.inputs)
+            if op.collective:
+                targets += [(operand, False) for operand in invocation.inputs]
             if op.collective or op.literal:
                 continue
             if op.base == "copy" and invocation.targets and invocation.targets[0][0].value.source is REMOTE:
                 self._finish_collective(invocation)
-            for operand in invocation.inputs:
-                if operand.floating and operand.value.flags & Flag.UNKNOWN:
-                    self.read(operand)
-                if self.window.active:
-                    self.window.hold(operand)
-            for target, _ in invocation.targets:
-                if self._is_worth_saving(invocation, target):
-                    self.window.save(target)
+            first_readings += [self.read(o) for o in invocation.inputs if o.floating and o.value.flags & Flag.UNKNOWN]
+            targets += [(target, self._is_worth_saving(invocation, target)) for target, _ in invocation.targets]
+        self.meter.launch(first_readings)  # we would not see their owner overwrite them
+        if self.window.active and any(map(_may_kill_the_device, invocations)):
+            self.window.close()
+        if targets:
+            self.window.before_overwriting(targets)
         return invocations
 
     def read(self, operand: Operand) -> Reading:
-        """Measure something that no op of ours has measured."""
-        value = operand.value
+        """Queue the measuring of something that no op of ours has measured."""
         self.window.notice(operand.view)
-        value.met = value.met or self.position.order
-        operand.reading = self.context.meter.take(operand.view, operand.get)
-        if self.window.active:
-            self.window.hold(operand)
         if operand.span is None:
-            value.reading = operand.reading
-            value.flags &= ~Flag.UNKNOWN
-            self.window.add_first_reading(value, operand.reading)
+            operand.reading = self.read_whole(operand.view, operand.value)
+        else:
+            operand.value.met = operand.value.met or self.position.order
+            operand.reading = self._queue_view(operand, True)
         return operand.reading
+
+    def read_whole(self, tensor: Tensor, value: Value) -> Reading:
+        value.met = value.met or self.position.order
+        value.reading = reading = self.meter.queue(
+            tensor, partial(value.recover, tensor) if self.window.active else None
+        )
+        value.flags &= ~Flag.UNKNOWN
+        self.window.add_first_reading(value, reading)
+        return reading
+
+    def _queue_view(self, operand: Operand, wanted: bool) -> Reading:
+        reading = self.meter.queue(operand.view, operand.get, wanted)
+        if reading.tensor is not None:
+            operand.value.of_views = (*(r for r in operand.value.of_views if r.tensor is not None), reading)
+        return reading
 
     def _is_worth_saving(self, invocation: Invocation, target: Operand) -> bool:
         """An in-place operand is copied if this op, or one that waits to be examined, could have gone wrong."""
-        size, wide_update = target.view.numel(), invocation.phase == "optimizer" and target.dtype.itemsize > 2
+        value, size, is_read = target.value, target.view.numel(), target in invocation.inputs
+        wide_update = target.dtype.itemsize > 2 and (invocation.phase == "optimizer" or target in invocation.side_state)
         if self.window.active:
-            return target.value.held and not wide_update
-        if not target.floating or target not in invocation.inputs or size > _COPY_LIMIT:
+            recent = value.writer is not None and value.writer.order >= self.window.start and value.reading is not None
+            return not wide_update and (recent or (is_read and (target.floating or size > 1)))
+        if not target.floating or not is_read or size > _COPY_LIMIT or value.flags & Flag.SPREAD:
             return False
         risky = not bound_of(invocation) < SAFE_IN.get(target.dtype, 0.0)
-        return bool(target.value.flags & Flag.DIRTY) or (risky and not (wide_update and size > _COPY_LIMIT >> 8))
+        return bool(value.flags & Flag.DIRTY) or (risky and not (wide_update and size > _COPY_LIMIT >> 8))
+
+    def holds_much(self) -> bool:
+        return self.window.bytes > self.meter.room // 8
+
+    def release(self) -> None:
+        self.window.close()
 
     def after(self, invocations: list[Invocation], result: Any) -> None:
         for index, invocation in enumerate(invocations):
@@ -88,12 +111,16 @@ class OpFollower:
             for position, tensor in enumerate(results):
                 if not any(tensor is written for _, written in invocation.targets):
                     self._add_output(invocation, tensor, None, position)
-        self.window.add(invocations)
+        if invocations and invocations[0].op.writes and invocations[0].op.ignored:
+            # A destination may be a buffer whose owner frees it, as FSDP's are.
+            self.meter.launch(o.reading for each in invocations for o in each.outputs if o.reading)
+        self.window.ops += invocations
+        self.window.close_if_full()
 
     def _replace(self, before: Operand) -> Value:
         value = self.table.replace(before.view)
-        self.window.hold(before)
-        before.value.overwritten, value.labels = (before.span, value), before.value.labels
+        self.window.overwrite(before, value)
+        value.labels = before.value.labels
         return value
 
     def _add_output(self, invocation: Invocation, result: Tensor, before: Operand | None, key: int | None) -> None:
@@ -105,7 +132,10 @@ class OpFollower:
         invocation.ordinary = invocation.ordinary and tensor is result
         in_place = before is not None and before.value() is tensor.untyped_storage()
         value = self._replace(before) if before and in_place else self.table.replace(tensor)
-        output = Operand(tensor, value, key)
+        # Autograd takes a gradient over, rather than copy it, only if nothing else refers to that very tensor.
+        output = Operand(
+            tensor.detach() if self.window.active and invocation.phase == "backward" else tensor, value, key
+        )
         output.replaces = before
         value.flags = flags_of(invocation, output, bool(self.position.optimizers))
         value.flow, value.writer = invocation.flow, invocation.spot
@@ -117,27 +147,28 @@ class OpFollower:
             value.source, value.flow = before.value.source, self.log.flow.join((value.flow, before.value.flow))
         if invocation.phase == "optimizer" and not self.position.optimizers:
             self.clipping.note(invocation, output)
-        if key and op.first_output_only:
-            value.peak, value.reading, value.source = 0.0, Reading(0.0, 0.0, tensor.numel(), tensor.dtype), LITERAL
+        if (key and op.leaves_notes) or _is_still_arriving(invocation, tensor):  # so it is read only if it is used
+            value.flags, value.source = value.flags | Flag.UNKNOWN * output.floating, LITERAL if key else UNSEEN
+            invocation.handovers.append((value, [o.value for o in invocation.inputs if o is not mask_of(invocation)]))
             return
         invocation.outputs.append(output)
         self.window.notice(tensor)
-        if self.window.active:
-            self.window.hold(output)
+        self.window.bytes += 0 if in_place else tensor.nbytes
         if output.floating:
             self._bound_or_measure(invocation, output)
 
     def _bound_or_measure(self, invocation: Invocation, output: Operand) -> None:
         op, value, half = invocation.op, output.value, output.dtype is torch.float16
         limit = min(SAFE_IN.get(output.dtype, 0.0), self.context.floor if invocation.phase == "forward" else inf)
-        copies = op.moves and not op.cast and op.base != "copy"
-        if (copies or not half) and (bound := bound_of(invocation)) < limit:
-            value.peak = bound
+        if (op.copies or not half) and (bound := bound_of(invocation)) < limit:
+            value.peak = max(bound, output.replaces.value.peak) if output.replaces and output.span else bound
             return
-        output.reading = self.context.meter.take(output.view, output.get)
+        wanted = not self.window.active and not any(o.value.flags & Flag.SPREAD for o in invocation.inputs)
         if output.span is None:
-            value.reading = output.reading
-        if half and not copies and invocation.phase == "backward" and value.flags & Flag.SCALED:
+            value.reading = output.reading = self.meter.queue(output.view, output.get, wanted)
+        else:
+            output.reading = self._queue_view(output, wanted)
+        if half and not op.copies and invocation.phase == "backward" and value.flags & Flag.SCALED:
             self.log.passes[-1].narrow_gradients.append(output.reading)
 
     def _after_collective(self, invocation: Invocation, results: list[Tensor]) -> None:
@@ -178,3 +209,14 @@ class OpFollower:
         if alias and alias[0]() is base:
             for view in tensors_in(result):
                 self.aliases[id(view)] = (weakref.ref(view), *alias[1:])
+
+
+def _may_kill_the_device(invocation: Invocation) -> bool:
+    """A device-side assert would take the statistics that are still there with it."""
+    op, inputs = invocation.op, invocation.inputs
+    return op.asserts or (op.indexes and any(operand.value.flags & Flag.FROM_FLOAT for operand in inputs))
+
+
+def _is_still_arriving(invocation: Invocation, result: Tensor) -> bool:
+    from_a_device = result.is_cpu and any(not operand.view.is_cpu for operand in invocation.inputs)
+    return from_a_device and bool(invocation.named.get("non_blocking"))

@@ -26,7 +26,8 @@ def flags_of(invocation: Invocation, output: Operand, stepping: bool) -> int:
         kept = output.replaces.value.flags if output.replaces else 0 if stepping else Flag.SCALED
         return flags & kept & Flag.SCALED | kept & (Flag.CLIPPED | Flag.WIDTH)
     if not output.floating:
-        return 0
+        cast = op.moves and output.dtype is not torch.bool and any(operand.floating for operand in inputs)
+        return Flag.FROM_FLOAT if cast else flags & Flag.FROM_FLOAT * (output.dtype is not torch.bool)
     if op.cast and inputs and inputs[0].floating and inputs[0].dtype is not output.dtype:
         return Flag.NARROW if output.dtype.itemsize <= 2 else Flag.WIDE
     return op.width or flags & Flag.WIDTH

@@ -1,14 +1,17 @@
 """One run of one op, with its operands and outputs, kept until it has been examined."""
 
-from typing import Any
+import copy
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ..._measure import Reading
+from ..._torch.axes import Axes, axes_of
 from ..._torch.opinfo import OpInfo
 from ..._torch.tensors import is_float, local, span_of
 from ..state import Spot
-from .values import Table, Value
+from .values import Value
 
 _RUNNING_STATS = ("running_mean", "running_var")
 
@@ -16,17 +19,18 @@ _RUNNING_STATS = ("running_mean", "running_var")
 class Operand:
     """A view of a Value. `span` is None if it is the whole storage; `reading` covers exactly this view."""
 
-    __slots__ = ("view", "value", "reading", "span", "floating", "dtype", "key", "replaces")
+    __slots__ = ("view", "value", "reading", "span", "floating", "dtype", "key", "replaces", "fixed")
 
     def __init__(self, view: Tensor, value: Value, key: int | str | None = None) -> None:
         self.view, self.value, self.key = view, value, key
         self.dtype, self.floating, self.span = view.dtype, is_float(view), span_of(view)
         self.reading: Reading | None = None
         self.replaces: Operand | None = None  # for a write, the same view before it
+        self.fixed: bool | None = None  # for a slice or a copy, whether `view` has the values
 
     def get(self) -> Tensor | None:
         """With the values that the op saw, or None if they are gone."""
-        return self.value.recover(self.view)
+        return self.value.recover(self.view) if self.fixed is None else self.view if self.fixed else None
 
     def known(self) -> Reading | None:
         whole = self.value.reading
@@ -36,8 +40,11 @@ class Operand:
 class Invocation:
     """`args` and `kwargs` are the op's own, with an Operand in place of each tensor."""
 
-    def __init__(self, op: OpInfo, args: Any, kwargs: dict[str, Any], table: Table, spot: Spot) -> None:
+    def __init__(
+        self, op: OpInfo, args: Any, kwargs: dict[str, Any], find: Callable[[Tensor], Value], spot: Spot
+    ) -> None:
         self.op, self.spot, self.phase = op, spot, spot.phase
+        self.operands: list[Operand] = []
         self.inputs: list[Operand] = []
         self.targets: list[tuple[Operand, Tensor]] = []
         self.outputs: list[Operand] = []
@@ -47,25 +54,26 @@ class Invocation:
         self.backward: int | None = None  # the number of its pass
         self.flow: int | None = None
         self.incoming = 0  # the operands' flags, once their ranges are known
-        self.args = [self._wrap(position, arg, table) for position, arg in enumerate(args)]
-        self.kwargs = {name: self._wrap(name, arg, table) for name, arg in kwargs.items()}
+        self.args = [self._wrap(position, arg, find) for position, arg in enumerate(args)]
+        self.kwargs = {name: self._wrap(name, arg, find) for name, arg in kwargs.items()}
         self.side_state = self._running_stats(args) if op.batch_norm else ()
 
-    def _wrap(self, key: int | str, arg: Any, table: Table, listed: bool = False) -> Any:
+    def _wrap(self, key: int | str, arg: Any, find: Callable[[Tensor], Value], listed: bool = False) -> Any:
         op = self.op
         if isinstance(arg, Tensor):
             tensor = local(arg)
             self.ordinary = self.ordinary and tensor is arg
             if tensor is None:
                 return None
-            operand = Operand(tensor, table.find(tensor), key)
+            operand = Operand(tensor, find(tensor), key)
+            self.operands.append(operand)
             if key not in op.ignored:
                 self.inputs.append(operand)
             if key in op.writes and (listed or not op.per_tensor):
                 self.targets.append((operand, arg))
             return operand
         if isinstance(arg, (list, tuple)):
-            return [self._wrap(key, item, table, True) for item in arg]
+            return [self._wrap(key, item, find, True) for item in arg]
         if type(arg) in (float, int) and key in op.numbers:
             self.numbers.append(arg)
         return arg
@@ -82,6 +90,51 @@ class Invocation:
 
     def feeding(self, output: Operand) -> list[Operand]:
         return [o for o in self.inputs if o.floating and (o not in self.side_state or o is output.replaces)]
+
+    @property
+    def named(self) -> dict[str, Any]:
+        return dict(zip(self.op.argument_names, self.args), **self.kwargs)
+
+    def axes(self, output: Operand) -> Axes:
+        shapes = {name: _map(arg, lambda operand: operand.view.shape) for name, arg in self.named.items()}
+        return axes_of(self.op, shapes, output.view.shape)
+
+    def changed(self, change: Callable[[Operand, Tensor], Tensor]) -> tuple["Invocation", dict[Operand, Operand]]:
+        """The same op on other tensors, such as slices; and the twin of each operand and output."""
+        twins, other = dict[Operand, Operand](), copy.copy(self)
+        for operand in (*self.operands, *self.outputs):
+            twin, tensor = twins.setdefault(operand, copy.copy(operand)), operand.get()
+            twin.view, twin.fixed = change(operand, operand.view if tensor is None else tensor), tensor is not None
+            twin.replaces = operand.replaces and twins[operand.replaces]
+        for name in ("args", "operands", "inputs", "outputs", "side_state"):
+            setattr(other, name, _map(list(getattr(self, name)), twins.__getitem__))
+        other.kwargs = {name: _map(arg, twins.__getitem__) for name, arg in self.kwargs.items()}
+        return other, twins
+
+
+def _map(arg: Any, change: Callable[[Operand], Any]) -> Any:
+    return change(arg) if isinstance(arg, Operand) else [_map(a, change) for a in arg] if isinstance(arg, list) else arg
+
+
+class Deferred(NamedTuple):
+    """A simple op on a device, which becomes an Invocation only if its reading turns out to be notable."""
+
+    op: OpInfo
+    args: Any
+    kwargs: dict[str, Any]
+    values: list[Value]
+    result: Tensor
+    value: Value
+    backward: int
+
+    def unpack(self) -> Invocation:
+        values, spot = iter(self.values), self.value.writer
+        assert spot is not None
+        invocation = Invocation(self.op, self.args, self.kwargs, lambda tensor: next(values), spot)
+        invocation.backward = self.backward if spot.phase == "backward" else None
+        invocation.outputs.append(Operand(self.result, self.value, 0))
+        invocation.outputs[0].reading = self.value.reading
+        return invocation
 
 
 def split(op: OpInfo, args: Any, kwargs: dict[str, Any]) -> list[tuple[Any, dict[str, Any]]]:

@@ -14,7 +14,7 @@ from ..._data.record import Label
 from ..._measure import Reading
 from ..._torch import private
 from ..._torch.containers import named_tensors
-from ..._torch.tensors import Span, covers_storage, dtype_name, is_readable, local, local_float, span_of
+from ..._torch.tensors import Span, covers_storage, dtype_name, is_float, is_readable, local, local_float, span_of
 from ..state import Call, Context, Observation, Spot, Tracker
 from .follow import OpFollower
 from .invocation import Operand
@@ -40,11 +40,12 @@ class ObservedValue(Observation):
 
 class OpTracker(Tracker):
     def __init__(self, context: Context) -> None:
-        self.context, self.position, self.log = context, context.position, context.log
+        self.context, self.position, self.log, self.meter = context, context.position, context.log, context.meter
         self.follower = OpFollower(context)
         self.table, self.window, self.aliases = self.follower.table, self.follower.window, self.follower.aliases
 
     def introduce(self, named: list[tuple[Tensor, Label]]) -> None:
+        readings = []
         for tensor, label in named:
             if (inner := local(tensor)) is not None:
                 value, span = self.table.find(inner), span_of(inner)
@@ -52,6 +53,11 @@ class OpTracker(Tracker):
                     value.labels += ((span, label),)
                 if label.role == "parameter" and label.module is not None and span is None:
                     self.log.parameters[label.module].append((label.name, value))
+                # On a device, one by one at their first use would cost a kernel each.
+                if span is None and value.flags & Flag.UNKNOWN and self.meter.defers(inner) and is_readable(inner):
+                    if is_float(inner) and label.role in ("parameter", "state"):
+                        readings.append(self.follower.read(Operand(inner, value)))
+        self.meter.launch(readings)
 
     def enter(self, call: Call, args: Any, kwargs: Any) -> None:
         position = self.position
@@ -110,11 +116,20 @@ class OpTracker(Tracker):
                 value.source, value.writer = UNSEEN, Spot("backward", self.position.order)
         reading = value.reading
         if reading is None and span is None and value.peak < inf and not self.window.active:  # only bounded so far
-            reading = value.reading = self.context.meter.take(tensor)
+            reading = value.reading = self.meter.take(tensor)
             value.peak = reading.peak if not reading.counts else inf
         elif reading is None or span is not None or reading.dtype is not tensor.dtype:
             reading = self.follower.read(Operand(tensor, value))
+            if value.source is not UNSEEN and label is None:  # no op of ours wrote it, so we may miss its overwriting
+                self.meter.launch([reading])
+        elif reading.source is not None:
+            reading.wanted = True
+        elif not reading.exact:
+            self.meter.count([(reading, tensor)])
         return ObservedValue(value, reading, span, self.follower.flow_of(tensor, value) if self.aliases else value.flow)
+
+    def observe_all(self, named: list[tuple[Tensor, Label]]) -> list[Observation | None]:
+        return [self.observe(tensor, label) for tensor, label in named]
 
     def doubtful(self, named: list[tuple[Tensor, Label]]) -> list[tuple[Tensor, Label]]:
         def proven_finite(tensor: Tensor) -> bool:
@@ -129,10 +144,11 @@ class OpTracker(Tracker):
                 self.table.find(inner).flags |= Flag.SCALED
 
     def end_backward(self) -> None:
-        self.window.flush()  # the gradients and weights are too large to copy
+        self.window.close()  # the gradients and weights are too large to copy
 
     def settle(self) -> None:
-        self.window.flush()
+        self.window.close()
+        self.context.fetch()
         self.window.lineage.masks.clear()
 
     def events(self, observation: ObservedValue) -> tuple[int, ...]:

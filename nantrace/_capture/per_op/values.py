@@ -8,13 +8,15 @@ from math import inf
 import torch
 from torch import Tensor
 
+from ..._data.kinds import NAN
 from ..._data.record import Label, Rounding
-from ..._measure import Reading, Task
+from ..._measure import Reading
 from ..._torch import opinfo
 from ..._torch.tensors import Span, is_readable, overlap, plain_storage, span_of
 from ..state import Spot
 
 OUTSIDE, LITERAL, REMOTE, UNSEEN = (Label(role) for role in ("outside", "literal", "remote", "unseen"))
+_MOST_SHARED = 16  # events, the earliest
 
 
 class Flag:
@@ -34,6 +36,8 @@ class Flag:
     EXTREME = 256  # large on purpose, as a mask is
     TESTED = 512  # booleans that say where another tensor is non-finite
     CLIPPED = 1024  # a gradient that was clipped while it was still scaled
+    SPREAD = 2048  # holds a NaN that has been followed far enough, and now goes on by flags alone
+    FROM_FLOAT = 4096  # integers that were cast from floats, and so may be any index at all
 
 
 class Value(weakref.ref):
@@ -53,8 +57,7 @@ class Value(weakref.ref):
     rounding: Rounding | None = None
     met = 0  # for a storage older than the block, when it was first read
     # Only while ops that used it wait to be examined.
-    held = False
-    examination: Task | None = None  # of the op that wrote it
+    of_views: tuple[Reading, ...] = ()  # readings whose kernels may not have been launched
     overwritten: tuple[Span | None, Value] | None = None  # where, and what it became
     saved: tuple[int, Tensor] | None = None  # a copy of its bytes from that offset on
 
@@ -63,6 +66,12 @@ class Value(weakref.ref):
 
     def events(self, span: Span | None) -> tuple[int, ...]:
         return tuple(event for event, where in self.dirt if overlap(span, where))
+
+    def has_nan(self) -> bool:
+        return bool(self.dirt and self.reading and self.reading.kinds & NAN)
+
+    def readings(self) -> tuple[Reading, ...]:
+        return (self.reading, *self.of_views) if self.reading else self.of_views
 
     def save(self, tensor: Tensor, span: Span | None) -> int:
         """Copy those bytes of the storage, and say how many they are."""
@@ -86,6 +95,15 @@ class Value(weakref.ref):
             return None
         offset = (first - value.saved[0]) // view.element_size()
         return view.new_empty(0).set_(value.saved[1].untyped_storage(), offset, view.shape, view.stride())
+
+
+def pass_on(operands: list[Value], output: Value, span: Span | None = None) -> None:
+    """The output of an op that was given a NaN which has spread shares its operands' events."""
+    carriers = [value for value in operands if value.flags & Flag.SPREAD or value.has_nan()]
+    output.flags, output.peak, output.dirt = output.flags | Flag.DIRTY | Flag.SPREAD, inf, carriers[0].dirt
+    if len(carriers) > 1 or span or any(where for _, where in output.dirt):
+        events = sorted({event for value in carriers for event, _ in value.dirt})
+        output.dirt = tuple((event, span) for event in events[:_MOST_SHARED])
 
 
 class Table(dict[int, Value]):

@@ -1,44 +1,53 @@
-"""The ops whose readings have not reached the host yet. On a CPU there are none."""
+"""The ops whose readings have not reached the host yet, with their operands. On a CPU there are none."""
 
 from torch import Tensor
 
 from ..._measure import Reading
 from ..state import Context
 from .checks import Lineage, examine, take_in
-from .invocation import Invocation, Operand
+from .invocation import Deferred, Invocation, Operand
 from .values import Value
 
-MAX_OPS = 256
-MAX_BYTES = 256 << 20
+MAX_OPS = 1 << 14
+_SAVED_WHOLE = 1 << 20  # bytes of a storage that is copied whole when a part of it is overwritten
 
 
 class Window:
-    """Holds operands until one host sync has shown which ops need a closer look."""
+    """It closes when it holds the meter's room, so the step's memory grows by no more than that."""
 
     def __init__(self, context: Context) -> None:
-        self.context, self.lineage = context, Lineage(context)
+        self.context, self.meter, self.lineage = context, context.meter, Lineage(context)
         self.active = context.meter.defer_all
+        self.start = 0  # the order of its first op
+        self.ops: list[Invocation | Deferred] = []
+        self.bytes = 0
         self._first_readings: list[tuple[Value, Reading]] = []
-        self._invocations: list[Invocation] = []
-        self._held: list[Value] = []
-        self._bytes = 0
+        self._overwritten: list[Value] = []
 
     def notice(self, tensor: Tensor) -> None:
-        self.active = self.active or not (tensor.is_cpu or tensor.is_meta)
+        if not (tensor.is_cpu or tensor.is_meta):
+            self.active = True
+            self.meter.notice(tensor.device)
 
-    def hold(self, operand: Operand) -> None:
-        value = operand.value
-        if not value.held:
-            value.held = True
-            self._held.append(value)
-            self._bytes += 0 if value.labels else operand.view.nbytes  # the model keeps its own alive anyway
+    def before_overwriting(self, targets: list[tuple[Operand, bool]]) -> None:
+        """Copy those that are worth it and that there is room for, and measure the others while that can be done."""
+        hurried: list[Reading] = []
+        for target, worth_saving in targets:
+            value, view = target.value, target.view
+            span = None if self.active and view.untyped_storage().nbytes() <= _SAVED_WHOLE else target.span
+            if worth_saving and self.bytes + 2 * view.nbytes <= self.meter.room:
+                self.bytes += value.save(view, span)
+            self._overwritten.append(value)
+            if value.saved is None or span is not None:
+                hurried += value.readings()
+        self.meter.launch(hurried)
 
-    def save(self, target: Operand) -> None:
-        """Its bytes are about to be overwritten."""
-        if self._bytes + target.view.nbytes <= 2 * MAX_BYTES:
-            self.hold(target)
-            small = self.active and target.view.untyped_storage().nbytes() <= MAX_BYTES >> 8
-            self._bytes += target.value.save(target.view, None if small else target.span)
+    def overwrite(self, before: Operand, after: Value) -> None:
+        before.value.overwritten = (before.span, after)
+        self._overwritten.append(before.value)
+        for reading in before.value.readings():
+            if reading.tensor is not None:
+                reading.tensor = before.value.recover(reading.tensor)
 
     def add_first_reading(self, value: Value, reading: Reading) -> None:
         if self.active:
@@ -46,19 +55,26 @@ class Window:
         else:
             take_in(value, reading, self.context.floor)
 
-    def add(self, invocations: list[Invocation]) -> None:
-        self._invocations += invocations
-        if not self.active or len(self._invocations) >= MAX_OPS or self._bytes >= MAX_BYTES:
-            self.flush(self.active)
+    def close_if_full(self) -> None:
+        if not self.active or len(self.ops) >= MAX_OPS or self.bytes >= self.meter.room:
+            self.close()
 
-    def flush(self, fetch: bool = True) -> None:
+    def close(self) -> None:
+        """Fetch the readings, examine the ops, and let go of their tensors."""
+        ops, first_readings, self.ops, self._first_readings = self.ops, self._first_readings, [], []
         try:
-            if fetch:
-                self.context.meter.fetch()
-            for value, reading in self._first_readings:
+            if self.active:
+                self.meter.survey()
+                self.context.fetch()
+            for value, reading in first_readings:
                 take_in(value, reading, self.context.floor)
-            examine(self.lineage, self._invocations)
+            examine(self.lineage, ops)
         finally:
-            for value in self._held:
-                value.held, value.saved, value.overwritten, value.examination = False, None, None, None
-            self._first_readings, self._invocations, self._held, self._bytes = [], [], [], 0
+            for value in self._overwritten:
+                value.saved = value.overwritten = None
+            self._overwritten, self.bytes, self.start = [], 0, self.context.position.order
+            ops.clear()
+            if self.active:
+                self.meter.abandon()
+        if self.active:
+            self.meter.survey()

@@ -2,15 +2,31 @@
 
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from ..._data.failures import Guard
 from ..._data.record import Label
-from ..._measure import Meter, Reading
+from ..._measure import Meter, Reading, Tallier
+from ..._torch import private
 from ..._torch.model import ModelIndex
 from .log import Log
 from .position import Position
 from .sites import Call
+
+
+class _DeviceGuard(Guard):
+    """A full device is not our failure, and neither is a dead one."""
+
+    def __init__(self, log: Log) -> None:
+        super().__init__()
+        self.log = log
+
+    def is_ours(self, error: Exception) -> bool:
+        if private.is_device_failure(error):
+            self.log.stopped = self.log.stopped or "the device failed, and the last ops' statistics were lost with it"
+            return False
+        return not isinstance(error, torch.OutOfMemoryError)
 
 
 class Context:
@@ -19,8 +35,18 @@ class Context:
     def __init__(self, index: ModelIndex, floor: float) -> None:
         self.index, self.floor = index, floor
         self.position, self.log = Position(index), Log()
-        self.meter, self.guard = Meter(), Guard()
+        self.meter, self.guard = Meter(), _DeviceGuard(self.log)
+        self.tallier = Tallier(self.meter)
         self.hooks: list[Any] = []  # handles to remove
+
+    def stands_aside(self) -> bool:
+        if not self.log.stopped and private.is_capturing():
+            self.log.stopped = "recording stopped where a CUDA graph was captured; trace a step before that"
+        return bool(self.log.stopped)
+
+    def fetch(self) -> None:
+        self.tallier.launch()
+        self.meter.fetch()
 
 
 class Observation(Protocol):
@@ -50,6 +76,9 @@ class Tracker(Protocol):
     def leave(self, call: Call, outputs: list[Tensor]) -> list[Observation | None]: ...
 
     def observe(self, tensor: Tensor, label: Label | None = None) -> Observation | None: ...
+
+    def observe_all(self, named: list[tuple[Tensor, Label]]) -> list[Observation | None]:
+        """On a device, they share their kernels."""
 
     def observe_gradient(self, gradient: Tensor, output: Observation | None) -> Observation | None:
         return self.observe(gradient)

@@ -12,11 +12,15 @@ from .log import BackwardPass
 from .sites import Call, Marks, Spot, here
 
 
+class _OnThisThread(threading.local):
+    call: Call | None = None  # the innermost; two devices' threads may each be recomputing one
+
+
 class Position:
     def __init__(self, index: ModelIndex) -> None:
         self.index, self.marks, self.thread = index, Marks(), threading.get_ident()
         self.order = 0  # counts ops and module calls
-        self.call: Call | None = None
+        self.current = _OnThisThread()
         self.backward: BackwardPass | None = None
         self.creates_graph = self.after_backward = False
         self.optimizers: list[int] = []  # the ids of those that are stepping
@@ -30,7 +34,7 @@ class Position:
         return threading.get_ident() == self.thread or self.in_backward_node()
 
     def phase(self) -> str:
-        if self.call is not None:
+        if self.current.call is not None:
             return "forward"
         if self.backward is not None:
             # A checkpoint recomputes with grad on; so does all of a backward pass that builds a graph.
@@ -39,12 +43,12 @@ class Position:
 
     def mark(self, number: int, op: Any, frame: FrameType | None) -> None:
         """Note the op that has just created an autograd node."""
-        node = private.current_node() if self.backward is not None and self.call is None else None
+        node = private.current_node() if self.backward is not None and self.current.call is None else None
         mark = node and self.marks.find(node)
         if mark and self.creates_graph:  # a second derivative belongs to the same forward op as the first
             self.marks.add(number, mark[0], mark[1], frame, mark[2])
         else:
-            self.marks.add(number, op, mark[1] if mark else self.call, frame)
+            self.marks.add(number, op, mark[1] if mark else self.current.call, frame)
 
     def call_behind_node(self) -> Call | None:
         """The module call that created the autograd node now running."""
@@ -56,7 +60,7 @@ class Position:
         """For a backward kernel, the call, op and place are those of the forward op that created its node."""
         phase, order = self.phase(), self.order
         if phase != "backward":
-            return Spot(phase, order, self.call or self.call_behind_node(), op.name, here())
+            return Spot(phase, order, self.current.call or self.call_behind_node(), op.name, here())
         node = private.current_node()
         if node is None:
             return Spot(phase, order, None, op.name, here())

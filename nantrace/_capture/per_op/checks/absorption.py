@@ -1,5 +1,7 @@
 """Did this op turn an overflow into a finite value that differs from the true result?"""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -12,6 +14,7 @@ from ...._torch.tensors import dtype_name
 from ..invocation import Invocation, Operand
 from ..values import Flag
 from .lineage import Lineage
+from .parts import Part, in_parts
 from .wider import comparable, rerun
 
 _ABSOLUTE, _RELATIVE = 1e-3, 1e-2  # how far from the true result counts as differing
@@ -22,24 +25,28 @@ def find_absorption(lineage: Lineage, invocation: Invocation, output: Operand) -
     if invocation.phase != "forward" or not lineage.overflows or output.reading is None or output.reading.kinds & INF:
         return
     for operand in invocation.feeding(output):
+        if operand.value.flags & Flag.SPREAD:
+            continue
         for event in operand.value.events(operand.span):
             if event not in lineage.overflows or not lineage.events[event].stats.kinds & INF:
                 continue
             if invocation.op.base in ("where", "masked_fill", "index_put"):
                 changed = bool(invocation.incoming & Flag.TESTED)
             else:
-                changed = yield from _changed_the_result(invocation, output, operand, *lineage.overflows[event])
+                check = partial(_changed_the_result, operand, *lineage.overflows[event])
+                changed = invocation.op.pointwise and any(
+                    (yield from in_parts(lineage, invocation, output, check, operand))
+                )
             if changed:
                 lineage.context.log.absorptions.append(Absorption(event, invocation.spot.site(), output.value.flow))
                 return
 
 
-def _changed_the_result(
-    invocation: Invocation, output: Operand, overflowed: Operand, magnitude: float, exponential: bool
-) -> Asking[bool]:
+def _changed_the_result(overflowed: Operand, magnitude: float, exponential: bool, part: Part) -> Asking[bool]:
     """Whether a finite output is wrong where `overflowed` is infinite, rather than the limit it saturates to."""
+    invocation, output, overflowed = part.invocation, part.output, part.twins[overflowed]
     result, operand, base = comparable(output), comparable(overflowed), invocation.op.base
-    if result is None or operand is None or not invocation.op.pointwise or not invocation.ordinary:
+    if result is None or operand is None or not invocation.ordinary:
         return False
     wrong = operand.isinf().to(result.device, non_blocking=operand.is_cpu) & result.isfinite()
 

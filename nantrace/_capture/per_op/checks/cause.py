@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from ...._data import ops
-from ...._data.formats import format_of
+from ...._data.formats import FP32, format_of
 from ...._data.kinds import INF, NAN
 from ...._data.record import Event, Evidence, Rounding
 from ...._measure import Asking
 from ..invocation import Invocation, Operand
+from .attention import look_inside
 from .wider import Change, comparable, rerun, wider_dtypes
 
 _NUDGE = 1e-3
@@ -94,6 +95,17 @@ def _is_finite_once_zeros_are_moved(birth: Birth) -> Asking[bool]:
     return nudged is not None and not (yield [(birth.positions & ~nudged.isfinite()).any()])[0]
 
 
+@shows("division_by_zero")
+def _divides_by_a_zero_moment(birth: Birth) -> Asking[bool]:
+    """A fused optimizer has overwritten its operands, but its divisor can be told from the state that it left."""
+    named = birth.invocation.named
+    moments = named.get("exp_avg_sqs") or named.get("state_sums")
+    if birth.event.base not in ops.FUSED_OPTIMIZERS or not moments or named["eps"] > FP32.subnormal / 2:
+        return False
+    moment = next(output.get() for output in birth.invocation.outputs if output.replaces is moments[0])
+    return moment is not None and bool((yield [(birth.positions & (moment == 0)).any()])[0])
+
+
 @shows("domain")
 def _is_undefined_there(birth: Birth) -> bool:
     base, pointwise = birth.event.base, bool(birth.sample) and all(value == value for value in birth.sample)
@@ -103,7 +115,7 @@ def _is_undefined_there(birth: Birth) -> bool:
 
 @shows("overflow")
 def _can_only_have_grown(birth: Birth) -> bool:
-    return birth.kind != NAN and birth.event.base in ops.GROWS
+    return birth.kind != NAN and birth.event.base in ops.GROWS | ops.FUSED_OPTIMIZERS
 
 
 def gather_evidence(
@@ -118,6 +130,7 @@ def gather_evidence(
             positions = test(result) if fresh is None else test(result) & fresh
             births.append(Birth(invocation, output, event, kind, positions))
             yield from _compare_with_wider(births[-1], change)
+    births = [birth for birth in births if birth.wider != "absent"]
     peak = max((birth.magnitude or 0.0 for birth in births), default=0.0)  # an inf inside can end as a NaN
     for birth in births:
         birth.magnitude = peak if birth.wider == "finite" else None
@@ -136,10 +149,15 @@ def _first_shown(birth: Birth) -> Asking[str]:
 
 def _compare_with_wider(birth: Birth, change: Change | None) -> Asking[None]:
     made = birth.positions
+    if birth.invocation.op.attention and (inside := (yield from look_inside(birth.invocation, birth.output))):
+        birth.wider, birth.magnitude = ("finite", inside.peak) if inside.peak < float("inf") else ("nan", None)
     for dtype in wider_dtypes(birth.output.dtype):
         if (again := rerun(birth.invocation, birth.output, dtype, change)) is None:
             break
-        (peak,) = yield [torch.where(made, again.abs(), 0.0).amax()]
+        peak, present = yield [torch.where(made, again.abs(), 0.0).amax(), made.any()]
+        if not present:  # in this slice
+            birth.wider = "absent"
+            return
         if peak < float("inf"):
             birth.wider, birth.magnitude, birth.positions = "finite", peak, made
             break

@@ -1,6 +1,7 @@
 """What the checks remember about earlier events, and how they read an operand that nobody has measured."""
 
 from collections.abc import Iterable
+from math import inf
 
 from torch import Tensor
 
@@ -9,10 +10,13 @@ from ...._data.record import Event, Stats
 from ...._measure import Asking, Reading
 from ...._torch.tensors import Span
 from ...state import Context, Spot
-from ..invocation import Operand
-from ..values import LITERAL, OUTSIDE, UNSEEN, Value
+from ..invocation import Invocation, Operand
+from ..values import LITERAL, OUTSIDE, UNSEEN, Flag, Value
 
 _MOST_ROOTS = 16
+# For how many ops a NaN is followed element by element. A harmless one is dropped within a few. One that goes further
+# spoils the weights' gradients; but with no gradient it may stay in padding to the end, beside a true fault.
+PATIENCE, _PATIENCE_WITH_NO_GRADIENT = 24, 512
 
 
 class Lineage:
@@ -24,6 +28,8 @@ class Lineage:
         self.overflows: dict[int, tuple[float, bool]] = {}
         self.masks: dict[int, Tensor] = {}  # over the storage, for an event that shares its tensor with others
         self.masked_elements = 0
+        self.ages: dict[int, int] = {}  # how many ops lie between each event and its oldest root
+        self.scratch = 0  # bytes of temporaries that checks hold while they wait for a fetch
 
     def add(self, event: Event, is_mask: bool = False) -> int:
         index = self.context.log.add_event(event)
@@ -31,6 +37,7 @@ class Lineage:
         if event.made or (event.source and event.source.role != "literal") or (event.stats.nans and not roots):
             roots |= {index}
         self.roots[index] = roots if len(roots) <= _MOST_ROOTS else frozenset(sorted(roots)[:_MOST_ROOTS])
+        self.ages[index] = max((self.ages[link.event] + 1 for link in event.links), default=0) if roots else 0
         overflows = [self.overflows[link.event] for link in event.links if link.event in self.overflows]
         if event.inf_evidence and event.inf_evidence.magnitude:
             overflows.append((event.inf_evidence.magnitude, event.base in ops.EXPONENTIALS))
@@ -55,18 +62,37 @@ class Lineage:
         value.dirt += ((index, span),)
         return (index,)
 
+    def spread_if_old(self, invocation: Invocation, events: list[int]) -> bool:
+        """Whether these NaNs have gone so far that they will do harm, whatever else is born beside them."""
+        doomed = invocation.phase != "forward" or any(operand.view.requires_grad for operand in invocation.inputs)
+        passes = self.context.log.passes
+        harmed = invocation.phase != "forward" and passes and passes[-1].loss and passes[-1].loss.counts
+        patience = 1 if harmed else PATIENCE if doomed else _PATIENCE_WITH_NO_GRADIENT
+        if not any(self.ages[index] >= patience and self.events[index].stats.nans for index in events):
+            return False
+        for index in events:
+            self.events[index] = self.events[index]._replace(spread=True)
+        return True
+
     def read_if_free(self, operand: Operand) -> Reading | None:
-        if operand.known() is None and not self.context.meter.defers(operand.view):
-            self._take(operand)
+        meter = self.context.meter
+        if operand.known() is None and not meter.defers(operand.view) and (tensor := operand.get()) is not None:
+            operand.reading = meter.take(tensor)
         return operand.known()
 
     def read(self, operands: Iterable[Operand], again: bool = False) -> Asking[None]:
-        wanted = [operand for operand in operands if again or operand.known() is None]
-        if sum(map(self._take, wanted)):
+        """Give each an exact reading, if its values are still there."""
+        meter, doubtful, counted, needs_fetch = self.context.meter, [], set(), False
+        for operand in operands:
+            known = None if again else operand.known()
+            if (known is not None and (known.exact or id(known) in counted)) or (tensor := operand.get()) is None:
+                continue
+            if known is None and not (operand.value.flags & Flag.DIRTY and tensor.numel()):
+                operand.reading = meter.queue(tensor, operand.get)
+                needs_fetch |= operand.reading.missing
+            else:
+                operand.reading = known or Reading(inf, -inf, tensor.numel(), tensor.dtype)
+                doubtful.append((operand.reading, tensor))
+                counted.add(id(operand.reading))
+        if meter.count(doubtful) or needs_fetch:
             yield ()
-
-    def _take(self, operand: Operand) -> bool:
-        """Whether the reading needs a fetch."""
-        if (tensor := operand.get()) is not None:
-            operand.reading = self.context.meter.take(tensor, operand.get)
-        return tensor is not None and self.context.meter.defers(tensor)

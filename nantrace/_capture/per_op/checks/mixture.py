@@ -4,11 +4,13 @@ A target's harmless log(0) and a prediction's overflow meet in their difference,
 Flags on the whole tensor could not tell which of the two went on to the loss.
 """
 
+from contextlib import suppress
+
 import torch
 from torch import Tensor
 
 from ...._data.record import Event, Link, Stats
-from ...._measure import Asking, kind_masks
+from ...._measure import Asking, count_true, kind_masks
 from ..invocation import Invocation, Operand
 from ..values import Flag
 from .lineage import Lineage
@@ -40,10 +42,13 @@ def add_by_origin(
     """Record an op's event: as it is, or as one event for each origin that still shows in the output."""
     is_mask = bool(event.made and invocation.incoming & Flag.EXTREME)
     indices = []
-    for part, mask in (yield from _separate(lineage, invocation, output, event, fresh)):
-        indices.append(lineage.add(part, is_mask))
-        lineage.masks[indices[-1]] = stored = mask.new_empty(mask.numel())
-        stored.as_strided(output.view.shape, output.view.stride()).copy_(mask)
+    with suppress(torch.OutOfMemoryError):  # then the earliest origin in the tensor gets the blame
+        parts = yield from _separate(lineage, invocation, output, event, fresh)
+        stored = [mask.new_empty(mask.numel()) for _, mask in parts]
+        for (part, mask), flat in zip(parts, stored):
+            flat.as_strided(output.view.shape, output.view.stride()).copy_(mask)
+            indices.append(lineage.add(part, is_mask))
+            lineage.masks[indices[-1]] = flat
     return indices or [lineage.add(event, is_mask)]
 
 
@@ -57,7 +62,12 @@ def _separate(
             groups = [group for group in groups if not group[0] & roots]
             groups.append((roots.union(*(g[0] for g in kin)), [link, *(other for g in kin for other in g[1])]))
     count, size = len(groups) + (bool(event.made) and fresh is not None), event.stats.size
-    if not 1 < count <= _MOST or size > _LARGEST or output.dtype.is_complex or output.span is not None:
+    if (
+        not 1 < count <= _MOST
+        or size > min(_LARGEST, lineage.context.meter.room // 64)
+        or output.dtype.is_complex
+        or output.span is not None
+    ):
         return []
     lineage.masked_elements += count * max(size, _LEAST)
     if lineage.masked_elements > _BUDGET or (result := comparable(output)) is None:
@@ -73,7 +83,10 @@ def _separate(
     parts = [passed_on._replace(links=(*links, *deliberate)) for _, links in groups]
     if event.made and fresh is not None:
         parts, masks = [*parts, event._replace(links=())], [*masks, fresh]
-    covered, *flat = yield [torch.stack(masks).any(0).sum(), *((kinds & m).reshape(3, -1).sum(1) for m in masks)]
+    covered, *flat = yield [
+        count_true(torch.stack(masks).any(0)),
+        *(count_true((kinds & m).reshape(3, -1), 1) for m in masks),
+    ]
     stats = [Stats(None, None, *map(int, flat[3 * at : 3 * at + 3]), size, event.stats.dtype) for at in range(count)]  # type: ignore[call-arg,arg-type]
     # Some element may take two of them to go wrong; or they may all be in the same elements.
     if covered < event.stats.bad or (not event.made and all(each.bad == covered for each in stats)):

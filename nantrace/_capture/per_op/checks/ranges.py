@@ -15,8 +15,8 @@ from .lineage import Lineage
 
 def take_in(value: Value, reading: Reading, floor: float) -> None:
     """The first reading of a whole storage."""
-    value.peak = reading.peak
-    if value.peak >= floor:
+    value.peak = inf if reading.missing else reading.peak
+    if reading.peak >= floor:
         value.flags |= Flag.LARGE
         if value.source in (OUTSIDE, LITERAL) and reading.high <= 0 and reading.high in (0, reading.low):
             value.flags |= Flag.EXTREME
@@ -48,7 +48,8 @@ def note_ranges(lineage: Lineage, invocation: Invocation) -> None:
 def _note_range(lineage: Lineage, invocation: Invocation, output: Operand) -> None:
     value = output.value
     reading = lineage.read_if_free(output) if invocation.incoming & (Flag.DIRTY | Flag.LARGE) else output.reading
-    if reading is None:
+    if reading is None or reading.missing:
+        value.flags |= Flag.UNKNOWN * (reading is not None)
         return
     value.peak = reading.peak
     if output.span is None:

@@ -1,46 +1,96 @@
 """Examines a window of ops. The checks of a round run side by side on all of them, and share their fetches."""
 
+from ...._data.kinds import NAN
 from ...._measure import Asking, Task, answer_all
-from ..invocation import Invocation
-from ..values import Flag
+from ..invocation import Deferred, Invocation
+from ..values import Flag, Value, pass_on
 from .absorption import find_absorption
-from .lineage import Lineage
-from .non_finite import explain
+from .lineage import PATIENCE, Lineage
+from .non_finite import explain, read_what_explains
 from .ranges import note_operand_peaks, note_ranges
-from .underflow import find_underflow, inherit_underflow, may_underflow
+from .underflow import find_underflow, inherit_underflow, is_near_zero, may_underflow
+
+_NOTABLE = Flag.DIRTY | Flag.TESTED | Flag.UNKNOWN
 
 
-def examine(lineage: Lineage, invocations: list[Invocation]) -> None:
-    context, tasks = lineage.context, []
-    for invocation in invocations:
-        note_ranges(lineage, invocation)
-        inherit_underflow(invocation)
-        if invocation.incoming & Flag.LARGE:
-            tasks.append(Task(note_operand_peaks(lineage, invocation)))
-        tasks += [Task(find_underflow(invocation, o)) for o in invocation.outputs if may_underflow(invocation, o)]
+def examine(lineage: Lineage, ops: list[Invocation | Deferred]) -> None:
+    """It stops for the checks once a NaN has gone far enough, since what follows may then need none."""
+    notable: list[Invocation] = []
+    start, with_nans, enough = 0, 0, 2 * PATIENCE
+    for at, each in enumerate(ops):
+        if isinstance(each, Deferred):
+            if _needs_no_check(each, lineage.context.floor):
+                continue
+            each = ops[at] = each.unpack()
+        note_ranges(lineage, each)
+        inherit_underflow(each)
+        notable.append(each)
+        with_nans += any(o.reading and o.reading.kinds & NAN for o in each.outputs) and not each.incoming & Flag.SPREAD
+        if with_nans == enough:
+            _run_checks(lineage, notable, ops[start : at + 1])
+            notable, start, with_nans, enough = [], at + 1, 0, 2 * enough
+    _run_checks(lineage, notable, ops[start:])
+
+
+def _needs_no_check(deferred: Deferred, floor: float) -> bool:
+    """What the shortcut does at once on a CPU."""
+    op, values, value, reading, incoming = deferred.op, deferred.values, deferred.value, deferred.value.reading, 0
+    assert reading is not None and value.writer is not None
+    for operand in values:
+        incoming |= operand.flags
+    if reading.counts:
+        spread = bool(incoming & Flag.SPREAD and reading.kinds & NAN)
+        if spread:
+            pass_on(values, value)
+        return spread
+    forward, peak = value.writer.phase == "forward", reading.peak
+    if incoming & _NOTABLE or (forward and (incoming & Flag.LARGE or peak >= floor)) or reading.low > reading.high:
+        return False
+    if op.positive or is_near_zero(op, value.writer.phase, reading) or (op.keeps_zero and values[0].rounding):
+        return False
+    value.peak, value.flags = peak, value.flags | (incoming & Flag.FLUSHED if value.writer.phase == "backward" else 0)
+    return True
+
+
+def _run_checks(lineage: Lineage, notable: list[Invocation], ops: list[Invocation | Deferred]) -> None:
+    context = lineage.context
+    underflows = [find_underflow(lineage, i, o) for i in notable for o in i.outputs if may_underflow(i, o)]
+    peaks = [note_operand_peaks(lineage, each) for each in notable if each.incoming & Flag.LARGE]
+    dirty = [
+        each for each in notable if each.incoming & Flag.DIRTY or any(v.flags & Flag.DIRTY for v in _written(each))
+    ]
+    first_round = [*underflows, *peaks, *([read_what_explains(lineage, dirty)] if dirty else ())]
+    answer_all(list(map(Task, first_round)), context.meter, context.guard)
+    for each in ops[1:] if underflows else ():
+        if isinstance(each, Invocation):
+            inherit_underflow(each)
+        elif any(value.rounding or value.flags & Flag.FLUSHED for value in each.values):
+            inherit_underflow(each.unpack())
+
+    tasks: list[Task] = []
+    writers: dict[int, Task] = {}
+    for each in dirty:
+        sources = [operand.value for operand in (*each.inputs, *(target for target, _ in each.targets))]
+        sources += [value for _, sent in each.handovers for value in sent]
+        unexplained = [value for value in sources if value.flags & Flag.DIRTY and not value.dirt]
+        earlier = [writers[id(value)] for value in unexplained if id(value) in writers]
+        if any(id(value) not in writers and not value.labels for value in unexplained):
+            earlier = list(tasks)  # what no op wrote may have come back from Python, from any of them
+        tasks.append(Task(_follow_the_dirt(lineage, each, earlier)))
+        writers.update((id(value), tasks[-1]) for value in _written(each))
     answer_all(tasks, context.meter, context.guard)
-    for invocation in invocations[1:] if tasks else ():
-        inherit_underflow(invocation)
-
-    tasks = []
-    for invocation in invocations:
-        written = [output.value for output in invocation.outputs] + [value for value, _ in invocation.handovers]
-        if invocation.incoming & Flag.DIRTY or any(value.flags & Flag.DIRTY for value in written):
-            tasks.append(Task(_follow_the_dirt(lineage, invocation, tasks, len(tasks))))
-            for value in written:
-                value.examination = tasks[-1]
-    answer_all(tasks, context.meter, context.guard)
 
 
-def _follow_the_dirt(lineage: Lineage, invocation: Invocation, tasks: list[Task], mine: int) -> Asking[None]:
+def _written(invocation: Invocation) -> list[Value]:
+    return [output.value for output in invocation.outputs] + [value for value, _ in invocation.handovers]
+
+
+def _follow_the_dirt(lineage: Lineage, invocation: Invocation, earlier: list[Task]) -> Asking[None]:
     """An op's events link to its operands', so it waits for the ops that wrote them."""
-    sources = [operand.value for operand in (*invocation.inputs, *(target for target, _ in invocation.targets))]
-    for value in sources + [value for _, sent in invocation.handovers for value in sent]:
-        if value.flags & Flag.DIRTY and not value.dirt and value.examination is not tasks[mine]:
-            # What no op wrote may have come back from Python, from any earlier op.
-            yield from (task for task in ([value.examination] if value.examination else tasks[:mine]) if not task.done)
+    yield from (task for task in earlier if not task.done)
     for value, sent in invocation.handovers:
-        value.dirt = tuple((event, None) for other in sent for event, _ in other.dirt)
+        value.dirt = tuple(dict.fromkeys((event, None) for other in sent for event, _ in other.dirt))
+        value.flags |= Flag.SPREAD * any(other.flags & Flag.SPREAD for other in sent)
     for output in invocation.outputs:
         if output.floating:
             yield from explain(lineage, invocation, output)

@@ -2,12 +2,16 @@
 
 import torch
 
+from ...._data import ops
 from ...._data.formats import FP16, format_of
 from ...._data.record import Rounding
-from ...._measure import Asking
+from ...._measure import Asking, Reading, count_true
+from ...._torch.opinfo import OpInfo
 from ...._torch.tensors import dtype_name
 from ..invocation import Invocation, Operand
 from ..values import Flag
+from .lineage import Lineage
+from .parts import Part, in_parts
 from .wider import rerun
 
 
@@ -24,7 +28,7 @@ def inherit_underflow(invocation: Invocation) -> None:
 
 def _rounding_of(invocation: Invocation, output: Operand) -> Rounding | None:
     op, numbers, inputs, dtype = invocation.op, invocation.numbers, invocation.inputs, dtype_name(output.dtype)
-    if op.base in ("add", "clamp", "clamp_min") and numbers and 0 < numbers[0] <= format_of(dtype).subnormal / 2:
+    if op.base in ops.ADDS_EPS and numbers and 0 < numbers[0] <= format_of(dtype).subnormal / 2:
         return Rounding(op.name, invocation.spot.module, dtype, numbers[0])
     if op.positive:
         return Rounding(op.name, invocation.spot.module, dtype)
@@ -33,22 +37,32 @@ def _rounding_of(invocation: Invocation, output: Operand) -> Rounding | None:
     return None
 
 
-def may_underflow(invocation: Invocation, output: Operand) -> bool:
+def is_near_zero(op: OpInfo, phase: str, reading: Reading) -> bool:
     """Whether the range hints at zeros that rounding made."""
-    value, reading, op = output.value, output.reading, invocation.op
-    if output.dtype is not torch.float16 or reading is None or reading.counts or value.rounding:
+    if reading.dtype is not torch.float16 or reading.counts or op.copies:
         return False
-    if invocation.phase == "backward":
-        return reading.peak < FP16.normal and value.flags & (Flag.SCALED | Flag.FLUSHED) == Flag.SCALED
+    if phase == "backward":
+        return reading.peak < FP16.normal
     return reading.low == 0 and (op.cast or op.base in ("pow", "mul"))
 
 
-def find_underflow(invocation: Invocation, output: Operand) -> Asking[None]:
-    result, wider = output.get(), rerun(invocation, output, torch.float32)
+def may_underflow(invocation: Invocation, output: Operand) -> bool:
+    value, reading, phase = output.value, output.reading, invocation.phase
+    news = value.flags & (Flag.SCALED | Flag.FLUSHED) == Flag.SCALED if phase == "backward" else not value.rounding
+    return news and reading is not None and is_near_zero(invocation.op, phase, reading)
+
+
+def find_underflow(lineage: Lineage, invocation: Invocation, output: Operand) -> Asking[None]:
+    for true, kept in (yield from in_parts(lineage, invocation, output, _count_non_zeros, None)):
+        if invocation.phase == "backward":
+            output.value.flags |= Flag.FLUSHED * (kept < true / 2)
+        elif kept < true:
+            output.value.rounding = Rounding(invocation.op.name, invocation.spot.module, "float16")
+
+
+def _count_non_zeros(part: Part) -> Asking[list[float]]:
+    """In fp32, and as the op left them."""
+    result, wider = part.output.get(), rerun(part.invocation, part.output, torch.float32)
     if result is None or wider is None:
-        return
-    true, kept = yield torch.count_nonzero(wider), torch.count_nonzero(result)
-    if invocation.phase == "backward":
-        output.value.flags |= Flag.FLUSHED * (kept < true / 2)
-    elif kept < true:
-        output.value.rounding = Rounding(invocation.op.name, invocation.spot.module, "float16")
+        return [0, 0]
+    return (yield [count_true(wider != 0), count_true(result != 0)])

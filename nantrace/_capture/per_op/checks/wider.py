@@ -1,6 +1,6 @@
 """Runs one op again in a wider dtype, and lines its operands up with its result."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from ...._data import ops
 from ...._data.failures import Attempt
 from ...._data.formats import is_narrow
+from ...._torch import private
 from ...._torch.tensors import dtype_name, is_float
 from ..invocation import Invocation, Operand, returned
 
@@ -22,7 +23,7 @@ def wider_dtypes(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
 def rerun(invocation: Invocation, output: Operand, dtype: torch.dtype, change: Change | None = None) -> Tensor | None:
     """That output of the op, from copies of its operands in `dtype`. None if it cannot safely be run again."""
     op, tensors = invocation.op, {operand: operand.get() for operand in invocation.inputs}
-    if not invocation.ordinary or op.higher_order or any(tensor is None for tensor in tensors.values()):
+    if not invocation.ordinary or op.higher_order or op.attention or any(tensor is None for tensor in tensors.values()):
         return None
     devices = {operand.view.device for operand in tensors if not operand.view.is_cpu}
     # A custom device kernel may not check its dtypes, and a fault in it would take the process down.
@@ -33,10 +34,12 @@ def rerun(invocation: Invocation, output: Operand, dtype: torch.dtype, change: C
     def widen(arg: Any) -> Any:
         if isinstance(arg, torch.dtype):
             return torch.promote_types(dtype, arg) if arg.is_complex else dtype if arg.is_floating_point else arg
+        if isinstance(arg, torch.device):
+            return output.view.device
         if isinstance(arg, torch.Generator):
             return arg.clone_state()
         if not isinstance(arg, Operand):
-            return list(map(widen, arg)) if isinstance(arg, list) else arg
+            return arg
         tensor: Any = tensors.get(arg, arg.view)  # an ignored operand gives only its shape
         wide = torch.promote_types(dtype, tensor.dtype) if tensor.is_complex() else dtype
         tensor = tensor.to(wide if is_float(tensor) else tensor.dtype, copy=arg.key in op.writes or op.batch_norm)
@@ -44,15 +47,25 @@ def rerun(invocation: Invocation, output: Operand, dtype: torch.dtype, change: C
         return copies[arg]
 
     kind = next((device.type for device in devices), "cuda")
-    with Attempt():  # there may be no kernel for that dtype, and then the cause stays unknown
-        args, kwargs = widen(invocation.args), {name: widen(arg) for name, arg in invocation.kwargs.items()}
-        if op.base in ops.SOFTMAXES and args[-1] is True:
-            args[-1] = False  # half_to_float
-        with torch.random.fork_rng(devices, enabled=op.random or not op.aten, device_type=kind):
-            result = op.func(*args, **kwargs)
-        wider = copies[output.replaces] if output.replaces else returned(op, result)[int(output.key or 0)]
-        return wider if wider.shape == output.view.shape else None
+    # If it has no kernel for that dtype, its decomposition may have; failing that, the cause stays unknown.
+    for function in _forms_of(op.func):
+        with Attempt() as attempt:
+            args = [list(map(widen, arg)) if isinstance(arg, list) else widen(arg) for arg in invocation.args]
+            kwargs = {name: widen(arg) for name, arg in invocation.kwargs.items()}
+            if op.base in ops.SOFTMAXES and args[-1] is True:
+                args[-1] = False  # half_to_float
+            with torch.random.fork_rng(devices, enabled=op.random or not op.aten, device_type=kind):
+                result = function(*args, **kwargs)
+            wider = copies[output.replaces] if output.replaces else returned(op, result)[int(output.key or 0)]
+            return wider.view(output.view.shape) if wider.squeeze().shape == output.view.squeeze().shape else None
+        if attempt.kind is torch.OutOfMemoryError:
+            raise torch.OutOfMemoryError(attempt.reason)
     return None
+
+
+def _forms_of(func: Any) -> Iterator[Callable[..., Any]]:
+    yield func
+    yield from filter(None, [private.decomposition_of(func)])
 
 
 def comparable(operand: Operand) -> Tensor | None:

@@ -1,0 +1,48 @@
+"""Brings figures to the host, each only after the stream that computes it has done so."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._torch import private
+
+
+class Streams:
+    """Those on which the step has run since the last fetch."""
+
+    def __init__(self) -> None:
+        self._used: set[Any] = set()
+
+    def note(self, device: torch.device) -> None:
+        self._used.add(private.current_stream(device))
+
+    def wait(self) -> None:
+        """The current stream needs no waiting for, since our own kernels and the fetch follow on it."""
+        used, self._used = self._used, set()
+        for stream in used:
+            if stream is not None and stream != private.current_stream(stream.device):
+                stream.synchronize()
+
+
+def to_host(tensors: Sequence[Tensor]) -> list[list[float]]:
+    """The values of many tensors of at most one dimension, with one sync for each device."""
+    groups: dict[torch.device, dict[tuple[torch.dtype, int], list[int]]] = {}
+    for index, tensor in enumerate(tensors):
+        groups.setdefault(tensor.device, {}).setdefault((tensor.dtype, tensor.dim()), []).append(index)
+    found: list[list[float]] = [[]] * len(tensors)
+    for device, alike in groups.items():
+        wide = torch.float32 if device.type == "mps" else torch.float64
+        indices = [index for group in alike.values() for index in group]
+        try:
+            joined = (
+                (torch.cat if dim else torch.stack)([tensors[i] for i in some]) for (_, dim), some in alike.items()
+            )
+            values = torch.cat([part.to(wide) for part in joined]).tolist()
+        except torch.OutOfMemoryError:
+            values = [float(value) for index in indices for value in tensors[index].reshape(-1).tolist()]
+        start = 0
+        for index in indices:
+            found[index] = values[start : (start := start + tensors[index].numel())]
+    return found
