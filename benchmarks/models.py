@@ -1,5 +1,8 @@
 """The fp32 training steps that the benchmarks time. The weights are random, so nothing is downloaded."""
 
+import copy
+from contextlib import contextmanager
+
 import torch
 import transformers
 
@@ -16,6 +19,15 @@ class Training:
 
     def loss(self, batch):
         return self.model(**batch).loss
+
+    @contextmanager
+    def failing(self):
+        """Meanwhile a step overflows early in the model, and its NaNs reach every weight."""
+        saved = copy.deepcopy(self.model.state_dict())
+        matrices = [weight for weight in self.model.parameters() if weight.dim() > 1]
+        torch.nn.init.constant_(matrices[len(matrices) // 10], 3e38)
+        yield
+        self.model.load_state_dict(saved)
 
     def step(self, loss=None):
         self.optimizer.zero_grad()
@@ -50,4 +62,21 @@ def llama(layers=32):
     return language_model(transformers.LlamaForCausalLM(config), 2, 32)
 
 
-MODELS = {"GPT-2": gpt2, "ResNet-50": resnet50, "Llama": llama}
+class Masked(torch.nn.Module):
+    """Keeps its causal mask of -inf in a buffer, which every layer's attention is given."""
+
+    def __init__(self, inner, length):
+        super().__init__()
+        self.inner = inner
+        self.register_buffer("mask", torch.full((1, 1, length, length), -torch.inf).triu(1))
+
+    def forward(self, **batch):
+        return self.inner(**batch, attention_mask=self.mask.expand(len(batch["input_ids"]), -1, -1, -1))
+
+
+def masked_llama():
+    run = llama()
+    return Training(Masked(run.model, 32), **run.batch)
+
+
+MODELS = {"GPT-2": gpt2, "ResNet-50": resnet50, "Llama": llama, "masked Llama": masked_llama}

@@ -17,6 +17,10 @@ import warnings
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+if "--standin" in sys.argv:  # it has to be loaded before torch
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    import standin  # noqa: F401
+
 import sherlorch
 import torch
 import transformers
@@ -121,16 +125,22 @@ def mode_and_scans(run):
         yield step
 
 
-def traced(run, ops):
+def traced(run, ops, fails=False):
     with nantrace.trace(run.model, ops=ops) as report:
         run.step()
-    if report.origin is not None:
-        raise RuntimeError(f"The benchmark's step should be healthy:\n{report}")
+    if (report.origin is not None) != fails:
+        raise RuntimeError(f"The benchmark's step should {'fail' if fails else 'be healthy'}:\n{report}")
 
 
 @tool("**`trace`**")
 def trace(run):
     yield lambda: traced(run, True)
+
+
+@tool("**`trace`, a failing step**")
+def trace_failure(run):
+    with run.failing():
+        yield lambda: traced(run, True, fails=True)
 
 
 @tool("**`trace(ops=False)`**")
@@ -204,13 +214,40 @@ def table(header, rows):
 
 def compare(models, tools, rounds, memory):
     runs = {name: MODELS[name]() for name in models}
-    times = {name: time_ratios(run, tools, rounds * (4 if name == "Llama" else 1)) for name, run in runs.items()}
+    times = {name: time_ratios(run, tools, rounds * (4 if "Llama" in name else 1)) for name, run in runs.items()}
     rows = [[name, *(f"{times[model][1][name]:.2f}" for model in runs)] for name in tools]
     table(["time", *runs], [["plain step", *(f"{times[model][0] * 1000:.0f} ms" for model in runs)], *rows])
     if memory and (DEVICE.type == "cuda" or sys.platform == "linux"):
         peaks = {model: {name: peak_bytes(run, name) for name in ("plain", *tools)} for model, run in runs.items()}
         rows = [[name, *(f"{peak[name] / peak['plain']:.2f}" for peak in peaks.values())] for name in tools]
         table(["peak memory", *runs], [["plain step", *(f"{p['plain'] >> 20} MiB" for p in peaks.values())], *rows])
+
+
+def launches(work):
+    """Kernels and host syncs: on a GPU from the profiler and from sync warnings; else as the stand-in counts them."""
+    if "standin" in sys.modules:
+        with sys.modules["standin"].counting() as usage:
+            work()
+        return usage.kernels, usage.syncs
+    with warnings.catch_warnings(record=True) as syncs, torch.profiler.profile() as profile:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        work()
+        torch.cuda.set_sync_debug_mode("default")
+    kernels = sum(event.device_type == torch.autograd.DeviceType.CUDA for event in profile.events())
+    return kernels, sum("synchronizing" in str(warning.message) for warning in syncs)
+
+
+def kernels_and_syncs(tools):
+    rows = {name: [name] for name in ("plain", *(name for name in tools if name.startswith("**")))}
+    for model in ("Llama", "masked Llama"):
+        run, counts = MODELS[model](), {}
+        run.step()
+        for name, row in rows.items():
+            with TOOLS[name](run) as step:
+                counts[name] = kernels, syncs = launches(step)
+            row.append(f"{kernels:,} ({kernels / counts['plain'][0]:.2f}), {syncs}")
+    table(["kernels (over plain), syncs", "Llama", "masked Llama"], rows.values())
 
 
 def stages(run, picture, measure):
@@ -259,6 +296,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=5, help="four times as many on the small Llama")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--tools", nargs="+", help="only the timings of tools whose name contains one of these")
+    parser.add_argument("--standin", action="store_true", help="only count kernels and syncs, on the stand-in device")
     given = parser.parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
@@ -269,6 +307,10 @@ def main():
     where = torch.cuda.get_device_name() if DEVICE.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
     print(f"{where}; torch {torch.__version__}; Python {platform.python_version()}\n")
     tools = [name for name in TOOLS if name != "plain" and any(part in name for part in given.tools or [""])]
+    if DEVICE.type == "cuda":
+        kernels_and_syncs(tools)
+    if "standin" in sys.modules:
+        return
     if not given.tools:
         scaling()
     compare(given.models, tools, given.rounds, memory=not given.tools)

@@ -23,8 +23,9 @@ MAY_IMPORT = {
     "_measure": {"_data", "_torch"},
     "_capture.state": CAPTURE,
     "_capture.intercept": CAPTURE,
-    "_capture.per_op.checks": CAPTURE | {"_capture.per_op"},
-    "_capture.per_op": CAPTURE | {"_capture.per_op.checks"},
+    "_capture.per_op.recompute": CAPTURE | {"_capture.per_op"},
+    "_capture.per_op.checks": CAPTURE | {"_capture.per_op", "_capture.per_op.recompute"},
+    "_capture.per_op": CAPTURE | {"_capture.per_op.checks", "_capture.per_op.recompute"},
     "_capture.per_module": CAPTURE | {"_capture.intercept"},
     "_capture": CAPTURE | {"_capture.intercept", "_capture.per_op", "_capture.per_module"},
     "_rerun": {"_data", "_torch", "_measure", "_capture", "_analysis", "_wording"},
@@ -75,7 +76,8 @@ def test_a_room_is_entered_only_through_its_surface():
 def test_no_failure_is_caught_broadly_outside_the_guard():
     handlers = [(file, node) for file in FILES for node in nodes(file) if isinstance(node, ast.ExceptHandler)]
     broad = [(f, n) for f, n in handlers if n.type is None or ast.unparse(n.type) in ("Exception", "BaseException")]
-    swallowing = [(str(f), n.lineno) for f, n in broad if not isinstance(n.body[-1], ast.Raise)]
+    # The hottest paths cannot afford a `with`, and hand the error to the guard themselves.
+    swallowing = [(str(f), n.lineno) for f, n in broad if not ast.unparse(n).endswith((".caught(error)", "raise"))]
     assert handlers and swallowing == []
 
 

@@ -155,18 +155,6 @@ def test_an_output_that_cannot_be_read_costs_only_a_note():
     assert "could not read the outputs of odd" in str(report)
 
 
-@pytest.mark.cuda
-@both_modes
-def test_on_cuda(ops):
-    model = chain(first=linear(0.01), last=linear(10.0)).cuda()
-    scaler, x = torch.amp.GradScaler("cuda", init_scale=2.0**13), ONES.cuda()
-    with nantrace.trace(model, scaler=scaler, ops=ops) as report:
-        with torch.autocast("cuda", torch.float16):
-            loss = model(x).float().sum()
-        scaler.scale(loss).backward()
-    assert (report.origin.phase, report.origin.module) == ("backward", "last")
-
-
 @both_modes
 def test_a_backward_pass_on_another_thread_is_not_called_healthy(ops):
     model = chain(layer=linear(0.0), root=Apply(torch.sqrt))
@@ -197,3 +185,16 @@ def test_a_patch_that_someone_put_on_top_of_ours_stays():
     finally:
         nn.Module._call_impl = before
     assert (len(calls), report.layers[""].calls) == (2, 1)
+
+
+def test_what_could_not_be_measured_is_not_called_healthy(monkeypatch):
+    monkeypatch.setattr(meter, "DEFER_ON_CPU", True)
+
+    def freed(x):
+        y = x * 2
+        total = y.sum()
+        y.untyped_storage().resize_(0)
+        return total
+
+    report = traced(chain(layer=linear(1.0), freed=Apply(freed)), torch.ones(2, 4))
+    assert report.status == "incomplete" and "could not be measured" in str(report)

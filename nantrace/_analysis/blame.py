@@ -1,5 +1,6 @@
 """Which events are to blame for which harm. Blame follows the dataflow, one kind of non-finite value at a time."""
 
+from collections.abc import Set
 from typing import NamedTuple
 
 from .._data import ops
@@ -26,16 +27,19 @@ def only_moves(event: Event) -> bool:
 class Blame:
     def __init__(self, record: Record) -> None:
         self.record, self.events = record, record.events
+        self._known: dict[tuple[tuple[int, ...], int], frozenset[Suspect]] = {}
         self._suspects: list[list[frozenset[Suspect]]] = []
         for index, event in enumerate(self.events):  # an event only links to earlier ones
             self._suspects.append([self._suspects_of(index, event, slot) for slot in range(len(KINDS))])
         self.harms = [(sighting, found) for sighting in record.sightings if (found := self._harm(sighting))]
 
-    def suspects(self, events: tuple[int, ...], kinds: int = NAN | INF) -> set[Suspect]:
+    def suspects(self, events: tuple[int, ...], kinds: int = NAN | INF) -> frozenset[Suspect]:
         """A NaN that has spread stands for all that came of it, of any kind."""
-        slots = ((event, slot) for event in events for slot in range(len(KINDS)))
-        wanted = ((event, slot) for event, slot in slots if KINDS[slot] & kinds or self.events[event].spread)
-        return {suspect for event, slot in wanted for suspect in self._suspects[event][slot]}
+        if (events, kinds) not in self._known:
+            slots = ((event, slot) for event in events for slot in range(len(KINDS)))
+            wanted = ((event, slot) for event, slot in slots if KINDS[slot] & kinds or self.events[event].spread)
+            self._known[events, kinds] = frozenset(s for event, slot in wanted for s in self._suspects[event][slot])
+        return self._known[events, kinds]
 
     def _suspects_of(self, index: int, event: Event, slot: int) -> frozenset[Suspect]:
         kind, kinds = KINDS[slot], event.stats.kinds
@@ -78,7 +82,7 @@ class Blame:
         incoming = {self.events[link.event].stats.kinds & link.routes[0] for link in event.links}
         return event.base in ops.NORMALISES_ROWS and incoming <= {NEG, 0} and not event.made & NAN
 
-    def _harm(self, sighting: Sighting) -> set[Suspect]:
+    def _harm(self, sighting: Sighting) -> Set[Suspect]:
         label = sighting.label
         found = self.suspects(sighting.events, sighting.stats.kinds)
         if label.role == "input":

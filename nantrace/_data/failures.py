@@ -68,6 +68,8 @@ class _Guarded(Attempt):
         return kind is not None and super().__exit__(kind, error, traceback)
 
     def caught(self, error: Exception) -> bool:
+        if isinstance(error, InternalError):
+            raise error
         if self.guard.is_ours(error) and os.environ.get("NANTRACE_STRICT") == "1":
             raise InternalError(f"nantrace could not {self.what}") from error
         super().caught(error)

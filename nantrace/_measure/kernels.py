@@ -48,10 +48,16 @@ def census_on_host(tensor: Tensor, room: int) -> list[float]:
     figures: list[float] = []
     for piece in pieces(tensor, room):
         piece = real(piece.cpu())
-        if torch.eq(piece, piece, out=torch.empty_like(piece)).amax().item():
+        scratch = torch.empty_like(piece)
+        nans = torch.ne(piece, piece, out=scratch).sum(dtype=torch.float32).item()
+        low, high = inf, -inf
+        if nans < piece.numel():  # here a short cut costs no sync, and most of a failed step is only NaN
+            low = torch.nan_to_num(piece, inf, inf, -inf, out=scratch).min().item()
+            high = torch.nan_to_num(piece, -inf, inf, -inf, out=scratch).max().item()
+        if low == -inf or high == inf:
             figures += [figure.item() for figure in census(piece)]
-        else:  # nothing but NaN, as most of a failed step is
-            figures += [inf, -inf, piece.numel(), 0, 0]
+        else:
+            figures += [low, high, nans, 0, 0]
     return figures
 
 

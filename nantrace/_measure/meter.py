@@ -36,6 +36,7 @@ class Meter:
         self.devices: set[torch.device] = set()
         self.streams = Streams()
         self.room = MOST_ROOM  # bytes that we may use on a device
+        self.scratch = 0  # bytes of it that checks hold while they wait for a fetch
         self.blind = False  # a tensor had no values to read
         self.missed = 0  # readings whose figures have not arrived
         self._queued: list[Reading] = []
@@ -65,7 +66,7 @@ class Meter:
         size, dtype = tensor.numel(), tensor.dtype
         if not size:
             return Reading(inf, -inf, size, dtype)
-        if dtype in REDUCIBLE and tensor.is_contiguous():
+        if dtype in REDUCIBLE and (tensor.is_contiguous() or (tensor := in_storage_order(tensor)).is_contiguous()):
             both, each = self._ends.get(dtype) or self._make_ends(tensor)
             torch.aminmax(tensor, out=each)
             low, high = both.tolist()
@@ -77,6 +78,13 @@ class Meter:
             reading = Reading(inf, -inf, size, dtype)
             reading.set_ends([end.item() for end in kernels.ends(tensor, _HOST_ROOM)])
         if wanted and not reading.exact:
+            reading.set_census(kernels.census_on_host(tensor, _HOST_ROOM))
+        return reading
+
+    def take_census(self, tensor: Tensor) -> Reading:
+        """Of a CPU tensor that is expected not to be finite."""
+        reading = Reading(inf, -inf, tensor.numel(), tensor.dtype)
+        if reading.size:
             reading.set_census(kernels.census_on_host(tensor, _HOST_ROOM))
         return reading
 

@@ -49,7 +49,7 @@ class Reading:
 
     def set_census(self, figures: list[float]) -> None:
         """Five figures for each piece of the tensor, as `kernels.census` gives them."""
-        counts = tuple(int(sum(figures[at::5])) for at in (2, 3, 4))
+        counts = (int(sum(figures[2::5])), int(sum(figures[3::5])), int(sum(figures[4::5])))
         self.low, self.high, self.exact = min(figures[::5]), max(figures[1::5]), True
         self.counts = counts if any(counts) else None
 

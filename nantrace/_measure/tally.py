@@ -31,12 +31,14 @@ class Tallier:
         step = size // _SAMPLE | 1
         while math.gcd(step, size) > 1:  # or the sample would miss whole columns
             step += 2
-        ordered = in_storage_order(tensor)
+        ordered = in_storage_order(tensor.detach())
         with suppress(torch.OutOfMemoryError):  # it serves only an estimate
-            if step == 1 or ordered.is_contiguous():
-                sample = ordered.reshape(-1)[::step].abs()
+            if step == 1 and ordered.untyped_storage().nbytes() <= 2 * ordered.nbytes:
+                sample = ordered.reshape(-1)  # kept as it is, which costs no kernel
+            elif ordered.is_contiguous():
+                sample = ordered.reshape(-1)[::step].clone()
             else:
-                sample = ordered.take(torch.arange(0, size, step, device=tensor.device)).abs()
+                sample = ordered.take(torch.arange(0, size, step, device=tensor.device))
             self._samples.append(((into, (size, sample.numel()), notes), sample))
             self._bytes += sample.nbytes
         if not self.meter.defers(tensor) or self._bytes > min(_MOST_KEPT, self.meter.room // 16):
@@ -47,7 +49,7 @@ class Tallier:
         self.meter.streams.wait()
         for batch in self.meter.batches(samples):
             with suppress(torch.OutOfMemoryError):
-                rows = torch.stack([sample for _, sample in batch]).float()
+                rows = torch.stack([sample for _, sample in batch]).abs_().float()
                 counts = [count_true(rows <= units * FP16.subnormal, 1) for units in _BOUNDS]
                 self.meter.ask(counts, partial(_deliver, [entry for entry, _ in batch]))
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import difflib
 import inspect
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,14 +15,15 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .._torch import private
-from .._torch.containers import map_tensors, tensors_in
+from .._torch.containers import map_tensors
 from .._torch.model import Model, ModelIndex
 
 HALF = (torch.float16, torch.bfloat16)
 # Functions that refuse a mixture of fp32 and half operands. Any other is given one more try if it does so.
-_STRICT = frozenset(
+_NORMS = frozenset({"layer_norm", "group_norm", "batch_norm", "instance_norm", "rms_norm"})
+_STRICT = _NORMS | frozenset(
     """linear bilinear matmul __matmul__ mm bmm mv dot addmm baddbmm einsum conv1d conv2d conv3d conv_transpose1d
-    conv_transpose2d conv_transpose3d layer_norm group_norm batch_norm instance_norm prelu
+    conv_transpose2d conv_transpose3d prelu
     scaled_dot_product_attention multi_head_attention_forward lstm_cell gru_cell""".split()
 )
 _scope = threading.local()
@@ -92,15 +94,16 @@ class _Forward:
 
     def __init__(self, module: nn.Module, wide: bool, has_half: bool) -> None:
         self.module, self.wide, self.has_half = module, wide, has_half
-        self.earlier: Any = vars(module).get("forward")
+        self.name = private.innermost_forward(module)
+        self.earlier: Any = vars(module).get(self.name)
         self.buffers: dict[str, Tensor] = {}
 
     def install(self) -> None:
         buffers = private.buffers_of(self.module)
         if self.wide:
-            self.buffers = {name: b for name, b in buffers.items() if b is not None and b.dtype in HALF}
+            self.buffers = {name: buffer for name, buffer in buffers.items() if _is_half(buffer)}
             buffers.update({name: buffer.float() for name, buffer in self.buffers.items()})
-        self.module.forward = self
+        setattr(self.module, self.name, _Installed(_run, self))
 
     def remove(self) -> None:
         buffers = private.buffers_of(self.module)
@@ -109,89 +112,114 @@ class _Forward:
             fits = now.shape == buffer.shape and now.device == buffer.device
             buffers[name] = buffer if fits else now.to(buffer.dtype)
             buffers[name].data.copy_(now)
-        outer = vars(self.module).get("forward")
-        if outer is not self:  # handles may be removed in any order
-            while isinstance(outer, _Forward) and outer.earlier is not self:
-                outer = outer.earlier
-            if isinstance(outer, _Forward):
-                outer.earlier = self.earlier
-            self.wide = self.has_half = False
-        elif self.earlier is None:
-            del self.module.forward
-        else:
-            self.module.forward = self.earlier
+        self.wide = self.has_half = False  # it may lie under another, and then it stays, doing nothing
+        while isinstance(top := vars(self.module).get(self.name), _Installed) and top.args[0].is_idle():
+            earlier = top.args[0].earlier
+            delattr(self.module, self.name) if earlier is None else setattr(self.module, self.name, earlier)
+
+    def is_idle(self) -> bool:
+        return not (self.wide or self.has_half)
+
+    def original(self, *args: Any, **kwargs: Any) -> Any:
+        if self.earlier is None:
+            return type(self.module).forward(self.module, *args, **kwargs)
+        return self.earlier(*args, **kwargs)
+
+
+class _Installed(partial[Any]):
+    """A partial, which the compiler can see through."""
 
     @property
     def __signature__(self) -> inspect.Signature:
-        return inspect.signature(self._original())
+        forward = self.args[0]
+        return inspect.signature(forward.earlier or type(forward.module).forward.__get__(forward.module))
 
-    def _original(self) -> Callable[..., Any]:
-        return self.earlier or type(self.module).forward.__get__(self.module)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.wide:
-            args, kwargs = cast((args, kwargs), HALF, torch.float32)
-        if not self.has_half:
-            return self._compute(args, kwargs)
-        with self._among_halves():
-            weight = next(self.module.parameters(), None) if isinstance(self.module, nn.RNNBase) else None
-            if weight is not None and weight.dtype in HALF:  # it checks its input's dtype in Python
-                args, kwargs = cast((args, kwargs), (torch.float32,), weight.dtype)
-            return self._compute(args, kwargs)
+def _run(forward: _Forward, /, *args: Any, **kwargs: Any) -> Any:
+    module = forward.module
+    if forward.wide:
+        args, kwargs = cast((args, kwargs), HALF, torch.float32)
+    if not forward.has_half:
+        return _compute(forward, args, kwargs)
+    if isinstance(module, nn.RNNBase) and not forward.wide and _is_half(weight := next(module.parameters())):
+        args, kwargs = cast((args, kwargs), (torch.float32,), weight.dtype)  # it checks its input's dtype in Python
+    tables = [private.parameters_of(inner) for inner in module.modules()] if forward.wide else []
+    halves = [(table, name, weight) for table in tables for name, weight in table.items() if _is_half(weight)]
+    for table, name, weight in halves:
+        table[name] = weight.float()
+    try:
+        if torch.compiler.is_compiling():
+            with _MixedOperands(forward.wide):
+                return _compute(forward, args, kwargs)
+        with _one_mode(forward.wide):
+            return _compute(forward, args, kwargs)
+    finally:
+        for table, name, weight in halves:
+            table[name] = weight
 
-    def _compute(self, args: Any, kwargs: Any) -> Any:
-        device = next((device for device in private.AUTOCAST_DEVICES if torch.is_autocast_enabled(device)), None)
-        if device is None or not self.wide:
-            return self._original()(*args, **kwargs)
-        with torch.autocast(device, enabled=False):
-            return self._compute(args, kwargs)
 
-    @contextmanager
-    def _among_halves(self) -> Iterator[None]:
-        outer = getattr(_scope, "wide", None)
-        with ExitStack() as stack:
-            stack.callback(setattr, _scope, "wide", outer)
-            _scope.wide = self.wide or bool(outer)
-            if outer is None:
-                stack.enter_context(_MixedOperands())
-            if self.wide:
-                for table in map(private.parameters_of, self.module.modules()):
-                    halves = {name: p for name, p in table.items() if p is not None and p.dtype in HALF}
-                    stack.callback(table.update, halves)
-                    table.update({name: parameter.float() for name, parameter in halves.items()})
-            yield
+def _compute(forward: _Forward, args: Any, kwargs: Any) -> Any:
+    for device in private.AUTOCAST_DEVICES if forward.wide else ():
+        if torch.is_autocast_enabled(device):
+            with torch.autocast(device, enabled=False):
+                return _compute(forward, args, kwargs)
+    return forward.original(*args, **kwargs)
+
+
+def _is_half(tensor: Tensor | None) -> bool:
+    """An offloaded one is a meta tensor, and is widened only once its module has loaded it."""
+    return tensor is not None and tensor.dtype in HALF and not tensor.is_meta
+
+
+@contextmanager
+def _one_mode(wide: bool) -> Iterator[None]:
+    """One for each module that is running would cost every op as many detours."""
+    with ExitStack() as stack:
+        mode = getattr(_scope, "mode", None)
+        if mode is None:
+            stack.callback(setattr, _scope, "mode", None)
+            mode = _scope.mode = stack.enter_context(_MixedOperands(wide))
+        stack.callback(setattr, mode, "wide", mode.wide)
+        mode.wide = mode.wide or wide
+        yield
 
 
 class _MixedOperands(TorchFunctionMode):
     """Reconciles fp32 and half operands: upwards inside a kept module, downwards outside."""
 
+    def __init__(self, wide: bool) -> None:
+        self.wide = wide
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if name not in _STRICT:
+            if torch.compiler.is_compiling():
+                return func(*args, **kwargs)
             try:
                 return func(*args, **kwargs)
             except RuntimeError:
-                if self._half_in(args, kwargs) is None:
+                if _half_beside_fp32(args, kwargs) is None:
                     raise
-        half = self._half_in(args, kwargs)
-        if name.endswith("_norm") and args and args[0].dtype is half and not _scope.wide:
+        half = _half_beside_fp32(args, kwargs)
+        if name in _NORMS and args and args[0].dtype is half and not self.wide:
             half = None  # fp32 weights with a half input are a mixture that norms support
         if half is not None:
             sources: tuple[torch.dtype, ...]
-            sources, target = (HALF, torch.float32) if _scope.wide else ((torch.float32,), half)
+            sources, target = (HALF, torch.float32) if self.wide else ((torch.float32,), half)
             # An op that writes to its first argument must get that very tensor.
-            writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
-            if writes:
+            if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
                 sources, target = (torch.float32, *HALF), args[0].dtype
             args, kwargs = cast((args, kwargs), sources, target)
         return func(*args, **kwargs)
 
-    @staticmethod
-    def _half_in(args: Any, kwargs: Any) -> torch.dtype | None:
-        dtypes = {tensor.dtype for tensor in tensors_in((args, kwargs))}
-        return next((dtype for dtype in HALF if dtype in dtypes), None) if torch.float32 in dtypes else None
+
+def _half_beside_fp32(args: Any, kwargs: Any) -> torch.dtype | None:
+    dtypes = [arg.dtype for arg in private.pytree_leaves((args, kwargs)) if isinstance(arg, Tensor)]
+    halves = [dtype for dtype in HALF if dtype in dtypes]
+    return halves[0] if halves and torch.float32 in dtypes else None
 
 
 def cast(value: Any, sources: tuple[torch.dtype, ...], target: torch.dtype) -> Any:
     """Containers with nothing to cast stay the same objects, since the module may fill them in."""
-    return map_tensors(value, lambda tensor: tensor.to(target) if tensor.dtype in sources else tensor)
+    walk = private.pytree_map if torch.compiler.is_compiling() else map_tensors
+    return walk(value, lambda tensor: tensor.to(target) if tensor.dtype in sources else tensor)

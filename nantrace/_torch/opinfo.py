@@ -105,16 +105,23 @@ class OpInfo:
         elif schema and not self.collective and (not aten or composite or private.is_linalg(base) or base in _GRIDS):
             self.autocast_by = func.name()
         self.complex_inside = aten and base in ("_fft_r2c", "_fft_c2c", "_fft_c2r")
+        # The arguments after these are only dimensions, shapes and the like.
+        self.operand_count = 1 + max(
+            (key for key in self.numbers if isinstance(key, int) and not arguments[key].kwarg_only), default=-1
+        )
+        self.keeps_nan = aten and base in ops.KEEPS_NAN
         self.joins = aten and base in ("cat", "stack")
         self.mode_sensitive = aten and base in _MODE_SENSITIVE
-        # One result, which is new or is the first argument, and no special treatment.
+        # Its results are new tensors or its first argument, and need no special treatment.
+        results = [str(result.type) for result in schema.returns] if schema else []
+        self.several = len(results) > 1
         self.simple = (
             aten
-            and [str(result.type) for result in schema.returns] == ["Tensor"]
+            and set(results) == {"Tensor"}
             and self.writes in (set(), {0, "self"})
             and (not self.autocast_by or (self.pointwise and private.has_kernel(func.name(), "CPU")))
             and not (self.uninitialised or self.literal or self.per_tensor or self.batch_norm)
-            and not (self.ignored & {0} or self.complex_inside or self.asserts or self.random or self.leaves_notes)
+            and not (self.ignored & {0} or self.complex_inside or self.asserts)
             and base != "_efficientzerotensor"
         )
 

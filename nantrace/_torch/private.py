@@ -325,3 +325,16 @@ def default_generator(args: Any, kwargs: dict[str, Any]) -> Any:
     if device is None or device.type != "cuda":
         return None
     return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
+
+
+pytree_leaves = _pytree.tree_leaves
+
+
+def pytree_map(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """It opens fewer containers than ours, but the compiler can trace it."""
+    return _pytree.tree_map_only(torch.Tensor, change, value)
+
+
+def innermost_forward(module: torch.nn.Module) -> str:
+    """The one that runs with the weights in place. Accelerate's offloading wraps `forward`, to load them first."""
+    return "_old_forward" if "_old_forward" in vars(module) and "_hf_hook" in vars(module) else "forward"

@@ -15,6 +15,7 @@ from ..._torch.tensors import autograd_nodes
 from ..state import Context
 
 MAX_OPS = 1_000_000
+_sequence_nr = private.sequence_nr
 _NOTHING = nullcontext()
 # Their backward formulas take another path while any mode is active, with other bits or even NaNs.
 _MODE_SENSITIVE_NODES = frozenset(
@@ -34,7 +35,7 @@ class Supervisor(Protocol):
 
 class Follower(Protocol):
     aliases: dict[int, Any]
-    shortcut: Callable[[OpInfo, Any, dict[str, Any]], Tensor | None]  # None if it did not run the op
+    shortcut: Callable[[OpInfo, Any, Any], Any]  # None if it did not run the op
 
     def before(self, op: OpInfo, args: Any, kwargs: dict[str, Any]) -> list[Any]: ...
 
@@ -59,8 +60,7 @@ class OpInterceptor(private.Mode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op = KNOWN.get(id(func)) or info_for(func)
         position, follower = self.position, self.follower
-        number = private.sequence_nr()
-        if number != position.marks.latest and not self.log.stopped:
+        if (number := _sequence_nr()) != position.marks.latest and not self.log.stopped:
             position.mark(number, op, sys._getframe().f_back)  # none on a device's autograd thread
         if op.mode_sensitive:
             self.saw_sensitive_op = True
@@ -78,7 +78,10 @@ class OpInterceptor(private.Mode):
             self.log.stop(f"{MAX_OPS:,} ops")
         if self.meter.devices:
             return self._on_a_device(op, args, kwargs or {})
-        return self._follow(op, args, kwargs or {})
+        if op.simple and not self.log.stopped and not (self.supervisor and (op.writes or op.random)):
+            if (result := follower.shortcut(op, args, kwargs)) is not None:
+                return result
+        return self._in_general(op, args, kwargs or {})
 
     def _on_a_device(self, op: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         """If the op runs out of memory while we hold some, we let go of it and the op is tried again."""
@@ -107,10 +110,11 @@ class OpInterceptor(private.Mode):
                 self.follower.release()
 
     def _follow(self, op: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = self.follower.shortcut(op, args, kwargs) if op.simple and not (self.log.stopped or op.random) else None
+        return self._in_general(op, args, kwargs) if result is None else result
+
+    def _in_general(self, op: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         follower, supervisor = self.follower, self.supervisor
-        if op.simple and not (self.log.stopped or (supervisor and op.writes)):
-            if (result := follower.shortcut(op, args, kwargs)) is not None:
-                return result
         if supervisor and (op.collective or op.writes or op.batch_norm or op.random):
             supervisor.before_op(op, written_by(op, args, kwargs), kwargs.get("generator"))
         if self.log.stopped or (op.silent and not op.asserts):

@@ -11,53 +11,67 @@ from ..._torch.tensors import local
 from ..state import Call, Context, LayerLog, Observation, Tracker
 
 
-def await_gradient(context: Context, tracker: Tracker, call: Call, output: Tensor, seen: Observation | None) -> None:
-    hooks, node = context.hooks, output.grad_fn
-    hook = GradientHook(context, tracker, context.log.layers[call.name], call.leaf, seen, output.output_nr)
-    if node is None:
-        hooks.append(output.register_hook(lambda gradient: hook((gradient,))))
-        return
-    base = private.base_of(output)
-    made_here = base.grad_fn if base is not None else None
-    if base is None or made_here is None or private.node_number(made_here) < call.start:
+class GradientInterceptor:
+    def __init__(self, context: Context, tracker: Tracker) -> None:
+        self.context, self.tracker = context, tracker
+        self._latest: tuple[int, GradientHook | None] = (-1, None)  # with the sequence number of its node
+
+    def expect(self, call: Call, output: Tensor, seen: Observation | None) -> None:
+        hooks, node, position = self.context.hooks, output.grad_fn, output.output_nr
+        taker = (self.context.log.layers[call.name], call.leaf, seen)
+        if node is None:
+            hook = GradientHook(self.context, self.tracker, [taker], position)
+            hooks.append(output.register_hook(lambda gradient: hook((gradient,))))
+            return
+        # A view that is later changed in place loses its node, but its base's node still runs.
+        base = private.base_of(output)
+        of_base = base.grad_fn if base is not None else None
+        if base is not None and of_base is not None and private.node_number(of_base) >= call.start:
+            if base.numel() != output.numel():
+                self._expect_at_either(GradientHook(self.context, self.tracker, [taker], position), node, base)
+                return
+            node, position = of_base, base.output_nr
+        number, (latest, shared) = private.node_number(node), self._latest
+        if number == latest and shared and shared.position == position and not call.repeat and not call.leaf:
+            shared.takers.append(taker)  # a parent that hands on its last child's output
+            return
+        self._latest = (number, hook := GradientHook(self.context, self.tracker, [taker], position))
         hooks.append(node.register_prehook(hook))
-        return
-    # A view that is later changed in place loses its node, but its base's node still runs.
-    if base.numel() == output.numel():
-        hook.position = base.output_nr
-        hooks.append(made_here.register_prehook(hook))
-        return
-    arrived: list[bool] = []
 
-    def at_view(gradients: Any) -> None:
-        arrived.append(True)
-        hook(gradients)
+    def _expect_at_either(self, hook: "GradientHook", node: Any, base: Any) -> None:
+        arrived, position = list[bool](), base.output_nr
 
-    def at_base(gradients: Any, position: int = base.output_nr) -> None:
-        if not (arrived and arrived.pop()):
-            hook({hook.position: gradients[position]})
+        def at_view(gradients: Any) -> None:
+            arrived.append(True)
+            hook(gradients)
 
-    hooks += [node.register_prehook(at_view), made_here.register_prehook(at_base)]
+        def at_base(gradients: Any) -> None:
+            if not (arrived and arrived.pop()):
+                hook({hook.position: gradients[position]})
+
+        self.context.hooks += [node.register_prehook(at_view), base.grad_fn.register_prehook(at_base)]
 
 
 @dataclass(slots=True)
 class GradientHook:
-    """A node's pre-hook, which takes the gradient of one tensor; with no `layer`, of a module's input."""
+    """A node's pre-hook, which takes the gradient of one tensor."""
 
     context: Context
     tracker: Tracker
-    layer: LayerLog | None
-    leaf: bool
-    output: Observation | None
+    takers: list[tuple[LayerLog | None, bool, Observation | None]]  # a layer, whether it is a leaf, and the tensor
     position: int
 
     def __call__(self, gradients: Any) -> None:
-        gradient = gradients[self.position]
-        if gradient is None or self.context.log.stopped:
+        gradient, context = gradients[self.position], self.context
+        if gradient is None or context.log.stopped:
             return
-        with self.context.guard("read a gradient"), private.quiet_for(gradient):
-            seen = self.tracker.observe_gradient(gradient, self.output)
-            if seen is not None and self.layer is not None:
-                self.layer.gradients.append(seen.reading)
-                if self.leaf and gradient.dtype is torch.float16 and (inner := local(gradient)) is not None:
-                    self.context.tallier.add(inner, self.layer.tallies, False, seen)
+        try:
+            with context.guard.lock, private.quiet_for(gradient):
+                for layer, leaf, output in self.takers:
+                    seen = self.tracker.observe_gradient(gradient, output)
+                    if seen is not None and layer is not None:
+                        layer.gradients.append(seen.reading)
+                        if leaf and gradient.dtype is torch.float16 and (inner := local(gradient)) is not None:
+                            context.tallier.add(inner, layer.tallies, False, seen)
+        except Exception as error:
+            context.guard("read a gradient").caught(error)

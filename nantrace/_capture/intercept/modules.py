@@ -15,7 +15,7 @@ from ..._torch import private
 from ..._torch.containers import tensors_in
 from ..state import Call, Context, LayerLog, Tracker
 from . import dispatch
-from .gradients import await_gradient
+from .gradients import GradientInterceptor
 
 
 class ModuleInterceptor:
@@ -24,7 +24,7 @@ class ModuleInterceptor:
     def __init__(self, context: Context, tracker: Tracker, supervisor: dispatch.Supervisor | None) -> None:
         self.context, self.tracker, self.supervisor = context, tracker, supervisor
         self.position, self.log, self.names = context.position, context.log, context.index.names
-        self.ran_compiled = False
+        self.gradients, self.ran_compiled = GradientInterceptor(context, tracker), False
         self._repeats: tuple[int, dict[str, int]] = (-1, {})
 
     def call(self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -32,21 +32,23 @@ class ModuleInterceptor:
         if threading.get_ident() != position.thread and not position.in_backward_node():
             position.other_threads |= name is not None
             return original(module, *args, **kwargs)
-        outer = position.current.call
+        current = position.current
+        outer = current.call
         if name is None or (self.log.stopped if outer else self.context.stands_aside()):
             if self.supervisor:
                 self.supervisor.before_foreign_module(module)
             return original(module, *args, **kwargs)
-        call = self._begin(name, module)
-        with self.context.guard(f"read the inputs of {name or 'the model'}"):
-            self.tracker.enter(call, args, kwargs)
+        call = self._begin(name, module, outer)
         try:
-            position.current.call = call
+            self.tracker.enter(call, args, kwargs)
+        except Exception as error:
+            self.context.guard(f"read the inputs of {name or 'the model'}").caught(error)
+        try:
+            current.call = call
             result = original(module, *args, **kwargs)
-            with self.context.guard(f"read the outputs of {name or 'the model'}"), private.quiet_for(result):
-                self._leave(call, [result] if type(result) is Tensor else tensors_in(result))
+            self._leave(call, result)
         finally:
-            position.current.call = outer
+            current.call = outer
         return result
 
     def apply_replicas(
@@ -64,8 +66,8 @@ class ModuleInterceptor:
         with private.autocast_as_on_a_new_thread():
             return [nn.parallel.parallel_apply([r], [i], [k], [device])[0] for r, i, k, device in each]
 
-    def _begin(self, name: str, module: nn.Module) -> Call:
-        position, parent = self.position, self.position.current.call
+    def _begin(self, name: str, module: nn.Module, parent: Call | None) -> Call:
+        position = self.position
         layer = self.log.layers.get(name) or self.log.layers.setdefault(name, LayerLog())
         start = private.sequence_nr()
         if position.backward is not None and layer.starts:
@@ -96,11 +98,16 @@ class ModuleInterceptor:
         seen = self._repeats[1][name] = self._repeats[1].get(name, -1) + 1
         return min(bisect.bisect_right(layer.starts, number) + seen, len(layer.starts) - 1)
 
-    def _leave(self, call: Call, outputs: list[Tensor]) -> None:
-        for output, seen in zip(outputs, self.tracker.leave(call, outputs)):
-            if seen is not None and not call.repeat:
-                self.log.layers[call.name].activations.append(seen)
-                if call.parent is None:
-                    self.log.watched.append((Label("output", call.name), seen, False))
-            if output.requires_grad:
-                await_gradient(self.context, self.tracker, call, output, seen)
+    def _leave(self, call: Call, result: Any) -> None:
+        try:
+            with self.context.guard.lock, private.quiet_for(result):
+                outputs = [result] if type(result) is Tensor else tensors_in(result)
+                for output, seen in zip(outputs, self.tracker.leave(call, outputs)):
+                    if seen is not None and not call.repeat:
+                        self.log.layers[call.name].activations.append(seen)
+                        if call.parent is None:
+                            self.log.watched.append((Label("output", call.name), seen, False))
+                    if output.requires_grad:
+                        self.gradients.expect(call, output, seen)
+        except Exception as error:
+            self.context.guard(f"read the outputs of {call.name or 'the model'}").caught(error)

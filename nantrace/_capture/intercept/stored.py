@@ -1,7 +1,7 @@
 """Looks at what outlasts the step (weights, gradients, buffers, optimizer state) on entry, at updates and on exit."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -36,11 +36,12 @@ class StoredState:
     def _watch_all(self, named: Named, final: bool = False) -> None:
         self.watch(self.tracker.doubtful(named), final)
 
-    def _of_the_model(self) -> Named:
+    def _of_the_model(self, skipped: Container[int] = ()) -> Named:
         named = []
         for owner, name, parameter in self.context.index.parameters():
-            named.append((parameter, Label("parameter", owner, name)))
-            if (gradient := gradient_of(parameter)) is not None:
+            if id(parameter) not in skipped:
+                named.append((parameter, Label("parameter", owner, name)))
+            if (gradient := gradient_of(parameter)) is not None and id(gradient) not in skipped:
                 named.append((gradient, Label("gradient", owner, f"{name}.grad")))
         return named + [(buffer, label) for label, buffer in self.context.index.buffers()]
 
@@ -57,7 +58,7 @@ class StoredState:
         if self.position.after_backward and self._stepped_at == self.position.order:  # nothing has run since
             skipped |= self._just_seen
         if not self.log.stopped:
-            self._watch_all([entry for entry in self._of_the_model() if id(entry[0]) not in skipped], final=True)
+            self._watch_all(self._of_the_model(skipped), final=True)
 
     def take_gradients(self, gradients: list[tuple[str | None, str, Tensor]]) -> None:
         in_fp16, tallied = bool(self.log.passes and self.log.passes[-1].narrow_gradients), set()
@@ -69,6 +70,7 @@ class StoredState:
             if in_fp16 and owner in self.log.layers and id(gradient) not in tallied:
                 tallied.add(id(gradient))  # a tied parameter counts once
                 self.context.tallier.add(local(gradient), self.log.parameter_tallies[owner], True, seen)  # type: ignore[arg-type]
+        self.context.tallier.launch()  # before they are unscaled
 
     def note_leftover_gradients(self) -> None:
         for entries in self._applied.values():

@@ -176,7 +176,7 @@ class ModuleTracker(Tracker):
                     crossing.label = Label("input", "", path)
                 self._file(tensor, crossing, None)
                 if tensor.grad_fn is not None and call.parent is not None:
-                    hook = GradientHook(self.context, self, None, False, crossing, tensor.output_nr)
+                    hook = GradientHook(self.context, self, [(None, False, crossing)], tensor.output_nr)
                     self.context.hooks.append(tensor.grad_fn.register_prehook(hook))
             scope.append(crossing)
         call.inputs = len(scope)

@@ -14,9 +14,9 @@ from ..._torch.containers import tensors_in
 from ..._torch.opinfo import OpInfo, info_for
 from ..._torch.tensors import local, local_float
 from ..state import Context
-from .checks import mask_of
 from .inherit import SAFE_IN, Clipping, bound_of, flags_of
 from .invocation import Invocation, Operand, returned, split
+from .recompute import mask_of
 from .shortcut import make_shortcut
 from .values import LITERAL, OUTSIDE, REMOTE, UNSEEN, Flag, Table, Value
 from .window import Window
@@ -50,9 +50,10 @@ class OpFollower:
                 self._finish_collective(invocation)
             first_readings += [self.read(o) for o in invocation.inputs if o.floating and o.value.flags & Flag.UNKNOWN]
             targets += [(target, self._is_worth_saving(invocation, target)) for target, _ in invocation.targets]
-        self.meter.launch(first_readings)  # we would not see their owner overwrite them
-        if self.window.active and any(map(_may_kill_the_device, invocations)):
-            self.window.close()
+        if self.window.active:
+            self.meter.launch(first_readings)  # we would not see their owner overwrite them
+            if any(map(_may_kill_the_device, invocations)):
+                self.window.close()
         if targets:
             self.window.before_overwriting(targets)
         return invocations
@@ -189,10 +190,11 @@ class OpFollower:
                 value.source, value.writer = REMOTE, destination.writer
                 copy.handovers.append((value, [destination]))
 
-    def follow_late(self, op: OpInfo, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+    def follow_late(self, op: OpInfo, args: Any, kwargs: Any, result: Any) -> Any:
         """An op that the shortcut has run, and then found to be no simple one."""
-        with private.Quiet():
-            self.after(self.before(op, args, kwargs), result)
+        with self.context.guard(f"follow {op.name}"), private.Quiet():
+            self.after(self.before(op, args, kwargs or {}), result)
+        return result
 
     def follow_whole_node(self, gradients: Any, results: Any) -> None:
         """A backward node that ran without the mode counts as one op."""

@@ -1,4 +1,4 @@
-"""The hot path. Most ops read plain tensors and make one, and need none of an Invocation's bookkeeping.
+"""The hot path. Most ops read plain tensors and make new ones, and need none of an Invocation's bookkeeping.
 
 Whatever is not that simple takes the general path in `follow.py`, whose results this must match.
 """
@@ -29,157 +29,153 @@ if TYPE_CHECKING:
 _WIDE_FLOATS = frozenset({torch.float32, torch.bfloat16, torch.float64})
 _INDICES = frozenset({torch.int64, torch.int32, torch.bool})
 _NEEDS_A_LOOK = Flag.UNKNOWN | Flag.TESTED | Flag.FROM_FLOAT
-_Parameter = torch.nn.Parameter
+_UNKNOWN, _DIRTY, _SPREAD, _WIDTH = Flag.UNKNOWN, Flag.DIRTY, Flag.SPREAD, Flag.WIDTH
+_NOWHERE = (None,) * (len(Spot._fields) - 2)
+_NOT_CALM, _OF_GRADIENTS = Flag.DIRTY | Flag.LARGE, Flag.SCALED | Flag.FLUSHED
+_Parameter, _STRIDED, _new_tuple = torch.nn.Parameter, torch.strided, tuple.__new__
 
-# The operands' values, their flags together, and the peaks of the floats and numbers if those bound the result.
-Gathered = tuple[list[Value], int, list[float] | None]
 
-
-def make_shortcut(follower: OpFollower) -> Callable[[OpInfo, Any, dict[str, Any]], Tensor | None]:
-    """A closure, since locals are faster than attributes. It returns None if it did not run the op."""
+def make_shortcut(follower: OpFollower) -> Callable[[OpInfo, Any, Any], Any]:
+    """It returns None if it did not run the op. It is one long closure because every call and attribute counts here."""
     context, table, aliases, window = follower.context, follower.table, follower.aliases, follower.window
     position, meter, log, floor = context.position, context.meter, context.log, min(context.floor, SAFE)
-    current, following, new_tuple = position.current, context.guard("follow an op"), tuple.__new__
+    current, find, take, following = position.current, table.get, meter.take, context.guard("follow an op")
 
-    def gather(op: OpInfo, args: Any, kwargs: dict[str, Any], floats: frozenset[torch.dtype]) -> Gathered | None:
-        values, flags, peaks, bounded = [], 0, [], op.bound is not None
-        for at, arg in enumerate(args[0] if op.joins else args):
-            kind = type(arg)
-            if kind is Tensor or kind is _Parameter:
-                storage = arg.untyped_storage()
-                value = table.get(id(storage))
-                if value is None or value() is not storage or (aliases and id(arg) in aliases):
-                    return None
-                if arg.dtype in floats:
-                    if value.flags & Flag.UNKNOWN and arg.is_cpu and not arg.is_nested and covers_storage(arg):
-                        follower.read_whole(arg, value)
-                    peaks.append(value.peak)
-                elif arg.dtype in _INDICES:
-                    bounded = False
-                else:
-                    return None
-                flags |= value.flags
-                values.append(value)
-            elif kind is float or kind is int:
-                if at in op.numbers:
+    def shortcut(op: OpInfo, args: Any, kwargs: Any) -> Any:
+        deferring = window.active
+        floats = REDUCIBLE if deferring else _WIDE_FLOATS
+        values, peaks, flags, bound = [], [], 0, op.bound
+
+        # The operands: all must be known, and no number may be out of the ordinary.
+        try:
+            for arg in args[0] if op.joins else args[: op.operand_count]:
+                kind = type(arg)
+                if kind is Tensor or kind is _Parameter:
+                    storage = arg.untyped_storage()
+                    value = find(id(storage))
+                    if value is None or value() is not storage or (aliases and id(arg) in aliases):
+                        return None
+                    if arg.dtype in floats:
+                        if value.flags & _UNKNOWN and arg.is_cpu and not arg.is_nested and covers_storage(arg):
+                            follower.read_whole(arg, value)
+                        peaks.append(value.peak)
+                    elif arg.dtype in _INDICES:
+                        bound = None
+                    else:
+                        return None
+                    flags |= value.flags
+                    values.append(value)
+                elif kind is float or kind is int:
                     if arg and not op.tiny < abs(arg) < floor:
                         return None
                     peaks.append(abs(arg))
-            elif kind is list:
-                if arg and type(arg[0]) is not int:
+                elif arg is not None and not (kind in (bool, str) or (kind is list and type(arg[0]) is int)):
                     return None
-            elif arg is not None and isinstance(arg, (Tensor, complex)):
+            if kwargs and not _are_plain(kwargs, args[0], peaks, floor):
                 return None
-        for name, arg in kwargs.items() if kwargs else ():
-            if name == "alpha" or name == "value":
-                if not abs(arg) < floor:
-                    return None
-                peaks.append(abs(arg))
-            elif isinstance(arg, Tensor) or (name == "device" and arg != args[0].device):
-                return None
-        return (values, flags, peaks if bounded else None) if values and not flags & _NEEDS_A_LOOK else None
-
-    def shortcut(op: OpInfo, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-        if private.mode_count():
-            return None
-        deferring = window.active
-        try:
-            gathered = gather(op, args, kwargs, REDUCIBLE if deferring else _WIDE_FLOATS)
-            if gathered is None:
-                return None
-            values, flags, peaks = gathered
-            peak = inf if peaks is None or deferring else op.bound(args, peaks)  # type: ignore[misc]
+            first = values[0]
+            peak = inf if bound is None or deferring else bound(args, peaks)
         except (RuntimeError, AttributeError, IndexError, TypeError):  # no storage, or an overload of another form
             return None
-        if current.call is not None or (phase := position.phase()) == "forward":
-            phase, limit, kept, watched = "forward", floor, op.width or flags & Flag.WIDTH, Flag.LARGE
+
+        # What the output inherits.
+        call = current.call
+        phase = "forward" if call is not None else position.phase()
+        if phase == "forward":
+            limit, inherited, notable = floor, op.width or flags & _WIDTH, _NOT_CALM
         elif phase == "backward":
-            limit, kept, watched = SAFE, flags & (Flag.SCALED | Flag.FLUSHED), 0
+            limit, inherited, notable = SAFE, flags & _OF_GRADIENTS, _DIRTY
         elif position.optimizers:
-            limit, kept, watched = SAFE, values[0].flags & Flag.WIDTH if op.writes else 0, 0
+            limit, inherited, notable = SAFE, first.flags & _WIDTH if op.writes else 0, _DIRTY
         else:
             return None
-        if deferring:
-            if op.writes:
-                return None
-        elif (
-            (flags & (Flag.DIRTY | watched) and not flags & Flag.SPREAD)
-            or (op.keeps_zero and values[0].rounding)
-            or op.positive
-            or (op.writes and not ((peak < limit or flags & Flag.SPREAD) and covers_storage(args[0])))
+        if flags & _NEEDS_A_LOOK or private.mode_count() or (deferring and op.several):
+            return None
+        if op.writes and (deferring or not ((peak < limit or flags & _SPREAD) and covers_storage(args[0]))):
+            return None
+        if (
+            not deferring
+            and not flags & _SPREAD
+            and (flags & notable or op.positive or (op.keeps_zero and first.rounding))
         ):
             return None
-        result = op.call(*args, **kwargs) if kwargs else op.call(*args)
-        with following:
-            value = new_value(op, result, values, phase, kept, REDUCIBLE if deferring else _WIDE_FLOATS)
-            if value is None:
-                follower.follow_late(op, args, kwargs, result)
-            elif deferring:
-                defer(op, args, kwargs, result, values, value)
-            elif peak < limit:
-                table[id(value())], value.peak = value, peak
-                if op.base == "relu" and (before := values[0].reading) is not None and before.size == result.numel():
-                    value.reading = Reading(max(before.low, 0.0), max(before.high, 0.0), before.size, result.dtype)
-            elif not (result.is_cpu and measure(result, values, flags, value, limit)):
-                follower.follow_late(op, args, kwargs, result)
-        return result
 
-    def new_value(
-        op: OpInfo, result: Tensor, values: list[Value], phase: str, flags: int, floats: frozenset[torch.dtype]
-    ) -> Value | None:
-        """None unless the result is a plain float tensor that fills a storage of its own."""
-        if result.dtype not in floats or result.is_nested or result.layout is not torch.strided:
-            return None
-        storage = result.untyped_storage()
-        if not op.writes and (
-            values[0]() is storage or type(result) is not Tensor or result.nbytes != storage.nbytes()
-        ):
-            return None
-        value = Value(storage)
-        value.flags, value.peak, value.reading, value.flow = flags, inf, None, None
-        value.writer = new_tuple(Spot, (phase, position.order, current.call, op.name, None, None))
-        if op.writes:
-            value.labels = values[0].labels
-        if phase != "backward":
-            flow = values[0].flow
-            for other in values:
+        result = op.call(*args, **kwargs) if kwargs else op.call(*args)
+        try:
+            flow = None if phase == "backward" else first.flow
+            for other in values if phase != "backward" else ():
                 if other.flow != flow:
                     flow = log.flow.join([each.flow for each in values])
                     break
-            value.flow = flow
-        return value
+            for tensor in result if op.several else (result,):
+                if tensor is None:
+                    continue
+                if tensor.dtype not in floats or (
+                    bound is None and (tensor.is_nested or tensor.layout is not _STRIDED)
+                ):
+                    return follower.follow_late(op, args, kwargs, result)
+                storage = tensor.untyped_storage()
+                if first() is storage and not op.writes:
+                    continue
+                value = Value(storage)
+                value.flags, value.peak, value.reading, value.flow = inherited, peak, None, flow
+                value.writer = call.spot if call is not None else _new_tuple(Spot, (phase, position.order, *_NOWHERE))
+                if op.writes:
+                    value.labels = first.labels
+                if bound is not None and peak < limit:
+                    if op.base == "relu" and (before := first.reading) is not None and before.size == tensor.numel():
+                        value.reading = Reading(max(before.low, 0.0), max(before.high, 0.0), before.size, tensor.dtype)
+                elif tensor.nbytes != storage.nbytes() or deferring != (meter.defer_all or not tensor.is_cpu):
+                    return follower.follow_late(op, args, kwargs, result)
+                elif deferring:
+                    with following, private.Quiet():
+                        table[id(storage)] = value
+                        defer(op, args, kwargs or {}, tensor, values, value)
+                elif flags & _SPREAD:
+                    if not spreads(op, args, tensor, values):
+                        return follower.follow_late(op, args, kwargs, result)
+                    pass_on(values, value)
+                else:
+                    value.reading = reading = take(tensor, None, False)
+                    value.peak = -reading.low if -reading.low > reading.high else reading.high
+                    if reading.counts or not 0 <= value.peak < limit:
+                        return follower.follow_late(op, args, kwargs, result)
+                table[id(storage)] = value
+        except Exception as error:
+            following.caught(error)
+        return result
 
-    def measure(result: Tensor, values: list[Value], flags: int, value: Value, limit: float) -> bool:
-        """Whether the result is calm, or only passes on a NaN that has spread."""
-        value.reading = reading = meter.take(result, None, False)
-        if reading.counts is None:
-            value.peak = reading.peak
-            if not value.peak < limit or flags & Flag.SPREAD:
-                return False
-        elif flags & Flag.SPREAD and reading.kinds & NAN:
-            pass_on(values, value)
-        else:
-            return False
-        table[id(value())] = value
-        return True
+    def spreads(op: OpInfo, args: Any, result: Tensor, values: list[Value]) -> bool:
+        """Whether the result holds a NaN too."""
+        for arg, value in zip(args, values) if op.keeps_nan else ():
+            if type(arg) is not Tensor and type(arg) is not _Parameter:
+                break
+            if value.flags & _SPREAD and arg.nbytes >= value().nbytes() and result.numel():  # type: ignore[union-attr]
+                return True
+        return bool(meter.take(result, None, False).kinds & NAN)
 
     def defer(op: OpInfo, args: Any, kwargs: Any, result: Tensor, values: list[Value], value: Value) -> None:
-        table[id(value())], value.writer = value, position.spot(op)
-        if (
-            op.cast
-            and args[0].dtype is not result.dtype
-            and args[0].is_floating_point()
-            and value.writer[0] == "forward"
-        ):
+        value.writer = spot = position.spot(op)
+        if op.cast and spot.phase == "forward" and args[0].dtype is not result.dtype and args[0].is_floating_point():
             value.flags = Flag.NARROW if result.element_size() <= 2 else Flag.WIDE
-        with private.Quiet():
-            # Autograd takes a gradient over, rather than copy it, only if nothing else refers to that very tensor.
-            held = result.detach() if value.writer[0] == "backward" else result
-            value.reading = meter.queue(held, partial(value.recover, held), False)
-            if value.flags & Flag.SCALED and held.dtype is torch.float16 and not op.copies:
-                log.passes[-1].narrow_gradients.append(value.reading)
-            window.ops.append(Deferred(op, args, kwargs, values, held, value, len(log.passes) - 1))
-            window.bytes += held.nbytes
-            window.close_if_full()
+        # Autograd takes a gradient over, rather than copy it, only if nothing else refers to that very tensor.
+        held = result.detach() if spot.phase == "backward" else result
+        value.reading = meter.queue(held, partial(value.recover, held), False)
+        if value.flags & Flag.SCALED and held.dtype is torch.float16 and not op.copies:
+            log.passes[-1].narrow_gradients.append(value.reading)
+        window.ops.append(Deferred(op, args, kwargs, values, held, value, len(log.passes) - 1))
+        window.bytes += held.nbytes
+        window.close_if_full()
 
     return shortcut
+
+
+def _are_plain(kwargs: dict[str, Any], first: Any, peaks: list[float], floor: float) -> bool:
+    for name, arg in kwargs.items():
+        if name in ("alpha", "value"):
+            peaks.append(abs(arg))
+            if not peaks[-1] < floor:
+                return False
+        elif isinstance(arg, Tensor) or (name == "device" and arg != first.device):
+            return False
+    return True

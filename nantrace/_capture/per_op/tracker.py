@@ -14,7 +14,17 @@ from ..._data.record import Label
 from ..._measure import Reading
 from ..._torch import private
 from ..._torch.containers import named_tensors
-from ..._torch.tensors import Span, covers_storage, dtype_name, is_float, is_readable, local, local_float, span_of
+from ..._torch.tensors import (
+    REDUCIBLE,
+    Span,
+    covers_storage,
+    dtype_name,
+    is_float,
+    is_readable,
+    local,
+    local_float,
+    span_of,
+)
 from ..state import Call, Context, Observation, Spot, Tracker
 from .follow import OpFollower
 from .invocation import Operand
@@ -54,9 +64,9 @@ class OpTracker(Tracker):
                 if label.role == "parameter" and label.module is not None and span is None:
                     self.log.parameters[label.module].append((label.name, value))
                 # On a device, one by one at their first use would cost a kernel each.
-                if span is None and value.flags & Flag.UNKNOWN and self.meter.defers(inner) and is_readable(inner):
-                    if is_float(inner) and label.role in ("parameter", "state"):
-                        readings.append(self.follower.read(Operand(inner, value)))
+                unread = value.flags & Flag.UNKNOWN and label.role != "input" and self.meter.defers(inner)
+                if unread and span is None and is_float(inner) and is_readable(inner):
+                    readings.append(self.follower.read(Operand(inner, value)))
         self.meter.launch(readings)
 
     def enter(self, call: Call, args: Any, kwargs: Any) -> None:
@@ -69,7 +79,7 @@ class OpTracker(Tracker):
                 for path, tensor in (*named_tensors(args, "args"), *named_tensors(kwargs, "kwargs")):
                     if (inner := local_float(tensor)) is not None:
                         self._take_input(inner, Label("input", "", path))
-        call.scope = position.order
+        call.scope, call.spot = position.order, Spot("forward", position.order + 1, call)
 
     def _take_input(self, tensor: Tensor, label: Label) -> None:
         value = self.table.find(tensor)
@@ -105,7 +115,7 @@ class OpTracker(Tracker):
 
     def observe(self, tensor: Tensor, label: Label | None = None) -> ObservedValue | None:
         value, span = self.table.known(tensor), None
-        if value is None or not covers_storage(tensor):
+        if value is None or tensor.dtype not in REDUCIBLE or not covers_storage(tensor):
             inner = local_float(tensor)
             if inner is None or not (is_readable(inner) or inner.is_meta or not inner.numel()):
                 return None
@@ -118,6 +128,8 @@ class OpTracker(Tracker):
         if reading is None and span is None and value.peak < inf and not self.window.active:  # only bounded so far
             reading = value.reading = self.meter.take(tensor)
             value.peak = reading.peak if not reading.counts else inf
+        elif reading is None and span is None and value.flags & Flag.SPREAD and not self.window.active:
+            reading = value.reading = self.meter.take_census(tensor)
         elif reading is None or span is not None or reading.dtype is not tensor.dtype:
             reading = self.follower.read(Operand(tensor, value))
             if value.source is not UNSEEN and label is None:  # no op of ours wrote it, so we may miss its overwriting
@@ -127,6 +139,9 @@ class OpTracker(Tracker):
         elif not reading.exact:
             self.meter.count([(reading, tensor)])
         return ObservedValue(value, reading, span, self.follower.flow_of(tensor, value) if self.aliases else value.flow)
+
+    def observe_gradient(self, gradient: Tensor, output: Observation | None) -> Observation | None:
+        return self.observe(gradient)
 
     def observe_all(self, named: list[tuple[Tensor, Label]]) -> list[Observation | None]:
         return [self.observe(tensor, label) for tensor, label in named]

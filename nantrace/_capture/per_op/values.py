@@ -12,7 +12,7 @@ from ..._data.kinds import NAN
 from ..._data.record import Label, Rounding
 from ..._measure import Reading
 from ..._torch import opinfo
-from ..._torch.tensors import Span, is_readable, overlap, plain_storage, span_of
+from ..._torch.tensors import PLAIN, Span, is_readable, overlap, span_of
 from ..state import Spot
 
 OUTSIDE, LITERAL, REMOTE, UNSEEN = (Label(role) for role in ("outside", "literal", "remote", "unseen"))
@@ -99,21 +99,32 @@ class Value(weakref.ref):
 
 def pass_on(operands: list[Value], output: Value, span: Span | None = None) -> None:
     """The output of an op that was given a NaN which has spread shares its operands' events."""
-    carriers = [value for value in operands if value.flags & Flag.SPREAD or value.has_nan()]
-    output.flags, output.peak, output.dirt = output.flags | Flag.DIRTY | Flag.SPREAD, inf, carriers[0].dirt
-    if len(carriers) > 1 or span or any(where for _, where in output.dirt):
-        events = sorted({event for value in carriers for event, _ in value.dirt})
-        output.dirt = tuple((event, span) for event in events[:_MOST_SHARED])
+    dirt: tuple[tuple[int, Span | None], ...] = ()
+    for value in operands:
+        if value.dirt and value.dirt is not dirt and (value.flags & Flag.SPREAD or value.has_nan()):
+            if (
+                not dirt
+                and span is None
+                and value.flags & Flag.SPREAD
+                and value.dirt[-1][1] is value.dirt[0][1] is None
+            ):
+                dirt = value.dirt
+            elif value.dirt != dirt:
+                dirt = tuple((event, span) for event in sorted({e for e, _ in dirt + value.dirt})[:_MOST_SHARED])
+    output.flags, output.peak, output.dirt = output.flags | Flag.DIRTY | Flag.SPREAD, inf, dirt
 
 
 class Table(dict[int, Value]):
     """Storage to Value. Keyed by `id`, which is reused, so each lookup checks the weak reference."""
 
     def known(self, tensor: Tensor) -> Value | None:
-        """Only for an ordinary float tensor."""
-        storage = plain_storage(tensor)
+        """A quick way past `local`, for an ordinary tensor that has been seen before."""
+        try:
+            storage = tensor.untyped_storage() if type(tensor) in PLAIN and not tensor.is_nested else None
+        except RuntimeError:  # it is sparse, or wrapped by functorch
+            return None
         value = self.get(id(storage))
-        return value if value is not None and value() is storage else None
+        return value if value is not None and storage is not None and value() is storage else None
 
     def find(self, tensor: Tensor) -> Value:
         storage = tensor.untyped_storage()

@@ -80,8 +80,7 @@ class Tracker(Protocol):
     def observe_all(self, named: list[tuple[Tensor, Label]]) -> list[Observation | None]:
         """On a device, they share their kernels."""
 
-    def observe_gradient(self, gradient: Tensor, output: Observation | None) -> Observation | None:
-        return self.observe(gradient)
+    def observe_gradient(self, gradient: Tensor, output: Observation | None) -> Observation | None: ...
 
     def start_backward(self, gradients: list[Tensor]) -> None:
         """The gradients that the pass begins with."""

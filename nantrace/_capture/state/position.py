@@ -43,12 +43,14 @@ class Position:
 
     def mark(self, number: int, op: Any, frame: FrameType | None) -> None:
         """Note the op that has just created an autograd node."""
-        node = private.current_node() if self.backward is not None and self.current.call is None else None
+        call = self.current.call
+        if call is not None or self.backward is None:
+            return self.marks.add(number, op, call, frame)
+        node = private.current_node()
         mark = node and self.marks.find(node)
         if mark and self.creates_graph:  # a second derivative belongs to the same forward op as the first
-            self.marks.add(number, mark[0], mark[1], frame, mark[2])
-        else:
-            self.marks.add(number, op, mark[1] if mark else self.current.call, frame)
+            return self.marks.add(number, mark[0], mark[1], frame, mark[2])
+        return self.marks.add(number, op, mark[1] if mark else None, frame)
 
     def call_behind_node(self) -> Call | None:
         """The module call that created the autograd node now running."""

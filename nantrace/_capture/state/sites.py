@@ -37,6 +37,7 @@ class Call:
     leaf: bool = True
     scope: Any = None  # the tracker's own notes
     inputs: int = 0
+    spot: Spot | None = None  # stands for those of its ops whose own spots will not be needed
 
 
 class Spot(NamedTuple):

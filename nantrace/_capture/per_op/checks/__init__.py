@@ -1,8 +1,7 @@
 """One file for each question about an op. `rounds.py` says in what order they are asked."""
 
-from .attention import mask_of
 from .lineage import Lineage
 from .ranges import take_in
 from .rounds import examine
 
-__all__ = ["Lineage", "examine", "mask_of", "take_in"]
+__all__ = ["Lineage", "examine", "take_in"]

@@ -12,10 +12,9 @@ from ...._data.record import Absorption
 from ...._measure import Asking
 from ...._torch.tensors import dtype_name
 from ..invocation import Invocation, Operand
+from ..recompute import Part, comparable, in_parts, rerun
 from ..values import Flag
 from .lineage import Lineage
-from .parts import Part, in_parts
-from .wider import comparable, rerun
 
 _ABSOLUTE, _RELATIVE = 1e-3, 1e-2  # how far from the true result counts as differing
 _GUARD = 8  # a bound within this factor of the format's limit is there against overflow, not part of the function
@@ -35,7 +34,7 @@ def find_absorption(lineage: Lineage, invocation: Invocation, output: Operand) -
             else:
                 check = partial(_changed_the_result, operand, *lineage.overflows[event])
                 changed = invocation.op.pointwise and any(
-                    (yield from in_parts(lineage, invocation, output, check, operand))
+                    (yield from in_parts(lineage.context.meter, invocation, output, check, operand))
                 )
             if changed:
                 lineage.context.log.absorptions.append(Absorption(event, invocation.spot.site(), output.value.flow))

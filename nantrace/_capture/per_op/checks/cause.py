@@ -13,8 +13,7 @@ from ...._data.kinds import INF, NAN
 from ...._data.record import Event, Evidence, Rounding
 from ...._measure import Asking
 from ..invocation import Invocation, Operand
-from .attention import look_inside
-from .wider import Change, comparable, rerun, wider_dtypes
+from ..recompute import Change, comparable, look_inside, rerun, wider_dtypes
 
 _NUDGE = 1e-3
 

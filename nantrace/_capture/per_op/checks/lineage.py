@@ -29,7 +29,6 @@ class Lineage:
         self.masks: dict[int, Tensor] = {}  # over the storage, for an event that shares its tensor with others
         self.masked_elements = 0
         self.ages: dict[int, int] = {}  # how many ops lie between each event and its oldest root
-        self.scratch = 0  # bytes of temporaries that checks hold while they wait for a fetch
 
     def add(self, event: Event, is_mask: bool = False) -> int:
         index = self.context.log.add_event(event)

@@ -12,9 +12,9 @@ from torch import Tensor
 from ...._data.record import Event, Link, Stats
 from ...._measure import Asking, count_true, kind_masks
 from ..invocation import Invocation, Operand
+from ..recompute import comparable, rerun, wider_dtypes
 from ..values import Flag
 from .lineage import Lineage
-from .wider import comparable, rerun, wider_dtypes
 
 _MOST = 4  # origins in one tensor
 _LARGEST = 1 << 24  # elements

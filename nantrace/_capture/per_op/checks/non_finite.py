@@ -6,11 +6,11 @@ from ...._data.kinds import NAN, kinds_among
 from ...._data.record import Event, Evidence, Link, Stats
 from ...._measure import Asking, Reading
 from ..invocation import Invocation, Operand
+from ..recompute import Part, in_parts
 from ..values import Flag, pass_on
 from .cause import gather_evidence
 from .lineage import Lineage
 from .mixture import add_by_origin, events_in
-from .parts import Part, in_parts
 from .passage import Passage, Routes, coarse_routes, only_passes_on, trace_through, without_infinities
 
 _DESCRIBED = 4  # operands
@@ -96,7 +96,7 @@ def _look_closely(
             seen = yield from gather_evidence(part.invocation, part.output, seen, passage.fresh, change)
         return passage._replace(fresh=passage.fresh if part.invocation is invocation else None), seen
 
-    found = yield from in_parts(lineage, invocation, output, look, output)
+    found = yield from in_parts(lineage.context.meter, invocation, output, look, output)
     routes: Routes = dict.fromkeys(dirty, (0, 0, 0)) if found else coarse_routes(invocation, dirty)
     for passage, seen in found:
         routes = {o: tuple(a | b for a, b in zip(routes[o], passage.routes[o])) for o in dirty}

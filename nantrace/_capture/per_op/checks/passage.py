@@ -10,9 +10,7 @@ from ...._data.kinds import INF, KINDS, NAN, NEG, kinds_present
 from ...._data.record import Stats
 from ...._measure import Asking, Reading, kind_masks
 from ..invocation import Invocation, Operand
-from .attention import look_inside, mask_of
-from .parts import Part
-from .wider import Change, aligned, comparable, rerun, wider_dtypes
+from ..recompute import Change, Part, aligned, comparable, look_inside, mask_of, rerun, wider_dtypes
 
 _HARMLESS_MASK = -1e4
 Routes = dict[Operand, tuple[int, ...]]  # for each kind in the output, the operand's kinds that led to it

@@ -1,5 +1,7 @@
 """Examines a window of ops. The checks of a round run side by side on all of them, and share their fetches."""
 
+import torch
+
 from ...._data.kinds import NAN
 from ...._measure import Asking, Task, answer_all
 from ..invocation import Deferred, Invocation
@@ -54,6 +56,8 @@ def _needs_no_check(deferred: Deferred, floor: float) -> bool:
 
 def _run_checks(lineage: Lineage, notable: list[Invocation], ops: list[Invocation | Deferred]) -> None:
     context = lineage.context
+    if not any(map(_needs_a_check, notable)):
+        return
     underflows = [find_underflow(lineage, i, o) for i in notable for o in i.outputs if may_underflow(i, o)]
     peaks = [note_operand_peaks(lineage, each) for each in notable if each.incoming & Flag.LARGE]
     dirty = [
@@ -79,6 +83,12 @@ def _run_checks(lineage: Lineage, notable: list[Invocation], ops: list[Invocatio
         tasks.append(Task(_follow_the_dirt(lineage, each, earlier)))
         writers.update((id(value), tasks[-1]) for value in _written(each))
     answer_all(tasks, context.meter, context.guard)
+
+
+def _needs_a_check(invocation: Invocation) -> bool:
+    if invocation.incoming & (Flag.DIRTY | Flag.LARGE) or invocation.op.collective:
+        return True
+    return any(o.value.flags & Flag.DIRTY or o.dtype is torch.float16 for o in invocation.outputs)
 
 
 def _written(invocation: Invocation) -> list[Value]:

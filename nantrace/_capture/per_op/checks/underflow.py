@@ -9,10 +9,9 @@ from ...._measure import Asking, Reading, count_true
 from ...._torch.opinfo import OpInfo
 from ...._torch.tensors import dtype_name
 from ..invocation import Invocation, Operand
+from ..recompute import Part, in_parts, rerun
 from ..values import Flag
 from .lineage import Lineage
-from .parts import Part, in_parts
-from .wider import rerun
 
 
 def inherit_underflow(invocation: Invocation) -> None:
@@ -53,7 +52,7 @@ def may_underflow(invocation: Invocation, output: Operand) -> bool:
 
 
 def find_underflow(lineage: Lineage, invocation: Invocation, output: Operand) -> Asking[None]:
-    for true, kept in (yield from in_parts(lineage, invocation, output, _count_non_zeros, None)):
+    for true, kept in (yield from in_parts(lineage.context.meter, invocation, output, _count_non_zeros, None)):
         if invocation.phase == "backward":
             output.value.flags |= Flag.FLUSHED * (kept < true / 2)
         elif kept < true:

@@ -7,10 +7,9 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from ...._measure import Asking
+from ...._measure import Asking, Meter
 from ...._torch.tensors import is_float, real
 from ..invocation import Invocation, Operand
-from .lineage import Lineage
 
 T = TypeVar("T")
 _BYTES_PER_ELEMENT = 32  # an fp64 copy, and the masks and temporaries beside it
@@ -28,18 +27,18 @@ class Part(NamedTuple):
 
 
 def in_parts(
-    lineage: Lineage, invocation: Invocation, output: Operand, check: Callable[[Part], Asking[T]], guide: Operand | None
+    meter: Meter, invocation: Invocation, output: Operand, check: Callable[[Part], Asking[T]], guide: Operand | None
 ) -> Asking[list[T]]:
     """The answers for the slices in which `guide` is not finite; with no guide, for the first slice."""
-    room = lineage.context.meter.room
+    room = meter.room
     size = output.view.numel() + sum(operand.view.numel() for operand in invocation.inputs if operand.floating)
     parts = _cut(invocation, output, math.ceil(size / max(room // _BYTES_PER_ELEMENT, _LEAST)))
     if len(parts) > 1:
         parts = (yield from _guilty(parts, guide)) if guide else parts[:1]
     need = min(size * _BYTES_PER_ELEMENT, room)
-    while lineage.scratch and lineage.scratch + need > room:  # other checks hold temporaries until the next fetch
+    while meter.scratch and meter.scratch + need > room:  # other checks hold temporaries until the next fetch
         yield ()
-    lineage.scratch += need
+    meter.scratch += need
     answers = []
     try:
         for part in parts:
@@ -50,7 +49,7 @@ def in_parts(
                 pass
             answers.append((yield from check(_changed(part, lambda operand, tensor: tensor.cpu(), part.cut))))
     finally:
-        lineage.scratch -= need
+        meter.scratch -= need
     return answers
 
 

@@ -1,0 +1,7 @@
+"""Works one op out again for the checks: in a wider dtype, on a slice, or by hand."""
+
+from .attention import look_inside, mask_of
+from .parts import Part, in_parts
+from .wider import Change, aligned, comparable, rerun, wider_dtypes
+
+__all__ = ["Change", "Part", "aligned", "comparable", "in_parts", "look_inside", "mask_of", "rerun", "wider_dtypes"]
