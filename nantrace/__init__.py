@@ -13,16 +13,16 @@ from ._data.diagnosis import Layer, Origin, Range, StepWarning
 from ._report import Report, load
 
 if TYPE_CHECKING:
-    from ._rerun import Fix, find_fix, keep_fp32
+    from ._rerun import Fix, find_fix, keep_fp32, replay
     from ._trace import trace
     from ._watch import NonFiniteError, watch
 
 __version__ = "0.1.0"
 __all__ = ["Fix", "Layer", "NonFiniteError", "Origin", "Range", "Report", "StepWarning"]
-__all__ += ["find_fix", "keep_fp32", "load", "trace", "watch"]
+__all__ += ["find_fix", "keep_fp32", "load", "replay", "trace", "watch"]
 
 _NEED_TORCH = {"trace": "_trace", "watch": "_watch", "NonFiniteError": "_watch", "lightning": "", "transformers": ""}
-_NEED_TORCH |= dict.fromkeys(("Fix", "find_fix", "keep_fp32"), "_rerun")
+_NEED_TORCH |= dict.fromkeys(("Fix", "find_fix", "keep_fp32", "replay"), "_rerun")
 # Where the first release's pickled reports look for their classes.
 sys.modules[f"{__name__}._diagnosis"] = sys.modules[Origin.__module__]
 

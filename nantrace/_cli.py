@@ -18,7 +18,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"nantrace {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     show = commands.add_parser("show", help="print or redraw a saved report")
-    show.add_argument("path", metavar="PATH", type=Path, help="a .json report, or a folder with one for each rank")
+    show.add_argument("path", metavar="PATH", type=_path, help="a .json report, or a folder with one for each rank")
     show.add_argument("-o", "--output", metavar="FILE", help="also write it as .svg, .html or .json")
     demo = commands.add_parser("demo", help="trace a small fp16 model that overflows")
     demo.add_argument("-o", "--output", metavar="FILE", default="nantrace-demo.svg", help="default: %(default)s")
@@ -43,6 +43,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
 def _say(text: object) -> None:
     """A reader that has had enough, as `head` does, is no error, and must not cost the output file."""
     try:
@@ -60,7 +64,7 @@ def _when(report: Report) -> tuple[int, bool, int]:
 def _first_in(folder: Path) -> Report:
     """The report in which the trouble began, after a line that says which that is."""
     reports: dict[str, Report] = {}
-    for path in sorted(folder.glob("*.json")):
+    for path in sorted(path for path in folder.iterdir() if path.suffix.lower() == ".json"):
         try:
             reports[path.name] = load(path)
         except (OSError, ValueError) as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Callable, Mapping
 from functools import cached_property
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from ._analysis import build_graph
 from ._data import storage
 from ._data.diagnosis import Diagnosis, Layer, Origin, StepWarning
+from ._data.formats import for_the_console
 from ._render import to_html, to_mimebundle, to_svg, to_text
 
 if TYPE_CHECKING:
@@ -86,7 +88,7 @@ class Report:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a picture (.svg), a page to explore (.html), or data that `nantrace.load` reads back (.json)."""
-        path = Path(path)
+        path = Path(path).expanduser()
         writers = {".svg": to_svg, ".html": to_html, ".json": storage.to_json}
         if path.suffix.lower() not in writers:
             raise ValueError(f"Cannot tell the format of {str(path)!r} from its suffix. Use .svg, .html or .json.")
@@ -98,7 +100,7 @@ class Report:
         storage.write_atomically(path, lambda file: file.write(content))
 
     def __str__(self) -> str:
-        return to_text(self._diagnosis)
+        return for_the_console(to_text(self._diagnosis))
 
     def __repr__(self) -> str:
         return "<nantrace.Report: still recording>" if self._source is None else str(self)
@@ -118,4 +120,12 @@ def report_of(diagnosis: Diagnosis) -> Report:
 
 def load(path: str | os.PathLike[str]) -> Report:
     """Read a report that `Report.save` wrote as .json. Raises ValueError, with the cause, for any other file."""
-    return report_of(storage.read(Path(path)))
+    return report_of(storage.read(Path(path).expanduser()))
+
+
+def add_note(error: BaseException, report: Report) -> None:
+    """The verdict goes under the traceback; before Python 3.11, into the log."""
+    if hasattr(error, "add_note"):
+        error.add_note(f"nantrace: {report}")
+    else:
+        logging.getLogger("nantrace").error("%s", report)

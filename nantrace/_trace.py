@@ -8,7 +8,7 @@ import torch
 
 from ._analysis import analyse
 from ._capture import Capture
-from ._report import Report
+from ._report import Report, add_note
 from ._torch.model import Model
 from ._wording import describe
 
@@ -47,3 +47,9 @@ class _Block(AbstractContextManager[Report]):
         build = capture.finish(error)
         self._report._source = lambda: describe(analyse(build()))
         self._report._all_finite = capture.all_finite()
+        if error is not None and not self._report._all_finite:
+            with capture.context.guard("explain the exception"):
+                found = analyse(build())
+                self._report._source = describe(found)
+                if found.raised_on_it:
+                    add_note(error, self._report)

@@ -1,8 +1,11 @@
 """`watch` for Lightning: `Trainer(callbacks=[nantrace.lightning.NanTraceCallback()])`."""
 
 from contextlib import ExitStack
+from functools import partial
+from textwrap import indent
 from typing import Any
 
+from ._report import Report
 from ._rerun import in_rerun
 from ._torch.patching import patch
 from ._watch import WatchCallback
@@ -39,6 +42,8 @@ class NanTraceCallback(WatchCallback, Callback):
 
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         watched = self._watch(training_step, strategy.model, scaler, trainer.global_step)
+        watched.archive.note_trainer("lightning", trainer.precision_plugin.forward_context())
+        watched.outcomes.listeners += [partial(_tell, logger) for logger in trainer.loggers]
         self._patch(strategy, "training_step", lambda original, *args, **kwargs: watched(*args, **kwargs))
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
@@ -46,6 +51,19 @@ class NanTraceCallback(WatchCallback, Callback):
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._stop(in_step=False)
+
+
+def _tell(logger: Any, report: Report) -> None:
+    text, experiment = str(report), getattr(logger, "experiment", None)
+    if hasattr(logger, "log_text"):  # W&B
+        logger.log_text("nantrace", columns=["verdict"], data=[[text]])
+    elif experiment is not None and hasattr(experiment, "add_text"):  # TensorBoard, which reads it as Markdown
+        experiment.add_text("nantrace", indent(text, "    "), report.step)
+        experiment.flush()
+    elif hasattr(logger, "run_id") and experiment is not None:  # MLflow
+        experiment.log_text(logger.run_id, text, f"nantrace-step-{report.step}.txt")
+    else:
+        logger.log_metrics({"nantrace/non_finite": 1}, report.step)
 
 
 def _ignore(*args: Any, **kwargs: Any) -> None:

@@ -2,8 +2,11 @@
 
 import inspect
 from contextlib import ExitStack
+from functools import partial
+from textwrap import indent
 from typing import Any
 
+from ._report import Report
 from ._rerun import in_rerun
 from ._torch.patching import patch
 from ._watch import WatchCallback
@@ -31,6 +34,10 @@ class NanTraceCallback(WatchCallback, TrainerCallback):
                 return original(model, inputs, **options)
 
         watched = self._watch(compute_loss, model, trainer.accelerator.scaler, state.global_step)
+        watched.archive.note_trainer(_style_of(trainer), trainer.accelerator.autocast())
+        for callback in trainer.callback_handler.callbacks:  # `trainer.log` would also add a row to its history
+            if any(kind.__module__.startswith("transformers.integrations") for kind in type(callback).__mro__):
+                watched.outcomes.listeners.append(partial(_tell, trainer, callback))
 
         def dispatch(original: Any, given: Any, inputs: Any, *more: Any, **options: Any) -> Any:
             if given is model and not more:
@@ -41,6 +48,19 @@ class NanTraceCallback(WatchCallback, TrainerCallback):
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._stop()
+
+
+def _style_of(trainer: Any) -> str:
+    """Empty if the loss is the user's own, which `replay` has to be given."""
+    own = getattr(trainer.compute_loss, "__func__", None) is not Trainer.compute_loss
+    if own or trainer.compute_loss_func or trainer.label_smoother:
+        return ""
+    return "transformers" + " with count" * bool(trainer.model_accepts_loss_kwargs)
+
+
+def _tell(trainer: Any, logger: Any, report: Report) -> None:
+    logs = {"nantrace": indent(str(report), "    ")}  # TensorBoard reads it as Markdown
+    logger.on_log(trainer.args, trainer.state, trainer.control, logs=logs, model=trainer.model)
 
 
 def _calling_trainer() -> Any:

@@ -112,6 +112,45 @@ def watching(kind):
     return [[report.step, report.rank, blamed(report), str(report)] for report in watcher.reports]
 
 
+def skipping(kind):
+    def run(steps, **options):
+        model, optimizer = build(kind)
+        (model if kind == "fsdp" else model.module).body.drop.p = 0.0
+        data = [batch(index == 2) for index in range(5)]
+        compute_loss = nantrace.watch(lambda x: model(x).square().mean(), model, **options)
+        for index in steps:
+            optimizer.zero_grad()
+            compute_loss(data[index]).backward()
+            optimizer.step()
+        compute_loss.close()
+        return weights(model)[:6]
+
+    assert_identical(run(range(5), on_failure="skip"), run([0, 1, 3, 4]))
+
+
+def uneven_and_unused(watched):
+    torch.manual_seed(0)
+    parts = {"log": Apply(torch.log), "a": nn.Linear(4, 2), "b": nn.Linear(4, 2)}
+    model = Apply(lambda self, x, name: getattr(self, name)(self.log(x)), **parts)
+    model = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+    optimizer, scaler = torch.optim.AdamW(model.parameters()), torch.amp.GradScaler("cpu", init_scale=4.0)
+
+    def compute_loss(x, name):
+        return model(x, name).square().mean()
+
+    compute_loss = nantrace.watch(compute_loss, model, scaler=scaler) if watched else compute_loss
+    with model.join():
+        for index in range(5 + 2 * RANK):
+            optimizer.zero_grad()
+            scaler.scale(compute_loss(batch(index == 2), "ab"[index % 2])).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    if watched:
+        compute_loss.close()
+        assert [blamed(report)[3] for report in compute_loss.reports] == ["domain"] * RANK
+    return weights(model)
+
+
 def refusal(kind, inner):
     model, _ = build(kind)
     try:
@@ -123,7 +162,9 @@ def refusal(kind, inner):
 
 dist.init_process_group("gloo", f"file://{FOLDER}/store", timedelta(seconds=60), world_size=2, rank=RANK)
 found = {}
+assert_identical(uneven_and_unused(True), uneven_and_unused(False))
 for kind in sys.argv[3:]:
+    skipping(kind)
     found |= {f"trace {kind} {ops}": tracing(kind, ops) for ops in (True, False)}
     found |= {f"watch {kind}": watching(kind), f"fix {kind}": refusal(kind, inner=kind == "ddp views")}
 (FOLDER / f"results-{RANK}").write_text(json.dumps(found))

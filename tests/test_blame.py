@@ -101,7 +101,12 @@ def test_the_magnitude_is_the_value_that_did_not_fit():
     assert blamed(report) == ("forward", "large", "mm", "overflow")
     assert report.origin.magnitude == 80_000
     assert [layer.risk for layer in report.layers.values()] == ["downstream", "ok", "origin", "downstream"]
-    for phrase in ("80,000", "22% over", "operand 4 (fp16)", "weight 5,000 (fp32)", "loss scale cannot help"):
+    for phrase in (
+        "80,000",
+        "22% over",
+        "input [2, 4] 4 (fp16); large.weight [4, 4] 5,000 (fp16) damage",
+        "loss scale cannot help",
+    ):
         assert phrase in verdict(report)
 
 

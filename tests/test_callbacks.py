@@ -9,6 +9,7 @@ import nantrace
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 FAULT = ("forward", "net.log", "log", "domain")
+FRESH = {}  # the class of each trainer's model
 
 
 def samples():
@@ -22,7 +23,7 @@ def network():
     return chain(log=Apply(torch.log), first=nn.Linear(4, 8), drop=nn.Dropout(0.3), last=nn.Linear(8, 1))
 
 
-def fit_lightning(folder, callbacks, fp16):
+def fit_lightning(folder, callbacks, fp16, board=False):
     import lightning
     from lightning.pytorch.plugins import MixedPrecision
     from torchmetrics import SumMetric
@@ -42,7 +43,7 @@ def fit_lightning(folder, callbacks, fp16):
         def configure_optimizers(self):
             return torch.optim.Adam(self.parameters())
 
-    task = Task()
+    task, FRESH["lightning"] = Task(), Task
     trainer = lightning.Trainer(
         accelerator="cpu",
         max_epochs=1,
@@ -50,7 +51,7 @@ def fit_lightning(folder, callbacks, fp16):
         plugins=[MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=2.0**20))] if fp16 else [],
         callbacks=callbacks,
         default_root_dir=folder,
-        logger=False,
+        logger=board and lightning.pytorch.loggers.TensorBoardLogger(folder),
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
@@ -62,7 +63,7 @@ def fit_lightning(folder, callbacks, fp16):
     return [*task.parameters(), *task.losses, task.seen.compute(), trainer.callback_metrics["batches"]]
 
 
-def fit_transformers(folder, callbacks, fp16):
+def fit_transformers(folder, callbacks, fp16, board=False):
     import transformers
 
     class Task(nn.Module):
@@ -86,10 +87,11 @@ def fit_transformers(folder, callbacks, fp16):
         gradient_accumulation_steps=2,
         logging_steps=1,
         save_strategy="no",
-        report_to=[],
+        report_to=["tensorboard"] * board,
         disable_tqdm=True,
     )
     trainer = InOrder(Task(), arguments, train_dataset=[{"x": x} for x in samples()], callbacks=callbacks)
+    FRESH["transformers"] = Task
     if fp16:  # what fp16=True sets up on a GPU
         trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**20)
     trainer.train()
@@ -107,6 +109,22 @@ def test_one_report_and_no_trace_in_weights_or_metrics(package, fit, fp16, tmp_p
     assert (report.step, blamed(report)) == (3, FAULT)
     assert "Micro-batch 0 of this step's 2" in str(report)
     assert torch.load(tmp_path / "reports" / "step-000003.batch.pt", weights_only=True)["args"]
+
+
+@pytest.mark.parametrize("fp16", [False, True])
+@pytest.mark.parametrize(("package", "fit"), [("lightning", fit_lightning), ("transformers", fit_transformers)])
+def test_a_skipped_step_is_in_tensorboard_and_replays_from_the_model_alone(package, fit, fp16, tmp_path):
+    pytest.importorskip(package)
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    callback = getattr(nantrace, package).NanTraceCallback(directory=tmp_path, snapshot=True, on_failure="skip")
+    assert all(weight.isfinite().all() for weight in fit(tmp_path, [callback], fp16, board=True)[:4])
+    boards = [events.EventAccumulator(str(file)).Reload() for file in tmp_path.rglob("*tfevents*")]
+    (text,) = [board.Tensors(tag)[0] for board in boards for tag in board.Tags()["tensors"] if "nantrace" in tag]
+    assert b"Step 3: NaN born in net.log" in text.tensor_proto.string_val[0]
+    step = nantrace.replay(tmp_path / "step-000003.json", model := FRESH[package]())
+    with nantrace.trace(model) as report:
+        step().backward()
+    assert blamed(report) == FAULT and report.layers["net.last"].activation.dtype == ("float16" if fp16 else "float32")
 
 
 def test_lightning_raises_on_request(tmp_path):

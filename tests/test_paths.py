@@ -43,6 +43,8 @@ CALM = [
     lambda x, y: (x + eye(x) * -1e9).softmax(-1),
     lambda x, y: x + (y.detach() * 0).log().clamp(min=-1),
     lambda x, y: x.half().float(),
+    lambda x, y: (x * 2e4).bfloat16().float() / 2e4,
+    lambda x, y: F.layer_norm(x, (4,)),
     write_a_row,
 ]
 RISKY = [
@@ -87,6 +89,7 @@ def facts(report):
     origin, text = report.origin, verdict(report)
     if origin and origin.phase == "optimizer":  # a device keeps no copy of what an fp32 update overwrites
         origin, text = dataclasses.replace(origin, magnitude=None), text.partition(" why ")[0]
+    origin = origin and dataclasses.astuple(origin)[:-1]
     ranges = {name: dataclasses.astuple(layer) for name, layer in report.layers.items()}
     return report.status, origin, ranges, report.warnings, report.max_loss_scale, set(report.graph.edges), text
 

@@ -85,7 +85,7 @@ def test_batched_kernels():
 def test_modules():
     model = nn.Sequential(nn.BatchNorm1d(2))
     assert private.children_of(model) == {"0": model[0]} and private.parameters_of(model[0])["bias"] is model[0].bias
-    assert "running_var" in private.buffers_of(model[0]) and "_forward_hooks" in private.MODULE_TABLES
+    assert "running_var" in private.buffers_of(model[0])
     assert callable(getattr(*private.MODULE_CALL)) and callable(getattr(*private.ENGINE))
     assert isinstance(checkpoint_wrapper(model), private.wrapper_types()) and FSDPModule in private.sharded_types()
     model[0].bias.register_post_accumulate_grad_hook(print)

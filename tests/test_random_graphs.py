@@ -54,7 +54,7 @@ def build(seed, fault):
         **{name: (phase, f"blocks.{place}.1", op, cause) for name, (_, (phase, op, cause)) in FAULTS.items()},
         "parameter": ("parameter", f"blocks.{place}.0", None, "already_non_finite"),
         "input": ("input", "", None, "already_non_finite"),
-        "optimizer": ("optimizer", f"blocks.{place}.0", "add_", "inf_arithmetic"),
+        "optimizer": ("optimizer", f"blocks.{place}.0", "add_", "hyperparameter"),
     }.get(fault)
     model = Apply(forward, blocks=blocks)
     groups = [

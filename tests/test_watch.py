@@ -5,6 +5,7 @@ import math
 import pickle
 import weakref
 from contextlib import closing
+from queue import SimpleQueue
 
 import pytest
 import torch
@@ -127,28 +128,28 @@ def test_raises_before_the_weights_are_harmed_and_the_snapshot_reproduces_it(tmp
 
 
 def test_repeats_are_counted_and_replays_are_bounded(tmp_path, caplog):
-    model, calls = network(), []
+    model, calls = network(), SimpleQueue()  # which a replay does not put back
     data = batches(200, bad=range(1, 200, 2))
-    watched = train(model, data, 8.0, function=lambda x: calls.append(1) or model(x).sum(), directory=tmp_path)
+    watched = train(model, data, 8.0, function=lambda x: calls.put(1) or model(x).sum(), directory=tmp_path)
     assert found(watched) == [(1, FAULT)] and len(list(tmp_path.iterdir())) == 4
-    assert len(calls) <= 200 + triage.MAX_REPLAYS["lone failure"] and "consequences: 99" in caplog.text
+    assert 200 < calls.qsize() <= 200 + triage.MAX_REPLAYS["lone failure"] and "consequences: 99" in caplog.text
 
 
 @pytest.mark.parametrize(
     ("error", "phrase"), [(None, "did not reproduce"), (torch.OutOfMemoryError("full"), "out of memory")]
 )
 def test_a_replay_that_fails_is_reported_and_the_run_goes_on(error, phrase):
-    model, calls = network(), []
+    model, calls = network(), SimpleQueue()
 
     def compute_loss(x):
-        calls.append(1)
-        if len(calls) == 4 and error:
+        calls.put(1)
+        if calls.qsize() == 4 and error:
             raise error
-        return model(x).sum() * (math.nan if len(calls) == 3 else 1)
+        return model(x).sum() * (math.nan if calls.qsize() == 3 else 1)
 
     (report,) = train(model, batches(6), 8.0, function=compute_loss).reports
     assert (report.step, report.origin, report.status) == (2, None, "non_finite") and phrase in str(report)
-    assert len(calls) == 7
+    assert calls.qsize() == 7
 
 
 def test_an_unwritable_folder_costs_only_a_log_line(tmp_path, caplog):
@@ -248,6 +249,7 @@ def test_bad_arguments():
         ({"on_failure": "stop"}, "'raise'"),
         ({"sample_every": 0}, "1 or more"),
         ({"snapshot": True}, "directory"),
+        ({"snapshot": "all"}, "'trainable'"),
     ]:
         with pytest.raises(ValueError, match=phrase):
             nantrace.watch(print, network(), **options)

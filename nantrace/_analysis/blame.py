@@ -1,5 +1,6 @@
 """Which events are to blame for which harm. Blame follows the dataflow, one kind of non-finite value at a time."""
 
+import itertools
 from collections.abc import Set
 from typing import NamedTuple
 
@@ -47,11 +48,9 @@ class Blame:
             return frozenset()
         if event.source is not None:
             role = event.source.role
-            if role == "literal" and event.site.module is None and event.stats.size > 1:
-                role = "outside"  # a batch that was converted inside the block
             if kind != NAN and role == "literal":
                 return frozenset()
-            doubtful = not kinds & NAN and role in ("input", "buffer", "parameter", "outside")
+            doubtful = not kinds & NAN and role in ("input", "buffer", "parameter", "outside", "python")
             return frozenset({Suspect(event.order, index, kind, UNUSED if doubtful else SURE)})
         found = {Suspect(event.order, index, kind)} if event.made & kind else set()
         for link in event.links:
@@ -66,7 +65,7 @@ class Blame:
         """The suspect as it comes out of this op, or None if the op shows it to be a mask."""
         base, born = event.base, self.events[suspect.event]
         if kind == NAN and suspect.kind == NEG and base in ops.TAKES_MASK and self.is_masked_row(event):
-            if suspect.doubt or (born.base in ops.LOGS and all(s.high in (0, 1) for _, s in born.operands)):
+            if suspect.doubt or (born.base in ops.LOGS and all(o.stats.high in (0, 1) for o in born.operands)):
                 return None
         if suspect.doubt != UNUSED or only_moves(event):
             return suspect
@@ -88,9 +87,13 @@ class Blame:
         if label.role == "input":
             return set()
         if label.role == "output":
-            if self.record.passes or feeds_a_module(self.record.flow, sighting.flow):
+            if self.record.passes or self.record.raised or feeds_a_module(self.record.flow, sighting.flow):
                 return set()
+        if label.role in ("output", "checked") or (label.role == "metric" and found):
             return {suspect for suspect in found if not self._is_mask_in_output(suspect, sighting)}
+        if label.role == "metric":  # the least of some masked scores is no fault, but their mean is
+            path = {self.events[index].base for index in self.path_of_infinity(sighting.events[0])}
+            return self._where_a_mask_did_harm(sighting) if path & (ops.SUMS | ops.AVERAGES) else set()
         updated = label.role == "parameter" and any(self.events[e].phase == "optimizer" for e in sighting.events)
         if label.role in ("parameter", "buffer", "state") and (found or not updated):
             return {suspect for suspect in found if not self._was_already_so(suspect, sighting)}
@@ -102,7 +105,7 @@ class Blame:
         born = self.events[suspect.event]
         if suspect.doubt:
             return suspect.doubt == LIKE_A_MASK or _is_mask(born)
-        of_zeros_and_ones = born.base in ops.LOGS and all((s.low, s.high) == (0, 1) for _, s in born.operands)
+        of_zeros_and_ones = born.base in ops.LOGS and all(o.stats[:2] == (0, 1) for o in born.operands)
         added = any(self.events[index].base == "add" for index in self.path_of_infinity(sighting.events[0]))
         return of_zeros_and_ones and added and sighting.stats.kinds == NEG
 
@@ -140,3 +143,22 @@ def _is_mask(event: Event) -> bool:
     """Nothing but 0 and infinity. Only a buffer is trusted with +inf, as a range observer's is."""
     stats, role = event.stats, event.source.role if event.source else None
     return stats.peak == 0 and (stats.kinds == NEG or role == "buffer")
+
+
+def fed_by(record: Record, start: int, phase: str | None = None) -> list[int]:
+    """The events that descend from `start`, in order, and itself."""
+    found = {start: None}
+    for index in range(start + 1, len(record.events)):
+        event = record.events[index]
+        if phase in (None, event.phase) and any(link.event in found for link in event.links):
+            found[index] = None
+    return sorted(found, key=lambda index: record.events[index].order)
+
+
+def batch_name(record: Record, start: int) -> str | None:
+    """The input of the model that this event was, or became. One number can only have been copied into it."""
+    reached = fed_by(record, start)
+    if record.events[start].stats.size == 1:
+        reached = list(itertools.takewhile(lambda at: at == start or only_moves(record.events[at]), reached))
+    inputs = (s for s in record.sightings if s.label.role == "input" and not set(reached).isdisjoint(s.events))
+    return next((sighting.label.name for sighting in inputs), None)

@@ -4,17 +4,18 @@ from .._data import ops
 from .._data.formats import format_of
 from .._data.kinds import NAN
 from .._data.record import Evidence
-from .blame import Blame, Suspect
+from .blame import Blame, Suspect, batch_name
 
-_SOURCE_CAUSES = {"remote": "other_rank", "unseen": "unknown"}
+_SOURCE_CAUSES = {"remote": "other_rank", "unseen": "unknown", "literal": "unknown"}
+_SOURCE_CAUSES |= {"python": "outside_torch", "setting": "hyperparameter"}
 
 
 def find_cause(suspect: Suspect, blame: Blame) -> tuple[str, float | None]:
     """The cause, and for an overflow the value that did not fit. The loss scale is not considered here."""
     event = blame.events[suspect.event]
     if event.source is not None:
-        if event.source.role == "literal" and event.site.module is not None:
-            return "unknown", None
+        if event.source.role == "python" and batch_name(blame.record, suspect.event):
+            return "already_non_finite", None
         return _SOURCE_CAUSES.get(event.source.role, "already_non_finite"), None
     if event.kernel is None:
         return "unknown", None

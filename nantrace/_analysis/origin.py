@@ -1,5 +1,6 @@
 """Names the origins of a step's harm, the earliest first."""
 
+import dataclasses
 import math
 
 from .._data.diagnosis import Origin
@@ -7,7 +8,7 @@ from .._data.findings import Culprit
 from .._data.formats import format_of
 from .._data.kinds import NAN
 from .._data.record import Event, Label, Pass, Record, Sighting, Site
-from .blame import Blame, Suspect, only_moves
+from .blame import Blame, Suspect, batch_name, fed_by, only_moves
 from .cause import find_cause
 
 _STORED = ("parameter", "buffer", "gradient", "state")
@@ -37,6 +38,8 @@ def _describe(record: Record, blame: Blame, suspect: Suspect, harms: list[Sighti
         if magnitude is None or magnitude / scale <= format_of(event.stats.dtype).largest:
             cause = "loss_scale"
     origin = Origin(phase, site.module, site.op, cause, tensor, site.call, site.file, site.line, magnitude)
+    samples = None if phase in ("parameter", "optimizer") or cause == "loss_scale" else event.samples
+    origin = dataclasses.replace(origin, samples=samples, stack=site.stack)
     return Culprit(origin, event, suspect.kind, event.evidence(suspect.kind), scale)
 
 
@@ -46,40 +49,24 @@ def _place(record: Record, suspect: Suspect, harms: list[Sighting]) -> tuple[str
     if source is not None:
         if source.role in _STORED:
             return "parameter", Site(source.module), source.name
-        if source.role in ("input", "outside") or (source.role == "literal" and site.module is None):
-            return "input", Site(""), source.name or _arrived_as(record, suspect.event)
+        name = source.name or batch_name(record, suspect.event)
+        if source.role in ("input", "outside") or (source.role == "python" and name):
+            return "input", Site(""), name
         if source.role == "remote":
             return phase, Site(), None
-        if source.role == "unseen":
-            site = Site(site.module, site.call, None, site.file, site.line)
+        site, phase = site._replace(op=None), "optimizer" if source.role == "setting" else phase
     if phase == "optimizer":
         written = _first_written(record, suspect.event) or harms[0].label
         if written.role not in _STORED:  # code after one backward pass that was preparing the next loss
             return "forward", site, None
-        return phase, Site(written.module, None, site.op, site.file, site.line), written.name
+        return phase, site._replace(module=written.module, call=None), written.name
     named = (h.label.name for h in harms if h.label.role in _STORED and _holds_only(record, h, suspect.event))
     return phase, site, next(named, None)
-
-
-def fed_by(record: Record, start: int, phase: str | None = None) -> list[int]:
-    """The events that descend from `start`, in order, and itself."""
-    found = {start: None}
-    for index in range(start + 1, len(record.events)):
-        event = record.events[index]
-        if phase in (None, event.phase) and any(link.event in found for link in event.links):
-            found[index] = None
-    return sorted(found, key=lambda index: record.events[index].order)
 
 
 def _first_written(record: Record, start: int) -> Label | None:
     targets = (record.events[index].target for index in fed_by(record, start, "optimizer"))
     return next((target for target in targets if target and target.role in _STORED), None)
-
-
-def _arrived_as(record: Record, start: int) -> str | None:
-    reached = set(fed_by(record, start))
-    inputs = (s for s in record.sightings if s.label.role == "input" and reached.intersection(s.events))
-    return next((sighting.label.name for sighting in inputs), None)
 
 
 def _holds_only(record: Record, sighting: Sighting, origin: int) -> bool:

@@ -7,7 +7,9 @@ from .._data.record import LayerRecord, Record, Stats
 from .blame import Blame
 
 
-def judge_layers(record: Record, blame: Blame, first: Culprit | None) -> tuple[Module, ...]:
+def judge_layers(record: Record, blame: Blame, culprits: list[Culprit]) -> tuple[Module, ...]:
+    first = culprits[0] if culprits else None
+    later = {_nearest_called(record, c.origin.module) for c in culprits[1:] if c.origin.phase != "input"}
     harmful = {suspect.event for _, suspects in blame.harms for suspect in suspects}
     largest = format_of(record.dtype).largest
     overflowed = {
@@ -29,6 +31,8 @@ def judge_layers(record: Record, blame: Blame, first: Culprit | None) -> tuple[M
         peak = overflowed.get(layer.name, layer.peak) if layer.name in absorbed else layer.peak
         if layer.name == blamed:
             risk = "origin"
+        elif layer.name in later:
+            risk = "later_origin"
         elif _reaches(layer, blame, harmful) or (by_gradients and _is_bad(layer.gradient, layer.parameter_gradient)):
             risk = "downstream"
         else:

@@ -3,12 +3,14 @@
 import math
 
 from .._data.findings import Culprit, SafeScale
-from .._data.formats import format_of, power_below
+from .._data.formats import format_of, is_narrow, power_below
 from .._data.record import Record
 
 
 def find_safe_scale(record: Record, culprits: list[Culprit]) -> SafeScale | None:
     culprits = [culprit for culprit in culprits if culprit.origin.phase != "optimizer"]
+    if not culprits and not is_narrow(record.dtype):  # such a format needs no scale
+        return None
     if not record.passes or record.cut_short or any(culprit.origin.cause != "loss_scale" for culprit in culprits):
         return None
     used = next((culprit.scale for culprit in culprits), record.scale_used or 1.0)

@@ -22,12 +22,14 @@ def collect(
     settings = None
     if hasattr(scaler, "get_backoff_factor"):
         settings = Scaler(scaler.get_backoff_factor(), scaler.get_growth_interval())
-    cut_short = log.stopped or (f"the block raised {type(error).__name__}" if error is not None else None)
+    raised = error is not None
+    cut_short = log.stopped or (f"the block raised {type(error).__name__}" if raised else None)
     readings = (seen.reading for layer in log.layers.values() for seen in layer.activations)
     if context.meter.blind and any(r.size and r.low > r.high and not r.counts for r in readings):
         context.guard.note("meta tensors hold no values to check")
-    if context.position.other_threads:
-        context.guard.note("part of the step ran on another thread, which is not traced")
+    # Whatever that thread did to this step shows in its loss or its gradients.
+    if context.position.other_threads and (not log.passes or any(seen.reading.counts for _, seen, _ in log.watched)):
+        context.guard.note("the model also ran on another thread, which is not traced")
 
     def build() -> Record:
         sightings = tuple(
@@ -36,17 +38,17 @@ def collect(
             if seen.reading.counts
         )
         layers = tuple(_layer(context, tracker, name, kind) for name, kind in types.items())
-        sites = (site for event in log.events for site in (event.site, event.inner) if site)
-        places = {(site.file, site.line) for site in sites if site.file and site.line}
+        sites = (site for event in log.events for site in (event.site, event.inner, event.left_at) if site)
+        places = {(file, line) for site in sites for file, line, _ in site.stack}
         return Record(
             dtype=dtype,
             ops=ops,
             rank=process,
             layers=layers,
             flow=tuple(log.flow),
-            events=tuple(log.events),
+            events=tuple(log.events if log.rows_are_samples else (e._replace(samples=None) for e in log.events)),
             sightings=sightings,
-            outputs=sum(label.role == "output" for label, _, _ in log.watched),
+            outputs=sum(label.role == "output" and not label.name for label, _, _ in log.watched),
             absorptions=tuple(log.absorptions),
             passes=tuple(map(_pass, log.passes)),
             scaler=settings,
@@ -55,6 +57,7 @@ def collect(
             sources={place: linecache.getline(*place).strip() for place in places},
             eager=eager,
             cut_short=cut_short,
+            raised=raised,
             unseen=tuple(context.guard.notes),
         )
 

@@ -1,5 +1,6 @@
 """Installs the parts of a capture, takes every one of them out again, and hands over the record."""
 
+import os
 import threading
 import warnings
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from .._data.failures import Attempt
 from .._data.formats import FORMATS, NEAR
 from .._data.record import Record
 from .._torch import private
@@ -16,13 +18,14 @@ from .._torch.model import Model, ModelIndex, active_scaler
 from .._torch.patching import patch
 from .._torch.tensors import dtype_name
 from .collect import collect
-from .intercept import BackwardInterceptor, ModuleInterceptor, OpInterceptor, StoredState, Supervisor
+from .intercept import BackwardInterceptor, ExitInterceptor, ModuleInterceptor, OpInterceptor, StoredState, Supervisor
 from .per_module import ModuleTracker
 from .per_op import OpTracker
 from .state import Context, Tracker
 
 _running = threading.Lock()
 is_tracing = _running.locked
+_active: list["Capture"] = []
 _EAGER = (
     "nantrace runs compiled code eagerly inside the block, so this step's numbers and dropout masks can differ "
     "from the compiled ones. The compiled code is untouched, and is used again afterwards."
@@ -63,6 +66,8 @@ class Capture:
                     "overlap. To see several models at once, pass one dict: trace({'a': model_a, 'b': model_b})."
                 )
             undo.callback(_running.release)
+            _active.append(self)
+            undo.callback(_active.clear)
             self._install(undo)
             self._undo = undo.pop_all()
 
@@ -73,13 +78,18 @@ class Capture:
         # Without this, a compiled model that meets a dispatch mode stays uncompiled for good.
         undo.enter_context(private.eager_stance())
         tracker = OpTracker(context) if self.ops else ModuleTracker(context)
-        mode = OpInterceptor(context, tracker.follower, supervisor) if isinstance(tracker, OpTracker) else None
+        mode = self.exits = None
+        if isinstance(tracker, OpTracker):
+            self.exits = ExitInterceptor(context, tracker)
+            mode = OpInterceptor(context, tracker.follower, self.exits, supervisor)
+            patch(undo, torch.Tensor, "numpy", self.exits.convert)
+            patch(undo, torch.Tensor, "tolist", self.exits.convert)
         self.tracker: Tracker = tracker
         self.modules, self.stored = ModuleInterceptor(context, tracker, supervisor), StoredState(context, tracker)
         if not context.stands_aside():
             with context.guard("read the model's state on entry"), private.Quiet():
                 self.stored.open()
-        patch(undo, *private.MODULE_CALL, self.modules.call)
+        patch(undo, *private.MODULE_CALL, self.modules.call_module)
         for module in (*context.index.modules.values(), *context.index.wrappers) if context.index.compiled else ():
             private.uncompile(module, undo)
         patch(undo, *private.ENGINE, BackwardInterceptor(context, tracker, self.stored, mode, self.scaler).run)
@@ -105,6 +115,9 @@ class Capture:
         with context.guard("fetch the statistics"), private.Quiet():
             if not private.is_capturing():
                 self.tracker.settle()
+        with context.guard("tell why the block raised"):
+            if self.exits:
+                self.exits.close(error)
         if context.meter.missed and not context.log.stopped:
             context.guard.note(f"{context.meter.missed:,} of the tensors could not be measured")
         context.meter.abandon()
@@ -116,3 +129,12 @@ class Capture:
     def all_finite(self) -> bool:
         """If so there is no origin, and that is known without any analysis."""
         return not any(seen.reading.counts for _, seen, _ in self.context.log.watched)
+
+    def abandon(self) -> None:
+        self.context.log.stopped = "the process was forked"
+        with Attempt():  # the mode is not there, if another thread forked
+            self._undo.close()
+
+
+if hasattr(os, "register_at_fork"):  # a DataLoader's worker would be traced for as long as it lives
+    os.register_at_fork(after_in_child=lambda: _active[0].abandon() if _active else None)

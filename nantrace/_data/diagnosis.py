@@ -1,6 +1,6 @@
 """What analysis concluded: all that a report prints, draws and saves."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, field
 
 from .record import Flow
 
@@ -18,6 +18,9 @@ class Origin:
     file: str | None = None
     line: int | None = None
     magnitude: float | None = None
+    _: KW_ONLY
+    samples: tuple[int, ...] | None = field(default=None, compare=False)
+    stack: tuple[tuple[str, int, str], ...] = field(default=(), compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,8 @@ class Module:
     parent: str | None
     peak: float | None
     layer: Layer
+    _: KW_ONLY
+    note: str | None = None  # why its risk is not what its ranges suggest
 
 
 @dataclass(frozen=True)
@@ -89,6 +94,8 @@ class Diagnosis:
     rank: int | None = None
     step: int | None = None
     history: tuple[Moment, ...] = ()
+    _: KW_ONLY
+    stack_lines: tuple[str, ...] = ()  # the text of each frame of the origin's stack
 
 
 def peak_of(*ranges: Range | None) -> float | None:

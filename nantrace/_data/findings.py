@@ -26,6 +26,7 @@ class Damage(NamedTuple):
     harmed: dict[str, int]  # how many tensors of each role
     bad_outputs: int
     first_victim: str | None  # the next layer that the value reached: often a norm, and the one that gets the blame
+    detour: Site | None  # where it went out to Python, if it came back
 
 
 class AbsorbedOverflow(NamedTuple):
@@ -72,17 +73,22 @@ class Findings(NamedTuple):
     modules: tuple[Module, ...]
     safe_scale: SafeScale | None
     hazards: tuple[Hazard, ...]
+    bystander: Origin | None = None  # of a non-finite output, in a block that raised for no reason that we could see
 
     @property
     def status(self) -> str:
         return "non_finite" if self.culprits else "incomplete" if self.gap else "healthy"
 
     @property
+    def raised_on_it(self) -> bool:
+        return self.damage is not None and "checked" in self.damage.harmed
+
+    @property
     def origin(self) -> Origin | None:
         return self.culprits[0].origin if self.culprits else None
 
 
-MAX_RERUNS, MAX_SCALE = 40, 2.0**24  # where the search for a fix stops
+MAX_RERUNS, MAX_SCALE = 40, 2.0**24  # where the search for a fix stops, under one random draw
 
 
 class Proof(NamedTuple):
@@ -94,3 +100,9 @@ class Proof(NamedTuple):
     loss: float
     fp32_loss: float
     reruns: int
+    at_limit: bool  # the search was cut short
+    draws: int  # how many random draws it held under; 0 if the step makes none
+
+    @property
+    def changes(self) -> bool:
+        return bool(self.modules) or (self.scale is not None and self.scale < (self.current_scale or 1.0))

@@ -66,3 +66,17 @@ _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\
 
 def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match.group())[1:-1], text)
+
+
+def for_the_console(text: str) -> str:
+    """What standard output cannot encode is escaped, so that printing never fails."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+_LIBRARY = re.compile(r"[/\\](site|dist)-packages[/\\]|[/\\]lib[/\\]python3\.\d+t?[/\\]|\\Lib\\|^<frozen |^<string>")
+
+
+def is_library(file: str) -> bool:
+    """Whether this source file was installed, rather than written by the user."""
+    return bool(_LIBRARY.search(file))

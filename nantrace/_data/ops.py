@@ -50,6 +50,9 @@ POLES = DIVISIONS | LOGS | _names("rsqrt atanh logit logit_backward xlogy specia
 POLES |= _names("erfinv special_ndtri")
 # An infinity from finite operands can only be an overflow, unless it is a pole.
 GROWS = MATMULS | DIVISIONS | EXPONENTIALS | _names("pow mul add sub addcmul lerp ldexp sum prod cumsum cumprod")
+SUMS = _names("sum nansum count_nonzero nll_loss_forward nll_loss2d_forward")
+READS = _names("_local_scalar_dense item is_nonzero equal allclose")
+EIGEN = _names("_linalg_eigh linalg_eig _linalg_svd")
 VARIANCES = _names("var std var_mean std_mean")
 AVERAGES = VARIANCES | _names("mean nanmean median mse_loss smooth_l1_loss huber_loss")
 UNSCALE = "_amp_foreach_non_finite_check_and_unscale"

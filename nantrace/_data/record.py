@@ -38,13 +38,16 @@ class Site(NamedTuple):
     op: str | None = None
     file: str | None = None
     line: int | None = None
+    stack: tuple[tuple[str, int, str], ...] = ()
+    outsider: str | None = None  # the module that ran it, if that is no part of the model
 
 
 class Label(NamedTuple):
     """What a tensor is to the user.
 
-    Roles: parameter, buffer, gradient, state, input, loss, output; and for a tensor without a name, literal (made
-    from Python data), outside (older than the block), remote (from a collective) or unseen (written out of sight).
+    Roles: parameter, buffer, gradient, state, setting, input, loss, output, metric (read as one number), checked (the
+    block raised on it). For a tensor without a name: literal (deliberate), python (made in Python or NumPy), outside
+    (older than the block), remote (from a collective) or unseen (written out of sight).
     """
 
     role: str
@@ -80,6 +83,17 @@ class Evidence(NamedTuple):
     magnitude: float | None = None
     sample: tuple[float | None, ...] = ()
     rounding: Rounding | None = None
+    name: str | None = None  # of the optimizer's setting that is to blame
+
+
+class Argument(NamedTuple):
+    """An op's operand. `name` serves where it has no label; `copied` if it is a cast of the labelled tensor."""
+
+    label: Label | None
+    stats: Stats
+    shape: tuple[int, ...]
+    name: str
+    copied: bool
 
 
 class Event(NamedTuple):
@@ -95,11 +109,13 @@ class Event(NamedTuple):
     made: int = 0  # the kinds made from finite operands
     nan_evidence: Evidence | None = None
     inf_evidence: Evidence | None = None
-    operands: tuple[tuple[Label | None, Stats], ...] = ()
+    operands: tuple[Argument, ...] = ()
     inner: Site | None = None  # a hand-written backward's own line
     backward: int | None = None  # the pass whose loss this descends from
     flow: int | None = None
     target: Label | None = None  # the named tensor that the op wrote
+    samples: tuple[int, ...] | None = None
+    left_at: Site | None = None  # for a value that came back from Python, where it had left torch
     spread: bool = False  # later ops that pass it on have no events of their own
 
     @property
@@ -196,6 +212,7 @@ class Record(NamedTuple):
     sources: dict[tuple[str, int], str]  # the text of each line that an event names
     eager: bool  # compiled code was run eagerly
     cut_short: str | None
+    raised: bool
     unseen: tuple[str, ...]
 
     @property

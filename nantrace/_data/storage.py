@@ -28,7 +28,9 @@ def _encode(value: Any) -> Any:
     if isinstance(value, tuple):
         return [_encode(item) for item in value]
     if dataclasses.is_dataclass(value):
-        return {name: _encode(item) for name, item in vars(value).items()}
+        # A field that came after the first release is keyword-only, and is left out while it has its default.
+        fields = (f for f in dataclasses.fields(value) if not (f.kw_only and getattr(value, f.name) == f.default))
+        return {field.name: _encode(getattr(value, field.name)) for field in fields}
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 

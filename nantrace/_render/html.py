@@ -9,7 +9,7 @@ from .style import escape, look_of, severity
 from .text import headline, verdict_rows
 
 COLUMNS = ("layer", "class", "risk", "calls", "activation", "gradient", "parameter gradient")
-_CODE_ROWS = ("where", "inside")
+_CODE_ROWS = ("where", "from", "inside")
 _LEFT = "text-align:left;vertical-align:top"
 
 

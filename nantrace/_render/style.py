@@ -30,6 +30,7 @@ RISKS = {
     "downstream": Look("#f3dfeb", "#9c4a78", INK, "○", "5 3", "only passed inf/NaN on"),
     "near": Look("#faf3a8", "#8a7d00", INK, "△", "", "within 4x of the limit"),
     "over": Look("#f2b441", "#7d5400", INK, "▲", "", "would not fit"),
+    "later_origin": Look("#f0b9a0", "#4d1800", INK, "✕", "", "more was born here, later"),
     "origin": Look(VERMILION, "#4d1800", PAPER, "✖", "", "inf/NaN born here"),
 }
 

@@ -4,5 +4,8 @@ from .fix import Fix, find_fix
 from .fp32 import keep_fp32
 from .isolation import Refused, Rerun, in_rerun, loss_in
 from .memory import Memory, Remembered
+from .replay import replay
+from .saving import Archive
 
-__all__ = ["Fix", "Memory", "Refused", "Remembered", "Rerun", "find_fix", "in_rerun", "keep_fp32", "loss_in"]
+__all__ = ["Archive", "Fix", "Memory", "Refused", "Remembered", "Rerun", "find_fix", "in_rerun", "keep_fp32"]
+__all__ += ["loss_in", "replay"]

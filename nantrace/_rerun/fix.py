@@ -3,6 +3,7 @@
 import math
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -10,10 +11,10 @@ from typing import Any
 
 import torch
 
-from .._analysis import analyse, build_graph
+from .._analysis import build_graph
 from .._data.diagnosis import Origin
 from .._data.findings import MAX_RERUNS, MAX_SCALE, AbsorbedOverflow, Findings, Proof
-from .._data.formats import FP16, FP32, is_narrow, power, power_below
+from .._data.formats import FP16, FP32, for_the_console, is_narrow, power, power_below
 from .._torch import private
 from .._torch.model import Model, ModelIndex, active_scaler, is_within
 from .._wording import describe_fix, describe_no_fix
@@ -21,6 +22,8 @@ from .fp32 import keep_fp32
 from .isolation import Refused, Rerun, loss_in
 
 _QUIET_SECONDS = 5.0
+_DRAWS, _MAX_DRAWS = 16, 96  # a remedy must hold under so many in a row
+Remedy = tuple[list[str], float | None]  # the modules to keep in fp32, and the loss scale
 _DISTRIBUTED = (
     "find_fix cannot run on a distributed model: {why}. The ranks' searches would differ, and the job would hang. "
     "Load the weights and the batch into one process, or pass ddp.module and a function that calls only that."
@@ -32,7 +35,8 @@ class Fix:
     """What `find_fix` found. Print it for lines to paste.
 
     `loss_scale` is the largest safe power of two, or None if the gradients need no scaling. `verified` is True only
-    if a rerun with exactly this remedy had a finite loss and gradients, and hid no overflow.
+    if reruns with exactly this remedy had a finite loss and gradients, and hid no overflow: one rerun, or one for
+    each of 16 draws if the step uses random numbers.
     """
 
     fp32_modules: list[str]
@@ -42,13 +46,13 @@ class Fix:
     _text: str = field(default="", compare=False)
 
     def __repr__(self) -> str:
-        return self._text
+        return for_the_console(self._text)
 
 
 def find_fix(compute_loss: Callable[[], Any], model: Model, *, scaler: Any = None) -> Fix:
     """Rerun `compute_loss()` and its backward pass to find the least that makes the step finite.
 
-    Weights, gradients, buffers, the scaler and the random state are left as they were.
+    Tensors, gradients, the scaler, the random state and the Python state within its reach are left as they were.
 
     Args:
         compute_loss: Takes no arguments, runs the forward pass under its own autocast if any, and returns the
@@ -74,6 +78,7 @@ def find_fix(compute_loss: Callable[[], Any], model: Model, *, scaler: Any = Non
 class _Trial:
     found: Findings
     loss: float
+    drew: bool
 
     @property
     def absorbed(self) -> list[str | None]:
@@ -87,14 +92,19 @@ class _Trial:
 class _Search:
     def __init__(self, compute_loss: Callable[[], Any], model: Model) -> None:
         self.compute_loss, self.model = compute_loss, model
-        self.trials: dict[tuple[frozenset[str] | None, float], _Trial] = {}
+        self.trials: dict[tuple[frozenset[str] | None, float, int], _Trial] = {}
+        self.draw = 0  # the step's own random numbers
         self.base = 1.0  # the loss scale at which modules are searched for
         self.started = time.monotonic()
+
+    @property
+    def spent(self) -> int:
+        return sum(draw == self.draw for _, _, draw in self.trials)
 
     def attempt(self, modules: list[str] | None, scale: float | None = None) -> _Trial:
         """With None, all in fp32."""
         scale = scale or self.base
-        key = (None if modules is None else frozenset(modules), scale)
+        key = (None if modules is None else frozenset(modules), scale, self.draw)
         if key not in self.trials:
             if time.monotonic() - self.started > _QUIET_SECONDS:
                 what = "all in fp32" if modules is None else f"{len(modules)} in fp32, scale {power(scale)}"
@@ -105,7 +115,7 @@ class _Search:
     def _rerun(self, modules: list[str] | None, scale: float) -> _Trial:
         losses = []
         with (
-            Rerun(self.model) as rerun,
+            Rerun(self.model, [self.compute_loss], draw=self.draw) as rerun,
             keep_fp32(self.model, [""] if modules is None else modules),
             ExitStack() as stack,
         ):
@@ -122,30 +132,56 @@ class _Search:
                 if loss.requires_grad:
                     rerun.backward(loss.float() * scale)
 
-            record = rerun.trace(step)
-        if not record.layers:
+            found = rerun.trace(step)
+        if not found.record.layers:
             raise ValueError("compute_loss never called the model. Pass the model that it runs, as model(x).")
-        return _Trial(analyse(record), float(losses[0]))
+        return _Trial(found, float(losses[0]) if losses else math.nan, rerun.drew)
 
     def run(self, current_scale: float | None) -> Fix:
+        remedy: Remedy | Fix = self._search([], None)
+        random, held = self.attempt(None).drew, 1
+        while random and not isinstance(remedy, Fix) and held < _DRAWS:
+            self.draw += 1
+            if self.attempt(*remedy).sound:
+                held += 1
+            elif self.draw < _MAX_DRAWS:
+                remedy, held = self._search(*remedy), 1
+            else:
+                remedy = self._failed(self.attempt(*remedy))
+        if isinstance(remedy, Fix):
+            return remedy
+        at_limit = any(count >= MAX_RERUNS for count in Counter(draw for _, _, draw in self.trials).values())
+        self.draw = 0
+        (modules, scale), trial, reference = remedy, self.attempt(*remedy), self.attempt(None)
+        if not trial.sound:
+            return self._failed(trial)
+        order = {layer.name: position for position, layer in enumerate(reference.found.record.layers)}
+        modules.sort(key=lambda name: order.get(name, 0))
+        weights = [parameter for _, _, parameter in ModelIndex(self.model).parameters()]
+        proof = Proof(
+            modules, scale, current_scale, trial.loss, reference.loss, len(self.trials), at_limit, held * random
+        )
+        half = any(weight.dtype is torch.float16 and weight.requires_grad for weight in weights)
+        text = describe_fix(proof, None if half else weights[0].device.type if weights else "cpu")
+        return Fix(modules, scale, False, proof.changes or not half, text)
+
+    def _search(self, earlier: list[str], earlier_scale: float | None) -> Remedy | Fix:
+        """Under the current draw, and no less careful than the remedy for earlier ones. A Fix if there is none."""
+        if earlier_scale is not None and self.attempt(earlier).sound:
+            return earlier, self._largest_scale(earlier, earlier_scale / 2)
         reference = self.attempt(None)
         origin = reference.found.origin
         # A half weight's gradient, or a cast in the user's code, can overflow although the rerun computes in fp32.
         if origin is not None and not (origin.magnitude and origin.magnitude < FP32.largest):
-            return Fix([], None, True, False, describe_no_fix(reference.found, None))
-        modules = self._grow(reference)
+            return Fix([], None, True, False, describe_no_fix(reference.found, None, bool(self.draw)))
+        modules = self._grow(earlier, reference)
         if not self.attempt(modules).sound:
-            return Fix([], None, False, False, describe_no_fix(self.attempt(modules).found, len(self.trials)))
-        modules = self._shrink(modules, reference)
-        order = {layer.name: position for position, layer in enumerate(reference.found.record.layers)}
-        modules.sort(key=lambda name: order.get(name, 0))
-        scale = self._largest_scale(modules)
-        trial = self.attempt(modules, scale)
-        weights = [parameter for _, _, parameter in ModelIndex(self.model).parameters()]
-        proof = Proof(modules, scale, current_scale, trial.loss, reference.loss, len(self.trials))
-        half = any(weight.dtype is torch.float16 for weight in weights)  # GradScaler refuses fp16 gradients
-        text = describe_fix(proof, None if half else weights[0].device.type if weights else "cpu")
-        return Fix(modules, scale, False, trial.sound, text)
+            return self._failed(self.attempt(modules))
+        modules = _outermost(self._shrink(modules, earlier, reference) + earlier)
+        return modules, self._largest_scale(modules, earlier_scale or MAX_SCALE)
+
+    def _failed(self, last: _Trial) -> Fix:
+        return Fix([], None, False, False, describe_no_fix(last.found, len(self.trials), bool(self.draw)))
 
     def _blamed(self) -> set[str | None]:
         origins = {trial.found.origin.module for trial in self.trials.values() if trial.found.origin}
@@ -166,12 +202,11 @@ class _Search:
                 alike[layer.type].append(layer.name)
         return [layer.name for layer in layers if layer.matmul_peak > limit], alike
 
-    def _grow(self, reference: _Trial) -> list[str]:
+    def _grow(self, modules: list[str], reference: _Trial) -> list[str]:
         """Add modules until a rerun is sound."""
-        modules: list[str] = []
         while not (trial := self.attempt(modules)).sound:
             origin = trial.found.origin
-            if origin and origin.magnitude and self._is_half_gradient(origin) and len(self.trials) < MAX_RERUNS:
+            if origin and origin.magnitude and self._is_half_gradient(origin) and self.spent < MAX_RERUNS:
                 self.base = power_below(self.base * FP16.largest / origin.magnitude)
                 continue
             if "" in modules:
@@ -183,7 +218,7 @@ class _Search:
             if len(modules) >= 3:  # one layer at a time would take too long
                 sure, alike = self._predicted(reference)
                 more += sure + [name for names in alike.values() for name in names]
-            modules = _outermost(modules + more) if len(self.trials) <= MAX_RERUNS // 2 else [""]
+            modules = _outermost(modules + more) if self.spent <= MAX_RERUNS // 2 else [""]
         return modules
 
     def _is_half_gradient(self, origin: Origin) -> bool:
@@ -215,16 +250,16 @@ class _Search:
             blamed = parents[blamed]
         return [blamed or ""]
 
-    def _shrink(self, modules: list[str], reference: _Trial) -> list[str]:
+    def _shrink(self, modules: list[str], earlier: list[str], reference: _Trial) -> list[str]:
         """Drop what is not needed, and open up a module that was only ever a guess."""
         sure, alike = self._predicted(reference)
-        needed, blamed = set(sure), self._blamed()
+        needed, blamed = {*sure, *earlier}, self._blamed()
         children: dict[str | None, list[str]] = {}
         for module in reference.found.modules:
             children.setdefault(module.parent, []).append(module.name)
 
         def works(candidate: list[str]) -> bool:
-            return len(self.trials) < MAX_RERUNS and self.attempt(candidate).sound
+            return self.spent < MAX_RERUNS and self.attempt(candidate).sound
 
         for names in alike.values():  # a large family stands or falls together
             if len(names) > 3 and not works([name for name in modules if name not in names]):
@@ -243,13 +278,13 @@ class _Search:
                 groups.append([name for name in reversed(inner) if name not in needed])
         return modules
 
-    def _largest_scale(self, modules: list[str]) -> float | None:
+    def _largest_scale(self, modules: list[str], at_most: float) -> float | None:
         """Small gradients vanish at scale 1, so its estimate is only a start; a rerun at the scale confirms it."""
         trial = self.attempt(modules)
         if not any(each.fits is not None for each in trial.found.record.passes):
             return None
-        best, ceiling = self.base, MAX_SCALE if self.base == 1 else 0.5
-        while len(self.trials) < MAX_RERUNS + 8:
+        best, ceiling = self.base, min(at_most, MAX_SCALE if self.base == 1 else 0.5)
+        while self.spent < MAX_RERUNS + 8:
             estimate = trial.found.safe_scale.largest if trial.found.safe_scale else ceiling
             if ceiling < 1 or not (trial.sound or trial.found.safe_scale):
                 estimate = math.sqrt(2 * best * ceiling)

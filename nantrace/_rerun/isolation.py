@@ -1,62 +1,37 @@
-"""Runs a step again under the tracer, and leaves the model, its gradients and the random state as they were."""
+"""Runs a step again, and leaves tensors, gradients, Python's state and the random state as they were."""
 
 from __future__ import annotations
 
-import random
-import sys
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .._analysis import analyse
 from .._capture import Capture
-from .._data.record import Record
+from .._data.findings import Findings
 from .._torch import private
-from .._torch.containers import tensors_in
+from .._torch.containers import map_tensors, tensors_in
 from .._torch.model import Model, ModelIndex, is_parallel, world_size
 from .._torch.opinfo import OpInfo
-from .._torch.tensors import autograd_nodes, local
+from .._torch.patching import patch
+from .._torch.tensors import autograd_nodes, is_readable, local
+from .randomness import RandomState, devices_of, global_sources, source_of
+from .reachable import PythonState
 
+SMALL = 1 << 16  # elements
 _current = threading.local()
 
 
 def in_rerun() -> bool:
-    return getattr(_current, "active", False)
+    return getattr(_current, "rerun", None) is not None
 
 
 class Refused(RuntimeError):
     """The rerun was about to do something that cannot be undone, or that other ranks would wait for."""
-
-
-class RandomState:
-    """Of torch, on the CPU and on each device in use, and of Python's and NumPy's global generators."""
-
-    def __init__(self, devices: list[torch.device]) -> None:
-        self.cpu = torch.get_rng_state()
-        self.devices = {device: torch.get_device_module(device).get_rng_state(device) for device in devices}
-        self.python = random.getstate()
-        numpy = sys.modules.get("numpy.random")
-        self.numpy = numpy.get_state() if numpy else None
-
-    def restore(self) -> None:
-        torch.set_rng_state(self.cpu)
-        for device, state in self.devices.items():
-            torch.get_device_module(device).set_rng_state(state, device)
-        random.setstate(self.python)
-        if self.numpy is not None:
-            sys.modules["numpy.random"].set_state(self.numpy)
-
-
-def devices_of(index: ModelIndex) -> list[torch.device]:
-    """Those of the weights, and any other that holds memory, since offloaded weights are elsewhere between calls."""
-    devices = {p.device for _, _, p in index.parameters() if p.device.type not in ("cpu", "meta")}
-    if torch.cuda.is_initialized():
-        in_use = (number for number in range(torch.cuda.device_count()) if torch.cuda.max_memory_allocated(number))
-        devices.update(torch.device("cuda", number) for number in (torch.cuda.current_device(), *in_use))
-    return list(devices)
 
 
 def loss_in(result: Any) -> Tensor | None:
@@ -70,112 +45,184 @@ def loss_in(result: Any) -> Tensor | None:
     return min(tensors, key=lambda tensor: (not tensor.requires_grad, tensor.numel() != 1), default=None)
 
 
-class Rerun:
-    """A context in which the model may be run freely. `together`: every rank is doing the same."""
+@contextmanager
+def drawing_from(saved: RandomState) -> Iterator[None]:
+    """The block begins with this random state, unless a rerun is trying another draw."""
+    rerun = getattr(_current, "rerun", None)
+    with private.Quiet():
+        outer = RandomState(saved.sources)
+        saved.reseed(rerun.draw) if rerun and rerun.draw else saved.restore()
+        start = RandomState(saved.sources)
+    try:
+        yield
+    finally:
+        with private.Quiet():
+            if rerun:
+                rerun.drew = rerun.drew or start.has_moved()
+            outer.restore()
 
-    def __init__(self, model: Model, together: bool = False) -> None:
-        self.model, self.index, self.together = model, ModelIndex(model), together
+
+class Rerun:
+    """A context in which the model may be run freely.
+
+    `roots` lead to the Python state to put back. `together`: every rank is doing the same. A `draw` other than 0
+    reseeds every generator; `drew` says afterwards whether any was used.
+    """
+
+    def __init__(self, model: Model, roots: Any, together: bool = False, draw: int = 0) -> None:
+        self.model, self.index, self.roots, self.together = model, ModelIndex(model), roots, together
+        self.draw, self.drew = draw, False
         self._undo = ExitStack()
-        self._protected: dict[int, Any] = {}  # storages whose contents must survive
-        self._set_aside: set[int] = set()
+        self._kept: dict[tuple[str, int], Any] = {}  # what is already being looked after, and in which way
+        self._only: set[int] | None = None  # in a sharded model, the storages that are ours to look after
 
     def __enter__(self) -> Rerun:
         with self._undo as undo:
-            undo.callback(setattr, _current, "active", in_rerun())
-            _current.active = True
-            undo.callback(RandomState(devices_of(self.index)).restore)
+            undo.callback(setattr, _current, "rerun", getattr(_current, "rerun", None))
+            _current.rerun, self._first_node = self, private.sequence_nr()
+            modules, sharded = list(self.index.modules.values()), self.index.is_sharded()
+            # The library that shards them swaps a module's parameters as it goes.
+            state = PythonState([*modules, *self.roots], map(private.parameters_of, modules) if sharded else ())
+            undo.callback(state.restore)
+            if sharded:
+                self._only = {id(t.untyped_storage()) for t in map(local, state.tensors) if t is not None}
+            else:
+                undo.enter_context(private.before_data_is_rebound(self._before_rebinding_here))
+            own = {f"own {at}": source for at, source in enumerate(state.generators)}
+            self._keep_random(RandomState(global_sources(devices_of(self.index)) | own))
             # Casts cached by an enclosing autocast block belong to a graph that is gone, and ours soon will.
             torch.clear_autocast_cache()
             undo.callback(torch.clear_autocast_cache)
             undo.enter_context(torch.enable_grad())
-            for module in self.index.modules.values():
-                self._isolate(module, undo)
+            for tensor in state.tensors:  # a kernel that bypasses the dispatcher may write these
+                if not tensor.requires_grad and local(tensor) is tensor and tensor.numel() <= SMALL:
+                    self.keep(tensor)
+            for wrapper in self.index.wrappers:
+                if isinstance(wrapper, nn.parallel.DistributedDataParallel):
+                    self._go_around(wrapper)
             for _, _, parameter in self.index.parameters():
-                self._set_gradient_aside(parameter, undo)
+                self._set_gradient_aside(parameter)
             self._undo = undo.pop_all()
         return self
 
     def __exit__(self, *error: object) -> None:
         self._undo.close()
+        self._kept.clear()
 
-    def _isolate(self, module: nn.Module, undo: ExitStack) -> None:
-        """Counters, caches and metrics live in attributes, and running statistics in buffers."""
-        attributes, buffers = vars(module), private.buffers_of(module)
-        if isinstance(module, torch.jit.ScriptModule):
-            self._protect(dict(buffers.items()).values())
+    def _is_new(self, way: str, thing: Any) -> bool:
+        new = (way, id(thing)) not in self._kept
+        self._kept[way, id(thing)] = thing
+        return new
+
+    def _keep_random(self, before: RandomState) -> None:
+        self._undo.callback(before.restore)
+        if self.draw:
+            before.reseed(self.draw)
+        start = RandomState(before.sources)
+        self._undo.callback(lambda: setattr(self, "drew", self.drew or start.has_moved()))
+
+    def _go_around(self, ddp: nn.parallel.DistributedDataParallel) -> None:
+        """DDP counts its calls and each parameter's gradients, so it is shown neither."""
+
+        def forward(original: Any, *args: Any, **kwargs: Any) -> Any:
+            if ddp.device_ids:
+                args, kwargs = map_tensors((args, kwargs), lambda tensor: tensor.to(ddp.device))
+            return ddp.module(*args, **kwargs)
+
+        self._is_new("bypassed", ddp)
+        patch(self._undo, ddp, "forward", forward)
+        twins = {id(weight): private.twin_of(weight) for weight in ddp.parameters() if type(weight) is nn.Parameter}
+        for table in map(private.parameters_of, ddp.modules()):
+            for name, weight in list(table.items()):
+                if id(weight) in twins:
+                    self.put(table, name, twins[id(weight)])
+
+    def put(self, table: Any, name: str, value: Any) -> None:
+        self._undo.callback(table.__setitem__, name, table[name])
+        table[name] = value
+
+    def keep(self, tensor: Tensor) -> None:
+        """It is about to be written. The copy waits on the host, since the device may be full."""
+        inner = local(tensor)
+        if inner is None or not is_readable(inner):
             return
-        undo.callback(_replace_contents, attributes, dict(attributes))
-        undo.callback(_replace_contents, buffers, dict(buffers))
-        buffers.update({name: buffer.detach().clone() for name, buffer in buffers.items() if _is_ready(buffer)})
-        for name, value in attributes.items():
-            if name not in private.MODULE_TABLES:
-                if type(value) in (list, dict):
-                    undo.callback(_replace_contents, value, value.copy())
-                elif isinstance(value, Tensor):
-                    self._protect([value])
-        self._protect(private.parameters_of(module).values())
-
-    def _protect(self, tensors: Any) -> None:
-        for tensor in tensors:
-            if _is_ready(tensor) and (inner := local(tensor)) is not None:
-                storage = inner.untyped_storage()
-                self._protected[id(storage)] = storage
-
-    def _set_gradient_aside(self, leaf: Tensor, undo: ExitStack) -> None:
-        if id(leaf) in self._set_aside or not leaf.is_leaf:
+        storage = inner.untyped_storage()
+        if self._only is not None and id(storage) not in self._only:
             return
-        self._set_aside.add(id(leaf))
-        undo.callback(setattr, leaf, "grad", leaf.grad)
-        leaf.grad = None
-        hooks = private.post_accumulate_hooks(leaf)  # where an optimizer may step inside backward
-        if hooks:
-            undo.callback(_replace_contents, hooks, dict(hooks))
+        with private.Quiet():
+            if self._is_new("contents", storage):
+                self._undo.callback(_put_bytes, inner.detach(), _bytes_of(inner).to("cpu", copy=True))
+            if self._is_new("history", tensor):
+                self._undo.callback(private.history_keeper(tensor))
+
+    def _set_gradient_aside(self, leaf: Tensor) -> None:
+        if leaf.is_leaf and self._is_new("gradient", leaf):
+            self._undo.callback(setattr, leaf, "grad", leaf.grad)
+            leaf.grad = None
+            hooks = private.post_accumulate_hooks(leaf)  # where an optimizer may step inside backward
+            self._undo.callback(hooks.update, dict(hooks))
             hooks.clear()
 
     def backward(self, loss: Tensor, gradient: Tensor | None = None) -> None:
-        """Also spares the gradients of leaves outside the model, such as a criterion's or an input's."""
+        """Also spares the gradients of leaves outside the model, and any graph that is older than the rerun."""
+        older = False
         for node in autograd_nodes([loss]):
-            if hasattr(node, "variable") and not self.together:
-                self._set_gradient_aside(node.variable, self._undo)
+            if not hasattr(node, "variable"):
+                older = older or private.node_number(node) < self._first_node
+            elif self._only is None:
+                self._set_gradient_aside(node.variable)
         with private.no_autocast():
-            loss.backward(gradient)
+            loss.backward(gradient, retain_graph=older)
 
-    def trace(self, run: Callable[[], None], scaler: Any = None, floor: float | None = None) -> Record:
+    def trace(self, run: Callable[[], object], scaler: Any = None, floor: float | None = None) -> Findings:
+        """An exception that was raised because of an inf or NaN is part of the findings; any other passes through."""
         capture = Capture(self.model, scaler, supervisor=self, floor=floor)
         self._position = capture.context.position
         capture.start()
         try:
             run()
-        finally:
-            build = capture.finish()
-        return build()
+        except BaseException as error:
+            found = analyse(capture.finish(error)())
+            if found.raised_on_it and isinstance(error, Exception):
+                return found
+            raise
+        return analyse(capture.finish()())
 
     @property
     def order(self) -> int:
         """How far the trace has got, in the units of `Event.order`."""
         return self._position.order
 
-    def before_op(self, op: OpInfo, written: list[Tensor], generator: Any) -> None:
-        if generator is not None:
-            with private.Quiet():
-                self._undo.callback(generator.set_state, generator.get_state())
+    def before_op(self, op: OpInfo, older: list[Tensor], generator: Any) -> None:
         if op.collective and not self.together:
             raise Refused(f"it calls the collective {op.name}, which the other ranks would not join")
-        for tensor in written:
-            inner = local(tensor)
-            if inner is not None and (storage := self._protected.pop(id(inner.untyped_storage()), None)) is not None:
-                with private.Quiet():
-                    self._undo.callback(storage.copy_, storage.clone())
+        if (source := source_of(generator)) and self._is_new("generator", generator):
+            with private.Quiet():
+                self._keep_random(RandomState({"": source}))
+        for tensor in older:
+            self._before_rebinding(tensor) if op.view else self.keep(tensor)
+
+    def _before_rebinding_here(self, tensor: Tensor) -> None:
+        if getattr(_current, "rerun", None) is self and not torch.nn.parameter.is_lazy(tensor):
+            self._before_rebinding(tensor)
+
+    def _before_rebinding(self, tensor: Tensor) -> None:
+        if self._only is None and self._is_new("data", tensor):
+            with private.Quiet():
+                self._undo.callback(setattr, tensor, "data", tensor.data)
 
     def before_foreign_module(self, module: nn.Module) -> None:
-        if not self.together and is_parallel(module) and world_size() > 1:
+        alone = not self.together and ("bypassed", id(module)) not in self._kept
+        if alone and is_parallel(module) and world_size() > 1:
             raise Refused(f"it calls a {type(module).__name__} module, which needs every rank")
 
 
-def _is_ready(tensor: Tensor | None) -> bool:
-    return tensor is not None and not torch.nn.parameter.is_lazy(tensor)
+def _bytes_of(tensor: Tensor) -> Tensor:
+    return tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
 
 
-def _replace_contents(container: Any, contents: Any) -> None:
-    container.clear()
-    (container.extend if isinstance(container, list) else container.update)(contents)
+def _put_bytes(tensor: Tensor, saved: Tensor) -> None:
+    with private.Quiet():
+        now = _bytes_of(tensor)[: len(saved)]
+        if len(now) == len(saved) and not (now.is_cpu and torch.equal(now, saved)):  # it may be a read-only map
+            now.copy_(saved)

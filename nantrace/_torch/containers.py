@@ -3,10 +3,12 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import suppress
 from functools import partial
+from types import MemberDescriptorType, ModuleType
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from . import private
 
@@ -73,3 +75,25 @@ def map_tensors(value: Any, change: Callable[[Tensor], Tensor], copy_all: bool =
     mapped = [map_tensors(child, change, copy_all, depth - 1) for _, child in children]
     unchanged = all(new is old for new, (_, old) in zip(mapped, children))
     return value if unchanged and (isinstance(value, tuple) or not copy_all) else rebuild(mapped)
+
+
+def tensors_in_objects(value: Any, depth: int = 4) -> Iterator[Tensor]:
+    """Those in the attributes of objects of any other class too, except modules."""
+    if isinstance(value, Tensor):
+        yield value
+    elif depth and not isinstance(value, (*ATOMS, nn.Module, ModuleType)) and not callable(value):
+        children = container[0] if (container := opened(value)) else attributes_of(value).items()
+        for _, child in children:
+            yield from tensors_in_objects(child, depth - 1)
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """Its `__dict__` and its slots, read without running any code of its class."""
+    slots = (item for kind in type(value).__mro__ for item in vars(kind).items() if "__slots__" in vars(kind))
+    found = {}
+    with suppress(AttributeError):
+        found.update(object.__getattribute__(value, "__dict__"))
+    for name, slot in slots:
+        with suppress(AttributeError):
+            found.update({name: slot.__get__(value)} if isinstance(slot, MemberDescriptorType) else {})
+    return found

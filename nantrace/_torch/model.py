@@ -1,6 +1,10 @@
 """The user's model, indexed: the name of each module, and the owner of each parameter and buffer."""
 
+import math
+import operator
 from collections.abc import Iterator, Mapping
+from itertools import chain
+from numbers import Real
 from typing import Any
 
 import torch.distributed as dist
@@ -10,12 +14,16 @@ from .._data.record import Label
 from . import private
 
 Model = nn.Module | Mapping[str, nn.Module]
+_RATES = ("lr", "weight_decay", "betas", "momentum", "dampening", "alpha", "rho", "lr_decay")
 
 
 class ModelIndex:
     """A wrapper (compile, DDP, checkpoint) has no name of its own: the module inside it takes its place."""
 
     def __init__(self, model: Model) -> None:
+        self.read(model)
+
+    def read(self, model: Model) -> None:
         self.modules: dict[str, nn.Module] = {}
         self.parents: dict[str, str | None] = {}
         self.names: dict[int, str] = {}
@@ -56,6 +64,11 @@ class ModelIndex:
             if children:
                 stack += [(f"{name}.{key}" if name else key, name, child) for key, child in reversed(children)]
 
+    def roots(self) -> dict[str, nn.Module]:
+        if "" in self.modules:
+            return {"": self.modules[""]}
+        return {name: module for name, module in self.modules.items() if self.parents[name] == ""}
+
     def parameters(self) -> Iterator[tuple[str, str, Tensor]]:
         """(owner, name, tensor). A tied parameter comes once for each owner."""
         for owner, module in self.modules.items():
@@ -83,6 +96,22 @@ class ModelIndex:
     def is_parallel(self) -> bool:
         """Whether running the model makes ranks wait for each other."""
         return world_size() > 1 and any(map(is_parallel, [*self.wrappers, *self.modules.values()]))
+
+    def is_sharded(self) -> bool:
+        return any(isinstance(module, private.sharded_types()) for module in (*self.wrappers, *self.modules.values()))
+
+
+class Structure:
+    """Tells cheaply whether a model's modules or parameters have been replaced."""
+
+    def __init__(self, model: Model, index: ModelIndex) -> None:
+        tables = [get(m) for m in index.modules.values() for get in (private.children_of, private.parameters_of)]
+        self._views = [table.values() for table in (model, *tables) if isinstance(table, dict)]
+        self._members = list(chain.from_iterable(self._views))
+
+    def has_changed(self) -> bool:
+        now = list(chain.from_iterable(self._views))
+        return len(now) != len(self._members) or not all(map(operator.is_, now, self._members))
 
 
 def is_parallel(module: nn.Module) -> bool:
@@ -117,3 +146,15 @@ def active_scaler(scaler: Any) -> Any:
             "If you multiply the loss by a constant yourself, leave scaler out: the scale is inferred."
         )
     return scaler if scaler.is_enabled() else None
+
+
+def bad_setting(optimizer: Any) -> str | None:
+    """The first of its numbers that is inf or NaN, as "lr = nan". A limit may well be infinite; a rate may not."""
+    found = []
+    for number, group in enumerate(optimizer.param_groups):
+        for name, setting in group.items():
+            for value in () if name == "params" else setting if isinstance(setting, (tuple, list)) else [setting]:
+                if isinstance(value, Real) and not math.isfinite(value) and (value != value or name in _RATES):
+                    where = f" in param_groups[{number}]" * (len(optimizer.param_groups) > 1)
+                    found.append((name not in _RATES, f"{name} = {value}{where}"))
+    return min(found, key=lambda entry: entry[0])[1] if found else None

@@ -11,6 +11,7 @@ from .bounds import BOUNDS
 from .containers import tensors_in
 
 NARROW, WIDE = 1, 2  # what CUDA autocast does with an op
+SUMMED = 1 << 13
 # Kernels built from other ops that autocast applies to, by the op that the user calls to reach them.
 _AUTOCAST_INSIDE = {"_trilinear": "aten::bilinear", "_euclidean_dist": "aten::cdist"}
 _GRIDS = ("affine_grid_generator", "affine_grid_generator_backward")
@@ -90,6 +91,7 @@ class OpInfo:
         self.asserts = aten and base in ops.ASSERTS and parameters > 0
         self.indexes = aten and base in ops.INDEXES
         self.reshapes_in_place = torch.Tag.inplace_view in tags and base not in ("detach", "squeeze", "unsqueeze")
+        self.rebinds = torch.Tag.inplace_view in tags and base != "detach" or (aten and base == "set")
         self.random = torch.Tag.nondeterministic_seeded in tags
         self.bound = BOUNDS.get(base) if aten else None
         self.width = NARROW * (base in ops.AUTOCAST_NARROW) | WIDE * (base in ops.AUTOCAST_WIDE) if aten else 0
@@ -109,6 +111,9 @@ class OpInfo:
         self.operand_count = 1 + max(
             (key for key in self.numbers if isinstance(key, int) and not arguments[key].kwarg_only), default=-1
         )
+        self.reads = aten and base in ops.READS
+        self.sums = SUMMED * (aten and base in ops.SUMS)
+        self.keeps_sum = SUMMED * (self.cast or (aten and base in ("neg", "clone", "mul", "add")))
         self.keeps_nan = aten and base in ops.KEEPS_NAN
         self.joins = aten and base in ("cat", "stack")
         self.mode_sensitive = aten and base in _MODE_SENSITIVE

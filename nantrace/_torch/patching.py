@@ -1,5 +1,6 @@
 """The one way to replace an attribute for a while."""
 
+import functools
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -27,6 +28,6 @@ def patch(undo: ExitStack, owner: Any, name: str, replacement: Callable[..., Any
             below = _retired.pop(current)
             delattr(owner, name) if below is _ABSENT else setattr(owner, name, below)
 
-    patched.__wrapped__ = original  # type: ignore[attr-defined]
+    functools.update_wrapper(patched, original, updated=())
     setattr(owner, name, patched)
     undo.callback(remove)

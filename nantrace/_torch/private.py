@@ -2,8 +2,10 @@
 
 import functools
 import importlib
+import inspect
 import operator
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
@@ -195,7 +197,6 @@ def uncompile(module: torch.nn.Module, undo: ExitStack) -> None:
 parameters_of: Callable[[torch.nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
 buffers_of: Callable[[torch.nn.Module], dict[str, Any]] = operator.attrgetter("_buffers")
 children_of: Callable[[torch.nn.Module], dict[str, Any]] = operator.attrgetter("_modules")
-MODULE_TABLES = frozenset(vars(torch.nn.Module())) - {"training"}
 
 
 def _loaded(module: str, *names: str) -> tuple[type, ...]:
@@ -253,9 +254,12 @@ def post_accumulate_hooks(tensor: torch.Tensor) -> dict[int, Any]:
 
 @contextmanager
 def no_autocast_at_all() -> Iterator[None]:
-    """Autocast is off, and entering an autocast block does not turn it on."""
+    """Autocast is off, and entering an autocast block does not turn it on, on this thread or in a backward pass."""
+    thread = threading.get_ident()
 
     def enter_disabled(enter: Any, context: Any) -> Any:
+        if threading.get_ident() != thread and not (current_node() and mode_count()):
+            return enter(context)
         enabled, context._enabled = context._enabled, False
         try:
             return enter(context)
@@ -338,3 +342,58 @@ def pytree_map(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> An
 def innermost_forward(module: torch.nn.Module) -> str:
     """The one that runs with the weights in place. Accelerate's offloading wraps `forward`, to load them first."""
     return "_old_forward" if "_old_forward" in vars(module) and "_hf_hook" in vars(module) else "forward"
+
+
+def is_quiet() -> bool:
+    return bool(_C._dispatch_tls_is_dispatch_key_excluded(_Key.Python))
+
+
+@contextmanager
+def before_data_is_rebound(tell: Callable[[torch.Tensor], None]) -> Iterator[None]:
+    """`tensor.data = other` is no op, so no mode sees it."""
+    data, earlier = inspect.getattr_static(torch.Tensor, "data"), vars(torch.Tensor).get("data")
+
+    def rebind(tensor: torch.Tensor, other: torch.Tensor) -> None:
+        tell(tensor)
+        data.__set__(tensor, other)
+
+    type.__setattr__(torch.Tensor, "data", property(data.__get__, rebind))
+    try:
+        yield
+    finally:
+        delattr(torch.Tensor, "data") if earlier is None else type.__setattr__(torch.Tensor, "data", earlier)
+
+
+def history_keeper(tensor: torch.Tensor) -> Callable[[], None]:
+    """The function gives it back its version, and takes off a graph that an in-place op has since given it."""
+    base = tensor if tensor._base is None else tensor._base
+    version = None if tensor.is_inference() else torch.autograd._unsafe_preserve_version_counter(tensor)
+    had_graph = base.requires_grad
+
+    def restore() -> None:
+        if base.requires_grad and not had_graph:
+            base.detach_()
+        if version is not None:
+            version.__exit__()
+
+    return restore
+
+
+def twin_of(parameter: torch.nn.Parameter) -> torch.nn.Parameter:
+    """The same memory and hooks, with another place in the autograd graph."""
+    twin = torch.nn.Parameter(parameter.detach(), parameter.requires_grad)
+    vars(twin).update(vars(parameter))
+    for hook in (parameter._backward_hooks or {}).values():
+        twin.register_hook(hook)
+    return twin
+
+
+def has_uneven_inputs(ddp: Any) -> bool:
+    """Under `join()`, a rank that has finished answers only DDP's own collectives."""
+    return bool(ddp._join_config.enable)
+
+
+def optimizers_of(scaler: Any) -> dict[int, Any]:
+    """By id, those that it has unscaled or stepped since its last update."""
+    states: dict[int, Any] = scaler._per_optimizer_states
+    return states

@@ -11,7 +11,7 @@ from .._data.diagnosis import StepWarning
 from .._report import Report
 from .._torch.model import Model
 from .callback import WatchCallback
-from .outcomes import NonFiniteError, Options
+from .outcomes import NonFiniteError, OnFailure, Options
 from .watcher import Watcher
 
 __all__ = ["NonFiniteError", "WatchCallback", "watch"]
@@ -23,9 +23,9 @@ def watch(
     *,
     scaler: Any = None,
     directory: str | os.PathLike[str] | None = None,
-    on_failure: str = "log",
+    on_failure: OnFailure = "log",
     sample_every: int | None = None,
-    snapshot: bool = False,
+    snapshot: bool | str = False,
 ) -> Watched:
     """Wrap a run's forward-and-loss function, so that a bad step is replayed under the tracer and reported.
 
@@ -35,9 +35,10 @@ def watch(
         model: A module, or a dict of named modules. Under DDP or FSDP2, the wrapped model.
         scaler: The run's `GradScaler`.
         directory: Where to write each report and its batch. With None, nothing is written.
-        on_failure: "log" goes on. "raise" raises NonFiniteError before the optimizer touches the weights.
+        on_failure: "log" goes on. "raise" raises NonFiniteError before the optimizer touches the weights. "skip"
+            drops the step. A function is called with each new report, and the run goes on.
         sample_every: Take the layers' ranges every so many steps, and warn of one that climbs towards fp16's limit.
-        snapshot: Also write the weights, buffers and random state from before the bad step.
+        snapshot: Also write what `replay` needs. "trainable" leaves out frozen weights.
 
     Returns:
         A function to call in place of `compute_loss`, with `reports`, `warnings` and `close()`.

@@ -9,7 +9,7 @@ from .._data.diagnosis import StepWarning
 from .._report import Report
 from .._torch.model import Model
 from .._torch.patching import patch
-from .outcomes import Options
+from .outcomes import OnFailure, Options
 from .watcher import Watcher
 
 
@@ -18,9 +18,9 @@ class WatchCallback:
         self,
         *,
         directory: str | os.PathLike[str] | None = None,
-        on_failure: str = "log",
+        on_failure: OnFailure = "log",
         sample_every: int | None = None,
-        snapshot: bool = False,
+        snapshot: bool | str = False,
     ) -> None:
         """The options are those of `nantrace.watch`. The model and the scaler come from the trainer."""
         self._options = Options(directory, on_failure, sample_every, snapshot)

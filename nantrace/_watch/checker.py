@@ -29,12 +29,17 @@ class Checker:
         self.parameters: list[Tensor] = []
         self.ids: set[int] = set()
         self.sound: list[Tensor] | None = None  # the parameters that began finite, as a mask does not
-        self._spoilt_buffers: set[tuple[int, str]] = set()
+        self._masks: set[tuple[int, str]] = set()  # buffers that were not finite when a step began
         self.update: list[Tensor] | None = None  # a probe of the weights, taken after the last optimizer step
 
     def refresh(self) -> None:
         self.parameters = list({id(parameter): parameter for _, _, parameter in self.index.parameters()}.values())
-        self.ids = set(map(id, self.parameters))
+        ids = set(map(id, self.parameters))
+        if self.sound is not None and ids != self.ids:
+            new = [parameter for parameter in self.parameters if id(parameter) not in self.ids]
+            with private.Quiet():
+                self.sound = [p for p in self.sound if id(p) in ids] + [p for p in new if is_finite([p])]
+        self.ids = ids
 
     def is_bad(self, probes: list[Tensor]) -> bool:
         with private.Quiet():
@@ -51,18 +56,22 @@ class Checker:
     def check(self, calls: list[Remembered]) -> Checkup:
         weights = self.probe_weights() if self.sound is None else self.update or []
         self.update = None
-        buffers = [entry for entry in calls[0].buffers if (id(entry[0]), entry[1]) not in self._spoilt_buffers]
+        buffers = [each for each in calls[0].buffers if each.before.is_floating_point() and each.name in each.table]
+        buffers = (
+            [each for each in buffers if (id(each.table), each.name) not in self._masks] if self._masks else buffers
+        )
         with private.Quiet():
             scale = private.scale_of(self.scaler) if self.scaler else None
             losses = [call.loss.float().mean() for call in calls if call.loss is not None]
-            now = [table[name] for table, name, before in buffers if before.is_floating_point()]
+            now = [table[name] for table, name, _, _ in buffers]
             probes = [losses, self.probe_gradients(), probe(now), weights]
             flags, values = self.ranks.fetch(probes, [*losses, scale] if isinstance(scale, Tensor) else losses)
             bad_loss, bad_gradients, bad_buffers, bad_weights = flags
             if bad_buffers:  # perhaps only a mask, which is left out from now on
-                spoilt = [entry for entry in buffers if not is_finite([entry[0][entry[1]]])]
-                self._spoilt_buffers.update((id(table), name) for table, name, _ in spoilt)
-                (bad_buffers,) = self.ranks.any(any(is_finite([before]) for _, _, before in spoilt))
+                bad = [each for each in buffers if not is_finite([each.table[each.name]])]
+                masks = [(id(each.table), each.name) for each in bad if not is_finite([each.before])]
+                self._masks.update(masks)
+                (bad_buffers,) = self.ranks.any(len(masks) < len(bad))
             if self.sound is None:
                 self.sound = [p for p in self.parameters if not bad_weights or is_finite([p])]
                 bad_weights = False

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from .._torch import private
 from .._torch.patching import patch
 
 
@@ -19,6 +20,7 @@ class Listener(Protocol):
 _listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
 _scalers: set[type] = set()  # the classes whose `step` is patched
 _undo = ExitStack()
+_dropped: weakref.WeakSet[Any] = weakref.WeakSet()  # scalers that have had a step taken away since their last update
 
 
 def listen(listener: Listener, scaler: Any) -> None:
@@ -30,6 +32,7 @@ def listen(listener: Listener, scaler: Any) -> None:
     if scaler is not None and type(scaler) not in _scalers:
         _scalers.add(type(scaler))
         patch(_undo, type(scaler), "step", _scaler_step)
+        patch(_undo, type(scaler), "update", _scaler_update)
 
 
 def stop_listening(listener: Listener) -> None:
@@ -67,4 +70,18 @@ def _scaler_step(step: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: A
     """No optimizer hook fires on a step that the scaler skips."""
     if scaler.is_enabled():
         _announce(optimizer)
+    if scaler in _dropped and all(p.grad is None for group in optimizer.param_groups for p in group["params"]):
+        private.optimizers_of(scaler).pop(id(optimizer), None)
+        return None
     return step(scaler, optimizer, *args, **kwargs)
+
+
+def drop_step(scaler: Any) -> None:
+    """It is not to count the step, nor lower its scale for it."""
+    _dropped.add(scaler)
+
+
+def _scaler_update(update: Any, scaler: Any, *args: Any, **kwargs: Any) -> Any:
+    dropped = scaler in _dropped and not private.optimizers_of(scaler)
+    _dropped.discard(scaler)
+    return None if dropped else update(scaler, *args, **kwargs)

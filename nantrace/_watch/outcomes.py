@@ -1,27 +1,24 @@
 """What becomes of a diagnosis: it is counted, logged, written to disk, and perhaps raised."""
 
+import itertools
 import logging
 import os
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from .._data.diagnosis import Diagnosis
 from .._data.failures import Attempt
-from .._data.storage import write_atomically
 from .._report import Report, report_of
-from .._rerun import Remembered
-from .._torch.containers import MAX_DEPTH, opened
-from .._torch.tensors import PLAIN, local
+from .._rerun import Archive, Remembered
+from .._wording import with_replay_line
 
 logger = logging.getLogger("nantrace")
 MAX_REPORTS = 8
+OnFailure = str | Callable[[Report], object]
 
 
 @dataclass(frozen=True)
@@ -29,23 +26,25 @@ class Options:
     """Checked when they are given, rather than hours into a run."""
 
     directory: str | os.PathLike[str] | None
-    on_failure: str
+    on_failure: OnFailure
     sample_every: int | None
-    snapshot: bool
+    snapshot: bool | str
 
     def __post_init__(self) -> None:
-        if self.on_failure not in ("log", "raise"):
-            raise ValueError(f"on_failure must be 'log' or 'raise', not {self.on_failure!r}.")
+        if self.on_failure not in ("log", "raise", "skip") and not callable(self.on_failure):
+            raise ValueError(f"on_failure must be 'log', 'raise', 'skip' or a function, not {self.on_failure!r}.")
+        if isinstance(self.snapshot, str) and self.snapshot != "trainable":
+            raise ValueError(f"snapshot must be True, False or 'trainable', not {self.snapshot!r}.")
         if self.sample_every is not None and (type(self.sample_every) is not int or self.sample_every < 1):
             raise ValueError(f"sample_every must be a number of steps, 1 or more, or None; not {self.sample_every!r}.")
         if self.directory is not None and not isinstance(self.directory, (str, os.PathLike)):
             raise TypeError(f"directory must be a path or None, not {type(self.directory).__name__}.")
         if self.snapshot and self.directory is None:
-            raise ValueError("snapshot=True needs somewhere to write. Pass directory= as well.")
+            raise ValueError("A snapshot needs somewhere to write. Pass directory= as well.")
 
 
 class NonFiniteError(RuntimeError):
-    """Raised by `watch(..., on_failure="raise")`. `report` is the bad step's Report."""
+    """Raised by `watch(..., on_failure="raise")`, and when "skip" gives up. `report` is the bad step's Report."""
 
     def __init__(self, report: Report) -> None:
         super().__init__(report)
@@ -53,14 +52,15 @@ class NonFiniteError(RuntimeError):
 
 
 class Outcomes:
-    def __init__(self, options: Options) -> None:
-        self.options = options
+    def __init__(self, options: Options, archive: Archive | None = None) -> None:
+        self.options, self.archive = options, archive
+        self.listeners = [options.on_failure] if callable(options.on_failure) else []
         self.reports: list[Report] = []
         self._known: dict[Any, Report] = {}
         self._repeats: Counter[int | None] = Counter()  # by the step of the report that they repeat
         self.latest: Report | None = None
 
-    def add(self, diagnosis: Diagnosis, call: Remembered | None, save_state: Callable[[], Any] | None) -> Report:
+    def add(self, diagnosis: Diagnosis, call: Remembered | None = None) -> Report:
         """Keep it if it is news."""
         origin, report = diagnosis.origin, report_of(diagnosis)
         key = origin and (origin.phase, origin.module, origin.op, origin.cause, origin.file, origin.line)
@@ -69,11 +69,27 @@ class Outcomes:
             self.latest = self._known.get(key, self.latest)
             self.count_repeat()
             return report
+        stem, written = self._free_stem(report), []
+        if stem and call and self.archive:
+            written += _write(stem, ".batch.pt", partial(self.archive.save_batch, call))
+            # The weights that a bad update began with are gone.
+            if self.options.snapshot and not (origin and origin.phase == "optimizer"):
+                written += _write(stem, ".snapshot.pt", partial(self.archive.save_snapshot, call))
+            if len(written) == 2:
+                report = report_of(with_replay_line(diagnosis, f"{stem}.json", bool(self.archive.trainer)))
         self._known[key] = self.latest = report
         self.reports.append(report)
         logger.error("%s", report)
-        if self.options.directory is not None:
-            self._write(Path(self.options.directory), report, call, save_state)
+        written[:0] = [each for kind in (".json", ".svg", ".html") if stem for each in _write(stem, kind, report.save)]
+        if written:
+            logger.warning("Wrote %s{%s}", stem, ",".join(written))
+        for listener in self.listeners:
+            with Attempt() as attempt:  # an alert that cannot be sent must not end the run
+                listener(report)
+            if attempt.kind and issubclass(attempt.kind, NonFiniteError):
+                raise NonFiniteError(report)
+            if attempt.kind:
+                logger.warning("Could not pass the report on (%s).", attempt.reason)
         return report
 
     def count_repeat(self) -> Report | None:
@@ -92,59 +108,27 @@ class Outcomes:
             if count & (count - 1):
                 self._log_repeats(step)
 
-    def _write(self, folder: Path, report: Report, call: Remembered | None, save_state: Any) -> None:
-        stem = f"step-{report.step:06d}" + ("" if report.rank is None else f"-rank{report.rank}")
+    def _free_stem(self, report: Report) -> Path | None:
+        """An earlier run may have failed at the same step."""
+        if self.options.directory is None:
+            return None
+        folder = Path(self.options.directory).expanduser()
+        name = f"step-{report.step:06d}" + ("" if report.rank is None else f"-rank{report.rank}")
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            # An earlier run may have failed at the same step.
-            stem = next(s for n in range(1, 10**6) if not (folder / f"{(s := stem + f'-{n}' * (n > 1))}.json").exists())
+            names = (name + f"-{n}" * (n > 1) for n in itertools.count(1))
+            return folder / next(each for each in names if not (folder / f"{each}.json").exists())
         except (OSError, ValueError) as error:
-            logger.warning("Could not use the folder %s (%s). The report is still in `reports`.", folder, error)
-            return
-        writers: dict[str, Callable[[Path], None]] = dict.fromkeys((".json", ".svg", ".html"), report.save)
-        if call is not None:
-            args, kwargs = call.arguments
-            writers[".batch.pt"] = lambda path: _save({"args": args, "kwargs": kwargs}, path)
-        if self.options.snapshot and save_state is not None:
-            writers[".snapshot.pt"] = lambda path: _save(save_state(), path)
-        written = []
-        for suffix, write in writers.items():
-            with Attempt() as attempt:  # a full disk must not end the run
-                write(path := folder / f"{stem}{suffix}")
-                written.append(suffix)
-            if attempt.kind:
-                logger.warning("Could not write %s (%s). The report is still in `reports`.", path, attempt.reason)
-        if written:
-            logger.warning("Wrote %s{%s}", folder / stem, ",".join(written))
+            logger.warning("Could not use the folder %s (%s), so the report was not saved.", folder, error)
+            return None
 
 
-def _plain(value: Any, dropped: list[str], depth: int = 0) -> Any:
-    """Only what `torch.load(weights_only=True)` accepts."""
-    if isinstance(value, Tensor):
-        tensor = value if type(value) in PLAIN else local(value)
-        if tensor is not None and type(tensor) not in PLAIN:
-            tensor = tensor.as_subclass(Tensor)
-        return None if tensor is None else tensor.detach().cpu()
-    if type(value) in (type(None), bool, int, float, str):
-        return value
-    if depth < MAX_DEPTH and (container := opened(value)):
-        items = [
-            (getattr(key, "key", getattr(key, "name", 0)), _plain(item, dropped, depth + 1))
-            for key, item in container[0]
-        ]
-        if isinstance(value, Sequence):
-            return (tuple if isinstance(value, tuple) else list)(item for _, item in items)
-        return {key if type(key) in (str, int) else repr(key): item for key, item in items}
-    if hasattr(value, "__array__"):
-        with suppress(TypeError, ValueError, RuntimeError):
-            return torch.tensor(value)
-    dropped.append(type(value).__name__)
-    return f"<{type(value).__name__}, not saved>"
-
-
-def _save(value: Any, path: Path) -> None:
-    dropped: list[str] = []
-    content = _plain(value, dropped)
-    write_atomically(path, lambda file: torch.save(content, file))
-    if dropped:
-        logger.warning("%s lacks what is not plain data: %s", path, ", ".join(sorted(set(dropped))))
+def _write(stem: Path, suffix: str, write: Callable[[Path], set[str] | None]) -> list[str]:
+    """The suffix, if the file was written. A full disk must not end the run."""
+    path = stem.with_name(stem.name + suffix)
+    with Attempt() as attempt:
+        if dropped := write(path):
+            logger.warning("%s lacks what is not plain data: %s", path, ", ".join(sorted(dropped)))
+        return [suffix]
+    logger.warning("Could not write %s (%s).", path, attempt.reason)
+    return []

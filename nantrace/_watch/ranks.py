@@ -1,12 +1,10 @@
 """Lets the ranks of a DDP or FSDP2 job reach the same decision about each step."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-
 import torch
 from torch import Tensor, nn
 
 from .._measure import to_host
+from .._torch import private
 from .._torch.model import ModelIndex
 
 
@@ -14,10 +12,15 @@ class Ranks:
     """With a model that is not distributed, this process is the only one that has a say."""
 
     def __init__(self, index: ModelIndex) -> None:
-        self.many = index.is_parallel()
+        self.distributed = index.is_parallel()
         self._ddp = [w for w in index.wrappers if isinstance(w, nn.parallel.DistributedDataParallel)]
         self._group = self._ddp[0].process_group if self._ddp else None
         self._device = next((parameter.device for _, _, parameter in index.parameters()), torch.device("cpu"))
+
+    @property
+    def many(self) -> bool:
+        """Whether the ranks vote."""
+        return self.distributed and not any(map(private.has_uneven_inputs, self._ddp))
 
     def _vote(self, flags: Tensor) -> Tensor:
         torch.distributed.all_reduce(flags, torch.distributed.ReduceOp.MAX, self._group)
@@ -38,13 +41,3 @@ class Ranks:
             return [value > 0 for value in values[: len(probes)]], values[len(probes) :]
         fetched = (value for (value,) in to_host([*(one for group in probes for one in group), *figures]))
         return [sum([next(fetched) * 0.0 for _ in group]) != 0 for group in probes], list(fetched)
-
-    @contextmanager
-    def apart(self) -> Iterator[None]:
-        """DDP replays with no collectives of its own, so a rank that fails half-way leaves none waiting."""
-        with ExitStack() as stack:
-            for ddp in self._ddp:
-                stack.callback(setattr, ddp, "require_forward_param_sync", ddp.require_forward_param_sync)
-                ddp.require_forward_param_sync = False
-                stack.enter_context(ddp.no_sync())
-            yield

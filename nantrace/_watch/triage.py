@@ -4,10 +4,9 @@ Every decision rests on flags and counters that all ranks share, so they replay 
 """
 
 import dataclasses
-import functools
 import math
 from collections import deque
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._data.diagnosis import Diagnosis, Moment
 from .._data.formats import power
@@ -20,9 +19,17 @@ from .outcomes import Outcomes
 from .replay import Replayer
 
 # Separate budgets, so that a bad batch that keeps coming back cannot hide a collapse.
-MAX_REPLAYS = {"back-off": 64, "lone failure": 32, "run of failures": 32}
+MAX_REPLAYS = {"exception": 32, "back-off": 64, "lone failure": 32, "run of failures": 32}
 LONG_RUN = 32  # skipped steps in a row
 HISTORY = 200
+
+
+class Update(NamedTuple):
+    """An optimizer step, as it was made. A schedule may change the settings before the weights are checked."""
+
+    optimizer: Any
+    bad_setting: str | None
+    call: Remembered | None
 
 
 class Triage:
@@ -32,13 +39,23 @@ class Triage:
         self._replays = dict.fromkeys(MAX_REPLAYS, 0)
         self._bad_in_a_row = self._skipped_in_a_row = 0
         self._routine_above = math.inf  # a scale above this is known to overflow for no other reason
+        self._last_good_scale = 0.0
         self._ruined = False
 
-    def spoilt_by(self, optimizer: Any, step: int) -> Report | None:
+    def raised(self, step: int, call: Remembered) -> Report | None:
+        """The report, if the call's exception came of an inf or NaN."""
+        if self._is_spent("exception") or self.checker.index.is_sharded():
+            return None
+        self._replays["exception"] += 1
+        diagnosis = self.replayer.explain_exception(call)
+        return self._conclude(diagnosis, step, call) if diagnosis else None
+
+    def spoilt_by(self, update: Update, step: int) -> Report | None:
         if self._ruined:
             return None
         self._ruined = True
-        return self._conclude(self.replayer.optimizer_damage(optimizer, self.checker.sound or []), step, None)
+        diagnosis = self.replayer.optimizer_damage(update.optimizer, update.bad_setting, self.checker.sound or [])
+        return self._conclude(diagnosis, step, update.call)
 
     def judge(self, step: int, calls: list[Remembered], checkup: Checkup, obstacle: str | None) -> Report | None:
         """The report that stands for this step, if it failed. `obstacle` says why it cannot be replayed."""
@@ -47,7 +64,8 @@ class Triage:
         self._history.append(Moment(step, loss, checkup.scale, skipped))
         self._skipped_in_a_row = self._skipped_in_a_row + 1 if skipped else 0
         if not (checkup.bad_loss or checkup.bad_gradients or checkup.bad_buffers):
-            self._bad_in_a_row, self._routine_above = 0, math.inf
+            self._bad_in_a_row, self._routine_above, self._last_good_scale = 0, math.inf, checkup.scale or 0.0
+            self._ruined = self._ruined and self.checker.is_bad(self.checker.probe_weights())
             return None
         only_skipped = skipped and not checkup.bad_loss and not checkup.bad_buffers
         report = self._investigate(step, calls, checkup.scale if only_skipped else None, obstacle)
@@ -62,7 +80,9 @@ class Triage:
         stale = self.checker.is_bad(calls[0].leftovers)
         collapsed = scale is not None and (scale < 1 or self._skipped_in_a_row >= LONG_RUN)
         may_be_routine = scale is not None and not collapsed and not stale
-        if may_be_routine and (self._is_spent("back-off") or (scale or 0) > self._routine_above):
+        # The scaler's first descent, and the skip after a growth, are at scales that no step has yet got through.
+        untried = (scale or 0) > min(self._routine_above, self._last_good_scale)
+        if may_be_routine and (untried or self._is_spent("back-off")):
             return None
         streak = self._bad_in_a_row + 1
         budget = "run of failures" if streak > 2 else "lone failure"
@@ -89,7 +109,8 @@ class Triage:
             if overflow and not self.ranks.many:
                 self._routine_above = diagnosis.max_loss_scale or math.inf
             return None
-        if cause is None and (fault or overflow):
+        alone = self.ranks.distributed and not self.ranks.many and bool(diagnosis.modules)
+        if cause is None and (fault or overflow or alone):
             diagnosis = from_another_rank("backward")
         if collapsed:
             text = f"The scaler has skipped {self._skipped_in_a_row} steps in a row; its scale is {power(scale or 0)}."
@@ -112,4 +133,4 @@ class Triage:
 
     def _conclude(self, diagnosis: Diagnosis, step: int, call: Remembered | None) -> Report:
         diagnosis = dataclasses.replace(diagnosis, step=step, rank=rank(), history=tuple(self._history))
-        return self.outcomes.add(diagnosis, call, functools.partial(self.replayer.snapshot, call) if call else None)
+        return self.outcomes.add(diagnosis, call)

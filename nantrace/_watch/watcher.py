@@ -1,6 +1,8 @@
 """Follows a run: remembers each call of the watched function, and sees where each step ends."""
 
 import functools
+import threading
+import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -10,18 +12,19 @@ import torch
 from .._capture import Capture, is_tracing
 from .._data.diagnosis import StepWarning
 from .._data.failures import Guard
-from .._report import Report
-from .._rerun import Memory, Refused, Remembered, in_rerun, loss_in
+from .._report import Report, add_note
+from .._rerun import Archive, Memory, Refused, Remembered, in_rerun, loss_in
 from .._torch import private
-from .._torch.model import Model, ModelIndex, active_scaler
+from .._torch.model import Model, ModelIndex, Structure, active_scaler, bad_setting
 from .._wording import warning_for
 from . import hooks
-from .checker import Checker
+from .checker import Checker, Checkup
 from .outcomes import NonFiniteError, Options, Outcomes, logger
 from .ranks import Ranks
 from .replay import Replayer
+from .skipping import Skipper
 from .trend import FLOOR, Trend
-from .triage import Triage
+from .triage import Triage, Update
 
 MAX_CALLS = 256  # micro-batches remembered for one step
 
@@ -38,14 +41,18 @@ class Watcher:
         self._ranks = Ranks(index)
         self._checker = Checker(index, self._ranks, self.scaler)
         self._replayer = Replayer(function, model, index, self._ranks)
-        self._outcomes = Outcomes(options)
-        self._triage = Triage(self._checker, self._replayer, self._outcomes)
+        self.archive = Archive(index, options.snapshot == "trainable")
+        self.outcomes = Outcomes(options, self.archive)
+        self._triage = Triage(self._checker, self._replayer, self.outcomes)
+        self._skipper = Skipper(self._checker) if options.on_failure == "skip" else None
+        self._structure = Structure(model, index)
+        self._thread: threading.Thread | None = None  # the one that trains
         self._trend = Trend(options.sample_every) if options.sample_every else None
         self._memory: Memory | None = None
         self._calls: deque[Remembered] = deque(maxlen=MAX_CALLS)
         self._step = self._first_step = first_step
         self._sampled, self._version = -1, 0
-        self._optimizer: Any = None  # the last that stepped
+        self._update = Update(None, None, None)  # the last
         self._closed = self._inside = False
         self._guard = Guard(lambda note: logger.warning("nantrace.watch %s", note))
         self._last_was_sound = self._gradients_were_bad = False
@@ -56,7 +63,7 @@ class Watcher:
     def reports(self) -> list[Report]:
         if not self._ranks.many and not self._inside:
             self._check_last_update()
-        return self._outcomes.reports
+        return self.outcomes.reports
 
     def close(self, in_step: bool = False) -> None:
         """A distributed watcher starts a collective only if all ranks are known to be here: `in_step`."""
@@ -64,22 +71,30 @@ class Watcher:
             self._closed = True
             hooks.stop_listening(self)
             if self._calls and not self._ranks.many and not self._by_hand:
-                self._end_step()
+                self._check_step()
             if in_step or not self._ranks.many:
                 self._check_last_update()
             self._calls.clear()
-            self._outcomes.close()
+            self._update = Update(None, None, None)
+            self.outcomes.close()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._closed or self._inside or not torch.is_grad_enabled() or in_rerun() or private.is_capturing():
             return self.function(*args, **kwargs)
+        if self._thread is not threading.current_thread():
+            if self._thread is not None and self._thread.is_alive():
+                return self.function(*args, **kwargs)
+            self._thread = threading.current_thread()
         if self._calls and self._calls[-1].gradient is not None and self._step_ended_unseen():
             self._by_hand = True
-            self._raise_for(self._end_step())
+            self._end_step(None)
         call = self._remember(args, kwargs)
         self._inside = True
         try:
             result = self._sample(call, args, kwargs) if self._sample_is_due() else self.function(*args, **kwargs)
+        except Exception as error:
+            self._explain(error, call)
+            raise
         finally:
             self._inside = False
         loss = loss_in(result)
@@ -94,24 +109,56 @@ class Watcher:
 
     def _remember(self, args: Any, kwargs: Any) -> Remembered | None:
         with self._guard("remember a call, so it is not watched"):
-            # The model may have moved, or built its lazy parts, since `watch` was called.
-            if self._memory is None or self._step < self._first_step + 2:
+            self._forget_dropped()
+            # Early on, the model may have moved, or built its lazy parts, since `watch` was called.
+            changed = not self._calls and self._structure.has_changed()
+            if changed:
+                self._index.read(self.model)
+                self._structure = Structure(self.model, self._index)
+            if changed or self._memory is None or (self._step < self._first_step + 2 and not self._calls):
                 self._memory = Memory(self._index)
                 self._checker.refresh()
-            return Remembered(self._memory, args, kwargs)
+            return Remembered(self._memory, args, kwargs, step_begins=not self._calls)
         return None
+
+    def _forget_dropped(self) -> None:
+        """Calls that no backward pass can reach any more. One with a bad loss stays, to be reported."""
+        dropped = [call for call in self._calls if call.gradient is None and call.graph() is None]
+        bad = next((call for call in dropped if call.loss is not None and not call.loss.isfinite().all()), None)
+        for call in dropped:
+            if call is not bad:
+                self._calls.remove(call)
+
+    def _explain(self, error: Exception, call: Remembered | None) -> None:
+        if (
+            call is None
+            or is_tracing()
+            or isinstance(error, torch.OutOfMemoryError)
+            or private.is_device_failure(error)
+        ):
+            return
+        with self._guard("explain an exception"):
+            if report := self._triage.raised(self._step, call):
+                add_note(error, report)
+                if self._skipper:
+                    call.restore_buffers()
 
     def _keep(self, call: Remembered, loss: torch.Tensor) -> None:
         call.loss = loss.detach().clone()  # `loss /= n` would change it
         if loss.requires_grad:
-            loss.register_hook(call.note_gradient)
+
+            def note_gradient(gradient: torch.Tensor) -> None:
+                call.gradient = gradient.detach()
+
+            loss.register_hook(note_gradient)
+            call.graph = weakref.ref(note_gradient)
             if self._gradients_were_bad and not self._calls:
                 # A replay starts from clean gradients, so it would not see any that were never cleared.
                 loss.register_hook(lambda _: call.leftovers.extend(self._checker.probe_gradients()))
         self._version = self._weights_version()
         self._calls.append(call)
         if self._by_hand and not call.loss.isfinite().all():  # the last moment at which the weights are still good
-            self._raise_for(self._end_step())
+            self._end_step(None)
 
     def _weights_version(self) -> int:
         first = next((parameter for parameter in self._checker.parameters if parameter.requires_grad), None)
@@ -157,47 +204,63 @@ class Watcher:
         if in_rerun():
             raise Refused("the function steps an optimizer, which a rerun must not do")
         if not self._inside and self._owns(optimizer) and not private.is_capturing():
-            self._by_hand = False
+            self._by_hand, self._thread = False, threading.current_thread()
             if self._calls:
-                self._raise_for(self._end_step())
+                self._end_step(optimizer)
 
     def after_step(self, optimizer: Any) -> None:
         if self._last_was_sound and not self._inside and self._owns(optimizer) and not private.is_capturing():
-            self._checker.update, self._optimizer = self._checker.probe_weights(), optimizer
+            self._checker.update = self._checker.probe_weights()
+            self._update = Update(optimizer, bad_setting(optimizer), self._update.call)
 
     def _check_last_update(self) -> None:
         update, self._checker.update = self._checker.update, None
         if update is not None and self._checker.is_bad(update):
-            self._triage.spoilt_by(self._optimizer, self._step - 1)
+            self._triage.spoilt_by(self._update, self._step - 1)
 
-    def _end_step(self) -> Report | None:
+    def _end_step(self, optimizer: Any) -> None:
+        """Check it, and do as `on_failure` says."""
+        calls = list(self._calls)
+        report, checkup = self._check_step()
+        if report is None or checkup is None:
+            if self._skipper:
+                self._skipper.in_a_row = 0
+            return
+        stop = self.options.on_failure == "raise"
+        if self._skipper and checkup.bad_update:
+            stop = True  # no skip brings those weights back
+        elif self._skipper and optimizer is not None and self._skipper.is_needed(calls, checkup):
+            stop = not self._skipper.skip(calls, optimizer)
+            if self.scaler:
+                hooks.drop_step(self.scaler)
+        if stop:
+            self.before_raising()
+            raise NonFiniteError(report)
+
+    def _check_step(self) -> tuple[Report | None, Checkup | None]:
         calls, step = list(self._calls), self._step
         self._calls.clear()
         self._step += 1
         with self._guard("check a step") as attempt:
             checkup = self._checker.check(calls)
         if attempt.kind:
-            return None
+            return None, None
         self._gradients_were_bad = checkup.bad_gradients
         self._last_was_sound = not (checkup.bad_loss or checkup.bad_gradients)
         obstacle = "the step is inside a trace block" if is_tracing() else None
         if not self._last_was_sound and not self._ranks.many and self._updated_since_forward():
             obstacle = "the weights were updated by hand, with no optimizer step to wait for"
-        spoilt = self._triage.spoilt_by(self._optimizer, step - 1) if checkup.bad_update else None
+        spoilt = self._triage.spoilt_by(self._update, step - 1) if checkup.bad_update else None
+        self._update = self._update._replace(call=calls[-1] if self.options.directory else None)
         self._inside = True
         try:
             failed = self._triage.judge(step, calls, checkup, obstacle)
         finally:
             self._inside = False
-        return spoilt or failed
+        return spoilt or failed, checkup
 
     def _updated_since_forward(self) -> bool:
         """A write through `.data` leaves the version alone, but shows if it made the weights non-finite."""
         if self._weights_version() != self._version:
             return True
         return self._by_hand and self._checker.is_bad(self._checker.probe_weights())
-
-    def _raise_for(self, report: Report | None) -> None:
-        if report is not None and self.options.on_failure == "raise":
-            self.before_raising()
-            raise NonFiniteError(report)

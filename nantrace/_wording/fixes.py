@@ -1,26 +1,36 @@
 """What `find_fix` prints: lines to paste."""
 
-from .._data.findings import MAX_RERUNS, MAX_SCALE, Findings, Proof
+from .._data.findings import MAX_SCALE, Findings, Proof
 from .._data.formats import power, printable
 from .verdict import describe
 
 
-def describe_no_fix(last: Findings, reruns: int | None) -> str:
+def describe_no_fix(last: Findings, reruns: int | None, other_draw: bool) -> str:
     """With no `reruns`, it was the rerun in fp32 that failed."""
     opening = "It also fails in fp32, so no precision or loss scale cures it."
     if reruns:
         opening = f"It is finite in fp32, but {reruns} reruns found no set of modules that cures it."
+    opening += " That is under other random numbers than the step's own." * other_draw
     diagnosis = describe(last)
     return "\n  ".join(map(printable, filter(None, (opening, diagnosis.headline, dict(diagnosis.verdict).get("fix")))))
 
 
 def describe_fix(proof: Proof, scaler_device: str | None) -> str:
+    """`scaler_device` is None for a model with fp16 weights, whose gradients a GradScaler refuses."""
     modules, scale, current = proof.modules, proof.scale, proof.current_scale
-    changes = bool(modules) or (scale is not None and scale < (current or 1.0))
-    opening = "A fix, verified by a rerun" if changes else "Nothing to fix: the step is finite as it is"
+    draws = f" under {proof.draws} random draws" * bool(proof.draws)
+    opening = (
+        f"A fix, verified by a rerun{draws}" if proof.changes else f"The forward and backward passes are finite{draws}"
+    )
     lines = [f"# {opening}. Loss {proof.loss:.5g}, against {proof.fp32_loss:.5g} in fp32 ({proof.reruns} reruns)."]
-    if proof.reruns >= MAX_RERUNS:
+    if not proof.changes:
+        lines.append("# The optimizer was not run. If the run fails all the same, trace a step with its update.")
+        if scaler_device is None:
+            lines.append("# These weights are fp16, where an optimizer's eps and squares vanish: keep them in fp32.")
+    if proof.at_limit:
         lines.append("# The search stopped at its limit, so fewer modules may be enough.")
+    if modules:
+        lines.append("# keep_fp32 is not part of a checkpoint: apply it again when you resume.")
     if len(modules) == 1:
         lines.append(f"nantrace.keep_fp32(model, {modules!r})")
     elif modules:

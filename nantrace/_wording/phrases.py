@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from .._data.formats import format_of, number
+from .._data.findings import Culprit, Findings
+from .._data.formats import format_of, is_narrow, number
 from .._data.record import Label, Stats
 
 
@@ -36,3 +37,18 @@ def span(stats: Stats) -> str:
         finite += f" to {number(stats.high)}"
     both = " with ".join(filter(None, (finite, bad_values(stats)))) or "empty"
     return f"{both} ({format_of(stats.dtype).short})"
+
+
+def place_name(culprit: Culprit) -> str:
+    outsider = culprit.event.site.outsider
+    return (
+        f"{outsider}, outside the model"
+        if outsider and culprit.origin.module is None
+        else module_name(culprit.origin.module)
+    )
+
+
+def has_half_precision(found: Findings, culprit: Culprit | None = None) -> bool:
+    seen = [layer.activation for layer in found.record.layers]
+    seen += [culprit.event.stats, *(operand.stats for operand in culprit.event.operands)] if culprit else []
+    return any(stats.dtype == "bfloat16" or is_narrow(stats.dtype) for stats in seen if stats)

@@ -1,11 +1,11 @@
 """What is said of a watched step that no replay explained."""
 
 import dataclasses
-import math
 
 from .._data.diagnosis import Diagnosis, Origin
 from .._data.formats import format_of
 from .._data.record import Label
+from .advice import bad_setting
 from .phrases import tensor_name
 
 
@@ -13,8 +13,13 @@ def with_line(diagnosis: Diagnosis, label: str, text: str) -> Diagnosis:
     return dataclasses.replace(diagnosis, verdict=((label, text), *diagnosis.verdict))
 
 
+def with_replay_line(diagnosis: Diagnosis, path: str, by_a_trainer: bool) -> Diagnosis:
+    line = f"step = nantrace.replay({path!r}, model{'' if by_a_trainer else ', compute_loss'})"
+    return dataclasses.replace(diagnosis, verdict=(*diagnosis.verdict, ("replay", line)))
+
+
 def unexplained(reason: str) -> Diagnosis:
-    fix = "Wrap the step in nantrace.trace, with the saved batch; snapshot=True keeps the weights for that."
+    fix = "Wrap the step in nantrace.trace. With snapshot=True, nantrace.replay gives it back."
     return Diagnosis("non_finite", f"The loss or a gradient was inf/NaN, but {reason}.", (("fix", fix),))
 
 
@@ -32,14 +37,16 @@ def left_in_gradients(gradient: Label) -> Diagnosis:
     return Diagnosis("non_finite", headline, lines, origin=origin)
 
 
-def describe_optimizer_damage(origin: Origin, ruined: int, dtype: str, eps: float | None, rate: float) -> Diagnosis:
-    why = f"The learning rate was {rate:g}."
+def describe_optimizer_damage(
+    origin: Origin, ruined: int, dtype: str, eps: float | None, setting: str | None
+) -> Diagnosis:
+    why = ""
     fix = "Restore a checkpoint, and wrap that optimizer step in nantrace.trace to find the op."
     if origin.cause == "division_by_zero":
         why = f"Its eps of {eps:g} is 0 in {format_of(dtype).short}, so it divides by zero."
         fix = "Keep the weights in fp32 and use autocast, or raise eps to 1e-4."
-    elif not math.isfinite(rate):
-        fix = "Mend the learning-rate schedule, and restore a checkpoint."
-    why = f"The loss and gradients were finite, but after the update {ruined} of the parameters were not. {why}"
+    elif origin.cause == "hyperparameter":
+        why, fix = bad_setting(setting)
+    why = f"The loss and gradients were finite, but after the update {ruined} of the parameters were not. {why}".strip()
     headline = f"inf/NaN born in the optimizer's update of {'.'.join(filter(None, (origin.module, origin.tensor)))}"
     return Diagnosis("non_finite", headline, (("why", why), ("fix", fix)), origin=origin)

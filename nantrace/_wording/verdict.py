@@ -1,15 +1,16 @@
 """The answer in words: a headline, then a few labelled lines."""
 
+import dataclasses
 import os
 from collections.abc import Iterator
 
-from .._data.diagnosis import Diagnosis
+from .._data.diagnosis import Diagnosis, Module, is_bad, peak_of
 from .._data.findings import Culprit, Damage, Findings
-from .._data.formats import NEAR, format_of, number, power
+from .._data.formats import NEAR, Format, format_of, is_library, number, power
 from .._data.kinds import NAN
-from .._data.record import Record, Site
+from .._data.record import Argument, Record, Site
 from .advice import about_the_scale, explain
-from .phrases import bad_values, counted, listed, module_name, span, tensor_name
+from .phrases import bad_values, counted, listed, module_name, place_name, span, tensor_name
 from .warnings import warning_for
 
 Line = tuple[str, str]
@@ -22,6 +23,8 @@ _CAUSES = {
     "empty_reduction": "empty reduction",
     "infeasible_target": "infeasible target",
     "unknown": "cause unknown",
+    "hyperparameter": "a setting that is not finite",
+    "outside_torch": "a value from Python or NumPy",
 }
 _GAPS = {
     "never ran": "the model never ran inside the block. Call the module that you passed to trace there, as model(x), "
@@ -35,9 +38,12 @@ def describe(found: Findings) -> Diagnosis:
     lines = _failure(found, first) if first else _outlook(found)
     headline, flow = (_blame(first), first.event.flow) if first else (_reassure(found), None)
     verdict, warnings = (*lines, *_notes(found)), tuple(map(warning_for, found.hazards))
-    model = (found.origin, found.modules, record.flow, flow)
+    model = (found.origin, tuple(_annotated(record, module) for module in found.modules), record.flow, flow)
     scale = found.safe_scale.largest if found.safe_scale else None
-    return Diagnosis(found.status, headline, verdict, record.dtype, *model, warnings, scale, record.rank)
+    code = tuple(record.sources.get(frame[:2], "") for frame in first.origin.stack) if first else ()
+    return Diagnosis(
+        found.status, headline, verdict, record.dtype, *model, warnings, scale, record.rank, stack_lines=code
+    )
 
 
 def _reassure(found: Findings) -> str:
@@ -61,10 +67,10 @@ def _blame(culprit: Culprit) -> str:
     if origin.phase == "parameter":
         return f"{what} was already in {victim} before the step"
     cause = _CAUSES.get(origin.cause) or f"{format_of(culprit.event.stats.dtype).short} overflow"
-    cause += f" in {origin.op}" if origin.op else ""
+    cause += f" in {origin.op}" if origin.op and origin.cause not in ("hyperparameter", "outside_torch") else ""
     if origin.phase == "optimizer":
         return f"{what} born in the optimizer's update of {victim}: {cause}"
-    return f"{what} born in {module_name(origin.module)} ({origin.phase}): {cause}"
+    return f"{what} born in {place_name(culprit)} ({origin.phase}): {cause}"
 
 
 def _code(record: Record, site: Site | None, label: str) -> Iterator[Line]:
@@ -75,8 +81,11 @@ def _code(record: Record, site: Site | None, label: str) -> Iterator[Line]:
 
 def _failure(found: Findings, culprit: Culprit) -> Iterator[Line]:
     record, origin = found.record, culprit.origin
-    why, fix = explain(record, culprit, found.safe_scale)
+    why, fix = explain(found, culprit)
     yield from _code(record, Site(file=origin.file, line=origin.line), "where")
+    own = [(file, line) for file, line, _ in origin.stack if not is_library(file)]
+    if own and origin.file and is_library(origin.file):
+        yield from _code(record, Site(file=own[-1][0], line=own[-1][1]), "from")
     yield from _code(record, culprit.event.inner, "inside")
     calls = next((module.layer.calls for module in found.modules if module.name == origin.module), 1)
     if origin.call is not None and calls > 1:
@@ -84,31 +93,47 @@ def _failure(found: Findings, culprit: Culprit) -> Iterator[Line]:
     yield "why", why
     if values := _values(record, culprit):
         yield "values", values
+    if origin.samples:
+        rows = listed(list(map(str, origin.samples)), 8)
+        yield "samples", f"Only in row{'s' * (len(origin.samples) > 1)} {rows} of the batch, counting from 0."
     if found.damage:
         yield "damage", _damage(found, culprit, found.damage)
-    if scale := about_the_scale(record, found.culprits, found.safe_scale):
+    if scale := about_the_scale(found):
         yield "scale", scale
     yield "fix", fix
 
 
 def _values(record: Record, culprit: Culprit) -> str:
-    operands = culprit.event.operands
-    parts = [f"{tensor_name(label) if label else 'operand'} {span(stats)}" for label, stats in operands[:3]]
-    named = {label.name for label, _ in operands if label}
+    operands, origin = culprit.event.operands[:3], culprit.origin
+    parts = [f"{_operand_name(operand)} {_shape(operand.shape)} {span(operand.stats)}" for operand in operands]
+    named = {operand.label.name for operand in operands if operand.label}
     for layer in record.layers:
-        if layer.name == culprit.origin.module and culprit.origin.phase in ("forward", "backward"):
+        if layer.name == origin.module and origin.phase in ("forward", "backward"):
             parts += [f"{name} {span(stats)}" for name, stats in layer.parameters[:2] if name not in named]
-    return "; ".join(parts)
+    return "; ".join(dict.fromkeys(parts))
+
+
+def _operand_name(operand: Argument) -> str:
+    if operand.label:
+        return tensor_name(operand.label)
+    return "input" if operand.name in ("self", "mat1") else "other" if operand.name == "mat2" else operand.name
+
+
+def _shape(shape: tuple[int, ...]) -> str:
+    return f"[{', '.join(map(str, shape))}]" if shape else "[scalar]"
 
 
 def _damage(found: Findings, culprit: Culprit, damage: Damage) -> str:
     origin, stats, outputs = culprit.origin, culprit.event.stats, found.record.outputs
-    parts = ["the loss"] if "loss" in damage.harmed else []
+    singles = {"loss": "the loss", "metric": "a number that was read out", "checked": "the check that raised"}
+    parts = [text for role, text in singles.items() if role in damage.harmed]
     if damage.bad_outputs and origin.phase != "backward":
         parts.insert(0, f"{damage.bad_outputs} of {outputs} outputs" if outputs > 1 else "the output")
+    elif "output" in damage.harmed:
+        parts.insert(0, "the output")
     nouns = {"gradient": "gradient", "parameter": "parameter", "buffer": "buffer", "state": "optimizer tensor"}
     parts += [counted(damage.harmed[role], noun) for role, noun in nouns.items() if role in damage.harmed]
-    text = f"{bad_values(stats)} of {stats.size:,} values, " if culprit.event.source is None else ""
+    text = f"{bad_values(stats)} of {counted(stats.size, 'value')}, " if culprit.event.source is None else ""
     text += f"{'reaching' if text else 'It reached'} {', '.join(parts)}."
     if origin.phase not in ("forward", "backward") or origin.cause == "other_rank":
         return text
@@ -116,8 +141,11 @@ def _damage(found: Findings, culprit: Culprit, damage: Damage) -> str:
         text += f" The next layer, {damage.first_victim}, only passed it on."
     if 0 < damage.bad_outputs < outputs and origin.phase == "forward":
         text += " The other outputs are finite because it does not feed them."
-    if elsewhere := dict.fromkeys(c.origin.module for c in found.culprits if c.origin.module != origin.module):
-        text += f" More was born later, in {listed(list(map(module_name, elsewhere)), 1)}."
+    later = [each for each in found.culprits if each.origin.phase in ("forward", "backward")]
+    if elsewhere := dict.fromkeys(place_name(c) for c in later if c.origin.module != origin.module):
+        text += f" More was born later, in {listed(list(elsewhere), 1)}."
+    if damage.detour and damage.detour.file:
+        text += f" On the way it left torch, at {os.path.basename(damage.detour.file)}:{damage.detour.line}."
     return text
 
 
@@ -133,20 +161,54 @@ def _outlook(found: Findings) -> Iterator[Line]:
         if names := [f"{module_name(m.name)} ({number(m.peak)})" for m in reversed(distinct.values())]:
             yield risk, f"{text}: {listed(names)}."
     if by_peak and (top := by_peak[0]).layer.risk == "ok":
-        room = number(limits.largest / (top.peak or 1))
-        yield "peak", f"{number(top.peak)} in {module_name(top.name)}, {room}x below {limits.short}'s limit."
+        yield "peak", f"Activations reach {_room(top.peak or 1, top.name, limits)}.{_gradient_peak(found)}"
+    in_bf16 = any(layer.activation and layer.activation.dtype == "bfloat16" for layer in found.record.layers)
     if safe is not None:
         fit = f"The gradients {'would fit' if safe.predicted else 'fit'} {limits.short}"
-        yield "scale", f"{fit} up to a loss scale of {power(safe.largest)}; this step used {power(safe.used)}."
-    elif found.modules and not found.record.passes:
+        if not (safe.predicted and in_bf16):
+            yield "scale", f"{fit} up to a loss scale of {power(safe.largest)}; this step used {power(safe.used)}."
+    elif found.modules and not found.record.passes and not found.record.raised:
         yield "note", "No backward pass ran, so the model's outputs stood for the loss."
+
+
+def _room(peak: float, module: str, limits: Format) -> str:
+    return f"{number(peak)} in {module_name(module)}, {number(limits.largest / peak)}x below {limits.short}'s limit"
+
+
+def _gradient_peak(found: Findings) -> str:
+    """Where the gradients are in the narrow format, and have less room than the activations."""
+    limits, fits = format_of(found.record.dtype), [each.fits for each in found.record.passes if each.fits]
+    peak = max((module.peak or 0.0 for module in found.modules), default=0.0)
+    if not fits or found.record.dtype != "float16" or limits.largest / min(fits) <= peak:
+        return ""
+    return f" The scaled gradients reach {number(limits.largest / min(fits))}, {number(min(fits))}x below it."
+
+
+def _annotated(record: Record, module: Module) -> Module:
+    """With the reason, where the risk is not what the ranges beside it suggest."""
+    layer, near, note = module.layer, format_of(record.dtype).largest / NEAR, None
+    shown, gradients = peak_of(layer.activation) or 0.0, (layer.gradient, layer.parameter_gradient)
+    if layer.risk in ("near", "over") and shown < (module.peak or 0.0):
+        note = f"An operand, or a value inside it, reaches {number(module.peak)}."
+    elif layer.risk in ("ok", "near", "over") and is_bad(layer.activation):
+        note = "Its inf or NaN does no harm: it is a mask, or is dropped later."
+    elif layer.risk in ("ok", "near") and shown >= near and shown > (module.peak or 0.0):
+        note = "Its large values are a mask, or stay in fp32 under autocast."
+    elif layer.risk in ("ok", "near", "over") and is_bad(*gradients):
+        note = "Its own values are finite; its gradient's inf or NaN comes from elsewhere."
+    elif layer.risk == "ok" and (peak_of(*gradients) or 0.0) >= near:
+        note = "Its gradient is large, which is the loss scale's business."
+    return dataclasses.replace(module, note=note) if note else module
 
 
 def _notes(found: Findings) -> Iterator[Line]:
     record = found.record
     if record.eager:
         yield "note", "Seen in eager mode: compiled code ran uncompiled, and fused kernels can round differently."
-    if found.culprits and record.cut_short:
+    if (origin := found.bystander) is not None:
+        where = f"{origin.op} in {module_name(origin.module)}" if origin.op else origin.tensor or "before the step"
+        yield "note", f"The model's output held an inf or NaN, from {where}. Nothing shows that the error came of it."
+    if found.culprits and record.cut_short and not found.raised_on_it:
         yield "note", f"This is only part of the step: {record.cut_short}."
     if record.unseen:
         yield "unseen", f"{listed(record.unseen, 2)}."

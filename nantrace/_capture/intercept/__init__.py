@@ -2,8 +2,17 @@
 
 from .backward import BackwardInterceptor
 from .dispatch import OpInterceptor, Supervisor
+from .exits import ExitInterceptor
 from .gradients import GradientHook
 from .modules import ModuleInterceptor
 from .stored import StoredState
 
-__all__ = ["BackwardInterceptor", "GradientHook", "ModuleInterceptor", "OpInterceptor", "StoredState", "Supervisor"]
+__all__ = [
+    "BackwardInterceptor",
+    "ExitInterceptor",
+    "GradientHook",
+    "ModuleInterceptor",
+    "OpInterceptor",
+    "StoredState",
+    "Supervisor",
+]

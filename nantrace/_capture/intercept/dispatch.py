@@ -13,6 +13,7 @@ from ..._torch.containers import tensors_in
 from ..._torch.opinfo import KNOWN, OpInfo, info_for, written_by
 from ..._torch.tensors import autograd_nodes
 from ..state import Context
+from .exits import ExitInterceptor
 
 MAX_OPS = 1_000_000
 _sequence_nr = private.sequence_nr
@@ -27,8 +28,8 @@ _MODE_SENSITIVE_NODES = frozenset(
 class Supervisor(Protocol):
     """Oversees a rerun, which unlike a traced step must leave nothing changed. It refuses by raising."""
 
-    def before_op(self, op: OpInfo, written: list[Tensor], generator: Any) -> None:
-        """Is shown each collective, write and random op."""
+    def before_op(self, op: OpInfo, older: list[Tensor], generator: Any) -> None:
+        """Is shown each collective, write and random op, with those of its targets that are older than the block."""
 
     def before_foreign_module(self, module: nn.Module) -> None: ...
 
@@ -41,6 +42,10 @@ class Follower(Protocol):
 
     def after(self, invocations: list[Any], result: Any) -> None: ...
 
+    def may_kill_the_device(self, op: OpInfo, args: Any) -> bool: ...
+
+    def is_older(self, tensor: Tensor) -> bool: ...
+
     def holds_much(self) -> bool: ...
 
     def release(self) -> None: ...
@@ -51,11 +56,13 @@ class Follower(Protocol):
 
 
 class OpInterceptor(private.Mode):
-    def __init__(self, context: Context, follower: Follower, supervisor: Supervisor | None) -> None:
+    def __init__(
+        self, context: Context, follower: Follower, exits: ExitInterceptor, supervisor: Supervisor | None
+    ) -> None:
         super().__init__()
         self.context, self.follower, self.supervisor = context, follower, supervisor
         self.position, self.log, self.meter = context.position, context.log, context.meter
-        self.saw_sensitive_op = False
+        self.exits, self.saw_sensitive_op = exits, False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op = KNOWN.get(id(func)) or info_for(func)
@@ -68,6 +75,8 @@ class OpInterceptor(private.Mode):
             return NotImplemented  # a DTensor or its like goes first, and its local ops come back here
         position.order += 1
         if op.view:
+            if op.rebinds and self.supervisor:
+                self._show_supervisor(self.supervisor, op, args, kwargs or {})
             if op.reshapes_in_place and self.meter.devices:
                 self._release(f"follow {op.name}")  # the window holds the very tensor that is about to change
             result = op.call(*args, **kwargs) if kwargs else op.call(*args)
@@ -76,12 +85,16 @@ class OpInterceptor(private.Mode):
             return result
         if position.order > MAX_OPS:
             self.log.stop(f"{MAX_OPS:,} ops")
-        if self.meter.devices:
-            return self._on_a_device(op, args, kwargs or {})
-        if op.simple and not self.log.stopped and not (self.supervisor and (op.writes or op.random)):
-            if (result := follower.shortcut(op, args, kwargs)) is not None:
-                return result
-        return self._in_general(op, args, kwargs or {})
+        try:
+            if self.meter.devices:
+                return self._on_a_device(op, args, kwargs or {})
+            if op.simple and not self.log.stopped and not (self.supervisor and (op.writes or op.random)):
+                if (result := follower.shortcut(op, args, kwargs)) is not None:
+                    return result
+            return self._in_general(op, args, kwargs or {})
+        except Exception as error:
+            self.exits.op_failed(op, args, kwargs or {}, error)
+            raise
 
     def _on_a_device(self, op: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         """If the op runs out of memory while we hold some, we let go of it and the op is tried again."""
@@ -110,15 +123,28 @@ class OpInterceptor(private.Mode):
                 self.follower.release()
 
     def _follow(self, op: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
-        result = self.follower.shortcut(op, args, kwargs) if op.simple and not (self.log.stopped or op.random) else None
+        quick = op.simple and not (self.log.stopped or op.random or (self.supervisor and op.writes))
+        result = self.follower.shortcut(op, args, kwargs) if quick else None
         return self._in_general(op, args, kwargs) if result is None else result
+
+    def _show_supervisor(self, supervisor: Supervisor, op: OpInfo, args: Any, kwargs: dict[str, Any]) -> None:
+        with private.Quiet():
+            older = list(filter(self.follower.is_older, written_by(op, args, kwargs)))
+        supervisor.before_op(op, older, dict(zip(op.argument_names, args), **kwargs).get("generator"))
 
     def _in_general(self, op: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         follower, supervisor = self.follower, self.supervisor
         if supervisor and (op.collective or op.writes or op.batch_norm or op.random):
-            supervisor.before_op(op, written_by(op, args, kwargs), kwargs.get("generator"))
-        if self.log.stopped or (op.silent and not op.asserts):
-            return _run(op, args, kwargs)
+            self._show_supervisor(supervisor, op, args, kwargs)
+        if self.meter.devices and not self.log.stopped and follower.may_kill_the_device(op, args):
+            # The statistics are fetched first. A rerun need not go through with it.
+            if self.exits.before_assert(args) and supervisor and op.asserts:
+                raise RuntimeError(f"{op.name} was given a NaN")
+        if self.log.stopped or op.silent:
+            result = _run(op, args, kwargs)
+            for tensor in tensors_in(args) if op.reads else ():
+                self.exits.read(tensor, result, tensor.numel() == 1)
+            return result
         invocations = []
         with self.context.guard(f"read the operands of {op.name}"), private.Quiet():
             invocations = follower.before(op, args, kwargs)

@@ -12,8 +12,8 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from ..._data.record import Label
 from ..._torch import private
-from ..._torch.containers import tensors_in
-from ..state import Call, Context, LayerLog, Tracker
+from ..._torch.containers import tensors_in, tensors_in_objects
+from ..state import Call, Context, LayerLog, Tracker, user_place
 from . import dispatch
 from .gradients import GradientInterceptor
 
@@ -25,31 +25,50 @@ class ModuleInterceptor:
         self.context, self.tracker, self.supervisor = context, tracker, supervisor
         self.position, self.log, self.names = context.position, context.log, context.index.names
         self.gradients, self.ran_compiled = GradientInterceptor(context, tracker), False
+        self._outsiders: dict[int, str] = {}
+        self._alive: list[weakref.ref[nn.Module]] = []
         self._repeats: tuple[int, dict[str, int]] = (-1, {})
 
-    def call(self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def call_module(self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """`user_place` knows this function's frame by its name."""
         position, name = self.position, self.names.get(id(module))
         if threading.get_ident() != position.thread and not position.in_backward_node():
             position.other_threads |= name is not None
             return original(module, *args, **kwargs)
         current = position.current
-        outer = current.call
-        if name is None or (self.log.stopped if outer else self.context.stands_aside()):
-            if self.supervisor:
-                self.supervisor.before_foreign_module(module)
-            return original(module, *args, **kwargs)
-        call = self._begin(name, module, outer)
+        outer, outer_place, outsider = current.call, current.place, current.outsider
         try:
-            self.tracker.enter(call, args, kwargs)
-        except Exception as error:
-            self.context.guard(f"read the inputs of {name or 'the model'}").caught(error)
-        try:
-            current.call = call
+            current.place = user_place(sys._getframe(1), outer_place)
+            if name is None or (self.log.stopped if outer else self.context.stands_aside()):
+                if self.supervisor:
+                    self.supervisor.before_foreign_module(module)
+                if outer is None and not self.log.stopped:
+                    current.outsider = self._meet(module)
+                return original(module, *args, **kwargs)
+            current.call = call = self._begin(name, module, outer)
+            try:
+                self.tracker.enter(call, module, args, kwargs)
+            except Exception as error:
+                self.context.guard(f"read the inputs of {name or 'the model'}").caught(error)
             result = original(module, *args, **kwargs)
             self._leave(call, result)
+            return result
         finally:
-            current.call = outer
-        return result
+            current.call, current.place, current.outsider = outer, outer_place, outsider
+
+    def _meet(self, module: nn.Module) -> Call | None:
+        """A module outside the model, such as a teacher, goes by the class of the outermost one that was called."""
+        if id(module) not in self._outsiders and not isinstance(module, private.wrapper_types()):
+            with self.context.guard(f"read the weights of a {type(module).__name__}"), private.Quiet():
+                root = type(module).__name__
+                for name, inner in module.named_modules(prefix=root):
+                    self._outsiders[id(inner)] = name
+                    self._forget_with(inner, self._outsiders)
+                named = [(t, Label("parameter", None, name)) for name, t in module.named_parameters(root)]
+                self.tracker.meet_outsider(
+                    named + [(t, Label("buffer", None, n)) for n, t in module.named_buffers(root)]
+                )
+        return Call(None, outsider=self._outsiders[id(module)]) if id(module) in self._outsiders else None
 
     def apply_replicas(
         self, original: Callable[..., Any], wrapper: Any, replicas: Any, inputs: Any, kwargs: Any
@@ -61,10 +80,16 @@ class ModuleInterceptor:
             for module, twin in zip(wrapper.module.modules(), replica.modules()):
                 if id(module) in self.names:
                     self.names[id(twin)] = self.names[id(module)]
-                    weakref.finalize(twin, self.names.pop, id(twin), None)
+                    self._forget_with(twin, self.names)
+        self.log.rows_are_samples = False  # each replica has only a part of the batch
         each = zip(replicas, inputs, kwargs, wrapper.device_ids)
         with private.autocast_as_on_a_new_thread():
             return [nn.parallel.parallel_apply([r], [i], [k], [device])[0] for r, i, k, device in each]
+
+    def _forget_with(self, module: nn.Module, table: dict[int, str]) -> None:
+        """Its id may be used again."""
+        key = id(module)
+        self._alive.append(weakref.ref(module, lambda _: table.pop(key, None)))
 
     def _begin(self, name: str, module: nn.Module, parent: Call | None) -> Call:
         position = self.position
@@ -101,7 +126,9 @@ class ModuleInterceptor:
     def _leave(self, call: Call, result: Any) -> None:
         try:
             with self.context.guard.lock, private.quiet_for(result):
-                outputs = [result] if type(result) is Tensor else tensors_in(result)
+                outputs = (
+                    [result] if type(result) is Tensor else tensors_in(result) or list(tensors_in_objects(result, 2))
+                )
                 for output, seen in zip(outputs, self.tracker.leave(call, outputs)):
                     if seen is not None and not call.repeat:
                         self.log.layers[call.name].activations.append(seen)
@@ -109,5 +136,7 @@ class ModuleInterceptor:
                             self.log.watched.append((Label("output", call.name), seen, False))
                     if output.requires_grad:
                         self.gradients.expect(call, output, seen)
+                if call.parent is None and not call.repeat:
+                    self.tracker.leave_model(call, result, outputs)
         except Exception as error:
             self.context.guard(f"read the outputs of {call.name or 'the model'}").caught(error)

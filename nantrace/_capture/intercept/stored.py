@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._data.record import Label
 from ..._measure import Reading
 from ..._torch import private
-from ..._torch.model import gradient_of
+from ..._torch.model import bad_setting, gradient_of
 from ..._torch.tensors import local
 from ..state import Context, Observation, Tracker
 
@@ -107,6 +107,11 @@ class StoredState:
                 older += [(parameter, Label("parameter", None, name)), *state] if owner is None else state
                 if parameter.grad is not None:
                     gradients.append((owner, name, parameter.grad))
+            position.bad_setting = bad_setting(optimizer)
+            for group in optimizer.param_groups:
+                older += [
+                    (value, Label("setting", None, name)) for name, value in group.items() if isinstance(value, Tensor)
+                ]
             self.tracker.introduce(older)
             if position.backward is not None:
                 self.take_gradients(gradients)  # it steps inside backward, and then drops them
@@ -117,6 +122,7 @@ class StoredState:
         if self.log.stopped or not self.position.on_our_thread() or id(optimizer) not in self.position.optimizers:
             return
         self.position.optimizers.remove(id(optimizer))
+        self.position.bad_setting = None
         with self.context.guard("read the optimizer's update"), private.Quiet():
             applied = self._applied[id(optimizer)] = []
             weights, states = [], []

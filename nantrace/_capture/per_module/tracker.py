@@ -160,7 +160,7 @@ class ModuleTracker(Tracker):
         known = self._gradients.get(id(gradient))
         return known is not None and known[0]() is gradient and known[1] == private.version_of(gradient)
 
-    def enter(self, call: Call, args: Any, kwargs: Any) -> None:
+    def enter(self, call: Call, module: Any, args: Any, kwargs: Any) -> None:
         call.scope = scope = []
         if call.parent is None:
             inputs = [*named_tensors(args, "args"), *named_tensors(kwargs, "kwargs")]

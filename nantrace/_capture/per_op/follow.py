@@ -13,15 +13,16 @@ from ..._torch import private
 from ..._torch.containers import tensors_in
 from ..._torch.opinfo import OpInfo, info_for
 from ..._torch.tensors import local, local_float
-from ..state import Context
-from .inherit import SAFE_IN, Clipping, bound_of, flags_of
+from ..state import Context, Spot
+from .inherit import SAFE_IN, Clipping, bound_of, flags_of, rows_of
 from .invocation import Invocation, Operand, returned, split
 from .recompute import mask_of
 from .shortcut import make_shortcut
-from .values import LITERAL, OUTSIDE, REMOTE, UNSEEN, Flag, Table, Value
+from .values import LITERAL, OUTSIDE, PYTHON, REMOTE, UNSEEN, Flag, Table, Value
 from .window import Window
 
 _COPY_LIMIT = 1 << 22  # elements of an operand that are worth saving before an in-place op destroys them
+_VIEWS_BETWEEN = 8  # two ops of one torch function
 _WHOLE_NODE = info_for(torch.ops.aten.block_diag.default)  # any op that takes a list
 
 
@@ -31,13 +32,15 @@ class OpFollower:
         self.table, self.window, self.clipping = Table(), Window(context), Clipping(context.log)
         # A module that returns a view of its input shares that storage, yet is a step in the dataflow.
         self.aliases: dict[int, tuple[weakref.ref[Tensor], Value, int]] = {}
+        self._run: tuple[Any, int, OpInfo] | None = None  # the place and order of the last op, and the first op there
         self.shortcut = make_shortcut(self)
 
     def before(self, op: OpInfo, args: Any, kwargs: dict[str, Any]) -> list[Invocation]:
         spot = self.position.spot(op)
         invocations = [Invocation(op, *part, self.table.find, spot) for part in split(op, args, kwargs)]
-        first_readings, targets = [], []
+        first_readings, targets, began_with = [], [], self._first_of_this_call(op, spot)
         for invocation in invocations:
+            invocation.bad_setting, invocation.began_with = self.position.bad_setting, began_with
             if spot.phase == "backward":
                 invocation.backward = len(self.log.passes) - 1
             else:
@@ -52,11 +55,21 @@ class OpFollower:
             targets += [(target, self._is_worth_saving(invocation, target)) for target, _ in invocation.targets]
         if self.window.active:
             self.meter.launch(first_readings)  # we would not see their owner overwrite them
-            if any(map(_may_kill_the_device, invocations)):
-                self.window.close()
         if targets:
             self.window.before_overwriting(targets)
         return invocations
+
+    def _first_of_this_call(self, op: OpInfo, spot: Spot) -> str | None:
+        """One torch function may run several ops, with no Python between them."""
+        place, run = spot.place and spot.place[:2], self._run
+        first = run[2] if run and place and run[0] == place and spot.order - run[1] <= _VIEWS_BETWEEN else op
+        self._run = (place, spot.order, first)
+        return None if first.moves or first.literal or spot.phase == "backward" else first.name
+
+    def may_kill_the_device(self, op: OpInfo, args: Any) -> bool:
+        """A device-side assert would take the statistics that are still there with it."""
+        indices = map(self.table.known, tensors_in(args)) if op.indexes else ()
+        return op.asserts or any(value is not None and value.flags & Flag.FROM_FLOAT for value in indices)
 
     def read(self, operand: Operand) -> Reading:
         """Queue the measuring of something that no op of ours has measured."""
@@ -94,6 +107,11 @@ class OpFollower:
             return False
         risky = not bound_of(invocation) < SAFE_IN.get(target.dtype, 0.0)
         return bool(value.flags & Flag.DIRTY) or (risky and not (wide_update and size > _COPY_LIMIT >> 8))
+
+    def is_older(self, tensor: Tensor) -> bool:
+        """Whether no op in the block has made or written its storage."""
+        inner = local(tensor)
+        return inner is not None and ((value := self.table.known(inner)) is None or value.writer is None)
 
     def holds_much(self) -> bool:
         return self.window.bytes > self.meter.room // 8
@@ -140,8 +158,12 @@ class OpFollower:
         output.replaces = before
         value.flags = flags_of(invocation, output, bool(self.position.optimizers))
         value.flow, value.writer = invocation.flow, invocation.spot
+        if not self.position.optimizers and not value.flags & Flag.SCALED:
+            value.rows = rows_of(invocation, output)
+        if op.cast and invocation.inputs and (source := invocation.inputs[0]).value.labels:
+            value.cast_from = source.value.label(source.span)
         if op.uninitialised or op.literal:
-            value.flags, value.source = Flag.UNKNOWN * output.floating, LITERAL if op.literal else UNSEEN
+            value.flags, value.source = Flag.UNKNOWN * output.floating, PYTHON if op.literal else UNSEEN
             return
         if before is not None and output.span is not None:
             value.flags |= before.value.flags & (Flag.UNKNOWN | Flag.SCALED)
@@ -211,12 +233,6 @@ class OpFollower:
         if alias and alias[0]() is base:
             for view in tensors_in(result):
                 self.aliases[id(view)] = (weakref.ref(view), *alias[1:])
-
-
-def _may_kill_the_device(invocation: Invocation) -> bool:
-    """A device-side assert would take the statistics that are still there with it."""
-    op, inputs = invocation.op, invocation.inputs
-    return op.asserts or (op.indexes and any(operand.value.flags & Flag.FROM_FLOAT for operand in inputs))
 
 
 def _is_still_arriving(invocation: Invocation, result: Tensor) -> bool:

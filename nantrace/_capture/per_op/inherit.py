@@ -5,9 +5,11 @@ from math import inf
 import torch
 
 from ..._data import ops
+from ..._torch import private
 from ..._torch.bounds import SAFE
 from ..state import Log
 from .invocation import Invocation, Operand
+from .rows import MIXED, Rows, find_rows, rows_after
 from .values import Flag
 
 # A bound below these proves an output finite. Narrower dtypes are always measured.
@@ -21,16 +23,39 @@ def flags_of(invocation: Invocation, output: Operand, stepping: bool) -> int:
         flags |= operand.value.flags
     if phase == "backward":
         return flags & Flag.SCALED
+    inherited = flags & Flag.FROM_OUTPUTS | op.sums | (inputs[0].value.flags & op.keeps_sum if inputs else 0)
+    if not output.floating and output.dtype is not torch.bool:
+        cast = op.moves and any(operand.floating for operand in inputs)
+        inherited |= Flag.FROM_FLOAT if cast else flags & Flag.FROM_FLOAT
     if phase == "optimizer":
         # Follow the gradients as far as a clipping factor, but not into the weights.
         kept = output.replaces.value.flags if output.replaces else 0 if stepping else Flag.SCALED
-        return flags & kept & Flag.SCALED | kept & (Flag.CLIPPED | Flag.WIDTH)
+        return inherited * (not stepping) | flags & kept & Flag.SCALED | kept & (Flag.CLIPPED | Flag.WIDTH)
     if not output.floating:
-        cast = op.moves and output.dtype is not torch.bool and any(operand.floating for operand in inputs)
-        return Flag.FROM_FLOAT if cast else flags & Flag.FROM_FLOAT * (output.dtype is not torch.bool)
+        return inherited
     if op.cast and inputs and inputs[0].floating and inputs[0].dtype is not output.dtype:
-        return Flag.NARROW if output.dtype.itemsize <= 2 else Flag.WIDE
-    return op.width or flags & Flag.WIDTH
+        return inherited | (Flag.NARROW if output.dtype.itemsize <= 2 else Flag.WIDE)
+    return inherited | (op.width or flags & Flag.WIDTH)
+
+
+def rows_of(invocation: Invocation, output: Operand) -> Rows | None:
+    """In a backward pass it is worked out only for what comes from saved tensors alone, or once it is not finite."""
+    if not any(operand.value.rows for operand in invocation.inputs):
+        return output.replaces.value.rows if output.replaces and output.span else None
+    if not invocation.ordinary or invocation.op.per_tensor:
+        return MIXED
+    args, kwargs = invocation.raw()
+    rows = rows_after(invocation.op, args, kwargs, [operand.value.rows for operand in invocation.operands], output.view)
+    if output.span is None or output.replaces is None:
+        return rows if output.span is None else MIXED
+    before, base = output.replaces.value.rows, private.base_of(output.view)
+    if (
+        before is None
+        and base is not None
+        and (base.numel() == rows.stride * rows.count or base.dim() > output.view.dim())
+    ):
+        before = rows  # a buffer that is filled in column by column, or step by step
+    return before if before and before[:2] == rows[:2] and find_rows(output.view, before) else MIXED
 
 
 def bound_of(invocation: Invocation) -> float:

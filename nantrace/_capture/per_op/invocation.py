@@ -1,6 +1,7 @@
 """One run of one op, with its operands and outputs, kept until it has been examined."""
 
 import copy
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -53,6 +54,8 @@ class Invocation:
         self.ordinary = True  # no sparse, nested or unreadable operand, so the op can be run again
         self.backward: int | None = None  # the number of its pass
         self.flow: int | None = None
+        self.bad_setting: str | None = None  # of the optimizer that ran it
+        self.began_with: str | None = None  # the op that computed something earlier in the same call from Python
         self.incoming = 0  # the operands' flags, once their ranges are known
         self.args = [self._wrap(position, arg, find) for position, arg in enumerate(args)]
         self.kwargs = {name: self._wrap(name, arg, find) for name, arg in kwargs.items()}
@@ -94,6 +97,11 @@ class Invocation:
     @property
     def named(self) -> dict[str, Any]:
         return dict(zip(self.op.argument_names, self.args), **self.kwargs)
+
+    def raw(self) -> tuple[list[Any], dict[str, Any]]:
+        """Its arguments with the tensors that it was given, whose values may have changed since."""
+        view = operator.attrgetter("view")
+        return _map(self.args, view), {name: _map(arg, view) for name, arg in self.kwargs.items()}
 
     def axes(self, output: Operand) -> Axes:
         shapes = {name: _map(arg, lambda operand: operand.view.shape) for name, arg in self.named.items()}

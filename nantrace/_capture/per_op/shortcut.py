@@ -18,9 +18,10 @@ from ..._measure import Reading
 from ..._torch import private
 from ..._torch.bounds import SAFE
 from ..._torch.opinfo import OpInfo
-from ..._torch.tensors import REDUCIBLE, covers_storage
+from ..._torch.tensors import REDUCIBLE, covers_storage, span_of
 from ..state import Spot
 from .invocation import Deferred
+from .rows import rows_after
 from .values import Flag, Value, pass_on
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ _WIDE_FLOATS = frozenset({torch.float32, torch.bfloat16, torch.float64})
 _INDICES = frozenset({torch.int64, torch.int32, torch.bool})
 _NEEDS_A_LOOK = Flag.UNKNOWN | Flag.TESTED | Flag.FROM_FLOAT
 _UNKNOWN, _DIRTY, _SPREAD, _WIDTH = Flag.UNKNOWN, Flag.DIRTY, Flag.SPREAD, Flag.WIDTH
+_FROM_OUTPUTS, _SCALED = Flag.FROM_OUTPUTS, Flag.SCALED
 _NOWHERE = (None,) * (len(Spot._fields) - 2)
 _NOT_CALM, _OF_GRADIENTS = Flag.DIRTY | Flag.LARGE, Flag.SCALED | Flag.FLUSHED
 _Parameter, _STRIDED, _new_tuple = torch.nn.Parameter, torch.strided, tuple.__new__
@@ -82,7 +84,8 @@ def make_shortcut(follower: OpFollower) -> Callable[[OpInfo, Any, Any], Any]:
         call = current.call
         phase = "forward" if call is not None else position.phase()
         if phase == "forward":
-            limit, inherited, notable = floor, op.width or flags & _WIDTH, _NOT_CALM
+            limit, inherited, notable = floor, (op.width or flags & _WIDTH) | flags & _FROM_OUTPUTS, _NOT_CALM
+            inherited |= op.sums | first.flags & op.keeps_sum
         elif phase == "backward":
             limit, inherited, notable = SAFE, flags & _OF_GRADIENTS, _DIRTY
         elif position.optimizers:
@@ -107,6 +110,7 @@ def make_shortcut(follower: OpFollower) -> Callable[[OpInfo, Any, Any], Any]:
                 if other.flow != flow:
                     flow = log.flow.join([each.flow for each in values])
                     break
+            rows = [each.rows for each in values] if phase == "forward" or not flags & _SCALED else ()
             for tensor in result if op.several else (result,):
                 if tensor is None:
                     continue
@@ -120,8 +124,11 @@ def make_shortcut(follower: OpFollower) -> Callable[[OpInfo, Any, Any], Any]:
                 value = Value(storage)
                 value.flags, value.peak, value.reading, value.flow = inherited, peak, None, flow
                 value.writer = call.spot if call is not None else _new_tuple(Spot, (phase, position.order, *_NOWHERE))
+                value.rows = rows_after(op, args, kwargs, rows, tensor) if any(rows) else None  # type: ignore[arg-type]
                 if op.writes:
                     value.labels = first.labels
+                elif op.cast:
+                    _note_cast(args[0], first, tensor, value, phase)
                 if bound is not None and peak < limit:
                     if op.base == "relu" and (before := first.reading) is not None and before.size == tensor.numel():
                         value.reading = Reading(max(before.low, 0.0), max(before.high, 0.0), before.size, tensor.dtype)
@@ -156,8 +163,6 @@ def make_shortcut(follower: OpFollower) -> Callable[[OpInfo, Any, Any], Any]:
 
     def defer(op: OpInfo, args: Any, kwargs: Any, result: Tensor, values: list[Value], value: Value) -> None:
         value.writer = spot = position.spot(op)
-        if op.cast and spot.phase == "forward" and args[0].dtype is not result.dtype and args[0].is_floating_point():
-            value.flags = Flag.NARROW if result.element_size() <= 2 else Flag.WIDE
         # Autograd takes a gradient over, rather than copy it, only if nothing else refers to that very tensor.
         held = result.detach() if spot.phase == "backward" else result
         value.reading = meter.queue(held, partial(value.recover, held), False)
@@ -168,6 +173,13 @@ def make_shortcut(follower: OpFollower) -> Callable[[OpInfo, Any, Any], Any]:
         window.close_if_full()
 
     return shortcut
+
+
+def _note_cast(source: Tensor, before: Value, result: Tensor, value: Value, phase: str) -> None:
+    if before.labels:
+        value.cast_from = before.label(span_of(source))
+    if phase == "forward" and source.dtype is not result.dtype and source.is_floating_point():
+        value.flags = value.flags & ~_WIDTH | (Flag.NARROW if result.element_size() <= 2 else Flag.WIDE)
 
 
 def _are_plain(kwargs: dict[str, Any], first: Any, peaks: list[float], floor: float) -> bool:

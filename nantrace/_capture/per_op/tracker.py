@@ -2,53 +2,32 @@
 
 import sys
 import weakref
-from dataclasses import dataclass
 from math import inf
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._data.formats import is_narrow
 from ..._data.record import Label
-from ..._measure import Reading
 from ..._torch import private
-from ..._torch.containers import named_tensors
+from ..._torch.containers import named_tensors, tensors_in_objects
 from ..._torch.tensors import (
     REDUCIBLE,
-    Span,
     covers_storage,
-    dtype_name,
     is_float,
     is_readable,
     local,
     local_float,
     span_of,
 )
-from ..state import Call, Context, Observation, Spot, Tracker
+from ..state import Call, Context, Leaving, Observation, Spot, ValueTracker
 from .follow import OpFollower
 from .invocation import Operand
-from .values import LITERAL, OUTSIDE, UNSEEN, Flag, Value
+from .rows import find_rows, rows_of_input
+from .values import OUTSIDE, PYTHON, UNSEEN, Flag, ObservedValue
 
 
-@dataclass(slots=True)
-class ObservedValue(Observation):
-    value: Value
-    reading: Reading
-    span: Span | None
-    flow: int | None
-
-    def counts_for_risk(self) -> bool:
-        flags = self.value.flags
-        # Type promotion makes fp32 of anything that an fp32 tensor went into.
-        kept_wide = flags & Flag.WIDE or flags & Flag.WIDTH == Flag.NARROW | Flag.NEUTRAL
-        return not flags & Flag.EXTREME and (not kept_wide or is_narrow(dtype_name(self.reading.dtype)))
-
-    def was_flushed(self) -> bool:
-        return bool(self.value.flags & Flag.FLUSHED)
-
-
-class OpTracker(Tracker):
+class OpTracker(ValueTracker):
     def __init__(self, context: Context) -> None:
         self.context, self.position, self.log, self.meter = context, context.position, context.log, context.meter
         self.follower = OpFollower(context)
@@ -69,26 +48,82 @@ class OpTracker(Tracker):
                     readings.append(self.follower.read(Operand(inner, value)))
         self.meter.launch(readings)
 
-    def enter(self, call: Call, args: Any, kwargs: Any) -> None:
+    def meet_outsider(self, named: list[tuple[Tensor, Label]]) -> None:
+        self.introduce(named)
+
+    def enter(self, call: Call, module: Any, args: Any, kwargs: Any) -> None:
         position = self.position
         if call.start != position.marks.latest:  # a custom Function, such as a checkpoint, that begins with a module
             caller = call.parent or (position.call_behind_node() if call.repeat else None)
-            position.marks.add(call.start, None, caller, sys._getframe())
+            position.marks.add(call.start, None, caller, None, position.current.place)
         if call.parent is None and not call.repeat:
             with private.Quiet():
-                for path, tensor in (*named_tensors(args, "args"), *named_tensors(kwargs, "kwargs")):
-                    if (inner := local_float(tensor)) is not None:
-                        self._take_input(inner, Label("input", "", path))
+                self._take_inputs([*named_tensors(args, "args"), *named_tensors(kwargs, "kwargs")])
+        if module.__dict__.get("batch_first") is False and args and (value := self.table.known(args[0])):
+            if args[0].dim() == 3 and find_rows(args[0], value.rows) == (0, 1):
+                self.log.rows_are_samples = False  # they are its time steps
         call.scope, call.spot = position.order, Spot("forward", position.order + 1, call)
 
-    def _take_input(self, tensor: Tensor, label: Label) -> None:
-        value = self.table.find(tensor)
-        if value.source is LITERAL and tensor.dim():
-            value.source = OUTSIDE
-        value.labels = tuple(entry for entry in value.labels if entry[1].role != "input")
-        self.introduce([(tensor, label)])
-        if value.source is not OUTSIDE and (seen := self.observe(tensor)) is not None:
-            self.log.watched.append((label, seen, False))
+    def _take_inputs(self, named: list[tuple[str, Tensor]]) -> None:
+        count = next((len(tensor) for _, tensor in named if local(tensor) is tensor and tensor.dim() > 1), 0)
+        for path, tensor in named:
+            if (inner := local(tensor)) is None:
+                continue
+            value, label = self.table.find(inner), Label("input", "", path)
+            if value.flow is None and count > 1 and inner is tensor and tensor.shape[:1] == (count,):
+                value.rows = rows_of_input(tensor)
+            if not is_float(inner):
+                continue
+            if value.source is PYTHON and inner.dim() and all(each.single for each in self.log.exits):
+                value.source = OUTSIDE
+            value.labels = tuple(entry for entry in value.labels if entry[1].role != "input")
+            self.introduce([(inner, label)])
+            if value.source is not OUTSIDE and (seen := self.observe(inner)) is not None:
+                self.log.watched.append((label, seen, False))
+
+    def leave_model(self, call: Call, result: Any, outputs: list[Tensor]) -> None:
+        known = set(map(id, outputs))
+        for tensor in (*outputs, *(t for t in tensors_in_objects(result) if id(t) not in known)):
+            if (inner := local(tensor)) is None or (value := self.table.find(inner)).writer is None:
+                continue
+            value.flags |= Flag.FROM_OUTPUTS
+            made_here = value.writer.order > call.scope and not value.flags & Flag.UNKNOWN
+            if id(tensor) not in known and made_here and (seen := self.observe(tensor)) is not None:
+                self.log.watched.append((Label("output", call.name, "attribute"), seen, False))
+
+    def leave_torch(self, tensor: Tensor, shared: bool) -> Leaving:
+        if shared and self.window.active:
+            self.window.close()  # while it still has the values that its op gave it
+        inner = local(tensor)
+        if inner is None or (value := self.table.known(inner)) is None and not tensor.numel() == 1:
+            return Leaving(None, False, False, list)
+        value = self.table.find(inner)
+        calm = not self.window.active and not value.flags & (Flag.UNKNOWN | Flag.DIRTY | Flag.TAINTED)
+        seen = (
+            None if calm or (shared and value.source is UNSEEN and value.flags & Flag.UNKNOWN) else self.observe(inner)
+        )
+        if seen is not None and not (seen.reading.counts or seen.reading.missing):
+            seen = None
+        if shared and is_float(inner) and value.writer is not None and not value.flags & Flag.UNKNOWN:
+            later = self.table.replace(inner)  # so that it is read again before its next use
+            later.flags, later.flow, later.rows = value.flags | Flag.UNKNOWN, value.flow, value.rows
+            later.dirt, later.labels, later.source = value.dirt, value.labels, PYTHON
+            later.writer = Spot(
+                self.position.phase(), self.position.order, self.position.current.call, None, self.position.here()
+            )
+
+        def evidence() -> list[Any]:
+            return [each for each in (seen, *value.tested) if each and each.reading.counts]
+
+        doubtful = seen is not None or not (calm or is_float(inner))
+        return Leaving(seen, doubtful, bool(value.flags & Flag.FROM_OUTPUTS), evidence)
+
+    def is_doubtful(self, tensor: Tensor) -> bool:
+        value = self.table.known(tensor)
+        return value is not None and bool(value.flags & (Flag.DIRTY | Flag.TAINTED | Flag.UNKNOWN * is_float(tensor)))
+
+    def catch_up(self) -> None:
+        self.window.close()
 
     def leave(self, call: Call, outputs: list[Tensor]) -> list[Observation | None]:
         number = private.sequence_nr()

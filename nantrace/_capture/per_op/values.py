@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import weakref
+from dataclasses import dataclass
 from math import inf
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..._data.formats import is_narrow
 from ..._data.kinds import NAN
 from ..._data.record import Label, Rounding
 from ..._measure import Reading
 from ..._torch import opinfo
-from ..._torch.tensors import PLAIN, Span, is_readable, overlap, span_of
-from ..state import Spot
+from ..._torch.tensors import PLAIN, Span, dtype_name, is_readable, overlap, span_of
+from ..state import Observation, Spot
+from .rows import Rows
 
-OUTSIDE, LITERAL, REMOTE, UNSEEN = (Label(role) for role in ("outside", "literal", "remote", "unseen"))
+OUTSIDE, LITERAL, PYTHON, REMOTE, UNSEEN = map(Label, ("outside", "literal", "python", "remote", "unseen"))
 _MOST_SHARED = 16  # events, the earliest
 
 
@@ -38,22 +42,28 @@ class Flag:
     CLIPPED = 1024  # a gradient that was clipped while it was still scaled
     SPREAD = 2048  # holds a NaN that has been followed far enough, and now goes on by flags alone
     FROM_FLOAT = 4096  # integers that were cast from floats, and so may be any index at all
+    SUMMED = opinfo.SUMMED  # a total, which may be divided by a count
+    FROM_OUTPUTS = 1 << 14  # worked out from what the model returned
+    TAINTED = 1 << 15  # integers or booleans worked out from a value that is not finite
 
 
 class Value(weakref.ref):
     """One version of one storage, and a weak reference to that storage. A write makes a new Value."""
 
-    __slots__ = ("flags", "peak", "flow", "reading", "writer", "__dict__")
+    __slots__ = ("flags", "peak", "flow", "reading", "writer", "rows", "__dict__")
     flags: int
     peak: float  # bounds every element from above
     flow: int | None
     reading: Reading | None  # covers the whole storage
     writer: Spot | None
+    rows: Rows | None  # None if it does not come from the batch
 
     # Most values keep these defaults.
     dirt: tuple[tuple[int, Span | None], ...] = ()  # the events behind its infs and NaNs, and the bytes of each
     source = UNSEEN  # explains an inf or NaN that no event does
     labels: tuple[tuple[Span | None, Label], ...] = ()
+    cast_from: Label | None = None
+    tested: tuple[Any, ...] = ()  # if it is tainted, observations of the values that were not finite
     rounding: Rounding | None = None
     met = 0  # for a storage older than the block, when it was first read
     # Only while ops that used it wait to be examined.
@@ -95,6 +105,23 @@ class Value(weakref.ref):
             return None
         offset = (first - value.saved[0]) // view.element_size()
         return view.new_empty(0).set_(value.saved[1].untyped_storage(), offset, view.shape, view.stride())
+
+
+@dataclass(slots=True)
+class ObservedValue(Observation):
+    value: Value
+    reading: Reading
+    span: Span | None
+    flow: int | None
+
+    def counts_for_risk(self) -> bool:
+        flags = self.value.flags
+        # Type promotion makes fp32 of anything that an fp32 tensor went into.
+        kept_wide = flags & Flag.WIDE or flags & Flag.WIDTH == Flag.NARROW | Flag.NEUTRAL
+        return not flags & Flag.EXTREME and (not kept_wide or is_narrow(dtype_name(self.reading.dtype)))
+
+    def was_flushed(self) -> bool:
+        return bool(self.value.flags & Flag.FLUSHED)
 
 
 def pass_on(operands: list[Value], output: Value, span: Span | None = None) -> None:
@@ -139,5 +166,5 @@ class Table(dict[int, Value]):
     def replace(self, tensor: Tensor) -> Value:
         storage = tensor.untyped_storage()
         value = self[id(storage)] = Value(storage)
-        value.flags, value.peak, value.flow, value.reading, value.writer = 0, inf, None, None, None
+        value.flags, value.peak, value.flow, value.reading, value.writer, value.rows = 0, inf, None, None, None, None
         return value

@@ -1,7 +1,20 @@
 """What the parts of a capture share: where the step is, and what has been gathered."""
 
-from .context import Context, Observation, Tracker
-from .log import BackwardPass, LayerLog, Log
-from .sites import Call, Spot
+from .context import Context, Leaving, Observation, Tracker, ValueTracker
+from .log import BackwardPass, Exit, LayerLog, Log
+from .sites import Call, Spot, user_place
 
-__all__ = ["BackwardPass", "Call", "Context", "LayerLog", "Log", "Observation", "Spot", "Tracker"]
+__all__ = [
+    "BackwardPass",
+    "Call",
+    "Context",
+    "Exit",
+    "LayerLog",
+    "Leaving",
+    "Log",
+    "Observation",
+    "Spot",
+    "Tracker",
+    "ValueTracker",
+    "user_place",
+]

@@ -1,6 +1,7 @@
 """What each part of a capture is given, and what the interceptors expect of a tracker."""
 
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -71,9 +72,17 @@ class Tracker(Protocol):
     def doubtful(self, named: list[tuple[Tensor, Label]]) -> list[tuple[Tensor, Label]]:
         """Leave out those that are cheaply known to be finite."""
 
-    def enter(self, call: Call, args: Any, kwargs: Any) -> None: ...
+    def enter(self, call: Call, module: Any, args: Any, kwargs: Any) -> None: ...
 
     def leave(self, call: Call, outputs: list[Tensor]) -> list[Observation | None]: ...
+
+    def leave_model(self, call: Call, result: Any, outputs: list[Tensor]) -> None:
+        """After `leave`, for an outermost call."""
+        return
+
+    def meet_outsider(self, named: list[tuple[Tensor, Label]]) -> None:
+        """The weights of a module that is no part of the model."""
+        return
 
     def observe(self, tensor: Tensor, label: Label | None = None) -> Observation | None: ...
 
@@ -94,3 +103,24 @@ class Tracker(Protocol):
         """Fetch whatever is still on a device, and let go of every tensor."""
 
     def events(self, observation: Any) -> tuple[int, ...]: ...
+
+
+class Leaving(NamedTuple):
+    """A tensor that Python is reading."""
+
+    seen: Observation | None  # if it is a float that may not be finite
+    doubtful: bool  # it may be that, or have been worked out from one
+    from_outputs: bool
+    evidence: Callable[[], list[Any]]  # after a fetch, the non-finite observations behind it
+
+
+class ValueTracker(Tracker, Protocol):
+    """One that also knows each tensor between the module boundaries."""
+
+    def leave_torch(self, tensor: Tensor, shared: bool) -> Leaving:
+        """`shared`: NumPy has its memory now, and may write to it."""
+
+    def is_doubtful(self, tensor: Tensor) -> bool: ...
+
+    def catch_up(self) -> None:
+        """Examine every op so far."""

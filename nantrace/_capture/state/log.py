@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..._data.record import Absorption, Event, Label
 from ..._measure import Reading
@@ -22,6 +22,15 @@ class BackwardPass:
     scales: list[Reading | float | None] = field(default_factory=list)  # one for each term of the loss
     seed: Reading | None = None  # the gradient that it began with, if there is no scaler
     narrow_gradients: list[Reading] = field(default_factory=list)
+
+
+class Exit(NamedTuple):
+    """A value that may not be finite went out to Python or NumPy."""
+
+    order: int
+    seen: Any
+    single: bool  # as one number
+    place: Any
 
 
 class LayerLog:
@@ -62,6 +71,8 @@ class Log:
         self.passes: list[BackwardPass] = []
         self.events: list[Event] = []
         self.watched: list[tuple[Label, Any, bool]] = []  # observations in which an inf or NaN would be harm
+        self.exits: list[Exit] = []
+        self.rows_are_samples = True  # until the first dimension of the input is seen to be something else
         self.absorptions: list[Absorption] = []
         self.reapplied: list[tuple[Label, list[Reading]]] = []  # gradients that an optimizer had applied before
         self.clipped_while_scaled: float | None = None  # the threshold, or 0 if that was not seen

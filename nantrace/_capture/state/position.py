@@ -1,5 +1,6 @@
 """Where the step is right now: its phase, its module call, and the spot of the op that is running."""
 
+import sys
 import threading
 from types import FrameType
 from typing import Any
@@ -9,21 +10,18 @@ import torch
 from ..._torch import private
 from ..._torch.model import ModelIndex
 from .log import BackwardPass
-from .sites import Call, Marks, Spot, here
-
-
-class _OnThisThread(threading.local):
-    call: Call | None = None  # the innermost; two devices' threads may each be recomputing one
+from .sites import Call, Marks, OnThisThread, Place, Spot, user_place
 
 
 class Position:
     def __init__(self, index: ModelIndex) -> None:
-        self.index, self.marks, self.thread = index, Marks(), threading.get_ident()
+        self.index, self.current, self.thread = index, OnThisThread(), threading.get_ident()
+        self.marks = Marks(self.current)
         self.order = 0  # counts ops and module calls
-        self.current = _OnThisThread()
         self.backward: BackwardPass | None = None
         self.creates_graph = self.after_backward = False
         self.optimizers: list[int] = []  # the ids of those that are stepping
+        self.bad_setting: str | None = None  # of the one that is stepping
         self.other_threads = False  # part of the model ran on a thread that is not traced
 
     def in_backward_node(self) -> bool:
@@ -58,14 +56,23 @@ class Position:
         mark = node and self.marks.find(node)
         return mark[1] if mark else None
 
+    def here(self) -> Place:
+        return user_place(sys._getframe(1), self.current.place)
+
     def spot(self, op: Any) -> Spot:
         """For a backward kernel, the call, op and place are those of the forward op that created its node."""
         phase, order = self.phase(), self.order
         if phase != "backward":
-            return Spot(phase, order, self.current.call or self.call_behind_node(), op.name, here())
+            return Spot(
+                phase,
+                order,
+                self.current.call or self.current.outsider or self.call_behind_node(),
+                op.name,
+                self.here(),
+            )
         node = private.current_node()
         if node is None:
-            return Spot(phase, order, None, op.name, here())
+            return Spot(phase, order, None, op.name, self.here())
         if type(node) is private.AccumulateGrad:
             leaf = node.variable  # type: ignore[attr-defined]
             owner = self.index.owner_of(leaf) if isinstance(leaf, torch.nn.Parameter) else None
@@ -75,5 +82,5 @@ class Position:
             mark = self.marks.consumer(node) or mark  # two gradients are being joined
         forward, call, place, _ = mark or (None, None, None, 0)
         if (function := private.function_class(node)) is not None:
-            return Spot(phase, order, call, function.__name__, place, Spot(phase, order, call, op.name, here()))
+            return Spot(phase, order, call, function.__name__, place, Spot(phase, order, call, op.name, self.here()))
         return Spot(phase, order, call, forward.name if forward else node.name(), place)

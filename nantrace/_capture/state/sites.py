@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
-import sys
+import runpy
 import threading
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,19 +18,19 @@ from ..._data.record import Site
 from ..._torch import private
 
 _OURS = str(Path(__file__).parents[2]) + os.sep
-_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, _OURS)
+_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, _OURS, "<frozen runpy>", runpy.__file__)
 _DEMO = _OURS + "_demo.py"  # plays the user
 _is_library: dict[str, bool] = {}
 _NUMBERS_PER_OP = 8  # an in-place op on a view creates several nodes
 
-Place = tuple[CodeType, int] | None  # with the offset of an instruction
+Place = tuple[CodeType, int, Any] | None  # the offset of an instruction, and the Place that called its function
 
 
 @dataclass(slots=True, eq=False)
 class Call:
     """One call of one module."""
 
-    name: str
+    name: Any  # None for a module that is no part of the model
     index: int | None = None
     parent: Call | None = None
     start: int = 0  # autograd's sequence number
@@ -37,6 +38,7 @@ class Call:
     leaf: bool = True
     scope: Any = None  # the tracker's own notes
     inputs: int = 0
+    outsider: str | None = None
     spot: Spot | None = None  # stands for those of its ops whose own spots will not be needed
 
 
@@ -55,16 +57,30 @@ class Spot(NamedTuple):
         return self.call.name if self.call else None
 
     def site(self) -> Site:
-        module, index = self.module, self.call.index if self.call else None
-        if self.place is None:
-            return Site(module, index, self.op)
-        code, offset = self.place
-        line = next((line for start, end, line in code.co_lines() if start <= offset < end), None)
-        return Site(module, index, self.op, code.co_filename, line)
+        stack, place = [], self.place
+        while place is not None:
+            code, offset, place = place
+            stack.append((code.co_filename, _line_of(code, offset), code.co_name))
+        file, line, _ = stack[0] if stack else (None, None, None)
+        index, outsider = (self.call.index, self.call.outsider) if self.call else (None, None)
+        return Site(self.module, index, self.op, file, line, tuple(reversed(stack)), outsider)
 
 
-def user_place(frame: FrameType | None) -> Place:
-    """The innermost frame outside torch and nantrace."""
+@functools.lru_cache(maxsize=1024)
+def _line_of(code: CodeType, offset: int) -> int:
+    return next((line for start, end, line in code.co_lines() if start <= offset < end), None) or code.co_firstlineno
+
+
+class OnThisThread(threading.local):
+    """Two devices' threads may each be recomputing a module."""
+
+    call: Call | None = None  # the innermost of the model's
+    outsider: Call | None = None
+    place: Place = None  # of the innermost call of any module
+
+
+def user_place(frame: FrameType | None, known: Place) -> Place:
+    """The frames outside torch and nantrace. `known` stands for those beyond the innermost call of a module."""
     while frame is not None:
         code = frame.f_code
         file = code.co_filename
@@ -72,13 +88,11 @@ def user_place(frame: FrameType | None) -> Place:
         if library is None:
             library = _is_library[file] = file.startswith(_LIBRARIES) and file != _DEMO
         if not library:
-            return code, frame.f_lasti
+            return code, frame.f_lasti, user_place(frame.f_back, known)
+        if code.co_name == "call_module" and file.startswith(_OURS):
+            return known
         frame = frame.f_back
     return None
-
-
-def here() -> Place:
-    return user_place(sys._getframe(1))
 
 
 # (op, call, place, thread). The op is None where a module call came before any op did.
@@ -88,7 +102,8 @@ Mark = tuple[Any, Call | None, Place, int]
 class Marks:
     """Maps an autograd node back to the forward op that created it, by sequence number."""
 
-    def __init__(self) -> None:
+    def __init__(self, current: OnThisThread) -> None:
+        self.current = current
         self.latest = private.sequence_nr()
         self._marks: dict[int, Mark] = {}
         self._rivals: dict[int, list[Mark]] = {}  # numbers restart on each thread
@@ -96,8 +111,10 @@ class Marks:
     def add(self, number: int, op: Any, call: Call | None, frame: FrameType | None, place: Place = None) -> None:
         """Note who took the sequence number before `number`."""
         self.latest = number
-        place = place or user_place(frame if torch.is_grad_enabled() else _caller_of_function(frame))
-        mark = (op, call, place, threading.get_ident())
+        place = place or user_place(
+            frame if torch.is_grad_enabled() else _caller_of_function(frame), self.current.place
+        )
+        mark = (op, call or self.current.outsider, place, threading.get_ident())
         if self._marks.setdefault(number - 1, mark)[3] != mark[3]:
             self._rivals.setdefault(number - 1, []).append(mark)
 
@@ -128,5 +145,5 @@ def _caller_of_function(frame: FrameType | None) -> FrameType | None:
     """A node created while grad is off is a custom Function's. Its line is the one that led to its static `forward`."""
     outer = frame
     while outer is not None and (outer.f_code.co_name != "forward" or outer.f_code.co_varnames[:1] == ("self",)):
-        outer = outer.f_back
+        outer = None if outer.f_code.co_name == "call_module" else outer.f_back
     return outer.f_back if outer else frame

@@ -90,7 +90,7 @@ def _draw(
     for edge, curve in zip(edges, layout.curves):
         tail, head = view.boxes[edge.tail].risk, view.boxes[edge.head].risk
         source, victim = (head, tail) if backward else (tail, head)
-        damaged = source in ("origin", "downstream") and victim == "downstream"
+        damaged = source in ("origin", "later_origin", "downstream") and victim in ("later_origin", "downstream")
         parts.append(_edge(curve[::-1] if backward and damaged else curve, edge.kind, damaged))
     for title, frame in zip(titles, layout.frames):
         parts.append(_frame_title(title, frame, layout))

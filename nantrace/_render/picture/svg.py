@@ -101,7 +101,9 @@ def _legend(diagnosis: Diagnosis) -> Picture:
         label(0, 13, f"Legend: risk in {limits.short}, limit {number(limits.largest)}", 13, INK, 'font-weight="bold"')
     ]
     y = 24
-    for risk in ("origin", "downstream", "over", "near", "ok"):
+    for risk in ("origin", "later_origin", "downstream", "over", "near", "ok"):
+        if risk == "later_origin" and not any(module.layer.risk == risk for module in diagnosis.modules):
+            continue
         look = RISKS[risk]
         parts += [swatch(risk, 1, y, 30, 16), label(16, y + 12, look.mark, 11, look.ink, 'text-anchor="middle"')]
         parts.append(label(42, y + 12, f"{risk}: {look.meaning}"))

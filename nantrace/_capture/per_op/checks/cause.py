@@ -14,6 +14,7 @@ from ...._data.record import Event, Evidence, Rounding
 from ...._measure import Asking
 from ..invocation import Invocation, Operand
 from ..recompute import Change, comparable, look_inside, rerun, wider_dtypes
+from ..values import Flag
 
 _NUDGE = 1e-3
 
@@ -53,11 +54,26 @@ def _averages_nothing(birth: Birth) -> Asking[bool]:
     return base in ops.AVERAGES and invocation.inputs[0].view.numel() <= too_few
 
 
+@shows("empty_reduction")
+def _divides_a_total_by_no_count(birth: Birth) -> bool:
+    if birth.event.base != "div" or birth.sample[:2] != (0, 0) or birth.event.stats.kinds != NAN:
+        return False
+    total, count = birth.invocation.args[:2]
+    if isinstance(count, Operand) and not count.floating and count.dtype is not torch.bool:
+        return True
+    # A sum of weights, or a single float, counts only if the model had no part in it.
+    is_count = not isinstance(count, Operand) or (
+        count.value.flow is None
+        and (count.value.flags & Flag.SUMMED or (count.view.numel() == 1 and not count.view.requires_grad))
+    )
+    return bool(is_count and isinstance(total, Operand) and total.value.flags & Flag.SUMMED)
+
+
 @shows("overflow")
 def _fits_a_wider_dtype(birth: Birth) -> bool:
     largest = format_of(birth.event.stats.dtype).largest
     # A kernel that sums squares or products can overflow on the way to a result that fits.
-    inside = any(stats.peak > (largest / stats.size) ** 0.5 for _, stats in birth.event.operands if stats.size)
+    inside = any(stats.peak > (largest / stats.size) ** 0.5 for _, stats, *_ in birth.event.operands if stats.size)
     return birth.wider == "finite" and ((birth.magnitude or 0.0) > largest or inside)
 
 

@@ -6,12 +6,14 @@ from math import inf
 from torch import Tensor
 
 from ...._data import ops
-from ...._data.record import Event, Stats
+from ...._data.kinds import INF, NAN
+from ...._data.record import Event, Link
 from ...._measure import Asking, Reading
 from ...._torch.tensors import Span
-from ...state import Context, Spot
+from ...state import Context, Exit, Spot
 from ..invocation import Invocation, Operand
-from ..values import LITERAL, OUTSIDE, UNSEEN, Flag, Value
+from ..values import LITERAL, OUTSIDE, PYTHON, UNSEEN, Flag, Value
+from .entry import enter_tensor
 
 _MOST_ROOTS = 16
 # For how many ops a NaN is followed element by element. A harmless one is dropped within a few. One that goes further
@@ -22,7 +24,6 @@ PATIENCE, _PATIENCE_WITH_NO_GRADIENT = 24, 512
 class Lineage:
     def __init__(self, context: Context) -> None:
         self.context, self.events = context, context.log.events
-        self.by_stats: dict[Stats, int] = {}
         self.roots: dict[int, frozenset[int]] = {}  # for each event, the births and sources behind it
         # Events that descend from a forward overflow: its magnitude, and whether it was an exponential's.
         self.overflows: dict[int, tuple[float, bool]] = {}
@@ -54,12 +55,24 @@ class Lineage:
             spot = spot._replace(order=0)  # it was there before the step began
         elif label is OUTSIDE and self.context.position.other_threads:
             label, spot = UNSEEN, spot._replace(phase="forward")
-        # The same figures as an earlier tensor's: it has been to NumPy or Python and back.
-        index = self.by_stats.get(stats) if label in (OUTSIDE, LITERAL, UNSEEN) else None
-        if index is None:
-            index = self.add(Event(spot.order, spot.phase, spot.site(), stats, source=label))
+        event = Event(spot.order, spot.phase, spot.site(), stats, source=label)
+        if label is PYTHON:
+            entry = enter_tensor(self.context.log, spot, stats.kinds, stats.size == 1)
+            event = (
+                self.coming_back(event, entry.left_at)
+                if entry.left_at
+                else event._replace(source=label if entry.cause else LITERAL)
+            )
+        index = self.add(event)
         value.dirt += ((index, span),)
         return (index,)
+
+    def coming_back(self, event: Event, left_at: Exit) -> Event:
+        """Out there, any kind may have turned into any other."""
+        seen = left_at.seen
+        links = (Link(e, (NAN | INF,) * 3) for e in self.events_behind(seen.value, seen.reading, seen.span))
+        where = Spot("forward", left_at.order, place=left_at.place).site()
+        return event._replace(source=None, kernel=event.kernel or "copy", links=(*event.links, *links), left_at=where)
 
     def spread_if_old(self, invocation: Invocation, events: list[int]) -> bool:
         """Whether these NaNs have gone so far that they will do harm, whatever else is born beside them."""

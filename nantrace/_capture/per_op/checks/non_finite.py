@@ -1,17 +1,23 @@
 """Did this op make its infs and NaNs, or pass them on? The answer is an Event."""
 
+from math import inf, nan
+
 from torch import Tensor
 
-from ...._data.kinds import NAN, kinds_among
-from ...._data.record import Event, Evidence, Link, Stats
+from ...._data.kinds import INF, NAN, kinds_among
+from ...._data.record import Argument, Event, Evidence, Link, Stats
 from ...._measure import Asking, Reading
+from ...._torch import private
+from ..inherit import rows_of
 from ..invocation import Invocation, Operand
 from ..recompute import Part, in_parts
-from ..values import Flag, pass_on
+from ..values import Flag, ObservedValue, pass_on
 from .cause import gather_evidence
+from .entry import enter_number
 from .lineage import Lineage
 from .mixture import add_by_origin, events_in
 from .passage import Passage, Routes, coarse_routes, only_passes_on, trace_through, without_infinities
+from .samples import find_samples
 
 _DESCRIBED = 4  # operands
 _MOST_SPANS = 64  # of one storage, each with events of its own
@@ -50,7 +56,7 @@ def explain(lineage: Lineage, invocation: Invocation, output: Operand) -> Asking
 
 def _add_events(lineage: Lineage, invocation: Invocation, output: Operand, stats: Stats) -> Asking[list[int]]:
     value, spot, literal = output.value, invocation.spot, kinds_among(invocation.numbers)
-    dirty = yield from _dirty_operands(lineage, invocation, output, bool(stats.kinds & ~literal))
+    dirty = yield from _dirty_operands(lineage, invocation, output, not literal)
     event = Event(
         *(spot.order, spot.phase, spot.site(), stats, invocation.op.name),
         inner=spot.inner and spot.inner.site(),
@@ -58,27 +64,79 @@ def _add_events(lineage: Lineage, invocation: Invocation, output: Operand, stats
         flow=value.flow,
         target=value.label(output.span),
     )
-    if not any(reading.kinds & NAN for reading in dirty.values()):
+    first_nan = not any(reading.kinds & NAN for reading in dirty.values())
+    if first_nan:
         event = yield from _with_operands(lineage, invocation, output, event)
     routes, fresh = coarse_routes(invocation, dirty), None
-    if not only_passes_on(invocation, stats, dirty, literal) if dirty else literal & NAN or not literal:
+    if not only_passes_on(invocation, stats, dirty, literal) if dirty else not literal:
         event, routes, fresh = yield from _look_closely(lineage, invocation, output, event, dirty, literal)
-    links = []
+    if literal:
+        event = _with_number(lineage, invocation, event, literal)
+    links = list(event.links)
     for operand, reading in dirty.items():
         if any(routes[operand]):
-            behind = lineage.events_behind(operand.value, reading, operand.span)
+            behind = yield from _events_behind(lineage, operand, reading)
             links += [Link(event, routes[operand]) for event in (yield from events_in(lineage, operand, behind))]
-    indices = yield from add_by_origin(lineage, invocation, output, event._replace(links=tuple(links)), fresh)
-    if stats.size > 1:
-        lineage.by_stats[stats] = indices[0]
-    return indices
+    if (event.made and (fresh is not None or not dirty)) or (first_nan and stats.nans):
+        value.rows = value.rows or (rows_of(invocation, output) if invocation.phase == "backward" else None)
+        samples = yield from find_samples(output, not event.made, fresh if event.made else None)
+        event = event._replace(samples=samples)
+    return (yield from add_by_origin(lineage, invocation, output, event._replace(links=tuple(links)), fresh))
+
+
+def _events_behind(lineage: Lineage, operand: Operand, reading: Reading) -> Asking[tuple[int, ...]]:
+    is_new = not operand.value.events(operand.span)
+    events = lineage.events_behind(operand.value, reading, operand.span)
+    if is_new and operand.value.rows:
+        samples = yield from find_samples(operand, bool(reading.kinds & NAN))
+        lineage.events[events[0]] = lineage.events[events[0]]._replace(samples=samples)
+    return events
+
+
+def _with_number(lineage: Lineage, invocation: Invocation, event: Event, kinds: int) -> Event:
+    """One of the op's own arguments is an inf or NaN."""
+    entry = enter_number(lineage.context.log, invocation, kinds)
+    if entry.left_at:
+        return lineage.coming_back(event, entry.left_at)
+    if entry.cause is None:
+        return event
+    evidence, site = Evidence(entry.cause, name=entry.name), event.site
+    if entry.cause == "domain":
+        site = site._replace(op=entry.name)
+    made = event.stats.kinds & (kinds if invocation.op.moves else NAN | INF)
+    return event._replace(site=site, made=made, nan_evidence=evidence, inf_evidence=evidence)
 
 
 def _with_operands(lineage: Lineage, invocation: Invocation, output: Operand, event: Event) -> Asking[Event]:
     operands = invocation.feeding(output)[:_DESCRIBED]
     yield from lineage.read(operands)
-    known = ((operand.value.label(operand.span), operand.known() or operand.value.reading) for operand in operands)
-    return event._replace(operands=tuple((label, reading.freeze()) for label, reading in known if reading))
+    known = ((operand, operand.known() or operand.value.reading) for operand in operands)
+    return event._replace(operands=tuple(_described(invocation, o, seen) for o, seen in known if seen))
+
+
+def _described(invocation: Invocation, operand: Operand, reading: Reading) -> Argument:
+    value, names, view = operand.value, invocation.op.argument_names, operand.view
+    label = value.label(operand.span)
+    name = "gradient" if value.flags & Flag.SCALED else names[operand.key] if type(operand.key) is int else operand.key
+    base = private.base_of(view) if (label or value.cast_from) and operand.span is None else None
+    shape = tuple((view if base is None else base).shape)  # a weight as it is stored, not transposed
+    return Argument(label or value.cast_from, reading.freeze(), shape, str(name), label is None)
+
+
+def note_taint(lineage: Lineage, invocation: Invocation, output: Operand) -> Asking[None]:
+    """A check that raises reads such an output, and the blame goes to the floats behind it."""
+    dirty = [operand for operand in invocation.inputs if operand.floating and operand.value.flags & Flag.DIRTY]
+    if not invocation.incoming & Flag.SPREAD:
+        yield from lineage.read(dirty)
+    known = ((operand, operand.known() or operand.value.reading) for operand in dirty)
+    tested = [ObservedValue(o.value, seen or _some_nan(o), o.span, o.value.flow) for o, seen in known]
+    output.value.tested = (*tested, *(seen for o in invocation.inputs for seen in o.value.tested))[:_DESCRIBED]
+
+
+def _some_nan(operand: Operand) -> Reading:
+    reading = Reading(inf, -inf, operand.view.numel(), operand.dtype)
+    reading.set_ends([nan])
+    return reading
 
 
 def _look_closely(
@@ -88,7 +146,7 @@ def _look_closely(
     change = without_infinities(invocation) if dirty and not invocation.op.pointwise else None
 
     def look(part: Part) -> Asking[tuple[Passage, Event]]:
-        passage, seen = Passage({}, None, literal & NAN or event.stats.kinds), event
+        passage, seen = Passage({}, None, event.stats.kinds), event
         if dirty:
             passage = yield from trace_through(part, event.stats, dirty, literal)
         if passage.made:

@@ -9,7 +9,7 @@ from ...._data.formats import is_narrow
 from ...._measure import Asking, Reading
 from ...._torch.tensors import dtype_name
 from ..invocation import Invocation, Operand
-from ..values import LITERAL, OUTSIDE, Flag, Value
+from ..values import OUTSIDE, PYTHON, Flag, Value
 from .lineage import Lineage
 
 
@@ -18,7 +18,7 @@ def take_in(value: Value, reading: Reading, floor: float) -> None:
     value.peak = inf if reading.missing else reading.peak
     if reading.peak >= floor:
         value.flags |= Flag.LARGE
-        if value.source in (OUTSIDE, LITERAL) and reading.high <= 0 and reading.high in (0, reading.low):
+        if value.source in (OUTSIDE, PYTHON) and reading.high <= 0 and reading.high in (0, reading.low):
             value.flags |= Flag.EXTREME
     if reading.counts:
         value.peak, value.flags = inf, value.flags | Flag.DIRTY
@@ -38,7 +38,11 @@ def note_ranges(lineage: Lineage, invocation: Invocation) -> None:
         value = output.value
         if output.floating:
             _note_range(lineage, invocation, output)
-        elif incoming & Flag.TESTED or (incoming & Flag.DIRTY and invocation.op.base in ops.FINITENESS_TESTS):
+        else:
+            value.flags |= Flag.TAINTED * bool(incoming & (Flag.DIRTY | Flag.TAINTED))
+        if not output.floating and (
+            incoming & Flag.TESTED or (incoming & Flag.DIRTY and invocation.op.base in ops.FINITENESS_TESTS)
+        ):
             value.flags |= Flag.TESTED * (output.dtype is torch.bool)
         if output.span is not None and output.replaces is not None:  # the rest of the storage stays as it was
             value.peak = max(value.peak, output.replaces.value.peak)

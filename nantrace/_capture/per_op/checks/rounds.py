@@ -2,16 +2,17 @@
 
 import torch
 
-from ...._data.kinds import NAN
+from ...._data.kinds import NAN, kinds_among
 from ...._measure import Asking, Task, answer_all
 from ..invocation import Deferred, Invocation
-from ..values import Flag, Value, pass_on
+from ..values import PYTHON, Flag, Value, pass_on
 from .absorption import find_absorption
 from .lineage import PATIENCE, Lineage
-from .non_finite import explain, read_what_explains
+from .non_finite import explain, note_taint, read_what_explains
 from .ranges import note_operand_peaks, note_ranges
 from .underflow import find_underflow, inherit_underflow, is_near_zero, may_underflow
 
+_DOUBTFUL = Flag.DIRTY | Flag.TAINTED
 _NOTABLE = Flag.DIRTY | Flag.TESTED | Flag.UNKNOWN
 
 
@@ -60,9 +61,7 @@ def _run_checks(lineage: Lineage, notable: list[Invocation], ops: list[Invocatio
         return
     underflows = [find_underflow(lineage, i, o) for i in notable for o in i.outputs if may_underflow(i, o)]
     peaks = [note_operand_peaks(lineage, each) for each in notable if each.incoming & Flag.LARGE]
-    dirty = [
-        each for each in notable if each.incoming & Flag.DIRTY or any(v.flags & Flag.DIRTY for v in _written(each))
-    ]
+    dirty = [each for each in notable if each.incoming & _DOUBTFUL or any(v.flags & Flag.DIRTY for v in _written(each))]
     first_round = [*underflows, *peaks, *([read_what_explains(lineage, dirty)] if dirty else ())]
     answer_all(list(map(Task, first_round)), context.meter, context.guard)
     for each in ops[1:] if underflows else ():
@@ -76,17 +75,17 @@ def _run_checks(lineage: Lineage, notable: list[Invocation], ops: list[Invocatio
     for each in dirty:
         sources = [operand.value for operand in (*each.inputs, *(target for target, _ in each.targets))]
         sources += [value for _, sent in each.handovers for value in sent]
-        unexplained = [value for value in sources if value.flags & Flag.DIRTY and not value.dirt]
+        unexplained = [value for value in sources if value.flags & _DOUBTFUL and not value.dirt]
         earlier = [writers[id(value)] for value in unexplained if id(value) in writers]
-        if any(id(value) not in writers and not value.labels for value in unexplained):
-            earlier = list(tasks)  # what no op wrote may have come back from Python, from any of them
+        if context.log.exits and (kinds_among(each.numbers) or any(value.source is PYTHON for value in unexplained)):
+            earlier = list(tasks)  # it may have come back from Python, from any of them
         tasks.append(Task(_follow_the_dirt(lineage, each, earlier)))
         writers.update((id(value), tasks[-1]) for value in _written(each))
     answer_all(tasks, context.meter, context.guard)
 
 
 def _needs_a_check(invocation: Invocation) -> bool:
-    if invocation.incoming & (Flag.DIRTY | Flag.LARGE) or invocation.op.collective:
+    if invocation.incoming & (_DOUBTFUL | Flag.LARGE) or invocation.op.collective:
         return True
     return any(o.value.flags & Flag.DIRTY or o.dtype is torch.float16 for o in invocation.outputs)
 
@@ -105,3 +104,5 @@ def _follow_the_dirt(lineage: Lineage, invocation: Invocation, earlier: list[Tas
         if output.floating:
             yield from explain(lineage, invocation, output)
             yield from find_absorption(lineage, invocation, output)
+        elif output.value.flags & Flag.TAINTED:
+            yield from note_taint(lineage, invocation, output)

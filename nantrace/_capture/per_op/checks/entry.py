@@ -1,0 +1,64 @@
+"""An inf or NaN that came in from Python: is it a mask, a value of ours coming back, or one that was made out there?"""
+
+import dis
+import functools
+import math
+from types import CodeType
+from typing import NamedTuple
+
+from ...._data import ops
+from ...._data.kinds import INF, NAN
+from ...state import Exit, Log, Spot
+from ..invocation import Invocation
+
+_SPELLINGS = {"inf", "infty", "infinity", "ninf", "pinf"}
+
+
+class Entry(NamedTuple):
+    """With none of these, it is deliberate."""
+
+    left_at: Exit | None = None
+    cause: str | None = None
+    name: str | None = None  # of the optimizer's setting, or of the op whose answer it is
+
+
+def enter_tensor(log: Log, spot: Spot, kinds: int, single: bool, filled: bool = False) -> Entry:
+    """`filled`: it was given to an op that writes a constant, as masks are made."""
+    on_the_line, in_the_function = _spells_infinity(*spot.place[:2]) if spot.place else (False, False)
+    if not kinds & NAN and on_the_line:
+        return Entry()
+    # An infinity can turn into a NaN out there, but not the other way round.
+    wanted = NAN | INF if kinds & NAN else kinds if filled else INF
+    gone = [each for each in log.exits if each.order <= spot.order and each.seen.reading.kinds & wanted]
+    if gone:
+        return Entry(
+            max(reversed(gone), key=lambda each: (bool(each.seen.reading.kinds & kinds), each.single == single))
+        )
+    return Entry() if not kinds & NAN and (filled or in_the_function) else Entry(cause="outside_torch")
+
+
+def enter_number(log: Log, invocation: Invocation, kinds: int) -> Entry:
+    """Of one among the op's own arguments."""
+    op, spot, began_with = invocation.op, invocation.spot, invocation.began_with
+    if invocation.bad_setting:
+        return Entry(cause="hyperparameter", name=invocation.bad_setting)
+    if kinds & NAN and op.moves and began_with is not None:  # as `logdet` does for a negative determinant
+        return Entry(cause="domain", name=began_with)
+    return enter_tensor(log, spot, kinds, True, op.moves or op.base in ops.CLAMPS)
+
+
+@functools.lru_cache(maxsize=256)
+def _spells_infinity(code: CodeType, offset: int) -> tuple[bool, bool]:
+    """Whether the line of that instruction does, and whether any in its function does."""
+    lines = {at: line for start, end, line in code.co_lines() for at in range(start, end, 2)}
+    spelt = {lines.get(each.offset) for each in dis.get_instructions(code) if _is_infinity(each.argval)}
+    return lines.get(offset) in spelt, bool(spelt)
+
+
+def _is_infinity(constant: object) -> bool:
+    """A number, or a string or name such as "-inf", `math.inf` or `NEG_INF`."""
+    if isinstance(constant, tuple):
+        return any(map(_is_infinity, constant))
+    if isinstance(constant, str):
+        return constant.lower().strip("+- ").rpartition("_")[2] in _SPELLINGS
+    return isinstance(constant, float) and math.isinf(constant)

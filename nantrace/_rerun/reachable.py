@@ -1,0 +1,228 @@
+"""The Python state that a function can reach, noted so that a rerun's changes to it can be taken back."""
+
+import copy
+import functools
+import io
+import itertools
+import operator
+import sys
+import threading
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._data.formats import is_library
+from .._torch.containers import ATOMS, attributes_of
+from .randomness import Source, source_of
+
+MAX_DEPTH = 8  # references, from a root or from the nearest module
+MAX_OBJECTS = 200_000
+MAX_ENTERED, MAX_COPIED = 10_000, 1_000_000  # items of one container
+MAX_ARRAY_BYTES = 256 << 20  # in all
+_ABSENT: Any = object()
+_SHARED = (type(threading.Lock()), type(threading.RLock()), threading.Thread, threading.Condition)
+# What these keep is shared with other threads or ranks, or is a cache that looks after itself.
+_LEFT_ALONE = tuple(
+    """threading. queue. _queue. multiprocessing. concurrent. asyncio. logging. nantrace. torch.distributed.
+    torch._dynamo. torch._inductor. torch._ops. torch.utils.data.dataloader. deepspeed. triton.""".split()
+)
+_NOT_ENTERED = (io.IOBase, ModuleType, torch.utils.data.DataLoader, torch.jit.ScriptFunction, *_SHARED)
+_ITERATORS = (type(iter([0])), type(iter((0,))), type(iter(range(0))), itertools.count)
+
+
+class PythonState:
+    def __init__(self, roots: Iterable[Any], skipped: Iterable[Any] = ()) -> None:
+        self.tensors: list[Tensor] = []
+        self.generators: list[Source] = []
+        self._restorers: list[Callable[[], None]] = []
+        self._stand_ins: dict[int, Any] = {}
+        self._array_bytes = 0
+        self._seen = {id(value): value for value in (*skipped, *_used_by_other_threads())}
+        self._names: set[tuple[int, str]] = set()
+        pending = deque((root, MAX_DEPTH) for root in roots)
+        while pending and len(self._seen) < MAX_OBJECTS:
+            value, depth = pending.popleft()
+            if id(value) not in self._seen:
+                self._seen[id(value)] = value
+                depth = MAX_DEPTH if issubclass(type(value), nn.Module) else depth
+                children = self._note(value)
+                pending.extend((child, depth - 1) for child in children if depth and type(child) not in ATOMS)
+
+    def restore(self) -> None:
+        while self._restorers:
+            self._restorers.pop()()
+
+    def _note(self, value: Any) -> list[Any]:
+        """Its children. Only `type` is asked, since `isinstance` would run a proxy's code."""
+        kind = type(value)
+        if kind is FunctionType:
+            return [*(value.__closure__ or ()), value.__defaults__, vars(value), *self._note_globals(value)]
+        if kind is CellType:
+            return self._note_name(value, "cell_contents", _contents(value))
+        if kind in (MethodType, type([].append), staticmethod, classmethod):
+            return [getattr(value, "__self__", None), getattr(value, "__func__", None)]
+        if issubclass(kind, functools.partial):
+            return [value.func, value.args, value.keywords]
+        if issubclass(kind, type):
+            names = [(name, item) for name, item in vars(value).items() if _is_users(value)]
+            return [*value.__bases__, *(child for pair in names for child in self._note_name(value, *pair))]
+        if issubclass(kind, Tensor):
+            self.tensors.append(value)
+            return []
+        if (source := source_of(value)) is not None:
+            self.generators.append(source)
+            return []
+        if (numpy := sys.modules.get("numpy")) and kind is numpy.ndarray:
+            return self._note_array(value)
+        if issubclass(kind, _NOT_ENTERED) or _is_left_alone(kind) and not issubclass(kind, nn.Module):
+            return []
+        return self._note_object(value, kind)
+
+    def _note_object(self, value: Any, kind: type) -> list[Any]:
+        if kind in (dict, OrderedDict, list, tuple, set, deque) and not (kind is OrderedDict and vars(value)):
+            return self._note_items(value, kind)
+        attributes = attributes_of(value)
+        if issubclass(kind, nn.Module):
+            if issubclass(kind, nn.modules.lazy.LazyModuleMixin) and value.has_uninitialized_params():
+                return []  # its first call changes its class, which is not taken back
+        elif any(issubclass(type(item), _SHARED) for item in attributes.values()):
+            return []
+        children, table = [kind], _table_of(value)
+        children += [] if table is None else self._note_items(table, dict)
+        for name in attributes.keys() - (table or {}).keys():
+            children += self._note_name(value, name, attributes[name])
+        return children + self._note_items(value, kind)
+
+    def _note_items(self, container: Any, kind: type) -> list[Any]:
+        """Through the built-in class, whose methods a subclass may have changed or forbidden."""
+        base: Any = next(
+            (b for b in (OrderedDict, dict, list, deque, set, bytearray, tuple) if issubclass(kind, b)), None
+        )
+        if base is None or base.__len__(container) > MAX_COPIED:
+            return []
+        before = _flat(container, base)
+        if base is not tuple:
+            self._restorers.append(functools.partial(_put_items, container, base, before))
+        if base.__len__(container) > MAX_ENTERED:
+            return []
+        if issubclass(base, dict):
+            for key, item in zip(before[::2], before[1::2]):
+                if type(item) in _ITERATORS:
+                    base.__setitem__(container, key, self._stand_in(item))
+        return before
+
+    def _note_name(self, owner: Any, name: str, value: Any) -> list[Any]:
+        """A global, a cell, a slot or a class's attribute."""
+        if (id(owner), name) in self._names or (name.startswith("__") and type(value) is not FunctionType):
+            return []
+        self._names.add((id(owner), name))
+        self._restorers.append(functools.partial(_put_name, owner, name, value))
+        if type(value) in _ITERATORS:
+            _put_name(owner, name, self._stand_in(value))
+        return [value]
+
+    def _stand_in(self, iterator: Any) -> Any:
+        """An iterator cannot be wound back, so the rerun gets a copy."""
+        with suppress(TypeError):
+            return self._stand_ins.setdefault(id(iterator), copy.copy(iterator))
+        return iterator
+
+    def _note_globals(self, function: FunctionType) -> Iterator[Any]:
+        if is_library(function.__code__.co_filename) or _is_left_alone(function):
+            return
+        names, tables = _names_in(function.__code__), [function.__globals__]
+        tables += [vars(m) for m in map(tables[0].get, names) if type(m) is ModuleType and _is_users(m)]
+        for table, name in itertools.product(tables, names):
+            if name in table:
+                yield from self._note_name(table, name, table[name])
+
+    def _note_array(self, array: Any) -> list[Any]:
+        if array.flags.writeable and self._array_bytes + array.nbytes <= MAX_ARRAY_BYTES:
+            self._array_bytes += array.nbytes
+            self._restorers.append(functools.partial(_put_array, array, array.copy()))
+        return []
+
+
+def _flat(container: Any, base: Any) -> list[Any]:
+    return list(
+        itertools.chain.from_iterable(base.items(container)) if issubclass(base, dict) else base.__iter__(container)
+    )
+
+
+def _put_items(container: Any, base: Any, before: list[Any]) -> None:
+    now = _flat(container, base)
+    if len(now) == len(before) and all(map(operator.is_, now, before)):
+        return
+    if not issubclass(base, dict):
+        base.clear(container)
+        (base.update if base is set else base.extend)(container, before)
+        return
+    if len(now) != len(before) or not all(map(operator.is_, now[::2], before[::2])):
+        base.clear(container)
+    for key, item in zip(before[::2], before[1::2]):
+        base.__setitem__(container, key, item)
+
+
+def _put_name(owner: Any, name: str, value: Any) -> None:
+    if type(owner) is dict:
+        owner[name] = value
+    elif issubclass(type(owner), type):
+        if vars(owner).get(name, _ABSENT) is not value:
+            type.__setattr__(owner, name, value)
+    elif value is not _ABSENT:
+        object.__setattr__(owner, name, value)
+
+
+def _put_array(array: Any, before: Any) -> None:
+    if array.shape == before.shape and array.tobytes() != before.tobytes():
+        array[...] = before
+
+
+def _contents(cell: CellType) -> Any:
+    with suppress(ValueError):
+        return cell.cell_contents
+    return _ABSENT
+
+
+def _table_of(value: Any) -> dict[str, Any] | None:
+    with suppress(AttributeError):
+        table = object.__getattribute__(value, "__dict__")
+        return table if type(table) is dict else None
+    return None
+
+
+def _names_in(code: CodeType) -> set[str]:
+    return set(code.co_names).union(*(_names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+
+
+def _is_left_alone(defined: Any) -> bool:
+    return f"{defined.__module__}.".startswith(_LEFT_ALONE)
+
+
+def _is_users(defined: Any) -> bool:
+    """Of a class or a Python module."""
+    name = defined.__name__ if type(defined) is ModuleType else defined.__module__
+    file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__") or ""
+    return name == "__main__" or (
+        bool(file) and not is_library(file) and name.partition(".")[0] not in ("torch", "nantrace")
+    )
+
+
+def _used_by_other_threads() -> Iterator[Any]:
+    """What the user's code on them names, and its attributes. A module is shared on purpose, and is still restored."""
+    for thread, frame in sys._current_frames().items():
+        outer: Any = frame
+        while outer is not None and thread != threading.get_ident():
+            code = outer.f_code
+            if not is_library(code.co_filename):
+                for value in (*outer.f_locals.values(), *map(outer.f_globals.get, code.co_names)):
+                    if not issubclass(type(value), (nn.Module, ModuleType, type, FunctionType, Tensor)):
+                        yield value
+                        named = attributes_of(value).items()
+                        yield from (item for name, item in named if name in code.co_names and not callable(item))
+            outer = outer.f_back

@@ -1,0 +1,72 @@
+"""Writes a remembered call as the two files that `replay` reads. `docs/format.md` describes them."""
+
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .._data.storage import write_atomically
+from .._torch.model import ModelIndex
+from .._torch.tensors import dtype_name
+from .memory import Remembered, current_autocast
+from .packing import Packer
+
+
+class Archive:
+    """Each `save` returns the classes of what it had to leave out."""
+
+    def __init__(self, index: ModelIndex, trainable_only: bool) -> None:
+        self.index, self.trainable_only = index, trainable_only
+        self.trainer = ""
+        self._trainer_autocast: dict[str, torch.dtype] = {}
+
+    def note_trainer(self, style: str, autocast: AbstractContextManager[Any]) -> None:
+        """`replay` can call the model as "lightning", "transformers" or "transformers with count" does."""
+        with autocast:
+            self.trainer, self._trainer_autocast = style, current_autocast()
+
+    def save_batch(self, call: Remembered, path: Path) -> set[str]:
+        packer = Packer()
+        (args, kwargs), form = packer.pack(call.arguments)
+        write_atomically(path, lambda file: torch.save({"args": args, "kwargs": kwargs, "form": form}, file))
+        return packer.dropped
+
+    def save_snapshot(self, call: Remembered, path: Path) -> set[str]:
+        """The weights as they are, with the buffers, modes and random state that this call began with."""
+        index, random, packer = self.index, dict(call.random.states), Packer()
+        state, frozen = state_of(index), {id(p) for _, _, p in index.parameters() if not p.requires_grad}
+        left_out = {
+            key: list(value.shape) for key, value in state.items() if self.trainable_only and id(value) in frozen
+        }
+        before = {id(each.table[each.name]): each.before for each in call.buffers if each.name in each.table}
+        listed = set(map(id, state.values()))
+        others = {
+            ".".join(filter(None, label[1:])): buffer for label, buffer in index.buffers() if id(buffer) not in listed
+        }
+        content, _ = packer.pack(
+            {
+                "state_dict": {
+                    key: before.get(id(value), value) for key, value in state.items() if key not in left_out
+                },
+                "frozen": left_out,
+                "buffers": {key: before.get(id(buffer), buffer) for key, buffer in others.items()},
+                "rng_state": random.pop("cpu"),
+                "python_rng_state": random.pop("python"),
+                "numpy_rng_state": [x.tolist() if hasattr(x, "tolist") else x for x in random.pop("numpy", ())],
+                "device_rng_states": random,
+                "training": dict(zip(call.modules, call.training)),
+                "autocast": {device: dtype_name(dtype) for device, dtype in call.autocast.items()},
+                "trainer": self.trainer,
+                "trainer_autocast": {device: dtype_name(dtype) for device, dtype in self._trainer_autocast.items()},
+            }
+        )
+        write_atomically(path, lambda file: torch.save(content, file))
+        return packer.dropped
+
+
+def state_of(index: ModelIndex) -> dict[str, Any]:
+    state: dict[str, Any] = {}
+    for name, root in index.roots().items():
+        state.update(root.state_dict(prefix=f"{name}." * bool(name), keep_vars=True))
+    return state
