@@ -1,4 +1,4 @@
-"""The command line. Only `demo` imports torch."""
+"""The command line. It imports torch only for `demo`."""
 
 import argparse
 import os
@@ -6,23 +6,68 @@ import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
 from . import __version__
 from ._report import Report, load
+from ._run import NoScript, run_script
 
 _PHASES = ("parameter", "input", "forward", "backward", "optimizer")
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="nantrace", description="Find where a training step's inf or NaN was born.")
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"nantrace: {message}. See `{self.prog} --help`.\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="nantrace", description="Find where a training step's inf or NaN was born.")
     parser.add_argument("--version", action="version", version=f"nantrace {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
+    usage = "nantrace run [-o DIR] [--from-step N] [--keep-going] (SCRIPT | -m MODULE) [ARGS]"
+    run = commands.add_parser(
+        "run", usage=usage, prog="nantrace run", help="run a script, and stop at its first inf or NaN"
+    )
+    run.add_argument("-o", "--output", metavar="DIR", type=_path, default="nan-reports", help="default: %(default)s")
+    run.add_argument("--from-step", metavar="N", type=_step, default=0, help="run at full speed until this step")
+    run.add_argument("--keep-going", action="store_true", help="report failures, but do not stop the script")
+    run.add_argument("-m", dest="is_module", action="store_true", help="what follows is a module, as for python -m")
+    run.add_argument("script", metavar="SCRIPT", help="everything after it is passed to it")
     show = commands.add_parser("show", help="print or redraw a saved report")
     show.add_argument("path", metavar="PATH", type=_path, help="a .json report, or a folder with one for each rank")
     show.add_argument("-o", "--output", metavar="FILE", help="also write it as .svg, .html or .json")
     demo = commands.add_parser("demo", help="trace a small fp16 model that overflows")
     demo.add_argument("-o", "--output", metavar="FILE", default="nantrace-demo.svg", help="default: %(default)s")
-    given = parser.parse_args(arguments)
+    return parser
+
+
+def _step(text: str) -> int:
+    if not (digits := text.replace(",", "").replace("_", "")).isdecimal():
+        raise argparse.ArgumentTypeError(f"it must be a whole number of steps, 0 or more, not {text!r}")
+    return int(digits)
+
+
+def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """Ours, and the script's, which argparse would take `--` out of."""
+    for at, word in enumerate(arguments if arguments[:1] == ["run"] else ()):
+        before = arguments[at - 1]
+        is_a_value = before == "-o" or (
+            len(before) > 2 and any(o.startswith(before) for o in ("--output", "--from-step"))
+        )
+        if at and not word.startswith("-") and not is_a_value:
+            return arguments[: at + 1], arguments[at + 1 :]
+    return arguments, []
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    ours, theirs = _split(list(sys.argv[1:] if arguments is None else arguments))
+    given = _parser().parse_args(ours)
+    if given.command == "run":
+        try:
+            return run_script(given.script, given.is_module, theirs, given.output, given.from_step, given.keep_going)
+        except NoScript as error:
+            print(f"nantrace: {error}", file=sys.stderr)
+            return 2
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")  # a module's name may not fit the terminal's encoding
     try:

@@ -9,22 +9,24 @@ import torch
 from ._analysis import analyse
 from ._capture import Capture
 from ._report import Report, add_note
+from ._torch.finder import Finder
 from ._torch.model import Model
 from ._wording import describe
 
 
 def trace(
-    model: Model, *, scaler: Any = None, dtype: torch.dtype = torch.float16, ops: bool = True
+    model: Model | None = None, *, scaler: Any = None, dtype: torch.dtype = torch.float16, ops: bool = True
 ) -> AbstractContextManager[Report]:
     """Record the training step inside a `with` block, and give a Report to read once the block has ended.
 
     Args:
-        model: A module, or a dict of named modules.
+        model: A module, or a dict of named modules. Without one, it finds the modules that the block calls, and
+            any `GradScaler` in use.
         scaler: The step's `GradScaler`. Without one, a loss that is multiplied by a constant counts as scaled by it.
         dtype: The float format that risk is measured against.
         ops: False measures only at module boundaries: cheaper, but it names no op, line or cause.
     """
-    return _Block(Capture(model, scaler, dtype, ops))
+    return _Block(Capture(Finder() if model is None else model, scaler, dtype, ops))
 
 
 class _Block(AbstractContextManager[Report]):

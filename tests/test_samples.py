@@ -46,6 +46,7 @@ def samples_after(layout):
         lambda x: F.embedding(x[..., 0].long(), torch.arange(101.0, requires_grad=True)[:, None]),
         lambda x: x - x.mean(0) / 10,
         lambda x: x[:, None].expand(4, 4, 4, 4).reshape(16, 16),
+        lambda x: torch.nn.GRU(4, 4)(x.transpose(0, 1))[0] * 0 + x.transpose(0, 1),
         step_by_step,
     ],
 )

@@ -20,7 +20,7 @@ both_modes = pytest.mark.parametrize("ops", [True, False])
 ONES = torch.ones(2, 4)
 
 
-@pytest.mark.parametrize("model", [None, torch.relu, nn.Linear, {}, {"a": 1}, [nn.ReLU()]])
+@pytest.mark.parametrize("model", [torch.relu, nn.Linear, {}, {"a": 1}, [nn.ReLU()]])
 def test_something_that_is_not_a_module(model):
     with pytest.raises(TypeError, match="torch.nn.Module"):
         nantrace.trace(model)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._data.formats import FP16
-from .._data.record import LayerRecord, Pass, Record, Scaler, Sighting, Tally
+from .._data.record import LayerRecord, Pass, Record, Scaler, Sighting, Stats, Tally
 from .._measure import Reading, merge
 from .._torch.model import rank
 from .state import BackwardPass, Context, Tracker
@@ -104,3 +104,15 @@ def _pass(backward: BackwardPass) -> Pass:
     peak = max((reading.peak for reading in backward.narrow_gradients), default=0.0)
     fits = FP16.largest / peak if peak else math.inf if backward.narrow_gradients else None
     return Pass(backward.order, loss, factor, fits, backward.in_autocast)
+
+
+def with_final_names(build: Callable[[], Record], rename: Callable[[str], str]) -> Record:
+    def renamed(value: Any) -> Any:
+        if type(value) is str:
+            return rename(value) if "\0" in value else value
+        if not isinstance(value, tuple) or type(value) is Stats:
+            return value
+        return tuple.__new__(type(value), map(renamed, value))
+
+    record: Record = renamed(build())
+    return record._replace(any_model=True)

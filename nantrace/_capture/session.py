@@ -5,6 +5,7 @@ import threading
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,22 +15,27 @@ from .._data.failures import Attempt
 from .._data.formats import FORMATS, NEAR
 from .._data.record import Record
 from .._torch import private
+from .._torch.finder import Finder
 from .._torch.model import Model, ModelIndex, active_scaler
 from .._torch.patching import patch
 from .._torch.tensors import dtype_name
-from .collect import collect
+from .collect import collect, with_final_names
 from .intercept import BackwardInterceptor, ExitInterceptor, ModuleInterceptor, OpInterceptor, StoredState, Supervisor
 from .per_module import ModuleTracker
 from .per_op import OpTracker
 from .state import Context, Tracker
 
 _running = threading.Lock()
-is_tracing = _running.locked
 _active: list["Capture"] = []
 _EAGER = (
     "nantrace runs compiled code eagerly inside the block, so this step's numbers and dropout masks can differ "
     "from the compiled ones. The compiled code is untouched, and is used again afterwards."
 )
+
+
+def is_tracing() -> bool:
+    """Whether a block is running that would not give way to another."""
+    return bool(_active) and _active[0].host is None
 
 
 def _branch(cond: Any, pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
@@ -40,14 +46,20 @@ def _branch(cond: Any, pred: Any, true_fn: Any, false_fn: Any, operands: Any = (
 class Capture:
     def __init__(
         self,
-        model: Model,
+        model: Model | Finder,
         scaler: Any = None,
         dtype: Any = None,
         ops: bool = True,
         supervisor: Supervisor | None = None,
         floor: float | None = None,
+        host: Callable[[], None] | None = None,
     ) -> None:
-        """Values inside a module are followed once they pass `floor`; by default, once they are near the limit."""
+        """Values inside a module are followed once they pass `floor`; by default, once they are near the limit.
+
+        A `host` runs one capture after another. It passes the optimizer's steps on to `stored` itself, and is called
+        to end its capture when the user starts one.
+        """
+        self.finder, self.host = model if isinstance(model, Finder) else None, host
         dtype = torch.float16 if dtype is None else dtype
         if not isinstance(dtype, torch.dtype) or dtype_name(dtype) not in FORMATS:
             choices = ", ".join(f"torch.{name}" for name in FORMATS)
@@ -57,8 +69,12 @@ class Capture:
         self.scaler = active_scaler(scaler)
 
     def start(self) -> None:
-        if self.context.index.compiled and not self.supervisor:
+        self._warned = bool(self.supervisor or self.host)
+        if self.context.index.compiled and not self._warned:
             warnings.warn(_EAGER, stacklevel=3)
+            self._warned = True
+        if _active and _active[0].host:
+            _active[0].host()
         with ExitStack() as undo:
             if not _running.acquire(blocking=False):
                 raise RuntimeError(
@@ -86,21 +102,46 @@ class Capture:
             patch(undo, torch.Tensor, "tolist", self.exits.convert)
         self.tracker: Tracker = tracker
         self.modules, self.stored = ModuleInterceptor(context, tracker, supervisor), StoredState(context, tracker)
-        if not context.stands_aside():
-            with context.guard("read the model's state on entry"), private.Quiet():
-                self.stored.open()
+        self.mode = mode
+        self._open(context.index, undo)
         patch(undo, *private.MODULE_CALL, self.modules.call_module)
-        for module in (*context.index.modules.values(), *context.index.wrappers) if context.index.compiled else ():
-            private.uncompile(module, undo)
-        patch(undo, *private.ENGINE, BackwardInterceptor(context, tracker, self.stored, mode, self.scaler).run)
+        self._backward = BackwardInterceptor(context, tracker, self.stored, mode, self.scaler, bool(self.finder))
+        patch(undo, *private.ENGINE, self._backward.run)
+        if self.finder:
+            self.modules.adopt = self.adopt
+            patch(undo, torch.amp.GradScaler, "scale", self._note_scaler)
         patch(undo, torch.nn.DataParallel, "parallel_apply", self.modules.apply_replicas)
         patch(undo, torch, "cond", _branch)
-        if not supervisor:  # a rerun has no optimizer, and may itself be running inside one of these hooks
+        if not (
+            supervisor or self.host
+        ):  # a rerun has no optimizer, and may itself be running inside one of these hooks
             undo.enter_context(register_optimizer_step_pre_hook(self.stored.before_step))
             undo.enter_context(register_optimizer_step_post_hook(self.stored.after_step))
         if mode:
             undo.enter_context(private.higher_order_support(mode))
             undo.enter_context(mode)
+
+    def _open(self, index: ModelIndex, undo: ExitStack) -> None:
+        if not self.context.stands_aside():
+            with self.context.guard("read the model's state on entry"), private.Quiet():
+                self.stored.open(index)
+        for module in (*index.modules.values(), *index.wrappers) if index.compiled else ():
+            private.uncompile(module, undo)
+
+    def adopt(self, module: torch.nn.Module, outermost: bool) -> None:
+        """One that a known module builds on the fly, with no weights, is only a part of that module's work."""
+        index = self.context.index
+        with self.context.guard("find the model"), private.Quiet():
+            known = id(module) in index.names or any(module is wrapper for wrapper in index.wrappers)
+            if self.finder and not known and (outermost or next(module.parameters(), None) is not None):
+                root = self.finder.root_of(module)
+                if id(root) not in index.names and not any(root is wrapper for wrapper in index.wrappers):
+                    self._open(index.adopt(self.finder.name_for(root), root), self._undo)
+
+    def _note_scaler(self, scale: Callable[..., Any], scaler: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.context.position.on_our_thread() and scaler.is_enabled():
+            self.scaler = self._backward.scaler = scaler
+        return scale(scaler, *args, **kwargs)
 
     def _remove_hooks(self) -> None:
         while self.context.hooks:
@@ -122,9 +163,14 @@ class Capture:
             context.guard.note(f"{context.meter.missed:,} of the tensors could not be measured")
         context.meter.abandon()
         eager = context.index.compiled or self.modules.ran_compiled
-        if eager and not context.index.compiled and not self.supervisor and error is None:
+        if eager and not self._warned and error is None:
             warnings.warn(_EAGER, stacklevel=3)
-        return collect(context, self.tracker, self.dtype, self.scaler, self.ops, eager, error)
+        build = collect(context, self.tracker, self.dtype, self.scaler, self.ops, eager, error)
+        return partial(with_final_names, build, self.finder.renamer()) if self.finder else build
+
+    def holds_a_bad_score(self) -> bool:
+        """Whether a single non-finite number, worked out from the model's outputs, is waiting to be read."""
+        return isinstance(self.tracker, OpTracker) and self.tracker.holds_a_bad_score()
 
     def all_finite(self) -> bool:
         """If so there is no origin, and that is known without any analysis."""

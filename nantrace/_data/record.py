@@ -214,6 +214,7 @@ class Record(NamedTuple):
     cut_short: str | None
     raised: bool
     unseen: tuple[str, ...]
+    any_model: bool = False  # none was named, so a step with no module in it is complete
 
     @property
     def scale_used(self) -> float | None:

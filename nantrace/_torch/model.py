@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from .._data.record import Label
 from . import private
+from .finder import Finder
 
 Model = nn.Module | Mapping[str, nn.Module]
 _RATES = ("lr", "weight_decay", "betas", "momentum", "dampening", "alpha", "rho", "lr_decay")
@@ -20,10 +21,11 @@ _RATES = ("lr", "weight_decay", "betas", "momentum", "dampening", "alpha", "rho"
 class ModelIndex:
     """A wrapper (compile, DDP, checkpoint) has no name of its own: the module inside it takes its place."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model | Finder) -> None:
         self.read(model)
 
-    def read(self, model: Model) -> None:
+    def read(self, model: Model | Finder) -> None:
+        """With a Finder it begins empty."""
         self.modules: dict[str, nn.Module] = {}
         self.parents: dict[str, str | None] = {}
         self.names: dict[int, str] = {}
@@ -41,7 +43,7 @@ class ModelIndex:
                         "torch.nn.Module objects, as in {'generator': generator, 'critic': critic}."
                     )
             self._add([(key, "", part) for key, part in model.items()])
-        else:
+        elif not isinstance(model, Finder):
             what = f"the class {model.__name__}" if isinstance(model, type) else f"{model!r:.60}"
             raise TypeError(
                 f"model must be a torch.nn.Module, or a dict of named modules, but got {what} "
@@ -63,6 +65,17 @@ class ModelIndex:
             self.names[id(module)], self.modules[name], self.parents[name] = name, module, parent
             if children:
                 stack += [(f"{name}.{key}" if name else key, name, child) for key, child in reversed(children)]
+
+    def adopt(self, name: str, root: nn.Module) -> "ModelIndex":
+        """An index of just the modules that are new."""
+        part = ModelIndex(Finder())
+        part.names = self.names
+        part._add([(name, None, root)])
+        self.modules |= part.modules
+        self.parents |= part.parents
+        self.wrappers += part.wrappers
+        self.compiled, self._owners = self.compiled or part.compiled, {}
+        return part
 
     def roots(self) -> dict[str, nn.Module]:
         if "" in self.modules:

@@ -110,7 +110,7 @@ def higher_order_support(mode: Mode) -> Iterator[None]:
 
 def pop_mode(mode: Mode) -> bool:
     """Take `mode` off this thread's stack if it is on top. The autograd engine puts it back after each node."""
-    if _python_dispatch._get_current_dispatch_mode() is not mode:
+    if not is_top_mode(mode):
         return False
     _python_dispatch._pop_mode()
     return True
@@ -397,3 +397,20 @@ def optimizers_of(scaler: Any) -> dict[int, Any]:
     """By id, those that it has unscaled or stepped since its last update."""
     states: dict[int, Any] = scaler._per_optimizer_states
     return states
+
+
+def is_built(module: torch.nn.Module) -> bool:
+    """Its `__init__` may not have run, or have failed."""
+    return "_modules" in vars(module)
+
+
+def default_store() -> Any:
+    """The job's key-value store, through which ranks can signal without a collective."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def is_top_mode(mode: Any) -> bool:
+    return _python_dispatch._get_current_dispatch_mode() is mode
+
+
+is_compiling: Callable[[], bool] = torch.compiler.is_compiling

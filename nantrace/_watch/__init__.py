@@ -10,11 +10,13 @@ from typing import Any
 from .._data.diagnosis import StepWarning
 from .._report import Report
 from .._torch.model import Model
+from . import hooks
 from .callback import WatchCallback
-from .outcomes import NonFiniteError, OnFailure, Options
+from .outcomes import NonFiniteError, OnFailure, Options, Outcomes
+from .triage import HISTORY, has_collapsed
 from .watcher import Watcher
 
-__all__ = ["NonFiniteError", "WatchCallback", "watch"]
+__all__ = ["HISTORY", "NonFiniteError", "Options", "Outcomes", "WatchCallback", "has_collapsed", "hooks", "watch"]
 
 
 def watch(

@@ -14,7 +14,7 @@ from .._data.diagnosis import Diagnosis
 from .._data.failures import Attempt
 from .._report import Report, report_of
 from .._rerun import Archive, Remembered
-from .._wording import with_replay_line
+from .._wording import runs
 
 logger = logging.getLogger("nantrace")
 MAX_REPORTS = 8
@@ -52,8 +52,8 @@ class NonFiniteError(RuntimeError):
 
 
 class Outcomes:
-    def __init__(self, options: Options, archive: Archive | None = None) -> None:
-        self.options, self.archive = options, archive
+    def __init__(self, options: Options, archive: Archive | None = None, log: logging.Logger = logger) -> None:
+        self.options, self.archive, self.log = options, archive, log
         self.listeners = [options.on_failure] if callable(options.on_failure) else []
         self.reports: list[Report] = []
         self._known: dict[Any, Report] = {}
@@ -71,25 +71,27 @@ class Outcomes:
             return report
         stem, written = self._free_stem(report), []
         if stem and call and self.archive:
-            written += _write(stem, ".batch.pt", partial(self.archive.save_batch, call))
+            written += self._write(stem, ".batch.pt", partial(self.archive.save_batch, call))
             # The weights that a bad update began with are gone.
             if self.options.snapshot and not (origin and origin.phase == "optimizer"):
-                written += _write(stem, ".snapshot.pt", partial(self.archive.save_snapshot, call))
+                written += self._write(stem, ".snapshot.pt", partial(self.archive.save_snapshot, call))
             if len(written) == 2:
-                report = report_of(with_replay_line(diagnosis, f"{stem}.json", bool(self.archive.trainer)))
+                report = report_of(runs.with_replay_line(diagnosis, f"{stem}.json", bool(self.archive.trainer)))
         self._known[key] = self.latest = report
         self.reports.append(report)
-        logger.error("%s", report)
-        written[:0] = [each for kind in (".json", ".svg", ".html") if stem for each in _write(stem, kind, report.save)]
+        self.log.error("%s", report)
+        written[:0] = [
+            each for kind in (".json", ".svg", ".html") if stem for each in self._write(stem, kind, report.save)
+        ]
         if written:
-            logger.warning("Wrote %s{%s}", stem, ",".join(written))
+            self.log.warning("Wrote %s{%s}", stem, ",".join(written))
         for listener in self.listeners:
             with Attempt() as attempt:  # an alert that cannot be sent must not end the run
                 listener(report)
             if attempt.kind and issubclass(attempt.kind, NonFiniteError):
                 raise NonFiniteError(report)
             if attempt.kind:
-                logger.warning("Could not pass the report on (%s).", attempt.reason)
+                self.log.warning("Could not pass the report on (%s).", attempt.reason)
         return report
 
     def count_repeat(self) -> Report | None:
@@ -101,7 +103,7 @@ class Outcomes:
         return self.latest
 
     def _log_repeats(self, step: int | None) -> None:
-        logger.warning("Bad steps since step %s, as repeats or consequences: %d", step, self._repeats[step])
+        self.log.warning("Bad steps since step %s, as repeats or consequences: %d", step, self._repeats[step])
 
     def close(self) -> None:
         for step, count in self._repeats.items():
@@ -119,16 +121,15 @@ class Outcomes:
             names = (name + f"-{n}" * (n > 1) for n in itertools.count(1))
             return folder / next(each for each in names if not (folder / f"{each}.json").exists())
         except (OSError, ValueError) as error:
-            logger.warning("Could not use the folder %s (%s), so the report was not saved.", folder, error)
+            self.log.warning("Could not use the folder %s (%s), so the report was not saved.", folder, error)
             return None
 
-
-def _write(stem: Path, suffix: str, write: Callable[[Path], set[str] | None]) -> list[str]:
-    """The suffix, if the file was written. A full disk must not end the run."""
-    path = stem.with_name(stem.name + suffix)
-    with Attempt() as attempt:
-        if dropped := write(path):
-            logger.warning("%s lacks what is not plain data: %s", path, ", ".join(sorted(dropped)))
-        return [suffix]
-    logger.warning("Could not write %s (%s).", path, attempt.reason)
-    return []
+    def _write(self, stem: Path, suffix: str, write: Callable[[Path], set[str] | None]) -> list[str]:
+        """The suffix, if the file was written. A full disk must not end the run."""
+        path = stem.with_name(stem.name + suffix)
+        with Attempt() as attempt:
+            if dropped := write(path):
+                self.log.warning("%s lacks what is not plain data: %s", path, ", ".join(sorted(dropped)))
+            return [suffix]
+        self.log.warning("Could not write %s (%s).", path, attempt.reason)
+        return []

@@ -17,7 +17,7 @@ from .._rerun import Remembered, Rerun, loss_in
 from .._torch import private
 from .._torch.model import Model, ModelIndex
 from .._torch.tensors import dtype_name
-from .._wording import describe, describe_optimizer_damage, from_another_rank, left_in_gradients, unexplained, with_line
+from .._wording import describe, runs
 from .ranks import Ranks
 
 
@@ -58,19 +58,19 @@ class Replayer:
         if attempt.kind:
             memory = issubclass(attempt.kind, (MemoryError, torch.OutOfMemoryError))
             what = "ran out of memory" if memory else "could not be completed"
-            return unexplained(f"the replay {what} ({attempt.reason})"), min(len(ends), len(calls) - 1)
+            return runs.unexplained(f"the replay {what} ({attempt.reason})"), min(len(ends), len(calls) - 1)
         diagnosis = describe(found)
         if diagnosis.origin is None:
             reason = "the replay did not reproduce it. The function may use state or randomness that its arguments lack"
             if found.record.eager:
                 reason = "the eager replay of compiled code did not reproduce it: dropout masks and rounding differ"
-            return dataclasses.replace(unexplained(reason), modules=diagnosis.modules, flow=diagnosis.flow), 0
+            return dataclasses.replace(runs.unexplained(reason), modules=diagnosis.modules, flow=diagnosis.flow), 0
         if len(calls) == 1:
             return diagnosis, 0
         born = found.culprits[0].event.order
         guilty = next((at for at, end in enumerate(ends) if born <= end), len(calls) - 1)
         text = f"Micro-batch {guilty} of this step's {len(calls)}, counting from 0."
-        return with_line(diagnosis, "batch", text), guilty
+        return runs.with_line(diagnosis, "batch", text), guilty
 
     def sample(self, call: Remembered, floor: float) -> Record:
         with self._rerun([call]) as rerun, torch.no_grad():
@@ -85,16 +85,16 @@ class Replayer:
     def leftover_gradients(self) -> Diagnosis:
         stale = self._non_finite(lambda parameter: parameter.grad)
         if not stale:
-            return from_another_rank("backward")
+            return runs.from_another_rank("backward")
         owner, name, _ = stale[0]
-        return left_in_gradients(Label("gradient", owner, f"{name}.grad"))
+        return runs.left_in_gradients(Label("gradient", owner, f"{name}.grad"))
 
     def optimizer_damage(self, optimizer: Any, setting: str | None, watched: list[Tensor]) -> Diagnosis:
         """The update cannot be replayed, since the weights that it began with are gone."""
         ids = set(map(id, watched))
         ruined = self._non_finite(lambda parameter: parameter if id(parameter) in ids else None)
         if not ruined:
-            return from_another_rank("optimizer")
+            return runs.from_another_rank("optimizer")
         owner, name, parameter = ruined[0]
         groups = getattr(optimizer, "param_groups", ())
         group: Any = next((group for group in groups if any(p is parameter for p in group["params"])), {})
@@ -102,4 +102,4 @@ class Replayer:
         vanishes = isinstance(eps, (int, float)) and eps <= format_of(dtype).subnormal / 2
         cause = "hyperparameter" if setting else "division_by_zero" if vanishes else "unknown"
         origin = Origin("optimizer", owner, None, cause, name)
-        return describe_optimizer_damage(origin, len(ruined), dtype, eps, setting)
+        return runs.describe_optimizer_damage(origin, len(ruined), dtype, eps, setting)

@@ -9,11 +9,10 @@ from collections import deque
 from typing import Any, NamedTuple
 
 from .._data.diagnosis import Diagnosis, Moment
-from .._data.formats import power
 from .._report import Report
 from .._rerun import Remembered
 from .._torch.model import rank
-from .._wording import from_another_rank, unexplained, with_line
+from .._wording import runs
 from .checker import Checker, Checkup
 from .outcomes import Outcomes
 from .replay import Replayer
@@ -22,6 +21,10 @@ from .replay import Replayer
 MAX_REPLAYS = {"exception": 32, "back-off": 64, "lone failure": 32, "run of failures": 32}
 LONG_RUN = 32  # skipped steps in a row
 HISTORY = 200
+
+
+def has_collapsed(scale: float | None, skipped_in_a_row: int) -> bool:
+    return scale is not None and (scale < 1 or skipped_in_a_row >= LONG_RUN)
 
 
 class Update(NamedTuple):
@@ -78,7 +81,7 @@ class Triage:
     ) -> Report | None:
         """`scale` is given if all that is wrong is that the scaler skips the step."""
         stale = self.checker.is_bad(calls[0].leftovers)
-        collapsed = scale is not None and (scale < 1 or self._skipped_in_a_row >= LONG_RUN)
+        collapsed = has_collapsed(scale, self._skipped_in_a_row)
         may_be_routine = scale is not None and not collapsed and not stale
         # The scaler's first descent, and the skip after a growth, are at scales that no step has yet got through.
         untried = (scale or 0) > min(self._routine_above, self._last_good_scale)
@@ -98,7 +101,7 @@ class Triage:
         if stale:
             diagnosis, guilty = self.replayer.leftover_gradients(), 0
         elif obstacle:
-            diagnosis, guilty = unexplained(f"it could not be replayed: {obstacle}"), 0
+            diagnosis, guilty = runs.unexplained(f"it could not be replayed: {obstacle}"), 0
         else:
             diagnosis, guilty = self._replay(calls, scale)
         cause = diagnosis.origin and diagnosis.origin.cause
@@ -111,10 +114,9 @@ class Triage:
             return None
         alone = self.ranks.distributed and not self.ranks.many and bool(diagnosis.modules)
         if cause is None and (fault or overflow or alone):
-            diagnosis = from_another_rank("backward")
+            diagnosis = runs.from_another_rank("backward")
         if collapsed:
-            text = f"The scaler has skipped {self._skipped_in_a_row} steps in a row; its scale is {power(scale or 0)}."
-            diagnosis = with_line(diagnosis, "run", text)
+            diagnosis = runs.with_collapse(diagnosis, scale, self._skipped_in_a_row)
         self._bad_in_a_row = streak
         self._replays[budget] += 1
         return self._conclude(diagnosis, step, calls[guilty])

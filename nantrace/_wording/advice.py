@@ -112,7 +112,7 @@ def _(found: Findings, culprit: Culprit) -> Advice:
     exact = "nantrace.find_fix finds the largest scale that works"
     if scaler is None:
         return _too_large(culprit), f"Lower the loss scale, or let torch.amp.GradScaler choose it. {exact}."
-    fix = f"None is needed if the skips stop. To do without them, start lower: {exact}."
+    fix = f"No fix is needed if the skips stop. To do without them, start lower: {exact}."
     if scaler.growth_interval < _SHORT_INTERVAL:
         fix += f" growth_interval={scaler.growth_interval} tries too large a scale that often: raise it to 2000."
     return _too_large(culprit), fix

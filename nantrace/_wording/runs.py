@@ -3,14 +3,38 @@
 import dataclasses
 
 from .._data.diagnosis import Diagnosis, Origin
-from .._data.formats import format_of
+from .._data.formats import FP16, format_of, number, power, printable
 from .._data.record import Label
 from .advice import bad_setting
-from .phrases import tensor_name
+from .phrases import counted, module_name, tensor_name
 
 
 def with_line(diagnosis: Diagnosis, label: str, text: str) -> Diagnosis:
     return dataclasses.replace(diagnosis, verdict=((label, text), *diagnosis.verdict))
+
+
+def with_collapse(diagnosis: Diagnosis, scale: float | None, skipped: int) -> Diagnosis:
+    """In place of any talk of a routine back-off."""
+    routine = diagnosis.origin is not None and diagnosis.origin.cause == "loss_scale"
+    fix = "The scale is not recovering. Check that nothing resets it, and that update() follows each step."
+    lines = [("fix", fix) if routine and line[0] == "fix" else line for line in diagnosis.verdict]
+    kept = tuple(line for line in lines if not (routine and line[0] == "scale"))
+    text = f"The scaler has skipped {counted(skipped, 'step')} in a row; its scale is {power(scale or 0)}."
+    return with_line(dataclasses.replace(diagnosis, verdict=kept), "run", text)
+
+
+def summarise_run(checked: int, failed: int, partial: int, nearest: tuple[float, str] | None) -> str:
+    if not checked:
+        text = "No training step was checked: no backward pass ran on the main thread, after any --from-step."
+    else:
+        text = f"{counted(checked, 'step')} checked, and {f'{failed:,}' if failed else 'none'} failed."
+        text += f" {partial:,} could be seen only in part." * bool(partial)
+    if nearest is None:
+        return text
+    peak, name = nearest
+    ratio, side = (FP16.largest / peak, "below") if peak <= FP16.largest else (peak / FP16.largest, "beyond")
+    reached = f"{printable(module_name(name))} reached {number(peak)}"
+    return f"{text} Nearest the limit: {reached}, {number(ratio)}x {side} fp16's."
 
 
 def with_replay_line(diagnosis: Diagnosis, path: str, by_a_trainer: bool) -> Diagnosis:

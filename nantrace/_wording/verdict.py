@@ -48,6 +48,8 @@ def describe(found: Findings) -> Diagnosis:
 
 def _reassure(found: Findings) -> str:
     record = found.record
+    if found.gap == "never ran" and record.any_model:
+        return "Incomplete: no module was called inside the block, and no backward pass ran."
     if found.gap:
         return f"Incomplete: no harmful inf/NaN was seen, but {_GAPS.get(found.gap, record.cut_short)}."
     over = sum(module.layer.risk == "over" for module in found.modules)

@@ -13,7 +13,7 @@ from ..._measure import Reading
 from ..._torch import private
 from ..._torch.containers import tensors_in
 from ..._torch.model import gradient_of
-from ..._torch.tensors import local, local_float
+from ..._torch.tensors import autograd_nodes, local, local_float
 from ..state import BackwardPass, Context, Tracker
 from .dispatch import OpInterceptor
 from .stored import StoredState
@@ -26,6 +26,7 @@ class BackwardInterceptor:
     stored: StoredState
     ops: OpInterceptor | None
     scaler: Any
+    any_leaf: bool  # no model was named, so weights outside every module count too
 
     def run(self, original: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
         position, log, guard = self.context.position, self.context.log, self.context.guard
@@ -45,11 +46,14 @@ class BackwardInterceptor:
             if self.ops:
                 with guard("prepare the backward pass"), private.Quiet():
                     self.ops.step_aside_where_needed(roots)
-            position.current.call = None
+            position.current.call, loose = None, []
+            if self.any_leaf and not nested and not log.stopped:
+                with guard("find the weights"):
+                    loose = self._loose_leaves(tensors_in(roots))
             result = original(roots, *args, **kwargs)
             if not nested and not log.stopped:
                 with guard("read the gradients"), private.Quiet():
-                    self._finish(None if accumulates else zip(given.get("inputs", ()), result))
+                    self._finish(None if accumulates else zip(given.get("inputs", ()), result), loose)
                 position.after_backward = saved[0] is None and (accumulates or not position.creates_graph)
             return result
         finally:
@@ -86,11 +90,16 @@ class BackwardInterceptor:
         for node, position in _scalings([loss.grad_fn for loss in losses]):
             self.context.hooks.append(node.register_hook(partial(passed_back, position)))
 
-    def _finish(self, returned: Any) -> None:
+    def _loose_leaves(self, roots: list[Tensor]) -> list[Tensor]:
+        owned = {id(parameter) for _, _, parameter in self.context.index.parameters()}
+        leaves = (node.variable for node in autograd_nodes(roots) if hasattr(node, "variable"))
+        return [t for t in leaves if id(t) not in owned and (not owned or isinstance(t, torch.nn.Parameter))]
+
+    def _finish(self, returned: Any, loose: list[Tensor]) -> None:
         """Look at the parameters' gradients: in `.grad`, or among those that `autograd.grad` returns."""
         by_storage = {_storage_of(t): gradient for t, gradient in returned or () if isinstance(t, Tensor)}
         found: list[tuple[str | None, str, Tensor]] = []
-        for owner, name, parameter in self.context.index.parameters():
+        for owner, name, parameter in (*self.context.index.parameters(), *((None, "leaf", t) for t in loose)):
             gradient = gradient_of(parameter) if returned is None else by_storage.get(_storage_of(parameter))
             if gradient is not None:
                 found.append((owner, name, gradient))

@@ -25,6 +25,7 @@ class ModuleInterceptor:
         self.context, self.tracker, self.supervisor = context, tracker, supervisor
         self.position, self.log, self.names = context.position, context.log, context.index.names
         self.gradients, self.ran_compiled = GradientInterceptor(context, tracker), False
+        self.adopt: Callable[[nn.Module, bool], None] | None = None  # if the model is still to be found
         self._outsiders: dict[int, str] = {}
         self._alive: list[weakref.ref[nn.Module]] = []
         self._repeats: tuple[int, dict[str, int]] = (-1, {})
@@ -39,6 +40,9 @@ class ModuleInterceptor:
         outer, outer_place, outsider = current.call, current.place, current.outsider
         try:
             current.place = user_place(sys._getframe(1), outer_place)
+            if name is None and self.adopt and not self.log.stopped:
+                self.adopt(module, outer is None)
+                name = self.names.get(id(module))
             if name is None or (self.log.stopped if outer else self.context.stands_aside()):
                 if self.supervisor:
                     self.supervisor.before_foreign_module(module)

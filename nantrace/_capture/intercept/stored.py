@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._data.record import Label
 from ..._measure import Reading
 from ..._torch import private
-from ..._torch.model import bad_setting, gradient_of
+from ..._torch.model import ModelIndex, bad_setting, gradient_of
 from ..._torch.tensors import local
 from ..state import Context, Observation, Tracker
 
@@ -36,19 +36,19 @@ class StoredState:
     def _watch_all(self, named: Named, final: bool = False) -> None:
         self.watch(self.tracker.doubtful(named), final)
 
-    def _of_the_model(self, skipped: Container[int] = ()) -> Named:
+    def _of_the_model(self, index: ModelIndex, skipped: Container[int] = ()) -> Named:
         named = []
-        for owner, name, parameter in self.context.index.parameters():
+        for owner, name, parameter in index.parameters():
             if id(parameter) not in skipped:
                 named.append((parameter, Label("parameter", owner, name)))
             if (gradient := gradient_of(parameter)) is not None and id(gradient) not in skipped:
                 named.append((gradient, Label("gradient", owner, f"{name}.grad")))
-        return named + [(buffer, label) for label, buffer in self.context.index.buffers()]
+        return named + [(buffer, label) for label, buffer in index.buffers()]
 
-    def open(self) -> None:
-        named = self._of_the_model()
+    def open(self, index: ModelIndex) -> None:
+        named = self._of_the_model(index)
         self.tracker.introduce(named)
-        self._old_gradients = {id(tensor): weakref.ref(tensor) for tensor, label in named if label.role == "gradient"}
+        self._old_gradients |= {id(tensor): weakref.ref(tensor) for tensor, label in named if label.role == "gradient"}
 
     def close(self) -> None:
         self._applied.clear()
@@ -58,7 +58,7 @@ class StoredState:
         if self.position.after_backward and self._stepped_at == self.position.order:  # nothing has run since
             skipped |= self._just_seen
         if not self.log.stopped:
-            self._watch_all(self._of_the_model(skipped), final=True)
+            self._watch_all(self._of_the_model(self.context.index, skipped), final=True)
 
     def take_gradients(self, gradients: list[tuple[str | None, str, Tensor]]) -> None:
         in_fp16, tallied = bool(self.log.passes and self.log.passes[-1].narrow_gradients), set()
@@ -91,7 +91,7 @@ class StoredState:
                 kept = ((key, value) for key, value in entries if isinstance(value, Tensor) and key != "step")
                 yield owner, name, parameter, [(value, Label("state", owner, f"{name}.{key}")) for key, value in kept]
 
-    def before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+    def before_step(self, optimizer: Any, *call: Any) -> None:
         position = self.position
         # It may be a subclass's `step` that calls its parent's.
         if not position.on_our_thread() or self.context.stands_aside() or id(optimizer) in position.optimizers:
@@ -118,7 +118,7 @@ class StoredState:
             else:
                 self._watch_all([(grad, Label("gradient", owner, f"{name}.grad")) for owner, name, grad in gradients])
 
-    def after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+    def after_step(self, optimizer: Any, *call: Any) -> None:
         if self.log.stopped or not self.position.on_our_thread() or id(optimizer) not in self.position.optimizers:
             return
         self.position.optimizers.remove(id(optimizer))

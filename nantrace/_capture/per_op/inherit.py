@@ -49,11 +49,8 @@ def rows_of(invocation: Invocation, output: Operand) -> Rows | None:
     if output.span is None or output.replaces is None:
         return rows if output.span is None else MIXED
     before, base = output.replaces.value.rows, private.base_of(output.view)
-    if (
-        before is None
-        and base is not None
-        and (base.numel() == rows.stride * rows.count or base.dim() > output.view.dim())
-    ):
+    size = output.view.untyped_storage().nbytes() // output.view.element_size()
+    if before is None and (size == rows.stride * rows.count or (base is not None and base.dim() > output.view.dim())):
         before = rows  # a buffer that is filled in column by column, or step by step
     return before if before and before[:2] == rows[:2] and find_rows(output.view, before) else MIXED
 

@@ -1,0 +1,5 @@
+"""`nantrace run`: traces every step of a script that has never heard of nantrace."""
+
+from .script import NoScript, run_script
+
+__all__ = ["NoScript", "run_script"]

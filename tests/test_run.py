@@ -1,0 +1,241 @@
+"""`nantrace run`, in real processes, and `trace()` with no model."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import torch
+from helpers import Apply, blamed, chain, half_autocast, linear, verdict
+from torch import nn
+
+import nantrace
+
+MODEL = """
+import sys, torch
+from torch import nn
+
+class Log(nn.Module):
+    def forward(self, x):
+        return x.log()
+
+torch.manual_seed(0)
+model = nn.Sequential()
+model.log, model.drop, model.head = Log(), nn.Dropout(), nn.Linear(4, 1)
+
+def batch(bad=False):
+    return torch.rand(3, 4) - 2 if bad else torch.rand(3, 4) + 1
+"""
+LOOP = """
+optimizer, scaler = torch.optim.Adam(model.parameters()), torch.amp.GradScaler("cpu", init_scale=2.0**20)
+try:
+    for step in range(20):
+        optimizer.zero_grad()
+        for micro in range(2):
+            with torch.autocast("cpu", torch.float16):
+                loss = nn.MSELoss()(model(batch(str(step) in sys.argv and micro)).float(), torch.zeros(3, 1))
+            scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        print("done", step)
+finally:
+    print("checkpoint", model.head.weight.tolist())
+sys.exit(7)
+"""
+FAULT = ("forward", "log", "log", "domain")
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(source, *words, launcher=("-m", "nantrace", "run"), start=MODEL):
+        (tmp_path / "train.py").write_text(start + textwrap.dedent(source))
+        environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+        options = {"cwd": tmp_path, "env": environment, "capture_output": True, "text": True, "timeout": 200}
+        done = subprocess.run([sys.executable, *launcher, *(words or ["train.py"])], **options)
+        done.reports = [nantrace.load(path) for path in sorted(tmp_path.glob("nan-reports/*.json"))]
+        done.found = [(report.step, blamed(report)) for report in done.reports]
+        return done
+
+    return run
+
+
+def test_the_first_failure_stops_the_script_before_any_checkpoint(run):
+    done = run(LOOP, "train.py", "12")
+    assert (done.returncode, done.found) == (1, [(12, FAULT)]), done.stderr
+    assert done.stdout.endswith("done 11\n") and "Step 12: NaN born in log" in done.stderr
+
+
+def test_keep_going_from_a_late_step_changes_nothing(run):
+    done = run(LOOP, "--keep-going", "--from-step", "10", "-m", "train", "3", "12", "15")
+    assert (done.returncode, done.found) == (7, [(12, FAULT)]), done.stderr
+    assert done.stdout == run(LOOP, "train.py", "3", "12", "15", launcher=()).stdout
+    assert "10 steps checked, and 2 failed. Nearest the limit: " in done.stderr
+
+
+@pytest.mark.parametrize("words", [["train.py"], ["-m", "train"]])
+def test_the_script_runs_as_python_would_run_it(run, words):
+    source = """
+    import sys
+    print(sys.argv, sys.path[0], __name__, __file__, __package__, sorted(globals()), "torch" in sys.modules)
+    raise KeyError(sys.modules["__main__"].__file__)
+    """
+    ours, theirs = (run(source, *words, "--", "-o", "x", start="", **how) for how in ({}, {"launcher": ()}))
+    assert (ours.returncode, ours.stdout) == (theirs.returncode, theirs.stdout) and ours.stderr.startswith(
+        theirs.stderr
+    )
+
+
+def test_spawned_workers_and_ctrl_c(run):
+    done = run("""
+    if __name__ == "__main__":
+        for x in torch.utils.data.DataLoader([batch()] * 2, num_workers=1, multiprocessing_context="spawn"):
+            model(x).sum().backward()
+        raise KeyboardInterrupt
+    """)
+    assert done.returncode == -2 and "KeyboardInterrupt\nnantrace: 2 steps checked, and none failed" in done.stderr
+
+
+def test_a_collapse_and_an_unwritable_folder(run):
+    source = LOOP.replace("scaler.update()", "scaler.update(2.0**30)").replace("range(20)", "range(50)")
+    done = run(source, "-o", "train.py/reports", "train.py")
+    assert done.returncode == 1 and "skipped 32 steps in a row" in done.stderr and "routine" not in done.stderr
+
+
+def test_a_script_with_no_module_and_no_optimizer(run):
+    source = """
+    import torch
+    w = torch.tensor(3.0, requires_grad=True)
+    for _ in range(9):
+        w.sqrt().backward()
+        w.data -= 1
+    """
+    assert run(source, start="").found == [(3, ("backward", None, "sqrt", "division_by_zero"))]
+
+
+def test_a_long_evaluation_stays_flat_and_its_bad_metric_is_reported_once(run):
+    done = run("""
+    import gc
+    optimizer, counts = torch.optim.SGD(model.parameters(), lr=0.01), []
+    for epoch in range(3):
+        model(batch()).sum().backward()
+        optimizer.step()
+        with torch.set_grad_enabled(epoch == 1):
+            for index in range(4000):
+                model(batch(index == 5)).mean().item()
+        gc.collect()
+        counts.append(len(gc.get_objects()))
+    assert max(counts) - min(counts) < 30_000, counts
+    """)
+    assert (done.returncode, done.found) == (0, [(1, FAULT)]), done.stderr
+
+
+def test_a_script_that_dies_of_a_nan_shows_its_traceback_first(run):
+    done = run("torch.distributions.Normal(model(batch(True)), 1)")
+    assert (done.returncode, done.found) == (1, [(0, FAULT)]) and "nantrace/" not in done.stderr
+    assert done.stderr.index("ValueError") < done.stderr.index("NaN born in log")
+
+
+def test_each_rank_saves_its_report(run):
+    source = """
+    torch.distributed.init_process_group("gloo")
+    model = nn.parallel.DistributedDataParallel(model)
+    sys.argv += ["12"] * torch.distributed.get_rank()
+    """
+    launcher = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--master-port=29641")
+    done = run(textwrap.dedent(source) + LOOP, launcher=(*launcher, "-m", "nantrace", "run"))
+    assert [(r.rank, r.step, r.origin.cause) for r in done.reports] == [(0, 12, "other_rank"), (1, 12, "domain")]
+
+
+TRAINERS = {
+    "lightning": """
+    import lightning
+
+    class Task(lightning.LightningModule):
+        def training_step(self, x):
+            return self.net(x).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+    task = Task()
+    task.net = model
+    trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, accumulate_grad_batches=2, logger=False)
+    trainer.fit(task, torch.utils.data.DataLoader([batch(i == 7) for i in range(12)]))
+    """,
+    "transformers": """
+    import transformers
+
+    class Task(nn.Module):
+        def forward(self, x):
+            return {"loss": self.net(x).square().mean()}
+
+    class Data(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return ({"x": batch(i == 7)} for i in range(12))
+
+    task = Task()
+    task.net = model
+    options = dict(use_cpu=True, max_steps=6, per_device_train_batch_size=1, gradient_accumulation_steps=2)
+    transformers.Trainer(task, transformers.TrainingArguments("out", **options), train_dataset=Data()).train()
+    """,
+    "accelerate": """
+    import accelerate
+
+    accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2, mixed_precision="bf16")
+    task, optimizer = accelerator.prepare(nn.ModuleDict({"net": model}), torch.optim.Adam(model.parameters()))
+    for i in range(12):
+        with accelerator.accumulate(task):
+            accelerator.backward(model(batch(i == 7)).square().mean())
+            optimizer.step()
+            optimizer.zero_grad()
+    """,
+}
+
+
+@pytest.mark.parametrize("package", TRAINERS)
+def test_trainers_with_gradient_accumulation(run, package):
+    pytest.importorskip(package)
+    done = run(TRAINERS[package])
+    assert (done.returncode, done.found) == (1, [(3, ("forward", "net.log", "log", "domain"))]), done.stderr
+
+
+@pytest.mark.parametrize(
+    "words", [["absent.py"], ["-m", "absent.train"], ["--from-step", "x", "train.py"], ["-o", "x"]]
+)
+def test_bad_input_gets_one_line(run, words):
+    done = run("", *words)
+    assert done.returncode == 2 and done.stderr.startswith("nantrace: ") and done.stderr.count("\n") == 1
+
+
+def test_a_script_that_uses_nantrace_itself_goes_on(run):
+    done = run("""
+    import nantrace
+    with nantrace.trace(model) as report:
+        model(batch(True)).sum().backward()
+    print(report.origin.module)
+    """)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (0, "log\n", 1)
+
+
+def test_trace_names_modules_after_their_outermost_owner():
+    owner = nn.ModuleDict({"body": chain(a=linear(1.0), b=linear(2e4))})
+    teacher, other, scaler = linear(1.0), linear(1.0), torch.amp.GradScaler("cpu")
+    with nantrace.trace() as report:
+        with half_autocast():
+            target = other(teacher(torch.ones(4)))
+            loss = nn.MSELoss()(owner["body"](torch.ones(4)), target)
+        scaler.scale(loss).backward()
+    assert list(report.layers) == ["Linear", "Linear_2", "body", "body.a", "body.b", "MSELoss"]
+    assert blamed(report) == ("forward", "body.b", "mm", "overflow") and "the scaler skips each step" in verdict(report)
+    assert ("body.a", "body.b") in report.graph.edges
+
+
+def test_trace_with_nothing_to_find():
+    with nantrace.trace() as report:
+        torch.ones(3).sum()
+    assert report.status == "incomplete"
+    weight = torch.ones(3, requires_grad=True)
+    with nantrace.trace(ops=False) as report:
+        Apply(torch.exp)(weight).sum().backward()
+    assert (report.status, list(report.layers)) == ("healthy", [""])
