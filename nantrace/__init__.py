@@ -9,20 +9,21 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
-from ._data.diagnosis import Layer, Origin, Range, StepWarning
+from ._data.diagnosis import Fix, Layer, Origin, Range, StepWarning
 from ._report import Report, load
 
 if TYPE_CHECKING:
-    from ._rerun import Fix, find_fix, keep_fp32, replay
+    from ._compare import compare
+    from ._rerun import find_fix, keep_fp32, replay
     from ._trace import trace
     from ._watch import NonFiniteError, watch
 
 __version__ = "0.1.0"
 __all__ = ["Fix", "Layer", "NonFiniteError", "Origin", "Range", "Report", "StepWarning"]
-__all__ += ["find_fix", "keep_fp32", "load", "replay", "trace", "watch"]
+__all__ += ["compare", "find_fix", "keep_fp32", "load", "replay", "trace", "watch"]
 
 _NEED_TORCH = {"trace": "_trace", "watch": "_watch", "NonFiniteError": "_watch", "lightning": "", "transformers": ""}
-_NEED_TORCH |= dict.fromkeys(("Fix", "find_fix", "keep_fp32", "replay"), "_rerun")
+_NEED_TORCH |= dict.fromkeys(("find_fix", "keep_fp32", "replay"), "_rerun") | {"compare": "_compare"}
 # Where the first release's pickled reports look for their classes.
 sys.modules[f"{__name__}._diagnosis"] = sys.modules[Origin.__module__]
 

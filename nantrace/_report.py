@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from ._analysis import build_graph
 from ._data import storage
-from ._data.diagnosis import Diagnosis, Layer, Origin, StepWarning
+from ._data.diagnosis import Diagnosis, Fix, Layer, Origin, StepWarning
 from ._data.formats import for_the_console
 from ._render import to_html, to_mimebundle, to_svg, to_text
 
@@ -44,12 +44,12 @@ class Report:
 
     @property
     def status(self) -> str:
-        """One of "healthy", "non_finite" and "incomplete"."""
+        """One of "healthy", "non_finite" and "incomplete"; from `compare`, also "imprecise"."""
         return self._diagnosis.status
 
     @property
     def origin(self) -> Origin | None:
-        """Where the earliest harmful inf or NaN was born; None if there was no harm."""
+        """Where the earliest harmful inf or NaN was born, or where precision was lost; None if there was no harm."""
         return None if self._all_finite else self._diagnosis.origin
 
     @property
@@ -61,6 +61,16 @@ class Report:
     def max_loss_scale(self) -> float | None:
         """The largest power of two at which this step's gradients would fit; None if that cannot be told."""
         return self._diagnosis.max_loss_scale
+
+    @property
+    def error(self) -> float | None:
+        """From `compare`: the relative L2 error of the whole gradient, against the same step in fp32."""
+        return self._diagnosis.error
+
+    @property
+    def fix(self) -> Fix | None:
+        """From `compare`: the modules to keep in fp32 or the loss scale, if a rerun showed that they cure the step."""
+        return self._diagnosis.fix
 
     @property
     def rank(self) -> int | None:

@@ -30,6 +30,8 @@ MAY_IMPORT = {
     "_capture": CAPTURE | {"_capture.intercept", "_capture.per_op", "_capture.per_module"},
     "_rerun": {"_data", "_torch", "_measure", "_capture", "_analysis", "_wording"},
     "_watch": {"_data", "_torch", "_measure", "_capture", "_analysis", "_wording", "_rerun", "_report"},
+    "_compare.tape": {"_data", "_torch", "_capture"},
+    "_compare": {"_data", "_torch", "_analysis", "_wording", "_rerun", "_report", "_compare.tape"},
     "_run": {"_data", "_torch", "_capture", "_analysis", "_wording", "_watch"},
 }
 

@@ -1,6 +1,7 @@
 """Tensors in, a tensor-free Record out."""
 
-from .intercept import Supervisor
+from .intercept import Observer, Supervisor
 from .session import Capture, is_tracing
+from .state import Spot
 
-__all__ = ["Capture", "Supervisor", "is_tracing"]
+__all__ = ["Capture", "Observer", "Spot", "Supervisor", "is_tracing"]

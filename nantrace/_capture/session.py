@@ -20,7 +20,16 @@ from .._torch.model import Model, ModelIndex, active_scaler
 from .._torch.patching import patch
 from .._torch.tensors import dtype_name
 from .collect import collect, with_final_names
-from .intercept import BackwardInterceptor, ExitInterceptor, ModuleInterceptor, OpInterceptor, StoredState, Supervisor
+from .intercept import (
+    BackwardInterceptor,
+    ExitInterceptor,
+    ModuleInterceptor,
+    ObservedOps,
+    Observer,
+    OpInterceptor,
+    StoredState,
+    Supervisor,
+)
 from .per_module import ModuleTracker
 from .per_op import OpTracker
 from .state import Context, Tracker
@@ -53,6 +62,7 @@ class Capture:
         supervisor: Supervisor | None = None,
         floor: float | None = None,
         host: Callable[[], None] | None = None,
+        observer: Observer | None = None,
     ) -> None:
         """Values inside a module are followed once they pass `floor`; by default, once they are near the limit.
 
@@ -64,7 +74,7 @@ class Capture:
         if not isinstance(dtype, torch.dtype) or dtype_name(dtype) not in FORMATS:
             choices = ", ".join(f"torch.{name}" for name in FORMATS)
             raise ValueError(f"dtype is the float format that risk is measured against, not {dtype!r}. Use {choices}.")
-        self.dtype, self.ops, self.supervisor = dtype_name(dtype), ops, supervisor
+        self.dtype, self.ops, self.supervisor, self.observer = dtype_name(dtype), ops, supervisor, observer
         self.context = Context(ModelIndex(model), floor or FORMATS[self.dtype].largest / NEAR)
         self.scaler = active_scaler(scaler)
 
@@ -97,7 +107,8 @@ class Capture:
         mode = self.exits = None
         if isinstance(tracker, OpTracker):
             self.exits = ExitInterceptor(context, tracker)
-            mode = OpInterceptor(context, tracker.follower, self.exits, supervisor)
+            mode = (ObservedOps if self.observer else OpInterceptor)(context, tracker.follower, self.exits, supervisor)
+            mode.observer = self.observer
             patch(undo, torch.Tensor, "numpy", self.exits.convert)
             patch(undo, torch.Tensor, "tolist", self.exits.convert)
         self.tracker: Tracker = tracker

@@ -2,12 +2,13 @@
 
 from dataclasses import KW_ONLY, dataclass, field
 
+from .formats import for_the_console
 from .record import Flow
 
 
 @dataclass(frozen=True)
 class Origin:
-    """Where the earliest harmful inf or NaN was born, and why. Later releases may add values of `cause`."""
+    """Where the earliest harmful inf or NaN was born, or precision was lost, and why. `cause` may gain values."""
 
     phase: str
     module: str | None
@@ -43,6 +44,8 @@ class Layer:
     activation: Range | None
     gradient: Range | None
     parameter_gradient: Range | None
+    _: KW_ONLY
+    error: float | None = None  # from `compare`: the relative error of its own parameters' gradient
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,25 @@ class StepWarning:
     kind: str
     module: str | None
     message: str
+
+
+@dataclass(frozen=True, repr=False)
+class Fix:
+    """What `find_fix` or `compare` found. Print it for lines to paste.
+
+    `loss_scale` is a safe power of two, from `find_fix` the largest, or None if the gradients need no scaling.
+    `verified` is True only if reruns with exactly this remedy showed the cure. For `find_fix` that is a finite loss
+    and gradients with no hidden overflow: in one rerun, or in one for each of 16 draws if the step uses random numbers.
+    """
+
+    fp32_modules: list[str]
+    loss_scale: float | None
+    fails_in_fp32: bool
+    verified: bool
+    _text: str = field(default="", compare=False)
+
+    def __repr__(self) -> str:
+        return for_the_console(self._text)
 
 
 @dataclass(frozen=True)
@@ -96,6 +118,8 @@ class Diagnosis:
     history: tuple[Moment, ...] = ()
     _: KW_ONLY
     stack_lines: tuple[str, ...] = ()  # the text of each frame of the origin's stack
+    error: float | None = None
+    fix: Fix | None = None
 
 
 def peak_of(*ranges: Range | None) -> float | None:

@@ -49,6 +49,10 @@ class Guard:
     def is_ours(self, error: Exception) -> bool:
         return True
 
+    def reason_for(self, error: Exception) -> str | None:
+        """In place of the error's own words."""
+        return None
+
     def note(self, text: str) -> None:
         if text not in self.notes and len(self.notes) < _MOST_NOTES:
             self.notes.append(text)
@@ -73,5 +77,5 @@ class _Guarded(Attempt):
         if self.guard.is_ours(error) and os.environ.get("NANTRACE_STRICT") == "1":
             raise InternalError(f"nantrace could not {self.what}") from error
         super().caught(error)
-        self.guard.note(f"could not {self.what} ({self.reason})")
+        self.guard.note(f"could not {self.what} ({self.guard.reason_for(error) or self.reason})")
         return True

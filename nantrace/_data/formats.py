@@ -16,6 +16,10 @@ class Format:
     normal: float
     subnormal: float
 
+    def step_at(self, value: float) -> float:
+        """The gap between neighbouring numbers of this size."""
+        return power_below(max(abs(value), self.normal)) * (self.subnormal / self.normal)
+
 
 FORMATS = {
     "float64": Format("fp64", sys.float_info.max, 2.0**-1022, 2.0**-1074),
@@ -52,6 +56,16 @@ def number(value: float | None) -> str:
     if 1000 <= abs(value) < 1e7:
         return f"{value:,.0f}"
     return f"{value + 0.0:.3g}".replace("e+0", "e").replace("e+", "e").replace("e-0", "e-")
+
+
+def percent(share: float | None) -> str:
+    """Two digits."""
+    if share is None or share > 1e4:
+        return "–" if share is None else "over 1,000,000%"
+    share = min(share, 0.99) if share < 1 else share
+    return (
+        f"{100 * share:,.0f}%" if share >= 0.095 else f"{100 * share:.2g}%" if share >= 1e-4 or not share else "<0.01%"
+    )
 
 
 def power(value: float, symbol: str = "^") -> str:

@@ -105,6 +105,13 @@ PER_SAMPLE = _names("""
 LAYER_NORMS = _names("native_layer_norm layer_norm _fused_rms_norm")
 RECURRENT = _names("mkldnn_rnn_layer _cudnn_rnn miopen_rnn")
 
+# For `compare`. These return positions, stair steps or decisions; KINKS have one in their second argument.
+RANKS = _names("argmax argmin max min topk sort kthvalue median nanmedian")
+STAIRS = _names("round floor ceil trunc floor_divide sign sgn heaviside")
+DECIDES = _names("gt ge lt le eq ne bucketize searchsorted")
+KINKS = _names("hardtanh_backward leaky_relu_backward _prelu_kernel_backward hardsigmoid_backward hardswish_backward")
+UNIQUES = _names("_unique _unique2 unique_dim unique_consecutive")
+
 # What CUDA autocast runs in the low-precision format, and what it keeps in fp32.
 AUTOCAST_NARROW = MATMULS | CONVOLUTIONS | RECURRENT | ATTENTION | _PACKED_ATTENTION | {"_prelu_kernel"}
 AUTOCAST_NARROW |= {"_native_multi_head_attention"}

@@ -25,7 +25,7 @@ def to_json(diagnosis: Diagnosis) -> str:
 
 
 def _encode(value: Any) -> Any:
-    if isinstance(value, tuple):
+    if isinstance(value, (tuple, list)):
         return [_encode(item) for item in value]
     if dataclasses.is_dataclass(value):
         # A field that came after the first release is keyword-only, and is left out while it has its default.
@@ -107,6 +107,8 @@ def _decode(value: Any, kind: Any, where: str) -> Any:
             if field.name not in value and field.default is dataclasses.MISSING:
                 raise ValueError(f"{where} has no {field.name!r}")
         return kind(**{name: _decode(value[name], parts[name], f"{where}.{name}") for name in parts if name in value})
+    if origin is list and isinstance(value, list):
+        return [_decode(item, parts[0], where) for item in value]
     if origin is tuple and isinstance(value, list):
         if parts[-1] is Ellipsis:
             return tuple(_decode(item, parts[0], where) for item in value)

@@ -6,20 +6,20 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from .._analysis import build_graph
-from .._data.diagnosis import Origin
+from .._data.diagnosis import Fix, Origin
 from .._data.findings import MAX_RERUNS, MAX_SCALE, AbsorbedOverflow, Findings, Proof
-from .._data.formats import FP16, FP32, for_the_console, is_narrow, power, power_below
+from .._data.formats import FP16, FP32, is_narrow, power, power_below
 from .._torch import private
 from .._torch.model import Model, ModelIndex, active_scaler, is_within
 from .._wording import describe_fix, describe_no_fix
 from .fp32 import keep_fp32
-from .isolation import Refused, Rerun, loss_in
+from .isolation import Refused, Rerun, check_loss_function, single_loss
 
 _QUIET_SECONDS = 5.0
 _DRAWS, _MAX_DRAWS = 16, 96  # a remedy must hold under so many in a row
@@ -28,25 +28,6 @@ _DISTRIBUTED = (
     "find_fix cannot run on a distributed model: {why}. The ranks' searches would differ, and the job would hang. "
     "Load the weights and the batch into one process, or pass ddp.module and a function that calls only that."
 )
-
-
-@dataclass(frozen=True, repr=False)
-class Fix:
-    """What `find_fix` found. Print it for lines to paste.
-
-    `loss_scale` is the largest safe power of two, or None if the gradients need no scaling. `verified` is True only
-    if reruns with exactly this remedy had a finite loss and gradients, and hid no overflow: one rerun, or one for
-    each of 16 draws if the step uses random numbers.
-    """
-
-    fp32_modules: list[str]
-    loss_scale: float | None
-    fails_in_fp32: bool
-    verified: bool
-    _text: str = field(default="", compare=False)
-
-    def __repr__(self) -> str:
-        return for_the_console(self._text)
 
 
 def find_fix(compute_loss: Callable[[], Any], model: Model, *, scaler: Any = None) -> Fix:
@@ -60,11 +41,7 @@ def find_fix(compute_loss: Callable[[], Any], model: Model, *, scaler: Any = Non
         model: A module, or a dict of named modules.
         scaler: The run's `GradScaler`, to compare its scale with the safe one.
     """
-    if not callable(compute_loss) or isinstance(compute_loss, torch.nn.Module):
-        raise TypeError(
-            f"compute_loss must be a function of no arguments, not a {type(compute_loss).__name__}. "
-            "Write find_fix(lambda: criterion(model(x), y), model)."
-        )
+    check_loss_function(compute_loss, "find_fix")
     if ModelIndex(model).is_parallel():
         raise RuntimeError(_DISTRIBUTED.format(why="it is wrapped in DDP or FSDP"))
     scaler = active_scaler(scaler)
@@ -123,11 +100,7 @@ class _Search:
                 stack.enter_context(private.no_autocast_at_all())
 
             def step() -> None:
-                result = self.compute_loss()
-                loss = loss_in(result)
-                if loss is None or loss.numel() != 1:
-                    what = f"a {type(result).__name__}" if loss is None else f"a tensor of shape {tuple(loss.shape)}"
-                    raise TypeError(f"compute_loss must return a tensor of one number, but returned {what}.")
+                loss = single_loss(self.compute_loss())
                 losses.append(loss.detach())
                 if loss.requires_grad:
                     rerun.backward(loss.float() * scale)

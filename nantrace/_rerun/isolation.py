@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .._analysis import analyse
-from .._capture import Capture
+from .._capture import Capture, Observer
 from .._data.findings import Findings
 from .._torch import private
 from .._torch.containers import map_tensors, tensors_in
@@ -43,6 +43,22 @@ def loss_in(result: Any) -> Tensor | None:
         return named
     tensors = [tensor for tensor in tensors_in(result) if tensor.is_floating_point()]
     return min(tensors, key=lambda tensor: (not tensor.requires_grad, tensor.numel() != 1), default=None)
+
+
+def check_loss_function(compute_loss: Any, caller: str) -> None:
+    if not callable(compute_loss) or isinstance(compute_loss, nn.Module):
+        raise TypeError(
+            f"compute_loss must be a function of no arguments, not a {type(compute_loss).__name__}. "
+            f"Write {caller}(lambda: criterion(model(x), y), model)."
+        )
+
+
+def single_loss(result: Any) -> Tensor:
+    loss = loss_in(result)
+    if loss is None or loss.numel() != 1:
+        what = f"a {type(result).__name__}" if loss is None else f"a tensor of shape {tuple(loss.shape)}"
+        raise TypeError(f"compute_loss must return a tensor of one number, but returned {what}.")
+    return loss
 
 
 @contextmanager
@@ -101,7 +117,7 @@ class Rerun:
                 if isinstance(wrapper, nn.parallel.DistributedDataParallel):
                     self._go_around(wrapper)
             for _, _, parameter in self.index.parameters():
-                self._set_gradient_aside(parameter)
+                self.set_gradient_aside(parameter)
             self._undo = undo.pop_all()
         return self
 
@@ -155,7 +171,7 @@ class Rerun:
             if self._is_new("history", tensor):
                 self._undo.callback(private.history_keeper(tensor))
 
-    def _set_gradient_aside(self, leaf: Tensor) -> None:
+    def set_gradient_aside(self, leaf: Tensor) -> None:
         if leaf.is_leaf and self._is_new("gradient", leaf):
             self._undo.callback(setattr, leaf, "grad", leaf.grad)
             leaf.grad = None
@@ -170,13 +186,19 @@ class Rerun:
             if not hasattr(node, "variable"):
                 older = older or private.node_number(node) < self._first_node
             elif self._only is None:
-                self._set_gradient_aside(node.variable)
+                self.set_gradient_aside(node.variable)
         with private.no_autocast():
             loss.backward(gradient, retain_graph=older)
 
-    def trace(self, run: Callable[[], object], scaler: Any = None, floor: float | None = None) -> Findings:
+    def trace(
+        self,
+        run: Callable[[], object],
+        scaler: Any = None,
+        floor: float | None = None,
+        observer: Observer | None = None,
+    ) -> Findings:
         """An exception that was raised because of an inf or NaN is part of the findings; any other passes through."""
-        capture = Capture(self.model, scaler, supervisor=self, floor=floor)
+        capture = Capture(self.model, scaler, supervisor=self, floor=floor, observer=observer)
         self._position = capture.context.position
         capture.start()
         try:

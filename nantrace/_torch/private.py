@@ -29,6 +29,7 @@ is_functorch_wrapper = _C._functorch.is_functorch_wrapped_tensor
 push_mode: Callable[[Any], None] = _python_dispatch._push_mode
 copy_all: Callable[[list[torch.Tensor], list[torch.Tensor]], Any] = torch._foreach_copy_
 flatten: Callable[[list[torch.Tensor]], torch.Tensor] = torch._utils._flatten_dense_tensors
+negated_view: Callable[[torch.Tensor], torch.Tensor] = torch._neg_view
 base_of: Callable[[torch.Tensor], torch.Tensor | None] = operator.attrgetter("_base")
 node_number: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
 COPY_SLICES = "torch::autograd::CopySlices"  # the node of an in-place op on a view
@@ -323,6 +324,11 @@ def is_device_failure(error: BaseException) -> bool:
     return isinstance(error, getattr(torch, "AcceleratorError", ())) or str(error).startswith("CUDA error:")
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """The CPU's allocator raises a plain RuntimeError."""
+    return isinstance(error, (torch.OutOfMemoryError, MemoryError)) or "DefaultCPUAllocator" in str(error)
+
+
 def default_generator(args: Any, kwargs: dict[str, Any]) -> Any:
     """The one that a random op on a CUDA device draws from."""
     device = kwargs.get("device") or next((arg.device for arg in args if isinstance(arg, torch.Tensor)), None)
@@ -397,6 +403,12 @@ def optimizers_of(scaler: Any) -> dict[int, Any]:
     """By id, those that it has unscaled or stepped since its last update."""
     states: dict[int, Any] = scaler._per_optimizer_states
     return states
+
+
+def step_without_hooks(optimizer: Any) -> None:
+    """Nor with what a scheduler or a watcher has put on the instance."""
+    step = type(optimizer).step
+    (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)
 
 
 def is_built(module: torch.nn.Module) -> bool:

@@ -1,8 +1,9 @@
 """Findings in, sentences out. Every sentence of a report is here."""
 
 from . import runs
+from .comparison import describe_comparison
 from .fixes import describe_fix, describe_no_fix
 from .verdict import describe
 from .warnings import warning_for
 
-__all__ = ["describe", "describe_fix", "describe_no_fix", "runs", "warning_for"]
+__all__ = ["describe", "describe_comparison", "describe_fix", "describe_no_fix", "runs", "warning_for"]

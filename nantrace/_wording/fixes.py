@@ -1,7 +1,8 @@
-"""What `find_fix` prints: lines to paste."""
+"""What a `Fix` prints: lines to paste."""
 
+from .._data.comparison import Cure
 from .._data.findings import MAX_SCALE, Findings, Proof
-from .._data.formats import power, printable
+from .._data.formats import percent, power, printable
 from .verdict import describe
 
 
@@ -29,17 +30,29 @@ def describe_fix(proof: Proof, scaler_device: str | None) -> str:
             lines.append("# These weights are fp16, where an optimizer's eps and squares vanish: keep them in fp32.")
     if proof.at_limit:
         lines.append("# The search stopped at its limit, so fewer modules may be enough.")
-    if modules:
-        lines.append("# keep_fp32 is not part of a checkpoint: apply it again when you resume.")
+    now = f"; it is {power(current)} now" if current else ""
+    about = f"# The largest safe loss scale is {power(scale or 1)}{' or more' * (scale == MAX_SCALE)}{now}."
+    return "\n".join(map(printable, lines + _to_paste(modules, scale, scaler_device, about)))
+
+
+def describe_cure(cure: Cure, error: float) -> str:
+    lines = [
+        f"# A fix, verified by a rerun. The gradient is {percent(cure.error)} off with it, {percent(error)} without."
+    ]
+    about = "# A loss scale that lifts the small gradients into fp16's range, and leaves room above."
+    return "\n".join(map(printable, lines + _to_paste(cure.modules, cure.scale, cure.scaler_device, about)))
+
+
+def _to_paste(modules: list[str], scale: float | None, scaler_device: str | None, about_scale: str) -> list[str]:
+    lines = ["# keep_fp32 is not part of a checkpoint: apply it again when you resume."] * bool(modules)
     if len(modules) == 1:
         lines.append(f"nantrace.keep_fp32(model, {modules!r})")
     elif modules:
         lines += ["nantrace.keep_fp32(model, [", *(f"    {name!r}," for name in modules), "])"]
-    if scale is not None:
-        now = f"; it is {power(current)} now" if current else ""
-        lines.append(f"# The largest safe loss scale is {power(scale)}{' or more' * (scale == MAX_SCALE)}{now}.")
-        if scaler_device is None:
-            lines.append(f"loss_scale = {power(scale, '**')}  # multiply the loss by it, and divide the gradients")
-        else:
-            lines.append(f"scaler = torch.amp.GradScaler({scaler_device!r}, init_scale={power(scale, '**')})")
-    return "\n".join(map(printable, lines))
+    if scale is None:
+        return lines
+    if scaler_device is None:
+        use = f"loss_scale = {power(scale, '**')}  # multiply the loss by it, and divide the gradients"
+    else:
+        use = f"scaler = torch.amp.GradScaler({scaler_device!r}, init_scale={power(scale, '**')})"
+    return [*lines, about_scale, use]

@@ -4,16 +4,17 @@ import dataclasses
 import os
 from collections.abc import Iterator
 
-from .._data.diagnosis import Diagnosis, Module, is_bad, peak_of
+from .._data.diagnosis import Diagnosis, Module, Origin, is_bad, peak_of
 from .._data.findings import Culprit, Damage, Findings
 from .._data.formats import NEAR, Format, format_of, is_library, number, power
 from .._data.kinds import NAN
-from .._data.record import Argument, Record, Site
+from .._data.record import Argument, Record
 from .advice import about_the_scale, explain
-from .phrases import bad_values, counted, listed, module_name, place_name, span, tensor_name
+from .phrases import bad_values, counted, has_half_precision, listed, module_name, place_name, span, tensor_name
 from .warnings import warning_for
 
 Line = tuple[str, str]
+Sources = dict[tuple[str, int], str]
 _CAUSES = {
     "loss_scale": "loss scale too high",
     "division_by_zero": "division by zero",
@@ -37,7 +38,7 @@ def describe(found: Findings) -> Diagnosis:
     record, first = found.record, found.culprits[0] if found.culprits else None
     lines = _failure(found, first) if first else _outlook(found)
     headline, flow = (_blame(first), first.event.flow) if first else (_reassure(found), None)
-    verdict, warnings = (*lines, *_notes(found)), tuple(map(warning_for, found.hazards))
+    verdict, warnings = (*lines, *notes_on(found)), tuple(map(warning_for, found.hazards))
     model = (found.origin, tuple(_annotated(record, module) for module in found.modules), record.flow, flow)
     scale = found.safe_scale.largest if found.safe_scale else None
     code = tuple(record.sources.get(frame[:2], "") for frame in first.origin.stack) if first else ()
@@ -75,20 +76,24 @@ def _blame(culprit: Culprit) -> str:
     return f"{what} born in {place_name(culprit)} ({origin.phase}): {cause}"
 
 
-def _code(record: Record, site: Site | None, label: str) -> Iterator[Line]:
-    if site and site.file and site.line:
-        source = record.sources.get((site.file, site.line), "")
-        yield label, f"{os.path.basename(site.file)}:{site.line}  {source}".rstrip()
+def _code(sources: Sources, file: str | None, line: int | None, label: str) -> Iterator[Line]:
+    if file and line:
+        yield label, f"{os.path.basename(file)}:{line}  {sources.get((file, line), '')}".rstrip()
+
+
+def where_in_the_code(sources: Sources, origin: Origin) -> Iterator[Line]:
+    yield from _code(sources, origin.file, origin.line, "where")
+    own = [(file, line) for file, line, _ in origin.stack if not is_library(file)]
+    if own and origin.file and is_library(origin.file):
+        yield from _code(sources, *own[-1], "from")
 
 
 def _failure(found: Findings, culprit: Culprit) -> Iterator[Line]:
     record, origin = found.record, culprit.origin
     why, fix = explain(found, culprit)
-    yield from _code(record, Site(file=origin.file, line=origin.line), "where")
-    own = [(file, line) for file, line, _ in origin.stack if not is_library(file)]
-    if own and origin.file and is_library(origin.file):
-        yield from _code(record, Site(file=own[-1][0], line=own[-1][1]), "from")
-    yield from _code(record, culprit.event.inner, "inside")
+    yield from where_in_the_code(record.sources, origin)
+    if inner := culprit.event.inner:
+        yield from _code(record.sources, inner.file, inner.line, "inside")
     calls = next((module.layer.calls for module in found.modules if module.name == origin.module), 1)
     if origin.call is not None and calls > 1:
         why += f" This was call {origin.call} of that module's {calls}, counting from 0."
@@ -171,6 +176,11 @@ def _outlook(found: Findings) -> Iterator[Line]:
             yield "scale", f"{fit} up to a loss scale of {power(safe.largest)}; this step used {power(safe.used)}."
     elif found.modules and not found.record.passes and not found.record.raised:
         yield "note", "No backward pass ran, so the model's outputs stood for the loss."
+    if found.status == "healthy" and has_half_precision(found):
+        yield (
+            "next",
+            "Finite is not yet precise. If it trains worse than in fp32: `nantrace.compare(compute_loss, model)`.",
+        )
 
 
 def _room(peak: float, module: str, limits: Format) -> str:
@@ -203,7 +213,7 @@ def _annotated(record: Record, module: Module) -> Module:
     return dataclasses.replace(module, note=note) if note else module
 
 
-def _notes(found: Findings) -> Iterator[Line]:
+def notes_on(found: Findings) -> Iterator[Line]:
     record = found.record
     if record.eager:
         yield "note", "Seen in eager mode: compiled code ran uncompiled, and fused kernels can round differently."

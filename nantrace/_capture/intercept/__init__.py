@@ -1,7 +1,7 @@
 """Sees what happens, and tells a tracker: module calls, ops, backward passes, optimizer steps."""
 
 from .backward import BackwardInterceptor
-from .dispatch import OpInterceptor, Supervisor
+from .dispatch import ObservedOps, Observer, OpInterceptor, Supervisor
 from .exits import ExitInterceptor
 from .gradients import GradientHook
 from .modules import ModuleInterceptor
@@ -12,6 +12,8 @@ __all__ = [
     "ExitInterceptor",
     "GradientHook",
     "ModuleInterceptor",
+    "ObservedOps",
+    "Observer",
     "OpInterceptor",
     "StoredState",
     "Supervisor",

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -12,7 +13,7 @@ from ..._torch import private
 from ..._torch.containers import tensors_in
 from ..._torch.opinfo import KNOWN, OpInfo, info_for, written_by
 from ..._torch.tensors import autograd_nodes
-from ..state import Context
+from ..state import Context, Spot
 from .exits import ExitInterceptor
 
 MAX_OPS = 1_000_000
@@ -32,6 +33,13 @@ class Supervisor(Protocol):
         """Is shown each collective, write and random op, with those of its targets that are older than the block."""
 
     def before_foreign_module(self, module: nn.Module) -> None: ...
+
+
+class Observer(Protocol):
+    def observe(
+        self, op: OpInfo, args: Any, kwargs: dict[str, Any], run: Callable[..., Any], spot: Callable[[OpInfo], Spot]
+    ) -> Any:
+        """Stands around every op, and returns `run(args, kwargs)`. After that, `spot(op)` tells where it ran."""
 
 
 class Follower(Protocol):
@@ -56,6 +64,8 @@ class Follower(Protocol):
 
 
 class OpInterceptor(private.Mode):
+    observer: Any = None
+
     def __init__(
         self, context: Context, follower: Follower, exits: ExitInterceptor, supervisor: Supervisor | None
     ) -> None:
@@ -173,6 +183,19 @@ class OpInterceptor(private.Mode):
                 private.push_mode(self)
 
         self.context.hooks += [node.register_prehook(before), node.register_hook(after)]
+
+
+class ObservedOps(OpInterceptor):
+    """For a rerun that must show every op to an observer, even at the cost of other bits."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        run = partial(super().__torch_dispatch__, func, types)
+        if types and all(map(private.is_wrapper_subclass, types)):
+            return run(args, kwargs)
+        return self.observer.observe(info_for(func), args, kwargs or {}, run, self.position.spot)
+
+    def step_aside_where_needed(self, roots: Any) -> None:
+        pass
 
 
 def _run(op: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:

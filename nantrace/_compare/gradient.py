@@ -1,0 +1,156 @@
+"""How far the gradient and the discrete choices are from fp32's: as the step ran, and with any part of it rounding."""
+
+import math
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._data.comparison import FLIPS, GROWTH, MODULE, NOISE, NUDGE, WHOLE, Convergence, Symptom
+from .._data.record import Site
+from .step import Take
+from .tape import Choice, Op, Plan, Player, Rounding, Window
+
+_PATTERN = 4099  # a prime, so that no two rows of a weight are nudged alike
+_FEWEST_FLIPS = 3
+Gauge = tuple[list[Op], Callable[[Rounding], float]]
+
+
+class Errors(NamedTuple):
+    """Squared norms of the gradient's error and of the true gradient, by module; under None, of the whole."""
+
+    off: dict[str | None, float]
+    true: dict[str | None, float]
+
+    def of(self, module: str | None) -> float:
+        off, true = self.off[module], self.true[module]
+        return math.sqrt(off / true) if true else math.inf if off else 0.0
+
+    def by_module(self) -> dict[str, float]:
+        """Without those whose gradient is 0 on paper, as before a norm: all they get is a little noise."""
+        little = WHOLE**2 * self.true[None]
+        names = [name for name in self.true if name is not None and (self.of(name) < NOISE or self.off[name] > little)]
+        return {name: min(self.of(name), sys.float_info.max) for name in names}
+
+
+class Gradient:
+    def __init__(self, take: Take, tick: Callable[[], None]) -> None:
+        assert take.loss is not None
+        self.tick, self.weights = tick, take.weights
+        self.owners: dict[Window, set[str | None]] = defaultdict(lambda: {None})
+        for label, taped in take.gradients.items():
+            self.owners[taped.window].add(label.module)
+        self.plan = Plan(take.recorder.tape, {window: window for window in (*self.owners, take.loss.window)})
+        self.flips: dict[Site, tuple[int, int]] = {}  # how many choices differ from the true ones, and of how many
+        player = Player(Rounding())
+        player.on_choice = self._count_flips
+        self.truth = self._all_of(player)
+        self.losses = float(take.loss.value), float(self.truth.pop(take.loss.window))
+        self.kept_narrow = player.kept_narrow
+        self._sizes = {window: _norm(true) for window, true in self.truth.items()}
+        actual = {window: _norm(self.truth[window] - value) for window, value in take.gradients.values()}
+        self.errors = self._pooled(actual, self._sizes)
+
+    def symptoms(self) -> list[Symptom]:
+        """The most telling first. After a flip the gradient belongs to another step, so flips lead."""
+        flips = [
+            Symptom("flips", count / size, site.module, site)
+            for site, (count, size) in self.flips.items()
+            if count > FLIPS * size and count >= _FEWEST_FLIPS
+        ]
+        whole = [Symptom("whole", self.errors.of(None))] * (self.errors.of(None) > WHOLE)
+        modules = [Symptom("module", error, name) for name, error in self.errors.by_module().items() if error > MODULE]
+        return flips + whole + sorted(modules, key=lambda symptom: -symptom.size)
+
+    def size_of(self, symptom: Symptom) -> float:
+        """In this step, that of a symptom which another had."""
+        if symptom.site is None:
+            return self.errors.of(symptom.module) if symptom.module in self.errors.true else math.inf
+        place = _place(symptom.site)
+        return max((count / size for site, (count, size) in self.flips.items() if _place(site) == place), default=0.0)
+
+    def gauge(self, symptom: Symptom) -> Gauge:
+        """The ops that lead to the symptom, and its size when only some of them round."""
+        if symptom.site is not None:
+            return self._flip_gauge(symptom.site)
+        return self.plan.ops, lambda how: self._against(self.truth, self._sizes, Player(how)).of(symptom.module)
+
+    def _flip_gauge(self, site: Site) -> Gauge:
+        choosing = [step.op for step in self.plan.steps if step.chooses and step.op.site == site]
+        plan = Plan(self.plan.ops, {window: window for op in choosing for window in op.pins})
+
+        def choices(rounding: Rounding) -> dict[Op, Choice]:
+            self.tick()
+            player, made = Player(rounding), {}
+            player.on_choice = lambda op, choice, recorded: made.update({op: choice} if op.site == site else {})
+            player.play(plan, lambda key, value: None)
+            return made
+
+        def share(rounding: Rounding) -> float:
+            flips = [truth[op].differs_from(choice.chosen) for op, choice in choices(rounding).items()]
+            return sum(int(each.sum()) for each in flips) / sum(each.numel() for each in flips)
+
+        truth = choices(Rounding())
+        return plan.ops, share
+
+    def _count_flips(self, op: Op, choice: Choice, recorded: Tensor) -> None:
+        flips, (count, size) = choice.differs_from(recorded), self.flips.get(op.site, (0, 0))
+        self.flips[op.site] = count + int(flips.sum()), size + flips.numel()
+
+    def nudged(self, symptoms: list[Symptom]) -> dict[Symptom, Convergence]:
+        """Those that come of a tiny true gradient, and are gone at weights nearby."""
+        generator = torch.Generator().manual_seed(0)
+        pattern = (1 + NUDGE * torch.randn(_PATTERN, generator=generator, device="cpu")) / math.hypot(1, NUDGE)
+
+        def nudge(flat: Tensor) -> None:
+            whole, factors = len(flat) // _PATTERN * _PATTERN, pattern.to(flat.device).roll(len(flat))
+            flat[:whole].view(-1, _PATTERN).mul_(factors)
+            flat[whole:].mul_(factors[: len(flat) - whole])
+
+        altered = dict.fromkeys((window.slot for window in self.weights), nudge)
+        truth = self._all_of(Player(Rounding(), altered))
+        sizes = {window: _norm(truth[window]) for window in self.truth}
+        there, here = self._pooled(sizes, sizes).true, self.errors.true
+        growth = {s: math.sqrt(there[s.module] / here[s.module]) if here[s.module] else math.inf for s in symptoms}
+        if not (grown := [symptom for symptom in symptoms if growth[symptom] >= GROWTH]):
+            return {}
+        errors = self._against(truth, sizes, Player(Rounding(lambda op: True), altered))
+        limits = {s: min(s.limit, s.size / GROWTH) for s in grown}
+        return {s: Convergence(growth[s], errors.of(s.module)) for s in grown if errors.of(s.module) < limits[s]}
+
+    def _all_of(self, player: Player) -> dict[Window, Tensor]:
+        self.tick()
+        truth: dict[Window, Tensor] = {}
+        player.play(self.plan, truth.__setitem__)
+        return truth
+
+    def _against(self, truth: dict[Window, Tensor], sizes: dict[Window, Tensor], player: Player) -> Errors:
+        self.tick()
+        off = {}
+
+        def take(window: Window, value: Tensor) -> None:
+            if window in sizes:
+                off[window] = _norm(truth[window] - value)
+
+        player.play(self.plan, take)
+        return self._pooled(off, sizes)
+
+    def _pooled(self, off: dict[Window, Tensor], sizes: dict[Window, Tensor]) -> Errors:
+        errors = Errors(defaultdict(float), defaultdict(float))
+        for window, owners in self.owners.items():
+            for norms, sums in zip((off, sizes), errors):
+                square = float(norms[window]) ** 2
+                for owner in owners:
+                    sums[owner] += square
+        return errors
+
+
+def _place(site: Site) -> tuple[Any, ...]:
+    return site.module, site.op, site.file, site.line
+
+
+def _norm(tensor: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(tensor.coalesce().values() if tensor.is_sparse else tensor)

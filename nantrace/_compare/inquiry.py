@@ -1,0 +1,191 @@
+"""The questions in order: is anything off, can this step tell, what is to blame, and what cures it."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from .._analysis import build_graph
+from .._data.comparison import CURE, Blame, Comparison, Cure
+from .._data.failures import Guard
+from .._data.findings import MAX_SCALE, Findings
+from .._rerun import Rerun, keep_fp32, single_loss
+from .._torch import private
+from .._torch.model import Model, ModelIndex, is_within
+from .._torch.tensors import dtype_name
+from .gradient import Gradient
+from .search import Search
+from .step import Take, parameters_in, take_step
+from .tape import HALF
+from .updates import Move, Update, moves_in, pooled
+
+_QUIET_SECONDS, _BETWEEN_LINES = 5.0, 2.0
+_TRIES = 3  # of a remedy
+NO_MEMORY = "it ran out of memory. compare needs up to 2.5 times a plain step's: try a smaller batch"
+
+
+class _Guard(Guard):
+    """Running out of memory, and an optimizer that cannot step by itself, are no faults of ours."""
+
+    strict = True
+
+    def is_ours(self, error: Exception) -> bool:
+        return self.strict and not private.is_out_of_memory(error)
+
+    def reason_for(self, error: Exception) -> str | None:
+        return NO_MEMORY if private.is_out_of_memory(error) else None
+
+
+class Inquiry:
+    def __init__(self, compute_loss: Callable[[], Any], model: Model, scaler: Any, optimizer: Any) -> None:
+        self.compute_loss, self.model, self.scaler, self.optimizer = compute_loss, model, scaler, optimizer
+        self.scale: float | None = scaler.get_scale() if scaler else None
+        self.guard, self.stage, self.passes = _Guard(), "measuring", 0
+        self._next_line = time.monotonic() + _QUIET_SECONDS
+
+    def tick(self) -> None:
+        self.passes += 1
+        if time.monotonic() > self._next_line:
+            self._next_line = time.monotonic() + _BETWEEN_LINES
+            print(f"nantrace.compare: {self.stage} (pass {self.passes})", file=sys.stderr)
+
+    def run(self) -> Comparison | Findings:
+        """Findings, if the step has an inf or NaN."""
+        take = take_step(self.compute_loss, self.model, self.scale, self.scaler)
+        if take.found.origin is not None:
+            return take.found
+        moves = self._moves_of_the_optimizer(take)
+        if isinstance(moves, Findings):
+            return moves
+        self.result, gradient = self._measure(take, self.scale, moves)
+        del take
+        if gradient and self.result.symptom:
+            with self.guard("find what is to blame"):
+                self._locate(gradient)
+        del gradient
+        self.stage = "trying a remedy"
+        with self.guard("try a remedy"):
+            self.result = self.result._replace(cure=self._cure())
+        return self.result._replace(gaps=(*self.result.gaps, *self.guard.notes))
+
+    def _moves_of_the_optimizer(self, step: Take) -> list[Move] | Findings:
+        moves: list[Move] = []
+        if self.optimizer is None:
+            return moves
+        update = Update(self.model, self.optimizer, step, self.scale)
+        self.guard.strict = False
+        with self.guard("try the optimizer's update"):
+            for take in update.takes(self.tick):
+                if take.found.origin is not None:
+                    return self._trace_with_update()
+                moves += moves_in(take, in_forward=False)
+        self.guard.strict = True
+        return moves
+
+    def _trace_with_update(self) -> Findings:
+        with Rerun(self.model, [self.compute_loss, self.optimizer]) as rerun:
+
+            def step() -> None:
+                rerun.backward(single_loss(self.compute_loss()).float() * (self.scale or 1.0))
+                for weight in {weight for _, weight in parameters_in(rerun.index)}:
+                    if weight.grad is not None:
+                        weight.grad.div_(self.scale or 1.0)
+                private.step_without_hooks(self.optimizer)
+
+            for group in self.optimizer.param_groups:
+                for weight in group["params"]:
+                    rerun.set_gradient_aside(weight)
+            return rerun.trace(step, self.scaler)
+
+    def _measure(self, take: Take, scale: float | None, moves: list[Move]) -> tuple[Comparison, Gradient | None]:
+        recorder, gradient = take.recorder, None
+        made = {window.dtype for op in recorder.tape for window in op.outputs}
+        halves = any(weight.dtype in HALF for weight in take.weights)
+        result = Comparison(take.found, tuple(dtype_name(dtype) for dtype in HALF if dtype in made), scale)
+        result = result._replace(lost=pooled(moves), untried_update=halves and self.optimizer is None)
+        result = result._replace(dropped_dropout=recorder.dropped_dropout, gaps=tuple(recorder.guard.notes))
+        with self.guard("run the step in fp32"):
+            if not result.gaps:
+                result = result._replace(lost=pooled(moves + moves_in(take, in_forward=True)))
+                gradient = Gradient(take, self.tick)
+        if gradient is None:
+            return result, None
+        gaps = [op.gap for op in gradient.plan.ops if op.gap]
+        gaps += [f"{name} has no fp32 kernel, so its own rounding was not measured" for name in gradient.kept_narrow]
+        errors, symptom = gradient.errors, next(iter(gradient.symptoms()), None)
+        result = result._replace(error=min(errors.of(None), sys.float_info.max), errors=errors.by_module())
+        return result._replace(losses=gradient.losses, symptom=symptom, gaps=tuple(dict.fromkeys(gaps))), gradient
+
+    def _locate(self, gradient: Gradient) -> None:
+        symptoms, self.stage = gradient.symptoms(), "finding what is to blame"
+        if symptoms[0].kind != "flips":
+            excused = gradient.nudged(symptoms)
+            if symptoms[0].kind == "whole" and symptoms[0] in excused:
+                self.result = self.result._replace(convergence=excused[symptoms[0]])
+                return
+            # One module's gradient may well pass through 0.
+            errors = {name: e for name, e in self.result.errors.items() if name not in {s.module for s in excused}}
+            symptoms = [symptom for symptom in symptoms if symptom not in excused]
+            self.result = self.result._replace(symptom=next(iter(symptoms), None), errors=errors)
+        if symptoms:
+            classes: dict[str | None, str] = {module.name: module.type for module in self.result.found.modules}
+            blame = Search(gradient.gauge(symptoms[0]), symptoms[0], classes).blame()
+            self.result = self.result._replace(blame=blame, unexplained=blame is None)
+
+    def _cure(self) -> Cure | None:
+        result = self.result
+        if result.is_off and result.blame:
+            cure = self._cure_by_scale(result.blame)
+            return cure or next(filter(None, (self._try(names, self.scale)[0] for names in self._to_widen())), None)
+        if result.lost and not result.is_off and all(lost.label.role == "buffer" for lost in result.lost):
+            return self._try([lost.label.module or "" for lost in result.lost], self.scale)[0]
+        return None
+
+    def _cure_by_scale(self, blame: Blame) -> Cure | None:
+        """A quarter of the largest that fits leaves room for the next batch."""
+        found: Findings = self.result.found
+        scale = MAX_SCALE * 2
+        for _ in range(_TRIES if (blame.cause, blame.phase) == ("underflow", "backward") else 0):
+            scale = min(found.safe_scale.largest / 4 if found.safe_scale else scale / 256, scale / 2)
+            if scale <= (self.scale or 1):
+                break
+            cure, found = self._try([], scale)
+            if found.origin is None:
+                return cure
+        return None
+
+    def _to_widen(self) -> Iterator[list[str]]:
+        """The blamed modules; then with those that feed them; then their parents. Never the whole model."""
+        assert self.result.blame is not None
+        found, blamed = self.result.found, [site.module for site in self.result.blame.sites]
+        parents = {module.name: module.parent for module in found.modules}
+        names = [name for name in dict.fromkeys(blamed) if name and name in parents]
+        if not names:
+            return
+        graph = build_graph(parents, found.record.flow)
+        inside = [module for module in parents if any(is_within(module, name) for name in names)]
+        feeders = [feeder for module in inside for feeder in graph.predecessors(module) if feeder not in inside]
+        yield names
+        if 0 < len(set(feeders)) <= 2 * len(names):
+            yield list(dict.fromkeys(feeders + names))
+        if all(parents[name] for name in names):
+            yield list(dict.fromkeys(parents[name] or "" for name in names))
+
+    def _try(self, names: list[str], scale: float | None) -> tuple[Cure | None, Findings]:
+        names = [name for name in names if not any(other != name and is_within(name, other) for other in names)]
+        self.tick()
+        with keep_fp32(self.model, names):
+            take = take_step(self.compute_loss, self.model, scale)
+        if take.found.origin is not None:
+            return None, take.found
+        before, (after, gradient) = self.result, self._measure(take, scale, [])
+        if gradient is None or after.error is None or before.error is None:
+            return None, take.found
+        cured = not after.symptom and not after.lost
+        if before.is_off and before.symptom and not cured:
+            cured = after.error < before.error / CURE and gradient.size_of(before.symptom) < before.symptom.size / CURE
+        weights = [weight for _, weight in parameters_in(ModelIndex(self.model)) if weight.requires_grad]
+        device = None if any(weight.dtype is torch.float16 for weight in weights) else weights[0].device.type
+        return Cure(names, scale if scale != self.scale else None, after.error, device) if cured else None, take.found

@@ -1,0 +1,149 @@
+"""Finds the fewest places whose rounding makes the difference, by playing the tape with only some of them rounding."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .._data import ops
+from .._data.comparison import CURE, MOST_SITES, Blame, Symptom, Values
+from .._data.formats import format_of
+from .._data.record import Site
+from .._torch.tensors import dtype_name
+from .gradient import Gauge
+from .tape import Op, Rounding
+
+Sites = frozenset[Site]
+_HEAVY = ops.MATMULS | ops.CONVOLUTIONS
+_SAMPLE = 1 << 16
+
+
+class Search:
+    """Errors from separate places add as squares, so a half that was not played is the whole less the other half."""
+
+    def __init__(self, gauge: Gauge, symptom: Symptom, classes: Mapping[str | None, str]) -> None:
+        played, self._gauge = gauge
+        self.ops, self.classes = [op for op in played if op.rounds], classes
+        self.size, self.limit = symptom.size, symptom.limit
+        self.sites = list(dict.fromkeys(op.site for op in self.ops))
+        self.everything, self.how = frozenset(self.sites), Rounding()
+        self._known: dict[Sites, float] = {frozenset(): 0.0}
+
+    def blame(self) -> Blame | None:
+        """None if the tape's rounding does not account for the symptom."""
+        if self._size_with(self.everything) < self.size / 2:
+            self.how, self._known = Rounding(in_kernels=True), {frozenset(): 0.0}
+            if self._size_with(self.everything) < self.size / CURE:
+                return None
+        self.size = self._size_with(self.everything)
+        in_fp16 = any(window.dtype is torch.float16 for op in self.ops for window in op.outputs)
+        underflows = in_fp16 and self._cures(self._play(lambda op: True, lambda op: True))
+        sites = self._fewest()
+        left = self._size_with(self.everything - set(sites)) if sites else None
+        if not (sites or underflows):
+            return Blame("rounding", "forward", [], None, None, self.how.in_kernels)
+        backward, values = self._look_at(frozenset(sites[:1]) or self.everything, underflows)
+        cause = "underflow" if underflows else "rounding"
+        return Blame(cause, "backward" if backward else "forward", sites, left, values, self.how.in_kernels)
+
+    def _play(self, applies: Callable[[Op], bool], unbounded: Callable[[Op], bool] = lambda op: False) -> float:
+        return self._gauge(self.how._replace(applies=applies, unbounded=unbounded))
+
+    def _size_with(self, rounding: Sites) -> float:
+        if rounding not in self._known:
+            self._known[rounding] = self._play(lambda op: op.site in rounding)
+        return self._known[rounding]
+
+    def _cures(self, left: float) -> bool:
+        return left <= self.size / CURE
+
+    def _fewest(self) -> list[Site]:
+        """First among lines of code, which every layer of a class shares; then among the sites on those lines."""
+        lines, cured = self._pick(_grouped(self.sites, lambda s: (self.classes.get(s.module), s.file, s.line)))
+        if not cured:
+            return []
+        on_lines = [site for site in self.sites if any(site in line for line in lines)]
+        picks, cured = self._pick([frozenset({site}) for site in on_lines])
+        sites = [site for pick in picks for site in pick]
+        if cured:
+            return sites
+        heavy = {op.site for op in self.ops if op.info.base in _HEAVY}
+        # The line that every matmul goes through is the whole model.
+        is_the_model = len(heavy.intersection(on_lines)) > max(len(heavy) / 2, 1)
+        one_class = len({self.classes.get(site.module) for site in on_lines}) == 1
+        return list(dict.fromkeys(sites + on_lines)) if one_class and not is_the_model else []
+
+    def _pick(self, units: list[Sites]) -> tuple[list[Sites], bool]:
+        """The heaviest, one after another until the step is healthy, and whether widening them cures the symptom."""
+        picks: list[Sites] = []
+        left, goal = self.size, min(self.size / CURE, self.limit)
+        while len(picks) < min(MOST_SITES, len(units)) and left > goal:
+            unit, weight = self._heaviest(units, picks, left**2)
+            if weight < left**2 / (MOST_SITES - len(picks)) / 4:  # so few as light as this would not be enough
+                break
+            picks.append(unit)
+            left = self._size_with(self.everything - _union(picks))
+        if not self._cures(left):
+            return picks, False
+        for pick in picks[::-1] if len(picks) > 1 else ():
+            rest = [other for other in picks if other is not pick]
+            if self._size_with(self.everything - _union(rest)) <= max(goal, min(1.5 * left, self.size / CURE)):
+                picks = rest
+        return picks, True
+
+    def _heaviest(self, units: list[Sites], taken: list[Sites], weight: float) -> tuple[Sites, float]:
+        """The halves are always the same ones, so that those with nothing taken from them are played only once."""
+        while len(units) > 1:
+            halves = units[: len(units) // 2], units[len(units) // 2 :]
+            first, second = (_union(half) - _union(taken) for half in halves)
+            if not (first and second):
+                units = halves[0] if first else halves[1]
+                continue
+            one = self._size_with(first) ** 2
+            clear = not 0.25 * weight < one < 0.6 * weight and second not in self._known
+            other = max(weight - one, 0.0) if clear else self._size_with(second) ** 2
+            units, weight = (halves[0], one) if one >= other else (halves[1], other)
+        return units[0], weight
+
+    def _look_at(self, sites: Sites, underflows: bool) -> tuple[bool, Values | None]:
+        """Whether it is the backward pass of these sites that does the harm, and the values that fare worst in it."""
+        seen: dict[bool, list[tuple[float, Values]]] = {False: [], True: []}
+
+        def witness(op: Op, values: Tensor, dtype: torch.dtype) -> None:
+            seen[op.backward] += _described(values, dtype)
+
+        def is_in(backward: bool, op: Op) -> bool:
+            return op.site in sites and op.backward == backward
+
+        self.how = self.how._replace(witness=witness)
+        forward = self._play(partial(is_in, False))
+        backward = forward < self.size / CURE and self._play(partial(is_in, True)) > forward
+        worst = max(seen[backward], key=lambda entry: entry[1].flushed if underflows else entry[0], default=None)
+        return backward, worst and worst[1]
+
+
+def _described(values: Tensor, dtype: torch.dtype) -> list[tuple[float, Values]]:
+    """With how large the rounding is beside the differences between them. Masks and zeros are left out."""
+    sample = (values.coalesce().values() if values.is_sparse else values).flatten()
+    sample = sample[:: len(sample) // _SAMPLE | 1].cpu()
+    sample = sample[(sample.abs() < torch.finfo(dtype).max / 2) & (sample != 0)]
+    if not len(sample):
+        return []
+    rounded, name = sample.to(dtype).float(), dtype_name(dtype)
+    median, peak = float(sample.median()), float(sample[sample.abs().argmax()])
+    is_typical, spread = abs(median) > abs(peak) / 4, float(sample.std(correction=0))
+    size, flushed = median if is_typical else peak, float((rounded == 0).float().mean())
+    harm = float((rounded - sample).square().mean().sqrt()) / (spread or abs(peak))
+    return [(harm, Values(name, size, is_typical, format_of(name).step_at(size), spread, flushed))]
+
+
+def _grouped(sites: list[Site], key: Callable[[Site], Hashable]) -> list[Sites]:
+    groups: dict[Hashable, set[Site]] = {}
+    for site in sites:
+        groups.setdefault(key(site), set()).add(site)
+    return list(map(frozenset, groups.values()))
+
+
+def _union(units: Iterable[Sites]) -> Sites:
+    return frozenset().union(*units)

@@ -1,0 +1,52 @@
+"""Discrete choices, such as top-k routing. Pinning hides their flips from the gradient, so they are counted."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._data import ops
+from ..._data.comparison import TIE
+from ..._torch.opinfo import OpInfo
+from .stand_ins import named_arguments
+
+
+def is_choice(op: OpInfo) -> bool:
+    return op.aten and (op.cast or op.base in ops.RANKS | ops.STAIRS | ops.DECIDES)
+
+
+class Choice(NamedTuple):
+    """What an op was given, and what it chose."""
+
+    op: OpInfo
+    args: Any
+    kwargs: dict[str, Any]
+    chosen: Tensor
+
+    def differs_from(self, other: Tensor) -> Tensor:
+        """Where the other choice is not this one, and was no near tie."""
+        if self.op.base in ops.RANKS:
+            scores, dim = self._scores()
+            best, taken = self._picked(self.chosen), self._picked(other)
+            if self.op.base == "topk":  # the order among those chosen is no choice
+                best, taken = best.sort(dim).values, taken.sort(dim).values
+            finite = scores.where(scores.isfinite(), torch.nan) if scores.is_floating_point() else scores.float()
+            spread = (finite - finite.nanmean(dim, keepdim=True)).square().nanmean(dim, keepdim=True).sqrt()
+            return (best - taken).abs() > TIE * spread
+        if self.op.base in ops.STAIRS:
+            return (self.chosen - other).abs() > TIE * self.chosen.float().std(correction=0)
+        return self.chosen != other
+
+    def values_at(self, indices: Tensor) -> Tensor:
+        """What a ranking op would have returned beside these indices."""
+        return self._picked(indices).reshape(indices.shape)
+
+    def _scores(self) -> tuple[Tensor, int]:
+        scores, dim = self.args[0], named_arguments(self.op, self.args, self.kwargs)["dim"]
+        return (scores.flatten(), 0) if dim is None or not scores.dim() else (scores, dim)
+
+    def _picked(self, indices: Tensor) -> Tensor:
+        scores, dim = self._scores()
+        shape = list(scores.shape)
+        shape[dim] = -1
+        return scores.gather(dim, indices.reshape(shape))

@@ -1,0 +1,118 @@
+"""What a tape holds. A tensor is a window on a storage, so views and in-place ops need no special care."""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._data.record import Site
+from ..._torch.opinfo import OpInfo
+
+HALF = (torch.float16, torch.bfloat16)
+
+
+@dataclass(slots=True, eq=False)
+class Slot:
+    """One storage, of `size` elements. `start` is its content, if no op on the tape made it."""
+
+    dtype: torch.dtype
+    device: torch.device
+    size: int
+    start: Tensor | None = None
+    written: bool = False
+    blank: bool = False  # allocated, and not yet written by any op
+    workspace: bool = False  # bytes that a kernel leaves for its own backward pass, of another size in fp32
+
+
+@dataclass(slots=True, eq=False)
+class Window:
+    """With no `strides` it is a whole tensor that has no storage, such as a sparse one."""
+
+    slot: Slot
+    dtype: torch.dtype
+    shape: tuple[int, ...] = ()
+    strides: tuple[int, ...] | None = None
+    offset: int = 0
+    conjugate: bool = False
+    negative: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Op:
+    """`results` has None for what is not a new tensor. `pins` are the recorded values of its discrete outputs."""
+
+    info: OpInfo
+    call: Callable[..., Any] | None  # None if all that it makes is pinned
+    args: Any
+    kwargs: dict[str, Any]
+    results: list[Window | None]
+    written: list[Window]
+    pins: dict[Window, Tensor]
+    site: Site
+    backward: bool
+    rounds: bool  # it made half-precision values that its operands did not already hold
+    chooses: bool  # its pins are choices that rounding may have flipped
+    gap: str | None = None  # why it cannot be played truly
+
+    @property
+    def outputs(self) -> list[Window]:
+        return [window for window in (*self.results, *self.written) if window]
+
+    @property
+    def operands(self) -> list[Window]:
+        return [item for item in leaves((self.args, tuple(self.kwargs.values()))) if isinstance(item, Window)]
+
+
+Tape = list[Op]
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, (tuple, list)):
+        for item in value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)(map_leaves(item, change) for item in value)
+    return change(value)
+
+
+@dataclass
+class Step:
+    op: Op
+    chooses: bool  # and something wanted depends on the choice
+    finishes: list[tuple[Hashable, Window]] = field(default_factory=list)
+    frees: list[Slot] = field(default_factory=list)
+
+
+class Plan:
+    """The ops that lead to the wanted tensors, and the moment at which each storage can be let go."""
+
+    def __init__(self, tape: Tape, wanted: Mapping[Any, Window]) -> None:
+        waiting: dict[Slot, list[tuple[Hashable, Window]]] = {}
+        for key, window in wanted.items():
+            waiting.setdefault(window.slot, []).append((key, window))
+        needed, freed = set(waiting), set[Slot]()
+        self.steps: list[Step] = []
+        for op in reversed(tape):
+            made = {window.slot for window in op.outputs}
+            if needed.isdisjoint(made):
+                continue
+            step = Step(op, op.chooses and any(window.slot in needed for window in op.pins))
+            step.finishes = [entry for slot in made for entry in waiting.pop(slot, ())]
+            read = {window.slot for window in op.operands}
+            step.frees = list((made | read) - freed)
+            needed |= read
+            freed.update(step.frees)
+            self.steps.append(step)
+        self.steps.reverse()
+        self.untouched = [entry for entries in waiting.values() for entry in entries]
+
+    @property
+    def ops(self) -> list[Op]:
+        return [step.op for step in self.steps]

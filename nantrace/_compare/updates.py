@@ -1,0 +1,144 @@
+"""Updates that are too small to change the half-precision weight, buffer or optimizer state that they are meant for."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._data.comparison import LOST, STALL, LostUpdate
+from .._data.formats import format_of
+from .._data.record import Label
+from .._rerun import Rerun
+from .._torch import private
+from .._torch.model import Model, ModelIndex
+from .._torch.tensors import dtype_name, local
+from .step import Take, parameters_in
+from .tape import HALF, Plan, Player, Rounding, Window
+
+_PARTS, _SMALLEST_PART = 8, 1 << 20  # the optimizer steps a part at a time, to spare memory
+_STRETCH = 1.25
+
+
+class Move(NamedTuple):
+    """Of one tensor: the L1 size of its true update, and of the part that never came."""
+
+    whole: float
+    lost: float
+    update: LostUpdate
+
+
+def pooled(moves: list[Move]) -> tuple[LostUpdate, ...]:
+    """By module, its weights together, its buffers together, and each kind of optimizer state by itself."""
+    groups: dict[Any, list[Move]] = {}
+    for move in moves:
+        role, module, name = move.update.label
+        groups.setdefault((role, module, role == "state" and (name or "").rpartition(".")[2]), []).append(move)
+    found = []
+    for group in groups.values():
+        lost = sum(move.lost for move in group)
+        if lost > LOST * (whole := sum(move.whole for move in group)):
+            found.append((lost, max(group, key=lambda move: move.lost).update._replace(share=lost / whole)))
+    found.sort(key=lambda entry: (entry[1].label.role == "state", -round(entry[1].share, 1), -entry[0]))
+    return tuple(update for _, update in found)
+
+
+def moves_in(take: Take, in_forward: bool) -> list[Move]:
+    wanted = {label: taped.window for label, taped in take.after.items() if taped.window.dtype.is_floating_point}
+    plan, truth = Plan(take.recorder.tape, wanted), dict[Label, Tensor]()
+    Player(Rounding()).play(plan, truth.__setitem__)
+    moves = {}
+    for label, true in truth.items():
+        old, (window, actual) = take.before.get(label), take.after[label]
+        if old and old.shape == window.shape and old.dtype == window.dtype and window.dtype in HALF:
+            site = next((op.site for op in reversed(plan.ops) if window.slot in [w.slot for w in op.outputs]), None)
+            moves[label] = _move(label, _content(old), actual.float(), true, window.dtype, site if in_forward else None)
+    suspects = [label for label, move in moves.items() if move.lost]
+    excused = _soon_forgotten(take, suspects, truth) | {each for each in suspects if _is_made_up_for(take, each, truth)}
+    return [move._replace(lost=0.0) if label in excused else move for label, move in moves.items()]
+
+
+def _content(window: Window) -> Tensor:
+    assert window.slot.start is not None and window.strides is not None
+    return window.slot.start.as_strided(window.shape, window.strides, window.offset).float()
+
+
+def _move(label: Label, before: Tensor, actual: Tensor, true: Tensor, dtype: torch.dtype, site: Any) -> Move:
+    meant, made = (true - before).nan_to_num(0, 0, 0), (actual - before).nan_to_num(0, 0, 0)
+    whole, stuck = float(meant.abs().sum()), (made == 0) & (meant != 0)
+    # Stochastic rounding leaves most values where they were, and moves the others further.
+    lost = max(min(float(meant.abs()[stuck].sum()), whole - float((made * meant.sign()).sum())), 0.0)
+    size, move = (float(values[stuck].abs().median()) if lost else 0.0 for values in (before, meant))
+    name = dtype_name(dtype)
+    return Move(whole, lost, LostUpdate(label, 0.0, name, size, move, format_of(name).step_at(size), site))
+
+
+def _soon_forgotten(take: Take, suspects: list[Label], truth: dict[Label, Tensor]) -> set[Label]:
+    """A fast average stalls only when it is nearly there, and a copy of fp32 master weights does not stall at all."""
+    altered = {take.before[label].slot: partial(Tensor.mul_, other=_STRETCH) for label in suspects}
+    found = set()
+
+    def judge(label: Label, stretched: Tensor) -> None:
+        old = take.before[label]
+        push = float(_content(old).abs().nan_to_num(0, 0).sum()) * (_STRETCH - 1)
+        rate = 1 - float((stretched - truth[label]).abs().nan_to_num(0, 0).sum()) / push if push else 0.0
+        if rate * STALL > torch.finfo(old.dtype).eps / 2:
+            found.add(label)
+
+    plan = Plan(take.recorder.tape, {label: take.after[label].window for label in suspects})
+    Player(Rounding(), altered).play(plan, judge)
+    return found
+
+
+def _is_made_up_for(take: Take, label: Label, truth: dict[Label, Tensor]) -> bool:
+    """Kahan summation keeps what the weight lost in a tensor of the optimizer's state."""
+    missed = take.after[label].value - truth[label]
+    own = [o for o in truth if o[:2] == ("state", label.module) and (o.name or "").startswith(f"{label.name}.")]
+    kept = [take.after[other].value - truth[other] for other in own if truth[other].shape == missed.shape]
+    return any((missed + sign * other).norm() < missed.norm() / 2 for other in kept for sign in (1, -1))
+
+
+class Update:
+    """The optimizer's own step, on the gradients that the step made. It is not run if all is in fp32."""
+
+    def __init__(self, model: Model, optimizer: torch.optim.Optimizer, step: Take, scale: float | None) -> None:
+        self.model, self.optimizer, self.scale = model, optimizer, scale or 1.0
+        self.members = {id(weight): weight for group in optimizer.param_groups for weight in group["params"]}
+        named = {id(weight): (label, weight) for label, weight in reversed(parameters_in(ModelIndex(model)))}
+        if not self.members.keys() & named.keys():
+            raise ValueError("The optimizer holds none of the model's parameters. Pass the one that trains this model.")
+        self.weights = [
+            (label, weight, step.gradients[label].value)
+            for label, weight in reversed(named.values())
+            if id(weight) in self.members and label in step.gradients
+            if any(tensor.dtype in HALF for _, tensor in self._stored([(label, weight, weight)]))
+        ]
+
+    def takes(self, tick: Callable[[], None]) -> Iterator[Take]:
+        limit = max(sum(weight.numel() for _, weight, _ in self.weights) // _PARTS, _SMALLEST_PART)
+        part: list[Any] = []
+        for entry in self.weights:
+            # With no gradient, as in a LoRA's first step, there is only weight decay to lose.
+            part += [entry] if entry[2].is_sparse or entry[2].any() else []
+            if part and (entry is self.weights[-1] or sum(weight.numel() for _, weight, _ in part) >= limit):
+                tick()
+                yield self._take(part)
+                part = []
+
+    def _take(self, part: list[Any]) -> Take:
+        take = Take()
+        with Rerun(self.model, [self.optimizer]) as rerun:
+            for weight in self.members.values():
+                rerun.set_gradient_aside(weight)
+            for _, weight, gradient in part:
+                weight.grad = gradient / self.scale
+            take.record(rerun, partial(private.step_without_hooks, self.optimizer), lambda index: self._stored(part))
+        return take
+
+    def _stored(self, part: list[Any]) -> Iterator[tuple[Label, Tensor]]:
+        for label, weight, _ in part:
+            yield label, weight
+            for key, value in self.optimizer.state.get(weight, {}).items():
+                if isinstance(value, Tensor) and local(value) is value:
+                    yield Label("state", label.module, f"{label.name}.{key}"), value

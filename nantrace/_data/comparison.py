@@ -1,0 +1,104 @@
+"""What `compare` found, as data, and the thresholds that it judges by. `docs/compare.md` gives their reasons."""
+
+from typing import Literal, NamedTuple
+
+from .findings import Findings
+from .record import Label, Site
+
+WHOLE, MODULE = 0.03, 0.10  # the relative error of the gradient
+NOISE = 30.0  # an error beyond this means that the true gradient is 0 on paper
+FLIPS, TIE = 0.10, 0.05  # the share of choices that flip; and the gap, in standard deviations, that is a near tie
+LOST, STALL = 0.5, 0.10  # the share of an update that is lost; and how far from its target an average may stall
+CURE, MOST_SITES = 3, 4  # widening so many sites must cut the error by this factor
+NUDGE, GROWTH = 0.2, 2.0  # near convergence, moving the weights by this share makes the gradient grow so much
+
+
+class Symptom(NamedTuple):
+    """What is past its threshold: the whole gradient, one module's, or one site's choices."""
+
+    kind: Literal["whole", "module", "flips"]
+    size: float
+    module: str | None = None
+    site: Site | None = None
+
+    @property
+    def limit(self) -> float:
+        return {"whole": WHOLE, "module": MODULE, "flips": FLIPS}[self.kind]
+
+
+class Values(NamedTuple):
+    """The true results of an op that rounds. `step` is the format's at `size`, which is their median or their peak."""
+
+    dtype: str
+    size: float
+    is_typical: bool
+    step: float
+    spread: float
+    flushed: float  # the share that rounds to 0
+
+
+class Blame(NamedTuple):
+    """The sites to widen, the worst first; none if the error is spread. `left` is the symptom with those widened."""
+
+    cause: str
+    phase: str
+    sites: list[Site]
+    left: float | None
+    values: Values | None
+    in_kernel: bool  # it is the kernel's own sums that round
+
+
+class LostUpdate(NamedTuple):
+    """One module's weights, buffers or optimizer state. The figures are medians, of the tensor that loses most."""
+
+    label: Label
+    share: float
+    dtype: str
+    size: float
+    move: float
+    step: float
+    site: Site | None  # of the write, if the forward pass made it
+
+
+class Convergence(NamedTuple):
+    """With the weights nudged: how much larger the true gradient is, and its error there."""
+
+    growth: float
+    error: float
+
+
+class Cure(NamedTuple):
+    """A remedy that a rerun has proven, and the error with it."""
+
+    modules: list[str]
+    scale: float | None
+    error: float
+    scaler_device: str | None  # None for fp16 weights, whose gradients a GradScaler refuses
+
+
+class Comparison(NamedTuple):
+    found: Findings
+    formats: tuple[str, ...] = ()
+    scale: float | None = None
+    error: float | None = None
+    errors: dict[str, float] = {}  # by module
+    losses: tuple[float, float] | None = None  # as it ran, and in fp32
+    symptom: Symptom | None = None
+    blame: Blame | None = None
+    convergence: Convergence | None = None
+    unexplained: bool = False  # putting the rounding back does not bring the error back
+    lost: tuple[LostUpdate, ...] = ()  # the worst first
+    untried_update: bool = False  # there are half-precision weights, and no optimizer was given
+    cure: Cure | None = None
+    dropped_dropout: bool = False
+    gaps: tuple[str, ...] = ()
+
+    @property
+    def is_off(self) -> bool:
+        return self.symptom is not None and self.convergence is None and not self.unexplained
+
+    @property
+    def status(self) -> str:
+        if self.is_off or self.lost:
+            return "imprecise"
+        return "incomplete" if self.symptom or self.gaps or self.found.gap or self.error is None else "healthy"

@@ -1,0 +1,229 @@
+"""The answer of `compare` in words."""
+
+import dataclasses
+import linecache
+from collections.abc import Iterator
+
+from .._data import ops
+from .._data.comparison import MODULE, WHOLE, Blame, Comparison, LostUpdate, Values
+from .._data.diagnosis import Diagnosis, Fix, Module, Origin
+from .._data.formats import format_of, number, percent, power
+from .._data.record import Site
+from .fixes import describe_cure
+from .phrases import counted, listed, module_name, tensor_name
+from .verdict import Line, notes_on, where_in_the_code
+from .warnings import warning_for
+
+
+def describe_comparison(result: Comparison) -> Diagnosis:
+    found, blame, lost = result.found, result.blame, result.lost[0] if result.lost else None
+    site = (blame.sites[0] if blame and blame.sites else None) if result.is_off else lost and lost.site
+    sources = {frame[:2]: linecache.getline(*frame[:2]).strip() for frame in (site.stack if site else ())}
+    origin = _origin(result, site or Site())
+    if result.is_off:
+        headline, lines = _off(result)
+    else:
+        headline, lines = (
+            _stuck(result.lost) if lost else _unsure(result) if result.status != "healthy" else _fine(result)
+        )
+    code = where_in_the_code(sources, origin) if origin else ()
+    verdict = (*code, *lines, *_remarks(result), *notes_on(found))
+    cure = result.cure
+    fix = cure and Fix(cure.modules, cure.scale, False, True, describe_cure(cure, result.error or 0.0))
+    blamed = {site.module for site in blame.sites} if blame and result.is_off else {origin.module if origin else None}
+    modules = _graded(result, blamed)
+    return Diagnosis(
+        *(result.status, headline, verdict, next(iter(result.formats), "float32"), origin, modules, found.record.flow),
+        warnings=tuple(map(warning_for, found.hazards)) if result.status != "imprecise" else (),
+        max_loss_scale=found.safe_scale.largest if found.safe_scale else None,
+        rank=found.record.rank,
+        stack_lines=tuple(sources[frame[:2]] for frame in (site.stack if site else ())),
+        error=result.error,
+        fix=fix,
+    )
+
+
+def _origin(result: Comparison, site: Site) -> Origin | None:
+    blame, place = result.blame or Blame("rounding", "forward", [], None, None, False), (site.file, site.line)
+    if result.is_off:
+        size = blame.values and abs(blame.values.size)
+        return Origin(blame.phase, site.module, site.op, blame.cause, None, None, *place, size, stack=site.stack)
+    if not result.lost:
+        return None
+    (_, module, name), size = result.lost[0].label, result.lost[0].size
+    phase = "forward" if result.lost[0].site else "optimizer"
+    return Origin(phase, module, site.op, "lost_update", name, None, *place, size, stack=site.stack)
+
+
+def _graded(result: Comparison, blamed: set[str | None]) -> tuple[Module, ...]:
+    """A layer's risk is here how far off it is. One that owns weights but is never called counts in its parent."""
+    called, shares = {module.name for module in result.found.modules}, {each.label.module: each for each in result.lost}
+
+    def nearest(name: str | None) -> str | None:
+        while name and name not in called:
+            name = name.rpartition(".")[0]
+        return name
+
+    def graded(module: Module) -> Module:
+        error, lost = result.errors.get(module.name), shares.get(module.name)
+        risk = "ok" if error is None or error <= WHOLE else "off" if error <= MODULE else "far_off"
+        risk = "origin" if module.name in map(nearest, blamed) else "far_off" if lost else risk
+        note = lost and f"{percent(lost.share)} of the update of {lost.label.name} is lost."
+        return dataclasses.replace(module, layer=dataclasses.replace(module.layer, risk=risk, error=error), note=note)
+
+    return tuple(map(graded, result.found.modules))
+
+
+def _short(result: Comparison) -> str:
+    return " and ".join(format_of(dtype).short for dtype in result.formats) or "half precision"
+
+
+def _symptom(result: Comparison) -> str:
+    symptom = result.symptom
+    assert symptom is not None
+    if symptom.site is not None:
+        return f"{percent(symptom.size)} of the choices of {symptom.site.op} in {_place(symptom.site)} are not fp32's"
+    whose = "the gradient" if symptom.kind == "whole" else f"the gradient of {symptom.module or 'the model'}"
+    return f"{whose} is {percent(symptom.size)} off"
+
+
+def _place(site: Site) -> str:
+    return f"{site.outsider}, outside the model" if site.outsider and site.module is None else module_name(site.module)
+
+
+def _op(site: Site) -> str:
+    return "a cast" if site.op == "_to_copy" else site.op or "an op"
+
+
+def _off(result: Comparison) -> tuple[str, list[Line]]:
+    blame, short, opening = result.blame, _short(result), f"Imprecise: {_symptom(result)}"
+    if blame is None:
+        return f"{opening}, and the search for the cause was cut short.", [_measured(result)]
+    why = [("why", _why(blame))] if blame.values else []
+    fix = [_measured(result), ("fix", _remedy(result, blame))]
+    if not blame.sites and blame.cause == "underflow":
+        return f"{opening}, from fp16 underflow in the {blame.phase} pass", why + fix
+    if not blame.sites:
+        spread = "No four ops, and no one line of code, account for it: every layer adds a little."
+        return f"{opening}, from {short} rounding that is spread over the whole model", [("why", spread), *fix]
+    first, modules = blame.sites[0], list(dict.fromkeys(map(_place, blame.sites)))
+    others = f" and {len(modules) - 1:,} more" * (len(modules) > 1)
+    names = listed(list(dict.fromkeys(map(_op, blame.sites))), 4)
+    proof = f"With only these ops in fp32, {percent(blame.left or 0.0)} is left: {names}, in {listed(modules)}."
+    headline = f"{opening}, from {short} {blame.cause} in {_place(first)}{others} ({_op(first)}, {blame.phase})"
+    return headline, [*why, ("proof", proof), *fix]
+
+
+def _why(blame: Blame) -> str:
+    values = blame.values
+    assert values is not None
+    limits, what = format_of(values.dtype), "gradients" if blame.phase == "backward" else "results"
+    size = f"{'lie near' if values.is_typical else 'reach'} {number(values.size)}"
+    if blame.cause == "underflow":
+        return (
+            f"{'Its' if blame.sites else 'At the worst op the'} {what} {size}, and {percent(values.flushed)} of them "
+            f"round to 0. {limits.short} loses digits below {number(limits.normal)}, "
+            f"and ends at {number(limits.subnormal)}."
+        )
+    text = f"Its {what} {size}, where {limits.short} steps by {_fraction(values.step)}"
+    text += f", and they differ from each other by about {number(values.spread)}." if _is_offset(values) else "."
+    return text + f" The kernel also adds up in {limits.short}, so that small terms are dropped." * blame.in_kernel
+
+
+def _is_offset(values: Values) -> bool:
+    return values.is_typical and 0 < values.spread < abs(values.size) / 2
+
+
+def _fraction(step: float) -> str:
+    return f"1/{1 / step:,.0f}" if 2**-11 < step < 1 else number(step)
+
+
+def _measured(result: Comparison) -> Line:
+    parts = (
+        [] if result.symptom and result.symptom.kind == "whole" else [f"The gradient is {percent(result.error)} off."]
+    )
+    if result.errors:
+        worst = max(result.errors, key=result.errors.__getitem__)
+        parts.append(f"The worst layer is {worst or 'the model itself'}, at {percent(result.errors[worst])}.")
+    if result.losses:
+        parts.append("The loss is {:.5g}, against {:.5g} in fp32.".format(*result.losses))
+    return "error", " ".join(parts)
+
+
+def _remedy(result: Comparison, blame: Blame) -> str:
+    if cure := result.cure:
+        how = f"`nantrace.keep_fp32(model, {cure.modules[:3]!r})`" if cure.modules else ""
+        how = f"Keeping the {len(cure.modules)} modules of `report.fix` in fp32" if len(cure.modules) > 3 else how
+        how = how or f"A loss scale of {power(cure.scale or 1)}"
+        text = f"{how} brings the gradient's error to {percent(cure.error)}, verified by a rerun."
+        return text + " `print(report.fix)` gives the lines to paste." * bool(cure.scale)
+    if not blame.sites and blame.cause == "underflow":
+        return "No loss scale that fits is enough. Use bf16, which has fp32's range."
+    if not blame.sites:
+        finer = "fp16 with a GradScaler, which has 8 times finer steps, or " * ("bfloat16" in result.formats)
+        return f"No few modules in fp32 would cure it. If it trains worse than in fp32, use {finer}fp32."
+    site = blame.sites[0]
+    if site.op == "_to_copy" or ops.base_name(site.op or "") not in ops.AUTOCAST_NARROW:
+        return "Compute that line in fp32: call `.float()` on its operands, and do not cast them or the result down."
+    return "Compute that line in fp32: inside `torch.autocast(device, enabled=False)`, with `.float()` on its operands."
+
+
+def _stuck(lost: tuple[LostUpdate, ...]) -> tuple[str, list[Line]]:
+    first, short = lost[0], format_of(lost[0].dtype).short
+    name, role = tensor_name(first.label), first.label.role
+    name = f"the optimizer's {name}" if role == "state" else name
+    headline = f"Imprecise: {percent(first.share)} of the update of {name} is lost, because it is stored in {short}"
+    why = (
+        f"Its values are about {number(first.size)}, where {short} steps by {_fraction(first.step)}. "
+        f"They should move by about {number(first.move)}, and round back to where they were."
+    )
+    remedy = {
+        "parameter": "Keep these weights in fp32, and use autocast for speed. Or use an optimizer that has fp32 master "
+        "weights, Kahan summation or stochastic rounding.",
+        "state": "Keep the weights in fp32 and use autocast, so that the optimizer's state is fp32 too.",
+        "buffer": "Keep this buffer in fp32, and cast only the copy that is used.",
+    }["buffer" if first.site else role]
+    others = [tensor_name(each.label) for each in lost[1:]]
+    more = [("also", f"The same befalls {listed(others)}.")] if others else []
+    return headline, [("why", why), *more, ("fix", remedy)]
+
+
+def _unsure(result: Comparison) -> tuple[str, list[Line]]:
+    if near := result.convergence:
+        why = (
+            f"With the weights moved a little, the true gradient is {number(near.growth)} times as large and only "
+            f"{percent(near.error)} off. Near convergence it is so small that any rounding looks large beside it."
+        )
+        advice = "Compare another step: on a batch that the model has not fitted, or from an earlier checkpoint."
+        headline = f"Incomplete: this step cannot tell. Here {_symptom(result)}, but the true gradient is nearly 0."
+        return headline, [("why", why), ("next", advice)]
+    if result.unexplained:
+        why = "Putting the rounding back into the fp32 run does not bring the difference back, so it may be ours: "
+        why += "a kernel may be random, or work in ways that cannot be repeated in fp32."
+        return f"Incomplete: {_symptom(result)}, but rounding does not explain it.", [("why", why), _measured(result)]
+    if result.error is None:
+        return "Incomplete: the step is finite, but could not be compared with fp32.", []
+    return "Incomplete: nothing is off in what was compared, but that was not the whole step.", [_measured(result)]
+
+
+def _fine(result: Comparison) -> tuple[str, list[Line]]:
+    if not result.formats:
+        hint = "If the run uses autocast, enter it inside compute_loss."
+        return "Healthy: nothing in this step is computed in half precision.", [("note", hint)]
+    _, measured = _measured(result)
+    headline = f"Healthy: in {_short(result)} the gradient is within {percent(result.error)} of fp32's."
+    return headline, [("error", measured.partition("off. ")[2])]
+
+
+def _remarks(result: Comparison) -> Iterator[Line]:
+    if result.lost and result.is_off:
+        names = listed([tensor_name(each.label) for each in result.lost])
+        yield "also", f"Most of the update is lost in {counted(len(result.lost), 'place')}: {names}."
+    elif result.lost and result.cure:
+        yield "proof", f"With `nantrace.keep_fp32(model, {result.cure.modules!r})` it moves, verified by a rerun."
+    if result.untried_update:
+        yield "note", "The weights are in half precision. Pass `optimizer=` to see whether its updates move them."
+    if result.dropped_dropout:
+        yield "note", "Dropout inside a fused kernel was off on both sides, since its mask cannot be shared."
+    if result.gaps:
+        yield "unseen", f"{listed(result.gaps, 2)}."
