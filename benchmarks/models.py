@@ -1,4 +1,4 @@
-"""The fp32 training steps that the benchmarks time. The weights are random, so nothing is downloaded."""
+"""The steps that the benchmarks time: fp32 ones with random weights, and for `compare` two published checkpoints."""
 
 import copy
 from contextlib import contextmanager
@@ -80,3 +80,39 @@ def masked_llama():
 
 
 MODELS = {"GPT-2": gpt2, "ResNet-50": resnet50, "Llama": llama, "masked Llama": masked_llama}
+
+
+TEXT = (
+    "A lighthouse keeper on the northern coast wrote down the weather four times a day for thirty years. When the "
+    "lamp was at last made automatic, he went on writing, because nobody had told him what else a morning was for."
+)
+
+
+class InBf16(Training):
+    """A published checkpoint. A step is the forward pass under bf16 autocast, and the backward pass."""
+
+    def __init__(self, kind, name, rows, masked):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        tokens = tokenizer(TEXT, return_tensors="pt").input_ids
+        labels = tokens = torch.cat([tokens.roll(-5 * row, 1) for row in range(rows)])
+        if masked:
+            hidden = torch.arange(tokens.shape[1]) % 5 == 2
+            tokens, labels = tokens.masked_fill(hidden, tokenizer.mask_token_id), tokens.masked_fill(~hidden, -100)
+        super().__init__(kind.from_pretrained(name, dtype=torch.float32), input_ids=tokens, labels=labels)
+        self.model.eval()
+
+    def autocast_loss(self):
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            return self.loss(self.batch)
+
+    def step(self):
+        self.optimizer.zero_grad()
+        self.autocast_loss().backward()
+
+
+PUBLISHED = {
+    "GPT-2": lambda rows: InBf16(transformers.AutoModelForCausalLM, "openai-community/gpt2", rows, False),
+    "DistilBERT": lambda rows: InBf16(
+        transformers.AutoModelForMaskedLM, "distilbert/distilbert-base-uncased", rows, True
+    ),
+}

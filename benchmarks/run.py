@@ -7,6 +7,7 @@ python benchmarks/run.py
 import argparse
 import ctypes
 import gc
+import itertools
 import platform
 import statistics
 import sys
@@ -24,7 +25,7 @@ if "--standin" in sys.argv:  # it has to be loaded before torch
 import sherlorch
 import torch
 import transformers
-from models import DEVICE, MODELS, llama
+from models import DEVICE, MODELS, PUBLISHED, llama
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.debug_utils import DebugUnderflowOverflow
@@ -157,6 +158,15 @@ def watch(run):
     watched.close()
 
 
+@tool("compare")
+def compare_with_fp32(run):
+    def step():
+        run.optimizer.zero_grad()
+        nantrace.compare(run.autocast_loss, run.model)
+
+    yield step
+
+
 def seconds(work):
     gc.collect()
     if DEVICE.type == "cuda":
@@ -212,7 +222,7 @@ def table(header, rows):
     print()
 
 
-def compare(models, tools, rounds, memory):
+def overheads(models, tools, rounds, memory):
     runs = {name: MODELS[name]() for name in models}
     times = {name: time_ratios(run, tools, rounds * (4 if "Llama" in name else 1)) for name, run in runs.items()}
     rows = [[name, *(f"{times[model][1][name]:.2f}" for model in runs)] for name in tools]
@@ -221,6 +231,22 @@ def compare(models, tools, rounds, memory):
         peaks = {model: {name: peak_bytes(run, name) for name in ("plain", *tools)} for model, run in runs.items()}
         rows = [[name, *(f"{peak[name] / peak['plain']:.2f}" for peak in peaks.values())] for name in tools]
         table(["peak memory", *runs], [["plain step", *(f"{p['plain'] >> 20} MiB" for p in peaks.values())], *rows])
+
+
+def comparing(rounds):
+    """`compare` on published checkpoints under bf16 autocast, against the forward and backward passes alone."""
+    rows = []
+    for name, make in PUBLISHED.items():
+        for rows_of_text in (1, 8):
+            run = make(rows_of_text)
+            status = nantrace.compare(run.autocast_loss, run.model).status
+            plain, ratios = time_ratios(run, ["compare"], rounds)
+            rows.append([name, str(run.batch["input_ids"].numel()), status, f"{plain * 1000:.0f} ms"])
+            rows[-1].append(f"{ratios['compare']:.1f}")
+    for row, (make, rows_of_text) in zip(rows, itertools.product(PUBLISHED.values(), (1, 8))):
+        run = make(rows_of_text)  # last, since it changes the allocator's settings
+        row.append(f"{peak_bytes(run, 'compare') / peak_bytes(run, 'plain'):.2f}")
+    table(["`compare`", "tokens", "status", "plain step", "time", "peak memory"], rows)
 
 
 def launches(work):
@@ -297,6 +323,7 @@ def main():
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--tools", nargs="+", help="only the timings of tools whose name contains one of these")
     parser.add_argument("--standin", action="store_true", help="only count kernels and syncs, on the stand-in device")
+    parser.add_argument("--compare", action="store_true", help="only `compare`, on two downloaded checkpoints")
     given = parser.parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
@@ -306,14 +333,17 @@ def main():
         ctypes.CDLL("libc.so.6").mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
     where = torch.cuda.get_device_name() if DEVICE.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
     print(f"{where}; torch {torch.__version__}; Python {platform.python_version()}\n")
-    tools = [name for name in TOOLS if name != "plain" and any(part in name for part in given.tools or [""])]
+    if given.compare:
+        return comparing(given.rounds)
+    tools = [name for name in TOOLS if any(part in name for part in given.tools or [""])]
+    tools = [name for name in tools if name not in ("plain", "compare")]
     if DEVICE.type == "cuda":
         kernels_and_syncs(tools)
     if "standin" in sys.modules:
-        return
+        return None
     if not given.tools:
         scaling()
-    compare(given.models, tools, given.rounds, memory=not given.tools)
+    overheads(given.models, tools, given.rounds, memory=not given.tools)
 
 
 if __name__ == "__main__":

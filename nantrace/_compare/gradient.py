@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._data.comparison import FLIPS, GROWTH, MODULE, NOISE, NUDGE, WHOLE, Convergence, Symptom
+from .._data.comparison import FLIPS, GROWTH, INEVITABLE, MODULE, NOISE, NUDGE, WHOLE, Convergence, Symptom
+from .._data.formats import format_of
 from .._data.record import Site
 from .step import Take
-from .tape import Choice, Op, Plan, Player, Rounding, Window
+from .tape import Choice, Op, Plan, Player, Rounding, Slot, Window
 
 _PATTERN = 4099  # a prime, so that no two rows of a weight are nudged alike
 _FEWEST_FLIPS = 3
+_RMS_ROUNDING = 0.22  # of a value, in steps of the format at 1
 Gauge = tuple[list[Op], Callable[[Rounding], float]]
 
 
@@ -26,8 +28,7 @@ class Errors(NamedTuple):
     true: dict[str | None, float]
 
     def of(self, module: str | None) -> float:
-        off, true = self.off[module], self.true[module]
-        return math.sqrt(off / true) if true else math.inf if off else 0.0
+        return _ratio(self.off[module], self.true[module])
 
     def by_module(self) -> dict[str, float]:
         """Without those whose gradient is 0 on paper, as before a norm: all they get is a little noise."""
@@ -100,26 +101,35 @@ class Gradient:
         flips, (count, size) = choice.differs_from(recorded), self.flips.get(op.site, (0, 0))
         self.flips[op.site] = count + int(flips.sum()), size + flips.numel()
 
-    def nudged(self, symptoms: list[Symptom]) -> dict[Symptom, Convergence]:
-        """Those that come of a tiny true gradient, and are gone at weights nearby."""
-        generator = torch.Generator().manual_seed(0)
-        pattern = (1 + NUDGE * torch.randn(_PATTERN, generator=generator, device="cpu")) / math.hypot(1, NUDGE)
+    def near_convergence(self, symptoms: list[Symptom], dtype: str) -> dict[Symptom, Convergence]:
+        """Those that come of a tiny true gradient: rounding the weights brings them, and they are gone nearby."""
+        here, rounded = self.errors, self._nudged(format_of(dtype).step_at(1) * _RMS_ROUNDING)
+        moved = self._against(self.truth, self._sizes, Player(Rounding(), rounded))
+        shares = {s: _ratio(moved.off[s.module], here.off[s.module]) for s in symptoms if s.site is None}
+        if max(shares.values()) < INEVITABLE:
+            return {}
+        nearby = self._nudged(NUDGE, 1 - NUDGE)
+        truth = self._all_of(Player(Rounding(), nearby))
+        sizes = {window: _norm(truth[window]) for window in self.truth}
+        there, found = self._against(truth, sizes, Player(Rounding(lambda op: True), nearby)), {}
+        for symptom, share in shares.items():
+            growth, error = _ratio(there.true[symptom.module], here.true[symptom.module]), there.of(symptom.module)
+            is_tiny = share >= INEVITABLE and growth >= max(GROWTH, 1 / share)
+            if is_tiny and error < max(symptom.limit * GROWTH, symptom.size / GROWTH):
+                found[symptom] = Convergence(growth, error)
+        return found
+
+    def _nudged(self, share: float, mean: float = 1.0) -> dict[Slot, Callable[[Tensor], None]]:
+        """Each weight is multiplied by `mean`, give or take `share`."""
+        noise = torch.randn(_PATTERN, generator=torch.Generator().manual_seed(0), device="cpu")
+        pattern = mean + share * noise
 
         def nudge(flat: Tensor) -> None:
             whole, factors = len(flat) // _PATTERN * _PATTERN, pattern.to(flat.device).roll(len(flat))
             flat[:whole].view(-1, _PATTERN).mul_(factors)
             flat[whole:].mul_(factors[: len(flat) - whole])
 
-        altered = dict.fromkeys((window.slot for window in self.weights), nudge)
-        truth = self._all_of(Player(Rounding(), altered))
-        sizes = {window: _norm(truth[window]) for window in self.truth}
-        there, here = self._pooled(sizes, sizes).true, self.errors.true
-        growth = {s: math.sqrt(there[s.module] / here[s.module]) if here[s.module] else math.inf for s in symptoms}
-        if not (grown := [symptom for symptom in symptoms if growth[symptom] >= GROWTH]):
-            return {}
-        errors = self._against(truth, sizes, Player(Rounding(lambda op: True), altered))
-        limits = {s: min(s.limit, s.size / GROWTH) for s in grown}
-        return {s: Convergence(growth[s], errors.of(s.module)) for s in grown if errors.of(s.module) < limits[s]}
+        return dict.fromkeys((window.slot for window in self.weights), nudge)
 
     def _all_of(self, player: Player) -> dict[Window, Tensor]:
         self.tick()
@@ -146,6 +156,10 @@ class Gradient:
                 for owner in owners:
                     sums[owner] += square
         return errors
+
+
+def _ratio(square: float, other: float) -> float:
+    return math.sqrt(square / other) if other else math.inf if square else 0.0
 
 
 def _place(site: Site) -> tuple[Any, ...]:

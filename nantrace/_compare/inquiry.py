@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .._analysis import build_graph
-from .._data.comparison import CURE, Blame, Comparison, Cure
+from .._data.comparison import CURE, Blame, Comparison, Cure, Symptom
 from .._data.failures import Guard
 from .._data.findings import MAX_SCALE, Findings
 from .._rerun import Rerun, keep_fp32, single_loss
@@ -120,19 +120,26 @@ class Inquiry:
 
     def _locate(self, gradient: Gradient) -> None:
         symptoms, self.stage = gradient.symptoms(), "finding what is to blame"
-        if symptoms[0].kind != "flips":
-            excused = gradient.nudged(symptoms)
-            if symptoms[0].kind == "whole" and symptoms[0] in excused:
-                self.result = self.result._replace(convergence=excused[symptoms[0]])
-                return
-            # One module's gradient may well pass through 0.
+        first = symptoms[0]
+        self._blame(gradient, first)
+        values = self.result.blame and self.result.blame.values
+        # An offset that takes up the digits is a fault however small the gradient is.
+        if first.site or not self.result.formats or (values and first.size / values.offset < first.limit):
+            return
+        excused = gradient.near_convergence(symptoms, self.result.formats[-1])
+        if first.kind == "whole" and first in excused:
+            self.result = self.result._replace(convergence=excused[first], blame=None, unexplained=False)
+        elif first in excused:  # one module's gradient may well pass through 0
             errors = {name: e for name, e in self.result.errors.items() if name not in {s.module for s in excused}}
-            symptoms = [symptom for symptom in symptoms if symptom not in excused]
-            self.result = self.result._replace(symptom=next(iter(symptoms), None), errors=errors)
-        if symptoms:
-            classes: dict[str | None, str] = {module.name: module.type for module in self.result.found.modules}
-            blame = Search(gradient.gauge(symptoms[0]), symptoms[0], classes).blame()
-            self.result = self.result._replace(blame=blame, unexplained=blame is None)
+            self.result = self.result._replace(errors=errors, symptom=None, blame=None, unexplained=False)
+            if other := next((symptom for symptom in symptoms if symptom not in excused), None):
+                self._blame(gradient, other)
+
+    def _blame(self, gradient: Gradient, symptom: Symptom) -> None:
+        self.result = self.result._replace(symptom=symptom)
+        classes: dict[str | None, str] = {module.name: module.type for module in self.result.found.modules}
+        blame = Search(gradient.gauge(symptom), symptom, classes).blame()
+        self.result = self.result._replace(blame=blame, unexplained=blame is None)
 
     def _cure(self) -> Cure | None:
         result = self.result

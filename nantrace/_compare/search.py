@@ -16,7 +16,7 @@ from .tape import Op, Rounding
 
 Sites = frozenset[Site]
 _HEAVY = ops.MATMULS | ops.CONVOLUTIONS
-_SAMPLE = 1 << 16
+_ROWS, _COLUMNS, _SHORT_ROW = 256, 1024, 8
 
 
 class Search:
@@ -79,7 +79,9 @@ class Search:
         picks: list[Sites] = []
         left, goal = self.size, min(self.size / CURE, self.limit)
         while len(picks) < min(MOST_SITES, len(units)) and left > goal:
-            unit, weight = self._heaviest(units, picks, left**2)
+            unit, inferred = self._heaviest(units, picks, left**2)
+            if (weight := self._size_with(unit) ** 2) < inferred / 4:  # they do not add, so every half is played
+                unit, weight = self._heaviest(units, picks, None)
             if weight < left**2 / (MOST_SITES - len(picks)) / 4:  # so few as light as this would not be enough
                 break
             picks.append(unit)
@@ -92,8 +94,9 @@ class Search:
                 picks = rest
         return picks, True
 
-    def _heaviest(self, units: list[Sites], taken: list[Sites], weight: float) -> tuple[Sites, float]:
+    def _heaviest(self, units: list[Sites], taken: list[Sites], whole: float | None) -> tuple[Sites, float]:
         """The halves are always the same ones, so that those with nothing taken from them are played only once."""
+        weight = whole or 0.0
         while len(units) > 1:
             halves = units[: len(units) // 2], units[len(units) // 2 :]
             first, second = (_union(half) - _union(taken) for half in halves)
@@ -101,10 +104,10 @@ class Search:
                 units = halves[0] if first else halves[1]
                 continue
             one = self._size_with(first) ** 2
-            clear = not 0.25 * weight < one < 0.6 * weight and second not in self._known
+            clear = whole and not 0.25 * weight < one < 0.6 * weight and second not in self._known
             other = max(weight - one, 0.0) if clear else self._size_with(second) ** 2
             units, weight = (halves[0], one) if one >= other else (halves[1], other)
-        return units[0], weight
+        return units[0], weight if whole else self._size_with(units[0]) ** 2
 
     def _look_at(self, sites: Sites, underflows: bool) -> tuple[bool, Values | None]:
         """Whether it is the backward pass of these sites that does the harm, and the values that fare worst in it."""
@@ -125,14 +128,20 @@ class Search:
 
 def _described(values: Tensor, dtype: torch.dtype) -> list[tuple[float, Values]]:
     """With how large the rounding is beside the differences between them. Masks and zeros are left out."""
-    sample = (values.coalesce().values() if values.is_sparse else values).flatten()
-    sample = sample[:: len(sample) // _SAMPLE | 1].cpu()
-    sample = sample[(sample.abs() < torch.finfo(dtype).max / 2) & (sample != 0)]
+    dense = values.coalesce().values() if values.is_sparse else values
+    if not dense.numel():
+        return []
+    rows = dense.reshape(-1, dense.shape[-1] if dense.dim() else 1)
+    rows = rows[:: len(rows) // _ROWS | 1, :: rows.shape[1] // _COLUMNS | 1].cpu()
+    usable = (rows.abs() < torch.finfo(dtype).max / 2) & (rows != 0)
+    sample = rows[usable]
     if not len(sample):
         return []
     rounded, name = sample.to(dtype).float(), dtype_name(dtype)
     median, peak = float(sample.median()), float(sample[sample.abs().argmax()])
     is_typical, spread = abs(median) > abs(peak) / 4, float(sample.std(correction=0))
+    if rows.shape[1] >= _SHORT_ROW and usable.all():  # each row may have an offset of its own
+        spread = min(float(rows.std(1, correction=0).median()) or spread, spread)
     size, flushed = median if is_typical else peak, float((rounded == 0).float().mean())
     harm = float((rounded - sample).square().mean().sqrt()) / (spread or abs(peak))
     return [(harm, Values(name, size, is_typical, format_of(name).step_at(size), spread, flushed))]

@@ -92,11 +92,15 @@ def _soon_forgotten(take: Take, suspects: list[Label], truth: dict[Label, Tensor
 
 
 def _is_made_up_for(take: Take, label: Label, truth: dict[Label, Tensor]) -> bool:
-    """Kahan summation keeps what the weight lost in a tensor of the optimizer's state."""
+    """The optimizer's state may hold what the weight lost (Kahan summation), or the true weight itself."""
     missed = take.after[label].value - truth[label]
     own = [o for o in truth if o[:2] == ("state", label.module) and (o.name or "").startswith(f"{label.name}.")]
-    kept = [take.after[other].value - truth[other] for other in own if truth[other].shape == missed.shape]
-    return any((missed + sign * other).norm() < missed.norm() / 2 for other in kept for sign in (1, -1))
+    for other in (other for other in own if truth[other].shape == missed.shape):
+        value = take.after[other].value
+        rests = value - truth[other] + missed, value - truth[other] - missed, value - truth[label]
+        if any(rest.norm() < missed.norm() / 2 for rest in rests):
+            return True
+    return False
 
 
 class Update:

@@ -10,7 +10,8 @@ NOISE = 30.0  # an error beyond this means that the true gradient is 0 on paper
 FLIPS, TIE = 0.10, 0.05  # the share of choices that flip; and the gap, in standard deviations, that is a near tie
 LOST, STALL = 0.5, 0.10  # the share of an update that is lost; and how far from its target an average may stall
 CURE, MOST_SITES = 3, 4  # widening so many sites must cut the error by this factor
-NUDGE, GROWTH = 0.2, 2.0  # near convergence, moving the weights by this share makes the gradient grow so much
+INEVITABLE = 0.1  # near convergence, merely rounding the weights gives this share of the error
+NUDGE, GROWTH = 0.2, 2.0  # and shrinking and moving the weights by this share makes it grow so much
 
 
 class Symptom(NamedTuple):
@@ -35,6 +36,12 @@ class Values(NamedTuple):
     step: float
     spread: float
     flushed: float  # the share that rounds to 0
+
+    @property
+    def offset(self) -> float:
+        """By what factor a common offset makes the steps coarser than the differences between the values need."""
+        ratio = abs(self.size) / self.spread if self.is_typical and self.spread else 1.0
+        return ratio if ratio > 2 else 1.0
 
 
 class Blame(NamedTuple):

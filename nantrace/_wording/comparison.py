@@ -5,7 +5,7 @@ import linecache
 from collections.abc import Iterator
 
 from .._data import ops
-from .._data.comparison import MODULE, WHOLE, Blame, Comparison, LostUpdate, Values
+from .._data.comparison import MODULE, WHOLE, Blame, Comparison, LostUpdate
 from .._data.diagnosis import Diagnosis, Fix, Module, Origin
 from .._data.formats import format_of, number, percent, power
 from .._data.record import Site
@@ -126,12 +126,8 @@ def _why(blame: Blame) -> str:
             f"and ends at {number(limits.subnormal)}."
         )
     text = f"Its {what} {size}, where {limits.short} steps by {_fraction(values.step)}"
-    text += f", and they differ from each other by about {number(values.spread)}." if _is_offset(values) else "."
+    text += f", and they differ from each other by about {number(values.spread)}." if values.offset > 1 else "."
     return text + f" The kernel also adds up in {limits.short}, so that small terms are dropped." * blame.in_kernel
-
-
-def _is_offset(values: Values) -> bool:
-    return values.is_typical and 0 < values.spread < abs(values.size) / 2
 
 
 def _fraction(step: float) -> str:
@@ -191,7 +187,7 @@ def _stuck(lost: tuple[LostUpdate, ...]) -> tuple[str, list[Line]]:
 def _unsure(result: Comparison) -> tuple[str, list[Line]]:
     if near := result.convergence:
         why = (
-            f"With the weights moved a little, the true gradient is {number(near.growth)} times as large and only "
+            f"With the weights moved a little, the true gradient is {number(near.growth)} times as large, and "
             f"{percent(near.error)} off. Near convergence it is so small that any rounding looks large beside it."
         )
         advice = "Compare another step: on a batch that the model has not fitted, or from an earlier checkpoint."

@@ -33,7 +33,8 @@ class Player:
 
     def play(self, plan: Plan, take: Callable[[Any, Tensor], None]) -> None:
         """Each wanted tensor is handed to `take` as soon as it is final."""
-        with torch.no_grad(), private.no_autocast(), _no_tf32():
+        # Nothing here requires grad, but a kernel may skip the notes for its backward pass while grad is off.
+        with torch.enable_grad(), private.no_autocast(), _no_tf32():
             for key, window in plan.untouched:
                 take(key, self._read(window))
             for step in plan.steps:

@@ -49,7 +49,7 @@ class Recorder:
     def window(self, tensor: Tensor) -> Window:
         """A storage that is met here for the first time is older than the step."""
         if not _has_storage(tensor):
-            start = Slot(tensor.dtype, tensor.device, 0, tensor)
+            start = Slot(tensor.dtype, tensor.device, 0, tensor.detach())
             return Window(self._whole.setdefault(id(tensor), (tensor, start))[1], tensor.dtype)
         storage = tensor.untyped_storage()
         slot = self._slots.get(storage)
