@@ -334,13 +334,14 @@ def main():
     where = torch.cuda.get_device_name() if DEVICE.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
     print(f"{where}; torch {torch.__version__}; Python {platform.python_version()}\n")
     if given.compare:
-        return comparing(given.rounds)
+        comparing(given.rounds)
+        return
     tools = [name for name in TOOLS if any(part in name for part in given.tools or [""])]
     tools = [name for name in tools if name not in ("plain", "compare")]
     if DEVICE.type == "cuda":
         kernels_and_syncs(tools)
     if "standin" in sys.modules:
-        return None
+        return
     if not given.tools:
         scaling()
     overheads(given.models, tools, given.rounds, memory=not given.tools)

@@ -43,7 +43,10 @@ class Search:
         left = self._size_with(self.everything - set(sites)) if sites else None
         if not (sites or underflows):
             return Blame("rounding", "forward", [], None, None, self.how.in_kernels)
-        backward, values = self._look_at(frozenset(sites[:1]) or self.everything, underflows)
+        # A cast may be to blame because of what the next op on its line makes of it.
+        same_line = frozenset(site for site in self.sites if not sites or _line(site) == _line(sites[0]))
+        backward, worst, values = self._look_at(same_line, underflows)
+        sites.sort(key=lambda site: site != worst)
         cause = "underflow" if underflows else "rounding"
         return Blame(cause, "backward" if backward else "forward", sites, left, values, self.how.in_kernels)
 
@@ -109,12 +112,12 @@ class Search:
             units, weight = (halves[0], one) if one >= other else (halves[1], other)
         return units[0], weight if whole else self._size_with(units[0]) ** 2
 
-    def _look_at(self, sites: Sites, underflows: bool) -> tuple[bool, Values | None]:
+    def _look_at(self, sites: Sites, underflows: bool) -> tuple[bool, Site | None, Values | None]:
         """Whether it is the backward pass of these sites that does the harm, and the values that fare worst in it."""
-        seen: dict[bool, list[tuple[float, Values]]] = {False: [], True: []}
+        seen: dict[bool, list[tuple[float, Values, Site]]] = {False: [], True: []}
 
         def witness(op: Op, values: Tensor, dtype: torch.dtype) -> None:
-            seen[op.backward] += _described(values, dtype)
+            seen[op.backward] += [(*entry, op.site) for entry in _described(values, dtype)]
 
         def is_in(backward: bool, op: Op) -> bool:
             return op.site in sites and op.backward == backward
@@ -123,7 +126,7 @@ class Search:
         forward = self._play(partial(is_in, False))
         backward = forward < self.size / CURE and self._play(partial(is_in, True)) > forward
         worst = max(seen[backward], key=lambda entry: entry[1].flushed if underflows else entry[0], default=None)
-        return backward, worst and worst[1]
+        return (backward, worst[2], worst[1]) if worst else (backward, None, None)
 
 
 def _described(values: Tensor, dtype: torch.dtype) -> list[tuple[float, Values]]:
@@ -145,6 +148,10 @@ def _described(values: Tensor, dtype: torch.dtype) -> list[tuple[float, Values]]
     size, flushed = median if is_typical else peak, float((rounded == 0).float().mean())
     harm = float((rounded - sample).square().mean().sqrt()) / (spread or abs(peak))
     return [(harm, Values(name, size, is_typical, format_of(name).step_at(size), spread, flushed))]
+
+
+def _line(site: Site) -> Hashable:
+    return site.module, site.file, site.line
 
 
 def _grouped(sites: list[Site], key: Callable[[Site], Hashable]) -> list[Sites]:

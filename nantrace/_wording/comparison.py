@@ -125,7 +125,7 @@ def _why(blame: Blame) -> str:
             f"round to 0. {limits.short} loses digits below {number(limits.normal)}, "
             f"and ends at {number(limits.subnormal)}."
         )
-    text = f"Its {what} {size}, where {limits.short} steps by {_fraction(values.step)}"
+    text = f"That line's {what} {size}, where {limits.short} steps by {_fraction(values.step)}"
     text += f", and they differ from each other by about {number(values.spread)}." if values.offset > 1 else "."
     return text + f" The kernel also adds up in {limits.short}, so that small terms are dropped." * blame.in_kernel
 
