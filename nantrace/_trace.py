@@ -15,7 +15,12 @@ from ._wording import describe
 
 
 def trace(
-    model: Model | None = None, *, scaler: Any = None, dtype: torch.dtype = torch.float16, ops: bool = True
+    model: Model | None = None,
+    *,
+    scaler: Any = None,
+    dtype: torch.dtype = torch.float16,
+    ops: bool = True,
+    compiled: bool = False,
 ) -> AbstractContextManager[Report]:
     """Record the training step inside a `with` block, and give a Report to read once the block has ended.
 
@@ -25,8 +30,9 @@ def trace(
         scaler: The step's `GradScaler`. Without one, a loss that is multiplied by a constant counts as scaled by it.
         dtype: The float format that risk is measured against.
         ops: False measures only at module boundaries: cheaper, but it names no op, line or cause.
+        compiled: True leaves compiled code compiled, and names the fused kernel. By default it is run eagerly.
     """
-    return _Block(Capture(Finder() if model is None else model, scaler, dtype, ops))
+    return _Block(Capture(Finder() if model is None else model, scaler, dtype, ops, compiled=compiled))
 
 
 class _Block(AbstractContextManager[Report]):

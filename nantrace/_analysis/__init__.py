@@ -26,7 +26,7 @@ def analyse(record: Record) -> Findings:
 
 
 def _gap(record: Record) -> Gap | None:
-    if record.cut_short or not (record.layers or (record.any_model and record.passes)):
+    if record.cut_short or not (record.layers or (record.any_model and record.passes) or record.compiled):
         return "cut short" if record.cut_short else "never ran"
     return "unseen" if record.unseen else None
 

@@ -106,6 +106,15 @@ def _pass(backward: BackwardPass) -> Pass:
     return Pass(backward.order, loss, factor, fits, backward.in_autocast)
 
 
+def as_compiled(build: Callable[[], Record], relocate: Callable[[Record], Record] | None) -> Record:
+    record = build()._replace(compiled=True)
+    if relocate is None:
+        return record
+    record = relocate(record)
+    places = {(file, line) for event in record.events for file, line, _ in event.site.stack}
+    return record._replace(sources=record.sources | {place: linecache.getline(*place).strip() for place in places})
+
+
 def with_final_names(build: Callable[[], Record], rename: Callable[[str], str]) -> Record:
     def renamed(value: Any) -> Any:
         if type(value) is str:

@@ -1,6 +1,7 @@
 """Installs the parts of a capture, takes every one of them out again, and hands over the record."""
 
 import os
+import sys
 import threading
 import warnings
 from collections.abc import Callable
@@ -15,13 +16,16 @@ from .._data.failures import Attempt
 from .._data.formats import FORMATS, NEAR
 from .._data.record import Record
 from .._torch import private
+from .._torch.deepspeed import Engine
 from .._torch.finder import Finder
 from .._torch.model import Model, ModelIndex, active_scaler
 from .._torch.patching import patch
 from .._torch.tensors import dtype_name
-from .collect import collect, with_final_names
+from .adapters import Inductor, Regions, follow_triton
+from .collect import as_compiled, collect, with_final_names
 from .intercept import (
     BackwardInterceptor,
+    CompiledOps,
     ExitInterceptor,
     ModuleInterceptor,
     ObservedOps,
@@ -38,7 +42,8 @@ _running = threading.Lock()
 _active: list["Capture"] = []
 _EAGER = (
     "nantrace runs compiled code eagerly inside the block, so this step's numbers and dropout masks can differ "
-    "from the compiled ones. The compiled code is untouched, and is used again afterwards."
+    "from the compiled ones. The compiled code is untouched, and is used again afterwards. "
+    "Pass compiled=True to trace it as it is."
 )
 
 
@@ -63,6 +68,7 @@ class Capture:
         floor: float | None = None,
         host: Callable[[], None] | None = None,
         observer: Observer | None = None,
+        compiled: bool = False,
     ) -> None:
         """Values inside a module are followed once they pass `floor`; by default, once they are near the limit.
 
@@ -76,10 +82,12 @@ class Capture:
             raise ValueError(f"dtype is the float format that risk is measured against, not {dtype!r}. Use {choices}.")
         self.dtype, self.ops, self.supervisor, self.observer = dtype_name(dtype), ops, supervisor, observer
         self.context = Context(ModelIndex(model), floor or FORMATS[self.dtype].largest / NEAR)
-        self.scaler = active_scaler(scaler)
+        self.scaler, self.compiled = active_scaler(scaler), compiled
+        self.inductor: Inductor | None = None
+        self._fitted: dict[str, str] = {}  # for each library, why its adapter does not fit, if it does not
 
     def start(self) -> None:
-        self._warned = bool(self.supervisor or self.host)
+        self._warned = bool(self.supervisor or self.host or self.compiled)
         if self.context.index.compiled and not self._warned:
             warnings.warn(_EAGER, stacklevel=3)
             self._warned = True
@@ -101,42 +109,80 @@ class Capture:
         context, supervisor = self.context, self.supervisor
         context.position.thread = threading.get_ident()
         undo.callback(self._remove_hooks)
-        # Without this, a compiled model that meets a dispatch mode stays uncompiled for good.
-        undo.enter_context(private.eager_stance())
+        self._adapters = undo.enter_context(ExitStack())  # some are fitted later, once their library is in use
+        self._prepare_for_compiled_code(undo)
         tracker = OpTracker(context) if self.ops else ModuleTracker(context)
-        mode = self.exits = None
+        self.tracker: Tracker = tracker
+        self.mode = mode = self.exits = None
         if isinstance(tracker, OpTracker):
             self.exits = ExitInterceptor(context, tracker)
-            mode = (ObservedOps if self.observer else OpInterceptor)(context, tracker.follower, self.exits, supervisor)
+            kind = ObservedOps if self.observer else CompiledOps if self.regions else OpInterceptor
+            self.mode = mode = kind(context, tracker.follower, self.exits, supervisor)
             mode.observer = self.observer
             patch(undo, torch.Tensor, "numpy", self.exits.convert)
             patch(undo, torch.Tensor, "tolist", self.exits.convert)
-        self.tracker: Tracker = tracker
         self.modules, self.stored = ModuleInterceptor(context, tracker, supervisor), StoredState(context, tracker)
-        self.mode = mode
-        self._open(context.index, undo)
-        patch(undo, *private.MODULE_CALL, self.modules.call_module)
+        self.modules.before_the_model, self.modules.sees_wrappers = self._follow_triton, bool(self.regions)
         self._backward = BackwardInterceptor(context, tracker, self.stored, mode, self.scaler, bool(self.finder))
+        self._open(context.index, undo)
+        patch(undo, *self.module_call, self.modules.call_module)
         patch(undo, *private.ENGINE, self._backward.run)
         if self.finder:
             self.modules.adopt = self.adopt
             patch(undo, torch.amp.GradScaler, "scale", self._note_scaler)
         patch(undo, torch.nn.DataParallel, "parallel_apply", self.modules.apply_replicas)
-        patch(undo, torch, "cond", _branch)
-        if not (
-            supervisor or self.host
-        ):  # a rerun has no optimizer, and may itself be running inside one of these hooks
-            undo.enter_context(register_optimizer_step_pre_hook(self.stored.before_step))
-            undo.enter_context(register_optimizer_step_post_hook(self.stored.after_step))
+        # A rerun has no optimizer, and may itself be running inside one of these hooks.
+        if not (supervisor or self.host):
+            hide = torch.compiler.disable if self.regions else lambda hook: hook
+            undo.enter_context(register_optimizer_step_pre_hook(hide(self.stored.before_step)))
+            undo.enter_context(register_optimizer_step_post_hook(hide(self.stored.after_step)))
+        self._follow_triton()
         if mode:
             undo.enter_context(private.higher_order_support(mode))
             undo.enter_context(mode)
+
+    def _prepare_for_compiled_code(self, undo: ExitStack) -> None:
+        regions = Regions(self.context, self._follow_inductor)
+        self.regions = regions if self.compiled and self._fits("torch.compile", regions.install) else None
+        self.module_call = private.OUTER_MODULE_CALL if self.regions else private.MODULE_CALL
+        if not self.regions:
+            # Without this, a compiled model that meets a dispatch mode stays uncompiled for good.
+            undo.enter_context(private.eager_stance())
+            patch(undo, torch, "cond", _branch)
+
+    def _fits(self, library: str, install: Callable[[ExitStack], None]) -> bool:
+        """Each adapter is tried once. One that does not fit the installed version leaves nothing behind."""
+        if library not in self._fitted:
+            with Attempt() as attempt, ExitStack() as undo:
+                install(undo)
+                self._adapters.enter_context(undo.pop_all())
+            self._fitted[library] = attempt.reason
+        return not self._fitted[library]
+
+    def _follow_triton(self) -> None:
+        if self.mode and "triton.runtime.jit" in sys.modules:
+            self._fits("Triton", partial(follow_triton, self.mode))
+
+    def _follow_inductor(self) -> None:
+        if isinstance(self.mode, CompiledOps) and self.regions:
+            self.mode.running_call = self.regions.running_call
+            self.inductor = self.inductor or Inductor(self.context, self.mode)
+            self.inductor.origins.note_state()
+            self._fits("inductor", self.inductor.install)
+            self._follow_triton()
+
+    def _follow_engine(self, engine: Engine, index: ModelIndex) -> None:
+        self.stored.take_on_arrival(index)
+        if not self.supervisor:  # a rerun is told its scale
+            self.scaler = self._backward.scaler = self.scaler or engine.scaler
 
     def _open(self, index: ModelIndex, undo: ExitStack) -> None:
         if not self.context.stands_aside():
             with self.context.guard("read the model's state on entry"), private.Quiet():
                 self.stored.open(index)
-        for module in (*index.modules.values(), *index.wrappers) if index.compiled else ():
+            if engine := index.engine:
+                self._fits("DeepSpeed", lambda _: self._follow_engine(engine, index))
+        for module in (*index.modules.values(), *index.wrappers) if index.compiled and not self.regions else ():
             private.uncompile(module, undo)
 
     def adopt(self, module: torch.nn.Module, outermost: bool) -> None:
@@ -173,10 +219,17 @@ class Capture:
         if context.meter.missed and not context.log.stopped:
             context.guard.note(f"{context.meter.missed:,} of the tensors could not be measured")
         context.meter.abandon()
-        eager = context.index.compiled or self.modules.ran_compiled
+        eager = not self.regions and (context.index.compiled or self.modules.ran_compiled)
+        for library, reason in self._fitted.items():
+            if reason and (library != "torch.compile" or eager):
+                context.guard.note(f"what {library} did was not seen, as its version does not fit ({reason})")
+        if self.inductor:
+            self.inductor.origins.note_model()
         if eager and not self._warned and error is None:
             warnings.warn(_EAGER, stacklevel=3)
         build = collect(context, self.tracker, self.dtype, self.scaler, self.ops, eager, error)
+        if self.regions and self.regions.entered:
+            build = partial(as_compiled, build, self.inductor.origins.relocated if self.inductor else None)
         return partial(with_final_names, build, self.finder.renamer()) if self.finder else build
 
     def holds_a_bad_score(self) -> bool:

@@ -117,10 +117,12 @@ class Event(NamedTuple):
     samples: tuple[int, ...] | None = None
     left_at: Site | None = None  # for a value that came back from Python, where it had left torch
     spread: bool = False  # later ops that pass it on have no events of their own
+    opaque: str | None = None  # for a kernel that is no op of torch's: "triton" or "inductor"
+    fused: tuple[tuple[str, str, int], ...] = ()  # the ops that inductor made it from, with their files and lines
 
     @property
     def base(self) -> str:
-        return base_name(self.kernel or "")
+        return "" if self.opaque else base_name(self.kernel or "")
 
     def evidence(self, kind: int) -> Evidence | None:
         return self.nan_evidence if kind == NAN else self.inf_evidence
@@ -214,6 +216,7 @@ class Record(NamedTuple):
     cut_short: str | None
     raised: bool
     unseen: tuple[str, ...]
+    compiled: bool = False  # compiled code ran as compiled
     any_model: bool = False  # none was named, so a step with no module in it is complete
 
     @property

@@ -26,6 +26,8 @@ _STRICT = _NORMS | frozenset(
     conv_transpose2d conv_transpose3d prelu
     scaled_dot_product_attention multi_head_attention_forward lstm_cell gru_cell""".split()
 )
+# The compiler cannot read a builtin's name.
+_NAMES = {getattr(o, name): name for o in (torch, nn.functional, Tensor) for name in _STRICT if hasattr(o, name)}
 _scope = threading.local()
 
 
@@ -191,7 +193,8 @@ class _MixedOperands(TorchFunctionMode):
         self.wide = wide
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        kwargs = kwargs or {}
+        name = _NAMES.get(func, "") if torch.compiler.is_compiling() else getattr(func, "__name__", "")
         if name not in _STRICT:
             if torch.compiler.is_compiling():
                 return func(*args, **kwargs)

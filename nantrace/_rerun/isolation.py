@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .._analysis import analyse
-from .._capture import Capture, Observer
+from .._capture import Capture
 from .._data.findings import Findings
 from .._torch import private
 from .._torch.containers import map_tensors, tensors_in
@@ -116,6 +116,8 @@ class Rerun:
             for wrapper in self.index.wrappers:
                 if isinstance(wrapper, nn.parallel.DistributedDataParallel):
                     self._go_around(wrapper)
+            if engine := self.index.engine:
+                engine.hide_backward(undo)
             for _, _, parameter in self.index.parameters():
                 self.set_gradient_aside(parameter)
             self._undo = undo.pop_all()
@@ -194,11 +196,10 @@ class Rerun:
         self,
         run: Callable[[], object],
         scaler: Any = None,
-        floor: float | None = None,
-        observer: Observer | None = None,
+        **options: Any,
     ) -> Findings:
         """An exception that was raised because of an inf or NaN is part of the findings; any other passes through."""
-        capture = Capture(self.model, scaler, supervisor=self, floor=floor, observer=observer)
+        capture = Capture(self.model, scaler, supervisor=self, **options)
         self._position = capture.context.position
         capture.start()
         try:

@@ -53,14 +53,14 @@ class Follower:
 
     def _is_ours(self) -> bool:
         here = (threading.get_ident(), os.getpid()) == (self._thread, self._process)
-        return here and not self._ended and not private.is_compiling()
+        return here and not self._ended and not private.is_being_traced()
 
     def _begin(self) -> None:
         """Our own patches go on last, so that a capture can end and the next begin inside them."""
         if self.step >= self.first:
-            self._capture = Capture(self.finder, host=self._give_way)
+            self._capture = Capture(self.finder, host=self._give_way, compiled=True)
             self._capture.start()
-            patch(self._for_the_capture, *private.MODULE_CALL, self._call_module)
+            patch(self._for_the_capture, *self._capture.module_call, self._call_module)
         patch(self._for_the_capture, *private.ENGINE, self._backward)
 
     def _end(self, error: BaseException | None = None, last: bool = False) -> Callable[[], bool]:
@@ -80,6 +80,9 @@ class Follower:
         """A mode that the script has put on top of ours would be taken off in its place, so the cut then waits."""
         capture = self._capture
         if capture is None and self.step < self.first:
+            return
+        if capture and capture.regions and capture.regions.inside:
+            capture.regions.on_exit = self._cut
             return
         if self._depth or private.is_capturing() or not private.is_top_mode(capture.mode if capture else None):
             return
@@ -179,7 +182,7 @@ class Follower:
         if (capture := self._capture) is not None and self._is_long_enough(capture):
             self._cut()
             if self._capture is not capture:
-                return getattr(module, private.MODULE_CALL[1])(*args, **kwargs)
+                return getattr(nn.Module, capture.module_call[1])(module, *args, **kwargs)
         self._depth += 1
         try:
             result = original(module, *args, **kwargs)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from .._data.record import Label
 from . import private
+from .deepspeed import Engine, LossScaler, engine_among
 from .finder import Finder
 
 Model = nn.Module | Mapping[str, nn.Module]
@@ -110,7 +111,13 @@ class ModelIndex:
         """Whether running the model makes ranks wait for each other."""
         return world_size() > 1 and any(map(is_parallel, [*self.wrappers, *self.modules.values()]))
 
+    @property
+    def engine(self) -> Engine | None:
+        return engine_among(self.wrappers)
+
     def is_sharded(self) -> bool:
+        if self.engine is not None:
+            return self.engine.shards_weights
         return any(isinstance(module, private.sharded_types()) for module in (*self.wrappers, *self.modules.values()))
 
 
@@ -128,7 +135,7 @@ class Structure:
 
 
 def is_parallel(module: nn.Module) -> bool:
-    return isinstance(module, (nn.parallel.DistributedDataParallel, *private.sharded_types()))
+    return isinstance(module, (nn.parallel.DistributedDataParallel, *private.sharded_types(), *private.engine_types()))
 
 
 def is_within(name: str | None, outer: str) -> bool:
@@ -151,8 +158,8 @@ def world_size() -> int:
 
 def active_scaler(scaler: Any) -> Any:
     """The scaler if it scales anything, else None."""
-    if scaler is None:
-        return None
+    if scaler is None or isinstance(scaler, LossScaler):
+        return scaler
     if not all(hasattr(scaler, name) for name in ("is_enabled", "get_scale", "step")):
         raise TypeError(
             f"scaler must be a torch.amp.GradScaler or None, but got {type(scaler).__name__}. "

@@ -26,6 +26,9 @@ _MODE_SENSITIVE = frozenset({"prod", "cumprod", "masked_fill", "max", "min", "me
 
 
 class OpInfo:
+    opaque: str | None = None  # for a kernel that bypasses the dispatcher, what made it
+    masks = 0  # the kinds of infinity that such a kernel writes on purpose
+
     def __init__(self, func: Any) -> None:
         schema = private.schema_of(func)
         self.func = func

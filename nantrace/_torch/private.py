@@ -185,6 +185,8 @@ def norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
 ENGINE = (torch.autograd, "_engine_run_backward")
 # Every call of a module ends here, even through a `__call__` that `torch.compile` bound before the block began.
 MODULE_CALL = (torch.nn.Module, "_call_impl")
+# This one comes before `module.compile()`'s own code, so it serves where that code is to stay compiled.
+OUTER_MODULE_CALL = (torch.nn.Module, "__call__")
 
 
 def uncompile(module: torch.nn.Module, undo: ExitStack) -> None:
@@ -195,9 +197,13 @@ def uncompile(module: torch.nn.Module, undo: ExitStack) -> None:
 
 
 # A module's live tables.
-parameters_of: Callable[[torch.nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
 buffers_of: Callable[[torch.nn.Module], dict[str, Any]] = operator.attrgetter("_buffers")
 children_of: Callable[[torch.nn.Module], dict[str, Any]] = operator.attrgetter("_modules")
+
+
+def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
+    """A function, since the compiler has to trace it."""
+    return module._parameters
 
 
 def _loaded(module: str, *names: str) -> tuple[type, ...]:
@@ -213,11 +219,25 @@ def wrapper_types() -> tuple[type, ...]:
         *_loaded("torch._dynamo.eval_frame", "OptimizedModule"),
         *_loaded("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "ActivationWrapper"),
         *_loaded("torch.distributed.fsdp", "FullyShardedDataParallel"),
+        *engine_types(),
     )
+
+
+def engine_types() -> tuple[type, ...]:
+    return _loaded("deepspeed.runtime.engine", "DeepSpeedEngine")
 
 
 def sharded_types() -> tuple[type, ...]:
     return _loaded("torch.distributed.fsdp", "FSDPModule", "FullyShardedDataParallel")
+
+
+def inside_compiled(module: torch.nn.Module) -> torch.nn.Module:
+    """The module that `torch.compile` was given, without any wrappers of its own."""
+    if not isinstance(module, _loaded("torch._dynamo.eval_frame", "OptimizedModule")):
+        return module
+    while isinstance(module, wrapper_types()) and len(module._modules) == 1:
+        module = next(module.children())
+    return module
 
 
 def is_compiled(module: torch.nn.Module) -> bool:
@@ -232,6 +252,11 @@ def in_compiled_function(frame: FrameType | None) -> bool:
     while frame and not (frame.f_code.co_filename.endswith("eval_frame.py") and "callback" in frame.f_code.co_freevars):
         frame = frame.f_back
     return frame is not None
+
+
+def is_being_traced() -> bool:
+    """Whether the compiler is at work on this thread."""
+    return torch._guards.TracingContext.try_get() is not None
 
 
 def eager_stance() -> Any:
@@ -421,8 +446,9 @@ def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 
 
+def has_mode(mode: Any) -> bool:
+    return any(each is mode for each in _python_dispatch._get_current_dispatch_mode_stack())
+
+
 def is_top_mode(mode: Any) -> bool:
     return _python_dispatch._get_current_dispatch_mode() is mode
-
-
-is_compiling: Callable[[], bool] = torch.compiler.is_compiling

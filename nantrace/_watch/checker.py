@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .._measure import is_finite, probe
-from .._rerun import Remembered
+from .._rerun import Remembered, in_rerun
 from .._torch import private
+from .._torch.deepspeed import own_part
 from .._torch.model import ModelIndex
 from .ranks import Ranks
 
@@ -31,6 +32,12 @@ class Checker:
         self.sound: list[Tensor] | None = None  # the parameters that began finite, as a mask does not
         self._masks: set[tuple[int, str]] = set()  # buffers that were not finite when a step began
         self.update: list[Tensor] | None = None  # a probe of the weights, taken after the last optimizer step
+        self.arrived: list[Tensor] | None = None  # probes of the step's gradients, if they do not stay in `.grad`
+
+    def probe_on_arrival(self, gradient: Tensor) -> None:
+        if self.arrived is not None and not in_rerun():
+            with private.Quiet():
+                self.arrived += probe([gradient])
 
     def refresh(self) -> None:
         self.parameters = list({id(parameter): parameter for _, _, parameter in self.index.parameters()}.values())
@@ -47,10 +54,13 @@ class Checker:
 
     def probe_weights(self) -> list[Tensor]:
         with private.Quiet():
-            return probe(self.parameters if self.sound is None else self.sound)
+            return probe(map(own_part, self.parameters if self.sound is None else self.sound))
 
     def probe_gradients(self) -> list[Tensor]:
         with private.Quiet():
+            if self.arrived is not None:
+                arrived, self.arrived = self.arrived, []
+                return probe(arrived)
             return probe([parameter.grad for parameter in self.parameters])
 
     def check(self, calls: list[Remembered]) -> Checkup:
@@ -73,7 +83,7 @@ class Checker:
                 self._masks.update(masks)
                 (bad_buffers,) = self.ranks.any(len(masks) < len(bad))
             if self.sound is None:
-                self.sound = [p for p in self.parameters if not bad_weights or is_finite([p])]
+                self.sound = [p for p in self.parameters if not bad_weights or is_finite([own_part(p)])]
                 bad_weights = False
         total = sum(values[: len(losses)])
         loss = total / len(losses) if math.isfinite(total) else math.nan

@@ -4,6 +4,7 @@ import weakref
 from contextlib import ExitStack
 from typing import Any, Protocol
 
+import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from .._torch import private
@@ -26,8 +27,8 @@ _dropped: weakref.WeakSet[Any] = weakref.WeakSet()  # scalers that have had a st
 def listen(listener: Listener, scaler: Any) -> None:
     if not _scalers and not _listeners:
         _undo.close()
-        _undo.enter_context(register_optimizer_step_pre_hook(_before))
-        _undo.enter_context(register_optimizer_step_post_hook(_after))
+        _undo.enter_context(register_optimizer_step_pre_hook(torch.compiler.disable(_before)))
+        _undo.enter_context(register_optimizer_step_post_hook(torch.compiler.disable(_after)))
     _listeners.add(listener)
     if scaler is not None and type(scaler) not in _scalers:
         _scalers.add(type(scaler))

@@ -1,4 +1,4 @@
-"""Lets the ranks of a DDP or FSDP2 job reach the same decision about each step."""
+"""Lets the ranks of a DDP, FSDP2 or DeepSpeed job reach the same decision about each step."""
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ class Ranks:
         self._ddp = [w for w in index.wrappers if isinstance(w, nn.parallel.DistributedDataParallel)]
         self._group = self._ddp[0].process_group if self._ddp else None
         self._device = next((parameter.device for _, _, parameter in index.parameters()), torch.device("cpu"))
+        self._device = getattr(index.engine and index.engine.engine, "device", self._device)  # weights may be offloaded
 
     @property
     def many(self) -> bool:

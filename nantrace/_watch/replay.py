@@ -15,6 +15,7 @@ from .._data.record import Label, Record
 from .._measure import is_finite
 from .._rerun import Remembered, Rerun, loss_in
 from .._torch import private
+from .._torch.deepspeed import own_part
 from .._torch.model import Model, ModelIndex
 from .._torch.tensors import dtype_name
 from .._wording import describe, runs
@@ -28,7 +29,15 @@ class Replayer:
     def _rerun(self, calls: list[Remembered]) -> Rerun:
         return Rerun(self.model, [self.function, *(call.arguments for call in calls)], self.ranks.many)
 
-    def _trace(self, rerun: Rerun, calls: list[Remembered], scaler: Any, divisor: float, ends: list[int]) -> Findings:
+    def _trace(
+        self,
+        rerun: Rerun,
+        calls: list[Remembered],
+        scaler: Any,
+        divisor: float,
+        ends: list[int],
+        compiled: bool = False,
+    ) -> Findings:
         """`ends` is given how far the trace had got at the end of each call."""
         calls[0].restore_buffers(rerun)
         prepared = [call.prepare(self.function) for call in calls]
@@ -41,7 +50,7 @@ class Replayer:
                     rerun.backward(loss, seed if seed.shape == loss.shape else torch.ones_like(loss))
                 ends.append(rerun.order)
 
-        return rerun.trace(run, scaler)
+        return rerun.trace(run, scaler, compiled=compiled)
 
     def explain_exception(self, call: Remembered) -> Diagnosis | None:
         """If the call raised because of an inf or NaN. Only this rank is here, so no collective is started."""
@@ -52,25 +61,35 @@ class Replayer:
 
     def replay(self, calls: list[Remembered], scaler: Any, divisor: float = 1.0) -> tuple[Diagnosis, int]:
         """The diagnosis, and which call was guilty. `divisor` takes the loss scale back out."""
+        diagnosis, guilty, drew = self._replay(calls, scaler, divisor, False)
+        explained, compiles = self.ranks.any(diagnosis.origin is not None, private.anything_was_compiled())
+        if explained or not compiles:
+            return diagnosis, guilty
+        compiled, guilty, _ = self._replay(calls, scaler, divisor, True)
+        return runs.only_when_compiled(compiled, drew) if compiled.origin and diagnosis.modules else compiled, guilty
+
+    def _replay(
+        self, calls: list[Remembered], scaler: Any, divisor: float, compiled: bool
+    ) -> tuple[Diagnosis, int, bool]:
+        """And whether it drew random numbers."""
         ends: list[int] = []
         with Attempt() as attempt, self._rerun(calls) as rerun:
-            found = self._trace(rerun, calls, scaler, divisor, ends)
+            found = self._trace(rerun, calls, scaler, divisor, ends, compiled)
         if attempt.kind:
             memory = issubclass(attempt.kind, (MemoryError, torch.OutOfMemoryError))
             what = "ran out of memory" if memory else "could not be completed"
-            return runs.unexplained(f"the replay {what} ({attempt.reason})"), min(len(ends), len(calls) - 1)
+            return runs.unexplained(f"the replay {what} ({attempt.reason})"), min(len(ends), len(calls) - 1), False
         diagnosis = describe(found)
         if diagnosis.origin is None:
             reason = "the replay did not reproduce it. The function may use state or randomness that its arguments lack"
-            if found.record.eager:
-                reason = "the eager replay of compiled code did not reproduce it: dropout masks and rounding differ"
-            return dataclasses.replace(runs.unexplained(reason), modules=diagnosis.modules, flow=diagnosis.flow), 0
+            unexplained = runs.unexplained(reason)
+            return dataclasses.replace(unexplained, modules=diagnosis.modules, flow=diagnosis.flow), 0, rerun.drew
         if len(calls) == 1:
-            return diagnosis, 0
+            return diagnosis, 0, rerun.drew
         born = found.culprits[0].event.order
         guilty = next((at for at, end in enumerate(ends) if born <= end), len(calls) - 1)
         text = f"Micro-batch {guilty} of this step's {len(calls)}, counting from 0."
-        return runs.with_line(diagnosis, "batch", text), guilty
+        return runs.with_line(diagnosis, "batch", text), guilty, rerun.drew
 
     def sample(self, call: Remembered, floor: float) -> Record:
         with self._rerun([call]) as rerun, torch.no_grad():
@@ -92,7 +111,7 @@ class Replayer:
     def optimizer_damage(self, optimizer: Any, setting: str | None, watched: list[Tensor]) -> Diagnosis:
         """The update cannot be replayed, since the weights that it began with are gone."""
         ids = set(map(id, watched))
-        ruined = self._non_finite(lambda parameter: parameter if id(parameter) in ids else None)
+        ruined = self._non_finite(lambda parameter: own_part(parameter) if id(parameter) in ids else None)
         if not ruined:
             return runs.from_another_rank("optimizer")
         owner, name, parameter = ruined[0]

@@ -5,16 +5,18 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 
 from .._capture import Capture, is_tracing
 from .._data.diagnosis import StepWarning
-from .._data.failures import Guard
+from .._data.failures import Attempt, Guard
 from .._report import Report, add_note
 from .._rerun import Archive, Memory, Refused, Remembered, in_rerun, loss_in
 from .._torch import private
+from .._torch.deepspeed import Engine, on_each_gradient
 from .._torch.model import Model, ModelIndex, Structure, active_scaler, bad_setting
 from .._wording import warning_for
 from . import hooks
@@ -57,7 +59,29 @@ class Watcher:
         self._guard = Guard(lambda note: logger.warning("nantrace.watch %s", note))
         self._last_was_sound = self._gradients_were_bad = False
         self._by_hand = False  # the last step ended with no optimizer step to wait for
-        hooks.listen(self, self.scaler)
+        self._undo = ExitStack()
+        self._in_an_engine = index.engine is not None and self._follow_engine(index.engine)
+        if not self._closed:
+            hooks.listen(self, self.scaler)
+
+    def _follow_engine(self, engine: Engine) -> bool:
+        """DeepSpeed has its own gradients, scaler and steps."""
+        if self._skipper or (self.options.snapshot and engine.shards_weights):
+            raise ValueError(
+                'Under DeepSpeed, on_failure="skip" is not possible, nor a snapshot under ZeRO 3. The engine skips '
+                'bad steps itself in fp16, and in bf16 with "check_grad_overflow": true; and it saves its own weights.'
+            )
+        watcher = weakref.proxy(self)
+        weakref.finalize(self, self._undo.close)
+        with Attempt() as attempt:
+            engine.around_updates(self._undo, lambda: watcher.before_update(None), lambda: watcher.after_update(None))
+            self._checker.scaler, self._checker.arrived = self.scaler or engine.scaler, []
+            for weight in {weight for _, _, weight in self._index.parameters() if weight.requires_grad}:
+                self._undo.callback(on_each_gradient(weight, self._checker.probe_on_arrival).remove)
+        if attempt.kind:
+            self._closed = True
+            self._guard.note(f"stands down, since this version of DeepSpeed does not fit ({attempt.reason})")
+        return not attempt.kind
 
     @property
     def reports(self) -> list[Report]:
@@ -70,6 +94,7 @@ class Watcher:
         if not self._closed:
             self._closed = True
             hooks.stop_listening(self)
+            self._undo.close()
             if self._calls and not self._ranks.many and not self._by_hand:
                 self._check_step()
             if in_step or not self._ranks.many:
@@ -152,7 +177,7 @@ class Watcher:
 
             loss.register_hook(note_gradient)
             call.graph = weakref.ref(note_gradient)
-            if self._gradients_were_bad and not self._calls:
+            if self._gradients_were_bad and not self._calls and not self._in_an_engine:
                 # A replay starts from clean gradients, so it would not see any that were never cleared.
                 loss.register_hook(lambda _: call.leftovers.extend(self._checker.probe_gradients()))
         self._version = self._weights_version()
@@ -166,7 +191,7 @@ class Watcher:
 
     def _step_ended_unseen(self) -> bool:
         """A hand-written update, or a step that was skipped by the user or by a scaler that we were not given."""
-        if self._ranks.many:
+        if self._ranks.many or self._in_an_engine:
             return False
         return self._weights_version() != self._version or all(p.grad is None for p in self._checker.parameters)
 
@@ -203,15 +228,23 @@ class Watcher:
     def before_step(self, optimizer: Any) -> None:
         if in_rerun():
             raise Refused("the function steps an optimizer, which a rerun must not do")
-        if not self._inside and self._owns(optimizer) and not private.is_capturing():
+        if not self._in_an_engine and self._owns(optimizer):
+            self.before_update(optimizer)
+
+    def after_step(self, optimizer: Any) -> None:
+        if not self._in_an_engine and self._owns(optimizer):
+            self.after_update(optimizer)
+
+    def before_update(self, optimizer: Any) -> None:
+        if not self._inside and not private.is_capturing():
             self._by_hand, self._thread = False, threading.current_thread()
             if self._calls:
                 self._end_step(optimizer)
 
-    def after_step(self, optimizer: Any) -> None:
-        if self._last_was_sound and not self._inside and self._owns(optimizer) and not private.is_capturing():
+    def after_update(self, optimizer: Any) -> None:
+        if self._last_was_sound and not self._inside and not private.is_capturing():
             self._checker.update = self._checker.probe_weights()
-            self._update = Update(optimizer, bad_setting(optimizer), self._update.call)
+            self._update = Update(optimizer, optimizer and bad_setting(optimizer), self._update.call)
 
     def _check_last_update(self) -> None:
         update, self._checker.update = self._checker.update, None

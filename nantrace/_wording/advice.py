@@ -231,6 +231,18 @@ def _(found: Findings, culprit: Culprit) -> Advice:
 def _(found: Findings, culprit: Culprit) -> Advice:
     if not found.record.ops:
         return "Only module boundaries were measured, so the op and the cause are unknown.", "Trace it with ops=True."
+    if culprit.event.opaque == "triton":
+        return (
+            f"The Triton kernel {culprit.event.kernel} made it, from operands that did not hold it.",
+            "Look in that kernel for a division, root, log or exp of such values, for a store that does not fit the "
+            "output's dtype, and for a masked load without `other=` or a part of the output that is never stored.",
+        )
+    if culprit.event.opaque:
+        return (
+            "A fused kernel made it, from operands that did not hold it. Which of its ops did so cannot be seen.",
+            "Trace the step eagerly. If that fails too, it names the op and the cause. If it is finite, keep these "
+            "lines out of the compiler: move them to a function under `@torch.compiler.disable`.",
+        )
     if culprit.event.source is not None:
         return (
             "It was written by a kernel that bypasses PyTorch's dispatcher, or is uninitialised memory.",

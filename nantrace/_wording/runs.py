@@ -13,6 +13,15 @@ def with_line(diagnosis: Diagnosis, label: str, text: str) -> Diagnosis:
     return dataclasses.replace(diagnosis, verdict=((label, text), *diagnosis.verdict))
 
 
+def only_when_compiled(diagnosis: Diagnosis, drew: bool) -> Diagnosis:
+    text = "The step fails only when compiled: its eager replay is finite."
+    text += " That replay had other dropout masks, which may be the reason." * drew
+    fix = "Keep those lines out of the compiler: move them to a function under `@torch.compiler.disable`."
+    unknown = diagnosis.origin is not None and diagnosis.origin.cause == "unknown"
+    lines = tuple(("fix", fix) if unknown and line[0] == "fix" else line for line in diagnosis.verdict)
+    return with_line(dataclasses.replace(diagnosis, verdict=lines), "run", text)
+
+
 def with_collapse(diagnosis: Diagnosis, scale: float | None, skipped: int) -> Diagnosis:
     """In place of any talk of a routine back-off."""
     routine = diagnosis.origin is not None and diagnosis.origin.cause == "loss_scale"

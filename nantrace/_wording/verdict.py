@@ -70,6 +70,8 @@ def _blame(culprit: Culprit) -> str:
     if origin.phase == "parameter":
         return f"{what} was already in {victim} before the step"
     cause = _CAUSES.get(origin.cause) or f"{format_of(culprit.event.stats.dtype).short} overflow"
+    if culprit.event.opaque and origin.cause == "unknown":
+        cause = "made"
     cause += f" in {origin.op}" if origin.op and origin.cause not in ("hyperparameter", "outside_torch") else ""
     if origin.phase == "optimizer":
         return f"{what} born in the optimizer's update of {victim}: {cause}"
@@ -94,6 +96,11 @@ def _failure(found: Findings, culprit: Culprit) -> Iterator[Line]:
     yield from where_in_the_code(record.sources, origin)
     if inner := culprit.event.inner:
         yield from _code(record.sources, inner.file, inner.line, "inside")
+    if fused := culprit.event.fused:
+        places: dict[str, list[str]] = {}
+        for op, file, line in fused:
+            places.setdefault(f"{os.path.basename(file)}:{line}", []).append(op)
+        yield "fused", listed([f"{place} ({', '.join(names)})" for place, names in places.items()], 6)
     calls = next((module.layer.calls for module in found.modules if module.name == origin.module), 1)
     if origin.call is not None and calls > 1:
         why += f" This was call {origin.call} of that module's {calls}, counting from 0."
@@ -216,7 +223,13 @@ def _annotated(record: Record, module: Module) -> Module:
 def notes_on(found: Findings) -> Iterator[Line]:
     record = found.record
     if record.eager:
-        yield "note", "Seen in eager mode: compiled code ran uncompiled, and fused kernels can round differently."
+        more = " `nantrace.trace(model, compiled=True)` leaves it compiled." * (not found.culprits)
+        yield (
+            "note",
+            f"Seen in eager mode: compiled code ran uncompiled, and fused kernels can round differently.{more}",
+        )
+    if record.compiled and not found.culprits:
+        yield "note", "Compiled code stayed compiled, so the layers inside it have no ranges of their own."
     if (origin := found.bystander) is not None:
         where = f"{origin.op} in {module_name(origin.module)}" if origin.op else origin.tensor or "before the step"
         yield "note", f"The model's output held an inf or NaN, from {where}. Nothing shows that the error came of it."

@@ -30,7 +30,7 @@ class BackwardInterceptor:
 
     def run(self, original: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
         position, log, guard = self.context.position, self.context.log, self.context.guard
-        if not position.on_our_thread():
+        if not position.on_our_thread() or private.is_being_traced():
             return original(roots, *args, **kwargs)
         given = dict(zip(("grad_tensors", "keep_graph", "create_graph", "inputs"), args), **kwargs)
         accumulates, nested = bool(given.get("accumulate_grad")), position.in_backward_node()
@@ -103,7 +103,7 @@ class BackwardInterceptor:
             gradient = gradient_of(parameter) if returned is None else by_storage.get(_storage_of(parameter))
             if gradient is not None:
                 found.append((owner, name, gradient))
-        self.stored.take_gradients(found)
+        self.stored.take_gradients([entry for entry in found if entry[0] is None or not self.stored.takes_on_arrival])
         self.tracker.end_backward()
 
 

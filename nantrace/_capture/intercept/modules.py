@@ -26,6 +26,8 @@ class ModuleInterceptor:
         self.position, self.log, self.names = context.position, context.log, context.index.names
         self.gradients, self.ran_compiled = GradientInterceptor(context, tracker), False
         self.adopt: Callable[[nn.Module, bool], None] | None = None  # if the model is still to be found
+        self.before_the_model: Callable[[], None] = lambda: None
+        self.sees_wrappers = False  # the module inside a compiled one is called out of sight
         self._outsiders: dict[int, str] = {}
         self._alive: list[weakref.ref[nn.Module]] = []
         self._repeats: tuple[int, dict[str, int]] = (-1, {})
@@ -43,6 +45,10 @@ class ModuleInterceptor:
             if name is None and self.adopt and not self.log.stopped:
                 self.adopt(module, outer is None)
                 name = self.names.get(id(module))
+            if name is None and self.sees_wrappers:
+                name = self.names.get(id(private.inside_compiled(module)))
+            if outer is None:
+                self.before_the_model()
             if name is None or (self.log.stopped if outer else self.context.stands_aside()):
                 if self.supervisor:
                     self.supervisor.before_foreign_module(module)

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Container, Iterator
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from ..._data.record import Label
 from ..._measure import Reading
 from ..._torch import private
+from ..._torch.deepspeed import on_each_gradient, own_part
 from ..._torch.model import ModelIndex, bad_setting, gradient_of
 from ..._torch.tensors import local
 from ..state import Context, Observation, Tracker
@@ -20,6 +22,7 @@ Named = list[tuple[Tensor, Label]]
 class StoredState:
     def __init__(self, context: Context, tracker: Tracker) -> None:
         self.context, self.tracker, self.position, self.log = context, tracker, context.position, context.log
+        self.takes_on_arrival = False
         self._stepped_at = -1  # the order at the last optimizer step
         self._just_seen: set[int] = set()
         self._old_gradients: dict[int, weakref.ref[Tensor]] = {}
@@ -40,7 +43,7 @@ class StoredState:
         named = []
         for owner, name, parameter in index.parameters():
             if id(parameter) not in skipped:
-                named.append((parameter, Label("parameter", owner, name)))
+                named.append((own_part(parameter), Label("parameter", owner, name)))
             if (gradient := gradient_of(parameter)) is not None and id(gradient) not in skipped:
                 named.append((gradient, Label("gradient", owner, f"{name}.grad")))
         return named + [(buffer, label) for label, buffer in index.buffers()]
@@ -49,6 +52,18 @@ class StoredState:
         named = self._of_the_model(index)
         self.tracker.introduce(named)
         self._old_gradients |= {id(tensor): weakref.ref(tensor) for tensor, label in named if label.role == "gradient"}
+
+    def take_on_arrival(self, index: ModelIndex) -> None:
+        """For gradients that are gone by the end of the backward pass."""
+
+        def take(owner: str, name: str, gradient: Tensor) -> None:
+            if not self.log.stopped:
+                with self.context.guard("read a gradient"), private.Quiet():
+                    self.take_gradients([(owner, name, gradient)])
+
+        self.takes_on_arrival = True
+        trained = (entry for entry in index.parameters() if entry[2].requires_grad)
+        self.context.hooks += [on_each_gradient(weight, partial(take, owner, name)) for owner, name, weight in trained]
 
     def close(self) -> None:
         self._applied.clear()

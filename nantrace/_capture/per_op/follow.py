@@ -113,6 +113,16 @@ class OpFollower:
         inner = local(tensor)
         return inner is not None and ((value := self.table.known(inner)) is None or value.writer is None)
 
+    def has_content(self, tensor: Tensor, loaded: bool, partly_stored: bool) -> bool:
+        """Whether what this destination holds may go into a kernel's result. Garbage does not."""
+        value = self.table.known(tensor)
+        if value is not None and value.source is UNSEEN and value.flags & Flag.UNKNOWN:
+            return False
+        return loaded or (partly_stored and value is not None and bool(value.labels or value.writer))
+
+    def note_blank(self, tensor: Tensor) -> None:
+        self.table.replace(tensor).flags = Flag.UNKNOWN * tensor.is_floating_point()
+
     def holds_much(self) -> bool:
         return self.window.bytes > self.meter.room // 8
 

@@ -81,6 +81,8 @@ class Position:
         if mark and mark[0] is not None and mark[0].view and op.base == "add":
             mark = self.marks.consumer(node) or mark  # two gradients are being joined
         forward, call, place, _ = mark or (None, None, None, 0)
+        if op.opaque:
+            return Spot(phase, order, call, op.name, self.here())
         if (function := private.function_class(node)) is not None:
             return Spot(phase, order, call, function.__name__, place, Spot(phase, order, call, op.name, self.here()))
         return Spot(phase, order, call, forward.name if forward else node.name(), place)

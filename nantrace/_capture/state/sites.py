@@ -79,6 +79,14 @@ class OnThisThread(threading.local):
     place: Place = None  # of the innermost call of any module
 
 
+def is_torch_or_ours(file: str) -> bool:
+    return file.startswith(_LIBRARIES) and file != _DEMO
+
+
+def treat_as_library(file: str) -> None:
+    _is_library[file] = True
+
+
 def user_place(frame: FrameType | None, known: Place) -> Place:
     """The frames outside torch and nantrace. `known` stands for those beyond the innermost call of a module."""
     while frame is not None:
@@ -86,7 +94,7 @@ def user_place(frame: FrameType | None, known: Place) -> Place:
         file = code.co_filename
         library = _is_library.get(file)
         if library is None:
-            library = _is_library[file] = file.startswith(_LIBRARIES) and file != _DEMO
+            library = _is_library[file] = is_torch_or_ours(file)
         if not library:
             return code, frame.f_lasti, user_place(frame.f_back, known)
         if code.co_name == "call_module" and file.startswith(_OURS):

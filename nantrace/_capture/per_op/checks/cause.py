@@ -13,10 +13,11 @@ from ...._data.kinds import INF, NAN
 from ...._data.record import Event, Evidence, Rounding
 from ...._measure import Asking
 from ..invocation import Invocation, Operand
-from ..recompute import Change, comparable, look_inside, rerun, wider_dtypes
+from ..recompute import Change, comparable, look_inside, relaunch, rerun, wider_dtypes
 from ..values import Flag
 
 _NUDGE = 1e-3
+_SMALLER = (2.0**8, 2.0**15)
 
 
 @dataclass
@@ -39,6 +40,29 @@ _CHECKS: list[tuple[str, Check]] = []
 
 def shows(cause: str) -> Callable[[Check], None]:
     return lambda check: _CHECKS.append((cause, check))
+
+
+@shows("overflow")
+def _fits_at_a_smaller_scale(birth: Birth) -> Asking[bool]:
+    """A backward kernel that cannot be widened is still linear in its gradients."""
+    invocation, largest = birth.invocation, format_of(birth.event.stats.dtype).largest
+    for factor in _SMALLER if invocation.op.opaque and invocation.phase == "backward" else ():
+
+        def lower(operand: Operand, tensor: Tensor, factor: float = factor) -> Tensor:
+            return tensor / factor if operand.value.flags & Flag.SCALED else tensor
+
+        if (again := relaunch(invocation, birth.output, lower)) is None:
+            break
+        (peak,) = yield [again.float().abs().amax()]
+        if largest / 2 < peak * factor < float("inf"):
+            birth.wider, birth.magnitude = "finite", peak * factor
+            return True
+    return False
+
+
+@shows("unknown")
+def _is_opaque(birth: Birth) -> bool:
+    return bool(birth.invocation.op.opaque)
 
 
 @shows("empty_reduction")

@@ -63,6 +63,7 @@ def _add_events(lineage: Lineage, invocation: Invocation, output: Operand, stats
         backward=invocation.backward if value.flags & Flag.SCALED else None,
         flow=value.flow,
         target=value.label(output.span),
+        opaque=invocation.op.opaque,
     )
     first_nan = not any(reading.kinds & NAN for reading in dirty.values())
     if first_nan:
@@ -149,6 +150,7 @@ def _look_closely(
         passage, seen = Passage({}, None, event.stats.kinds), event
         if dirty:
             passage = yield from trace_through(part, event.stats, dirty, literal)
+        passage = passage._replace(made=passage.made & ~invocation.op.masks)
         if passage.made:
             seen = yield from _with_operands(lineage, invocation, output, event._replace(made=passage.made))
             seen = yield from gather_evidence(part.invocation, part.output, seen, passage.fresh, change)

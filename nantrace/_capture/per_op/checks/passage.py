@@ -10,7 +10,7 @@ from ...._data.kinds import INF, KINDS, NAN, NEG, kinds_present
 from ...._data.record import Stats
 from ...._measure import Asking, Reading, kind_masks
 from ..invocation import Invocation, Operand
-from ..recompute import Change, Part, aligned, comparable, look_inside, mask_of, rerun, wider_dtypes
+from ..recompute import Change, Part, aligned, comparable, look_inside, mask_of, relaunch, rerun, wider_dtypes
 
 _HARMLESS_MASK = -1e4
 Routes = dict[Operand, tuple[int, ...]]  # for each kind in the output, the operand's kinds that led to it
@@ -46,7 +46,7 @@ def only_passes_on(invocation: Invocation, stats: Stats, dirty: dict[Operand, Re
         return True
     same_share = any(sum(seen.counts or ()) * stats.size == stats.bad * seen.size for seen in dirty.values())
     one_kind = present == {NAN} or (len(dirty) == 1 and present <= set(KINDS))
-    return same_share and one_kind and not op.attention
+    return same_share and one_kind and not op.attention and not (op.opaque and stats.kinds not in present)
 
 
 def trace_through(part: Part, stats: Stats, dirty: dict[Operand, Reading], literal: int) -> Asking[Passage]:
@@ -58,6 +58,11 @@ def trace_through(part: Part, stats: Stats, dirty: dict[Operand, Reading], liter
         if inside and (inside.peak > format_of(stats.dtype).largest or not inside.masked_row):
             return Passage(dict.fromkeys(dirty, (0, 0, 0)), None, stats.kinds)
         return Passage(routes)
+    if op.opaque:  # did it need those infinities?
+        tame = relaunch(invocation, output, without_infinities(invocation))
+        made = 0 if tame is None else kinds_present((yield [kind_masks(tame).reshape(len(KINDS), -1).any(1)]))
+        made &= stats.kinds & ~op.masks
+        return Passage(dict.fromkeys(dirty, (0, 0, 0)), None, made) if made else Passage(routes)
     if (result := comparable(output)) is None:
         return Passage(routes)
     kinds, fresh, asked = kind_masks(result).reshape(len(KINDS), -1), None, []
@@ -83,4 +88,6 @@ def trace_through(part: Part, stats: Stats, dirty: dict[Operand, Reading], liter
 
 def without_infinities(invocation: Invocation) -> Change:
     masked = _HARMLESS_MASK if invocation.op.base in ops.TAKES_MASK else 0.0
+    if invocation.op.opaque:  # it may take a root or a logarithm of them, so they become values that it already has
+        return lambda operand, tensor: tensor.where(tensor.isfinite(), tensor.nan_to_num(0.0, 0.0, 0.0).amax())
     return lambda operand, tensor: tensor.nan_to_num(0.0, 0.0, masked)

@@ -2,6 +2,18 @@
 
 from .attention import look_inside, mask_of
 from .parts import Part, in_parts
+from .relaunch import relaunch
 from .wider import Change, aligned, comparable, rerun, wider_dtypes
 
-__all__ = ["Change", "Part", "aligned", "comparable", "in_parts", "look_inside", "mask_of", "rerun", "wider_dtypes"]
+__all__ = [
+    "Change",
+    "Part",
+    "aligned",
+    "comparable",
+    "in_parts",
+    "look_inside",
+    "mask_of",
+    "relaunch",
+    "rerun",
+    "wider_dtypes",
+]

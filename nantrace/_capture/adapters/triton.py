@@ -1,0 +1,110 @@
+"""Shows each launch of a hand-written Triton kernel to the tracker as one op."""
+
+import ast
+import functools
+import inspect
+import sys
+import textwrap
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+from ..._data.failures import Attempt
+from ..._data.kinds import NEG
+from ..._torch import private
+from ..._torch.patching import patch
+from ..intercept import Kernel, OpInterceptor
+
+_ATOMICS = {f"atomic_{name}" for name in ("add", "max", "min", "and", "or", "xor", "xchg", "cas")}
+
+
+class Uses(NamedTuple):
+    """Which of a kernel's parameters it may load from and store to, and whether it writes a mask of -inf."""
+
+    loads: set[str]
+    stores: set[str]
+    masks: bool
+
+
+def follow_triton(mode: OpInterceptor, undo: ExitStack) -> None:
+    def index(original: Callable[..., Any], wrapped: Any, grid: Any) -> Any:
+        return functools.partial(_launch, mode, wrapped, original(wrapped, grid))
+
+    patch(undo, sys.modules["triton.runtime.jit"].KernelInterface, "__getitem__", index)
+
+
+def _launch(mode: OpInterceptor, wrapped: Any, launcher: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if not private.has_mode(mode) or private.is_being_traced():  # inside a custom op, that op stands for it
+        return launcher(*args, **kwargs)
+    with Attempt() as attempt:
+        function = _function_of(wrapped)
+        uses, names = _uses(function), [*list(inspect.signature(function).parameters)[: len(args)], *kwargs]
+    if attempt.kind:
+        mode.context.guard.note(f"a Triton kernel was not seen ({attempt.reason})")
+        return launcher(*args, **kwargs)
+
+    def launch(*given: Any) -> Any:
+        return launcher(*given[: len(args)], **dict(zip(kwargs, given[len(args) :])))
+
+    loads, stores = ({at for at, name in enumerate(names) if name in used} for used in uses[:2])
+    kernel = Kernel(function.__name__, "triton", NEG * uses.masks)
+    return mode.run_kernel(kernel, launch, (*args, *kwargs.values()), loads, stores)
+
+
+def _function_of(wrapped: Any) -> Any:
+    """Autotuning and heuristics each wrap it once more."""
+    while not inspect.isfunction(wrapped):
+        wrapped = wrapped.fn
+    return wrapped
+
+
+@functools.lru_cache(maxsize=512)
+def _uses(function: Any) -> Uses:
+    """A kernel raises no tensor's version, so its source is read."""
+    tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
+    pointers = {name: {name} for name in inspect.signature(function).parameters}
+
+    def behind(node: ast.AST) -> set[str]:
+        if isinstance(node, ast.Call) and _called(node) == "load":
+            return set()
+        if isinstance(node, ast.Attribute) and node.attr in ("dtype", "type"):
+            return set()
+        return (
+            set(pointers.get(node.id, ())) if isinstance(node, ast.Name) else _all(behind, ast.iter_child_nodes(node))
+        )
+
+    assignments = [node for node in ast.walk(tree) if isinstance(node, (ast.Assign, ast.AugAssign, ast.AnnAssign))]
+    for node in assignments * 3:  # a loop may use a name before the line that gives it its pointer
+        for target in ast.walk(node.targets[0] if isinstance(node, ast.Assign) else node.target):
+            if isinstance(target, ast.Name) and node.value:
+                pointers[target.id] = pointers.get(target.id, set()) | behind(node.value)
+    loads, stores, masks = set[str](), set[str](), False
+    for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
+        name, given = _called(call), [*call.args, *(keyword.value for keyword in call.keywords)]
+        if name in _ATOMICS | {"load", "store"} and given:
+            pointer = behind(given[0]) | (behind(call.func.value) if isinstance(call.func, ast.Attribute) else set())
+            loads |= pointer if name != "store" else set()
+            stores |= pointer if name != "load" else set()
+        elif helper := _helper(function, call):
+            inner, parameters = _uses(helper), list(inspect.signature(helper).parameters)
+            for parameter, argument in zip([*parameters[: len(call.args)], *(k.arg for k in call.keywords)], given):
+                loads |= behind(argument) if parameter in inner.loads else set()
+                stores |= behind(argument) if parameter in inner.stores else set()
+        masks = masks or (name == "where" and "'-inf'" in ast.unparse(call).replace("-float('inf')", "'-inf'"))
+    return Uses(loads, stores, masks)
+
+
+def _all(find: Callable[[ast.AST], set[str]], nodes: Any) -> set[str]:
+    return set().union(*map(find, nodes))
+
+
+def _called(call: ast.Call) -> str:
+    return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
+
+
+def _helper(function: Any, call: ast.Call) -> Any:
+    """Another of the user's jitted functions."""
+    first, *rest = ast.unparse(call.func).split(".")
+    found = functools.reduce(lambda owner, name: getattr(owner, name, None), rest, function.__globals__.get(first))
+    inner = getattr(found, "fn", None)
+    return inner if inspect.isfunction(inner) and not inner.__module__.startswith("triton.") else None

@@ -1,0 +1,79 @@
+"""A DeepSpeed engine: its gradients, its steps, its loss scale, and how to run it without its noticing."""
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from typing import Any
+
+from torch import Tensor
+
+from . import private
+from .patching import patch
+
+
+class Engine:
+    def __init__(self, engine: Any) -> None:
+        self.engine = engine
+
+    @property
+    def shards_weights(self) -> bool:
+        return bool(self.engine.zero_optimization_partition_weights())
+
+    @property
+    def scaler(self) -> "LossScaler | None":
+        """Its own, if that backs off. Some releases do not scale the loss under ZeRO 0."""
+        engine, optimizer = self.engine, self.engine.optimizer
+        scales = hasattr(optimizer, "scale_if_loss") or not hasattr(engine, "_backward_prologue")
+        backs_off = scales and getattr(optimizer, "dynamic_loss_scale", False) and hasattr(optimizer, "loss_scale")
+        return LossScaler(optimizer) if backs_off else None
+
+    def around_updates(self, undo: ExitStack, before: Callable[[], None], after: Callable[[], None]) -> None:
+        """A step that it skips never reaches the optimizer, so no optimizer hook would do."""
+
+        def update(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            before()
+            result = original(*args, **kwargs)
+            after()
+            return result
+
+        patch(undo, self.engine, "_take_model_step", update)
+
+    def hide_backward(self, undo: ExitStack) -> None:
+        """For a rerun, whose gradients are to be neither reduced, counted nor divided among micro-batches."""
+        if hasattr(self.engine, "_backward_prologue"):
+            patch(undo, self.engine, "_backward_prologue", lambda original: None)
+            patch(undo, self.engine, "_backward_prologue_per_tensor", lambda original, gradient: gradient)
+
+
+class LossScaler:
+    """As much of a GradScaler as nantrace asks about."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self.optimizer = optimizer
+
+    def get_scale(self) -> float:
+        return float(self.optimizer.loss_scale)
+
+    def get_backoff_factor(self) -> float:
+        return 0.5
+
+    def get_growth_interval(self) -> int:
+        return int(getattr(getattr(self.optimizer, "loss_scaler", None), "scale_window", 1000))
+
+
+def engine_among(wrappers: Iterable[Any]) -> Engine | None:
+    return next((Engine(wrapper) for wrapper in wrappers if isinstance(wrapper, private.engine_types())), None)
+
+
+def on_each_gradient(parameter: Tensor, take: Callable[[Tensor], object]) -> Any:
+    """ZeRO takes a gradient out of `.grad` as soon as it arrives. Returns the hook's handle."""
+
+    def hook(gradient: Tensor) -> None:
+        take(gradient)
+
+    return parameter.register_hook(hook)
+
+
+def own_part(parameter: Tensor) -> Tensor:
+    """Under ZeRO 3 a parameter is empty between its uses, and this rank's share of it lies elsewhere."""
+    part = getattr(parameter, "ds_tensor", None)
+    return parameter if part is None else part
