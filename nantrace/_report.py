@@ -14,7 +14,7 @@ from ._analysis import build_graph
 from ._data import storage
 from ._data.diagnosis import Diagnosis, Fix, Layer, Origin, StepWarning
 from ._data.formats import for_the_console
-from ._render import to_html, to_mimebundle, to_svg, to_text
+from ._render import Drawing, to_html, to_mimebundle, to_svg, to_text
 
 if TYPE_CHECKING:
     import networkx
@@ -92,6 +92,10 @@ class Report:
         return {module.name: module.layer for module in self._diagnosis.modules}
 
     @cached_property
+    def _drawing(self) -> Drawing:
+        return Drawing(self._diagnosis)
+
+    @cached_property
     def graph(self) -> networkx.DiGraph:
         """A node for each module that was called, and an edge wherever data flowed from one leaf module to another."""
         return build_graph(self.layers, self._diagnosis.flow)
@@ -99,7 +103,11 @@ class Report:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a picture (.svg), a page to explore (.html), or data that `nantrace.load` reads back (.json)."""
         path = Path(path).expanduser()
-        writers = {".svg": to_svg, ".html": to_html, ".json": storage.to_json}
+        writers: dict[str, Callable[[Diagnosis], str]] = {
+            ".svg": lambda _: to_svg(self._drawing),
+            ".html": to_html,
+            ".json": storage.to_json,
+        }
         if path.suffix.lower() not in writers:
             raise ValueError(f"Cannot tell the format of {str(path)!r} from its suffix. Use .svg, .html or .json.")
         if not path.parent.is_dir():
@@ -119,7 +127,7 @@ class Report:
         return {"_source": self._diagnosis}
 
     def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> dict[str, str]:
-        return to_mimebundle(self._diagnosis)
+        return to_mimebundle(self._drawing)
 
 
 def report_of(diagnosis: Diagnosis) -> Report:

@@ -25,6 +25,7 @@ def fresh_compiler():
     with torch._inductor.config.patch(compile_threads=1):
         yield
     torch.compiler.reset()
+    torch.distributions.Distribution.set_default_validate_args(True)  # the compiler turns it off for good
 
 
 class Root(nn.Module):
@@ -105,12 +106,12 @@ def test_the_module_and_line_of_a_forward_kernel(way, earlier):
 def test_a_backward_kernel(way, either_way):
     class Length(nn.Module):
         def forward(self, x):
-            return (x * 0).sqrt()
+            return (x * (x > 0)).sqrt()
 
     model = blocks(1.0, 1.0)
     model.b0.root = Length()
     report = traced(model, WAYS[way](model))
-    assert blamed(report)[:2] == ("backward", "b0.root") and "(x * 0).sqrt()" in verdict(report), report
+    assert blamed(report)[:2] == ("backward", "b0.root") and "(x > 0)).sqrt()" in verdict(report), report
 
 
 def test_a_library_call_inside_compiled_code_keeps_its_cause():

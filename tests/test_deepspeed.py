@@ -118,6 +118,8 @@ def main():
         ]
         with open(f"{rank}.jsonl", "a") as file:
             print(json.dumps(origins), file=file)
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
 
 
 @pytest.fixture(scope="module")

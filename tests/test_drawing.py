@@ -103,3 +103,12 @@ def test_many_warnings_still_print_in_25_lines():
     parts = nn.ModuleList(chain(large=linear(2e4), guard=Apply(torch.nan_to_num)) for _ in range(20)).half()
     report = traced(Apply(lambda m, x: sum(part(x).float() for part in m.parts), parts=parts), torch.ones(1, 4).half())
     assert len(report.warnings) > 20 and len(str(report).splitlines()) <= 25 and "report.warnings" in str(report)
+
+
+def test_the_graph_is_laid_out_once_when_it_is_shown_and_saved(tmp_path, monkeypatch):
+    report, runs, run = traced(chain(layer=linear(3e4)), torch.ones(1, 4), autocast=True), [], layout.subprocess.run
+    monkeypatch.setattr(layout.subprocess, "run", lambda *args, **kwargs: runs.append(args) or run(*args, **kwargs))
+    report._repr_mimebundle_()
+    report.save(tmp_path / "step.svg")
+    report.save(tmp_path / "step.html")
+    assert len(runs) == 1

@@ -108,7 +108,7 @@ def test_garbage_and_masks_are_healthy_and_the_step_is_unchanged(either_way):
 
 @pytest.mark.parametrize("loss_scale, cause", [(1.0, "overflow"), (1024.0, "loss_scale")])
 def test_a_backward_kernel_that_overflows(loss_scale, cause):
-    model = chain(first=linear(1), kernel=launching(rooted, by=1e5 / loss_scale)).half()
+    model = chain(first=linear(1), kernel=launching(torch.clone, by=1e5 / loss_scale)).half()
     report = traced(model, X.half(), scale=loss_scale)
     assert blamed(report) == ("backward", "kernel", "scale", cause)
 

@@ -106,11 +106,8 @@ def _pass(backward: BackwardPass) -> Pass:
     return Pass(backward.order, loss, factor, fits, backward.in_autocast)
 
 
-def as_compiled(build: Callable[[], Record], relocate: Callable[[Record], Record] | None) -> Record:
-    record = build()._replace(compiled=True)
-    if relocate is None:
-        return record
-    record = relocate(record)
+def amended(build: Callable[[], Record], amend: Callable[[Record], Record]) -> Record:
+    record = amend(build())
     places = {(file, line) for event in record.events for file, line, _ in event.site.stack}
     return record._replace(sources=record.sources | {place: linecache.getline(*place).strip() for place in places})
 

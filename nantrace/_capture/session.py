@@ -1,7 +1,6 @@
 """Installs the parts of a capture, takes every one of them out again, and hands over the record."""
 
 import os
-import sys
 import threading
 import warnings
 from collections.abc import Callable
@@ -21,8 +20,8 @@ from .._torch.finder import Finder
 from .._torch.model import Model, ModelIndex, active_scaler
 from .._torch.patching import patch
 from .._torch.tensors import dtype_name
-from .adapters import Inductor, Regions, follow_triton
-from .collect import as_compiled, collect, with_final_names
+from .adapters import Adapters
+from .collect import amended, collect, with_final_names
 from .intercept import (
     BackwardInterceptor,
     CompiledOps,
@@ -30,7 +29,7 @@ from .intercept import (
     ModuleInterceptor,
     ObservedOps,
     Observer,
-    OpInterceptor,
+    OpsAndKernels,
     StoredState,
     Supervisor,
 )
@@ -83,8 +82,6 @@ class Capture:
         self.dtype, self.ops, self.supervisor, self.observer = dtype_name(dtype), ops, supervisor, observer
         self.context = Context(ModelIndex(model), floor or FORMATS[self.dtype].largest / NEAR)
         self.scaler, self.compiled = active_scaler(scaler), compiled
-        self.inductor: Inductor | None = None
-        self._fitted: dict[str, str] = {}  # for each library, why its adapter does not fit, if it does not
 
     def start(self) -> None:
         self._warned = bool(self.supervisor or self.host or self.compiled)
@@ -109,20 +106,19 @@ class Capture:
         context, supervisor = self.context, self.supervisor
         context.position.thread = threading.get_ident()
         undo.callback(self._remove_hooks)
-        self._adapters = undo.enter_context(ExitStack())  # some are fitted later, once their library is in use
         self._prepare_for_compiled_code(undo)
         tracker = OpTracker(context) if self.ops else ModuleTracker(context)
         self.tracker: Tracker = tracker
         self.mode = mode = self.exits = None
         if isinstance(tracker, OpTracker):
             self.exits = ExitInterceptor(context, tracker)
-            kind = ObservedOps if self.observer else CompiledOps if self.regions else OpInterceptor
+            kind = ObservedOps if self.observer else CompiledOps if self.regions else OpsAndKernels
             self.mode = mode = kind(context, tracker.follower, self.exits, supervisor)
-            mode.observer = self.observer
+            mode.observer, self.adapters.mode = self.observer, mode
             patch(undo, torch.Tensor, "numpy", self.exits.convert)
             patch(undo, torch.Tensor, "tolist", self.exits.convert)
         self.modules, self.stored = ModuleInterceptor(context, tracker, supervisor), StoredState(context, tracker)
-        self.modules.before_the_model, self.modules.sees_wrappers = self._follow_triton, bool(self.regions)
+        self.modules.before_the_model, self.modules.sees_wrappers = self.adapters.follow_triton, bool(self.regions)
         self._backward = BackwardInterceptor(context, tracker, self.stored, mode, self.scaler, bool(self.finder))
         self._open(context.index, undo)
         patch(undo, *self.module_call, self.modules.call_module)
@@ -136,40 +132,19 @@ class Capture:
             hide = torch.compiler.disable if self.regions else lambda hook: hook
             undo.enter_context(register_optimizer_step_pre_hook(hide(self.stored.before_step)))
             undo.enter_context(register_optimizer_step_post_hook(hide(self.stored.after_step)))
-        self._follow_triton()
+        self.adapters.follow_triton()
         if mode:
             undo.enter_context(private.higher_order_support(mode))
             undo.enter_context(mode)
 
     def _prepare_for_compiled_code(self, undo: ExitStack) -> None:
-        regions = Regions(self.context, self._follow_inductor)
-        self.regions = regions if self.compiled and self._fits("torch.compile", regions.install) else None
+        self.adapters = Adapters(self.context, undo.enter_context(ExitStack()), self._adopt_owners)
+        self.regions = self.adapters.keep_compiled() if self.compiled else None
         self.module_call = private.OUTER_MODULE_CALL if self.regions else private.MODULE_CALL
         if not self.regions:
             # Without this, a compiled model that meets a dispatch mode stays uncompiled for good.
             undo.enter_context(private.eager_stance())
             patch(undo, torch, "cond", _branch)
-
-    def _fits(self, library: str, install: Callable[[ExitStack], None]) -> bool:
-        """Each adapter is tried once. One that does not fit the installed version leaves nothing behind."""
-        if library not in self._fitted:
-            with Attempt() as attempt, ExitStack() as undo:
-                install(undo)
-                self._adapters.enter_context(undo.pop_all())
-            self._fitted[library] = attempt.reason
-        return not self._fitted[library]
-
-    def _follow_triton(self) -> None:
-        if self.mode and "triton.runtime.jit" in sys.modules:
-            self._fits("Triton", partial(follow_triton, self.mode))
-
-    def _follow_inductor(self) -> None:
-        if isinstance(self.mode, CompiledOps) and self.regions:
-            self.mode.running_call = self.regions.running_call
-            self.inductor = self.inductor or Inductor(self.context, self.mode)
-            self.inductor.origins.note_state()
-            self._fits("inductor", self.inductor.install)
-            self._follow_triton()
 
     def _follow_engine(self, engine: Engine, index: ModelIndex) -> None:
         self.stored.take_on_arrival(index)
@@ -181,7 +156,7 @@ class Capture:
             with self.context.guard("read the model's state on entry"), private.Quiet():
                 self.stored.open(index)
             if engine := index.engine:
-                self._fits("DeepSpeed", lambda _: self._follow_engine(engine, index))
+                self.adapters.fit("DeepSpeed", lambda _: self._follow_engine(engine, index))
         for module in (*index.modules.values(), *index.wrappers) if index.compiled and not self.regions else ():
             private.uncompile(module, undo)
 
@@ -194,6 +169,12 @@ class Capture:
                 root = self.finder.root_of(module)
                 if id(root) not in index.names and not any(root is wrapper for wrapper in index.wrappers):
                     self._open(index.adopt(self.finder.name_for(root), root), self._undo)
+
+    def _adopt_owners(self, tensors: list[torch.Tensor]) -> None:
+        for tensor in tensors if self.finder else ():
+            if self.finder and isinstance(tensor, torch.nn.Parameter) and not self.context.index.owner_of(tensor):
+                if (owner := self.finder.owner_of(tensor)) is not None:
+                    self.adopt(owner, True)
 
     def _note_scaler(self, scale: Callable[..., Any], scaler: Any, *args: Any, **kwargs: Any) -> Any:
         if self.context.position.on_our_thread() and scaler.is_enabled():
@@ -220,16 +201,11 @@ class Capture:
             context.guard.note(f"{context.meter.missed:,} of the tensors could not be measured")
         context.meter.abandon()
         eager = not self.regions and (context.index.compiled or self.modules.ran_compiled)
-        for library, reason in self._fitted.items():
-            if reason and (library != "torch.compile" or eager):
-                context.guard.note(f"what {library} did was not seen, as its version does not fit ({reason})")
-        if self.inductor:
-            self.inductor.origins.note_model()
+        amend = self.adapters.finish(eager)
         if eager and not self._warned and error is None:
             warnings.warn(_EAGER, stacklevel=3)
         build = collect(context, self.tracker, self.dtype, self.scaler, self.ops, eager, error)
-        if self.regions and self.regions.entered:
-            build = partial(as_compiled, build, self.inductor.origins.relocated if self.inductor else None)
+        build = partial(amended, build, amend) if amend else build
         return partial(with_final_names, build, self.finder.renamer()) if self.finder else build
 
     def holds_a_bad_score(self) -> bool:

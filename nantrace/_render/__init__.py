@@ -2,7 +2,7 @@
 
 from .html import to_html
 from .notebook import to_mimebundle
-from .picture import to_svg
+from .picture import Drawing, to_svg
 from .text import to_text
 
-__all__ = ["to_html", "to_mimebundle", "to_svg", "to_text"]
+__all__ = ["Drawing", "to_html", "to_mimebundle", "to_svg", "to_text"]

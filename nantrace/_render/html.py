@@ -1,98 +1,46 @@
-"""The report as one offline page, and the HTML pieces that a notebook shows too."""
+"""The report as one offline page. Its scripts make the graph, the chart and the table three views of one selection."""
 
+import json
+from collections.abc import Callable
 from importlib.resources import files
 
-from .._data.diagnosis import Diagnosis, Module, Range, is_bad, peak_of
-from .._data.formats import number
-from .picture import Tree, accent, to_svg
-from .style import escape, look_of, severity
+from .._data.diagnosis import Diagnosis
+from .._data.failures import Guard
+from .._data.formats import is_library
+from .markup import lines_to_paste, verdict_html, with_code
+from .picture import Picture, Sheets, draw_history, draw_layers
+from .style import FONT, RISKS, escape, legend
+from .table import badge, table_html
 from .text import headline, verdict_rows
 
-COLUMNS = ("layer", "class", "risk", "calls", "activation", "gradient", "parameter gradient")
-_CODE_ROWS = ("where", "from", "inside")
-_LEFT = "text-align:left;vertical-align:top"
-
-
-def verdict_html(diagnosis: Diagnosis) -> str:
-    """Text takes the page's colour, so that it suits light and dark themes alike."""
-    rows = "".join(
-        f'<tr style="background:none"><th style="{_LEFT};padding:2px 12px 2px 0">{escape(name)}</th>'
-        f'<td style="{_LEFT};padding:2px 0">'
-        f"{f'<code>{escape(text)}</code>' if name in _CODE_ROWS else escape(text)}</td></tr>"
-        for name, text in verdict_rows(diagnosis)
-    )
-    return (
-        f'<div class="verdict tex2jax_ignore mathjax_ignore" '
-        f'style="border-left:5px solid {accent(diagnosis)};padding-left:12px">'
-        f'<p style="font-size:1.25em;font-weight:bold;margin:0 0 6px">{escape(headline(diagnosis))}</p>'
-        f'<table style="table-layout:auto;margin:0">{rows}</table></div>'
-    )
-
-
-def badge(risk: str) -> str:
-    look = look_of(risk)
-    style = f"background-color:{look.fill};color:{look.ink};padding:1px 6px;border-radius:4px;white-space:nowrap"
-    return f'<span style="{style}">{escape(f"{look.mark} {risk}".strip())}</span>'
-
-
-def _range(values: Range | None) -> str:
-    if values is None:
-        return "–"
-    parts = [] if values.min is None else [f"{number(values.min)} to {number(values.max)}"]
-    parts += [f"{count:,} {kind}" for count, kind in ((values.nans, "NaN"), (values.infs, "inf")) if count]
-    return ", ".join(parts) or "–"
-
-
-def cells(module: Module) -> list[tuple[str, str | None]]:
-    """For each of COLUMNS, its HTML and the number to sort by."""
-    layer = module.layer
-    ranges = (layer.activation, layer.gradient, layer.parameter_gradient)
-    return [
-        (escape(module.name or "(model)"), None),
-        (escape(module.type), None),
-        (badge(layer.risk), str(severity(layer.risk))),
-        (f"{layer.calls:,}", str(layer.calls)),
-        *((_range(r), "Infinity" if is_bad(r) else f"{peak_of(r) or 0:.6g}") for r in ranges),
-    ]
-
-
-def _table(diagnosis: Diagnosis) -> str:
-    head = "".join(f'<th scope="col"><button type="button">{name}</button></th>' for name in COLUMNS)
-    rows = [
-        f'<tr data-name="{escape(module.name)}">'
-        + "".join(f'<td data-key="{key}">{text}</td>' if key else f"<td>{text}</td>" for text, key in cells(module))
-        + "</tr>"
-        for module in diagnosis.modules
-    ]
-    return f'<table id="layers"><thead><tr>{head}</tr></thead><tbody>\n' + "\n".join(rows) + "\n</tbody></table>"
-
-
-def _tree(diagnosis: Diagnosis) -> str:
-    tree = Tree(diagnosis)
-    worst = {module.name: module.layer.risk for module in diagnosis.modules}
-    for module in sorted(diagnosis.modules, key=lambda module: -len(module.name)):  # children before parents
-        if module.parent is not None:
-            worst[module.parent] = max(worst[module.parent], worst[module.name], key=severity)
-    parts: list[str] = []
-    stack: list[str | None] = list(reversed(tree.children.get(None, [])))
-    while stack:
-        name = stack.pop()
-        if name is None:
-            parts.append("</details>")
-            continue
-        module = tree.modules[name]
-        line = f"{badge(worst[name])} {escape(name or '(model)')} <small>{escape(module.type)}</small>"
-        if name in tree.children:
-            opened = " open" * (worst[name] == "origin" or not name)
-            parts.append(f'<details data-name="{escape(name)}"{opened}><summary>{line}</summary>')
-            stack += [None, *reversed(tree.children[name])]
-        else:
-            parts.append(f'<div data-name="{escape(name)}">{line}</div>')
-    return "\n".join(parts)
+_CHART = 460
 
 
 def to_html(diagnosis: Diagnosis) -> str:
-    style, script = ((files("nantrace._render") / name).read_text("utf-8") for name in ("page.css", "page.js"))
+    def asset(name: str) -> str:
+        return (files("nantrace._render") / name).read_text("utf-8")
+
+    guard = Guard()  # the verdict is worth more than any picture
+
+    def attempt(what: str, make: Callable[[Diagnosis], str]) -> str:
+        with guard(f"draw the {what}"):
+            return make(diagnosis)
+        return f'<p class="hint">nantrace {escape(guard.notes[-1])}.</p>'
+
+    colours = "".join(f".node.{r}{{--fill:{k.fill};--stroke:{k.stroke};--ink:{k.ink}}}" for r, k in RISKS.items())
+    history = attempt("history", lambda d: _chart(draw_history(d.history, _CHART), "history", "The run so far"))
+    views = f'<div id="history-alone">{history}</div>'
+    if diagnosis.modules:
+        views = f"""<div id="views">
+<section>{attempt("graph", _graph)}</section>
+<section>{attempt("chart", lambda d: _chart(draw_layers(d, _CHART, 360), "chart", "Chart of the layers"))}
+<div id="current" role="status"></div>{history}</section>
+</div>
+<h2>Layers</h2>
+<p class="tools">
+<input id="search" type="search" placeholder="Search by name, class or risk" aria-label="Search the layers">
+<button id="all" type="button">Show all</button> <span id="count" role="status"></span></p>
+<div class="scroll">{attempt("table", table_html)}</div>"""
     return f"""<!DOCTYPE html>
 <html lang="en">
 <head>
@@ -100,19 +48,59 @@ def to_html(diagnosis: Diagnosis) -> str:
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <link rel="icon" href="data:,">
 <title>nantrace: {escape(headline(diagnosis))}</title>
-<style>{style}</style>
+<style>{colours}{asset("page.css")}</style>
 </head>
 <body>
-{verdict_html(diagnosis)}
-<p class="hint">Click a box to list the layers in it.</p>
-<div id="picture">{to_svg(diagnosis, with_verdict=False)}</div>
-<h2>Layers</h2>
-<p><input id="search" type="search" placeholder="Search by name, class or risk" aria-label="Search the layers">
-<button id="all" type="button">Show all</button> <span id="count" role="status"></span></p>
-<div class="scroll">{_table(diagnosis)}</div>
-<h2>Module tree</h2>
-<div id="tree">{_tree(diagnosis)}</div>
-<script>{script}</script>
+{verdict_html(diagnosis, _richer_cells(diagnosis))}
+{_stack(diagnosis)}
+{views}
+<script>{asset("graph.js")}{asset("page.js")}</script>
 </body>
 </html>
 """
+
+
+def _richer_cells(diagnosis: Diagnosis) -> dict[str, str]:
+    """The rows that the page can give more of than a terminal: code to copy, and every guilty sample."""
+    rows, cells = dict(verdict_rows(diagnosis)), {}
+    for label, lines in lines_to_paste(diagnosis).items():
+        code = "\n".join(map(escape, lines.splitlines()))
+        block = f'<div class="paste"><pre><code>{code}</code></pre><button type="button">Copy</button></div>'
+        cells[label] = block if label == "replay" else with_code(label, rows.get(label, "")) + block
+    if diagnosis.origin and diagnosis.origin.samples:
+        chips = " ".join(f'<span class="sample">{row}</span>' for row in diagnosis.origin.samples)
+        cells["samples"] = f'Only in these rows of the batch, counting from 0: <span id="samples">{chips}</span>'
+    return cells
+
+
+def _stack(diagnosis: Diagnosis) -> str:
+    frames, items = diagnosis.origin.stack if diagnosis.origin else (), []
+    for (file, line, function), text in zip(frames, diagnosis.stack_lines or [""] * len(frames)):
+        kind, tag = ("library", "") if is_library(file) else ("own", ' <span class="tag">your code</span>')
+        place = f"{escape(file)}:{line}, in {escape(function)}{tag}"
+        items.append(f'<li class="{kind}">{place}<br><code>{escape(text)}</code></li>')
+    summary = f"Stack: {len(frames)} frame{'s' * (len(frames) > 1)}, the innermost last"
+    return f'<details id="stack"><summary>{summary}</summary><ol>{"".join(items)}</ol></details>' if items else ""
+
+
+def _graph(diagnosis: Diagnosis) -> str:
+    sheets, (title, meanings) = Sheets(diagnosis), legend(diagnosis)
+    keys = [f"{badge(risk)} {escape(meaning)}" for risk, meaning in meanings.items()]
+    if sheets.damage:
+        keys.append(f'<b class="damage">{"↑" if sheets.damage == "backward" else "↓"}</b> damage, {sheets.damage}')
+    data = escape(json.dumps(sheets.top, separators=(",", ":")).replace("'", "\\u0027"), quote=False)
+    zooms = (("out", "Zoom out", "−"), ("in", "Zoom in", "+"), ("fit", "Fit the whole graph", "Fit"))
+    buttons = "".join(f'<button id="zoom-{k}" type="button" aria-label="{n}">{text}</button>' for k, n, text in zooms)
+    return (
+        f'<p class="tools"><b>The model, by {escape(title)}</b><span>{buttons}</span></p>'
+        f'<div id="viewport" tabindex="-1"><div id="graph" data-sheet=\'{data}\'></div></div>'
+        f'<p class="legend">{"".join(f"<span>{key}</span> " for key in keys)}</p>'
+        '<p class="hint">Click a box to list its layers; a folded one opens. Drag to pan; Ctrl+wheel zooms.</p>'
+    )
+
+
+def _chart(picture: Picture, name: str, title: str) -> str:
+    if not picture.body:
+        return ""
+    size = f'viewBox="0 0 {picture.width} {picture.height}" font-family="{FONT}"'
+    return f'<svg id="{name}" class="chart" {size} role="img" aria-label="{title}">{picture.body}</svg>'

@@ -1,58 +1,153 @@
-"use strict";
-const body = document.querySelector("#layers tbody");
-const rows = [...body.rows];
-const search = document.getElementById("search");
-const branches = new Map([...document.querySelectorAll("#tree [data-name]")].map((b) => [b.dataset.name, b]));
+// One selection, three views. The layers are narrowed by a search or by a box, never both; one of them may be current.
+const byId = (id) => document.getElementById(id);
 
-function show(keep) {
-  for (const row of rows) row.hidden = !keep(row);
-  document.getElementById("count").textContent = `${rows.filter((row) => !row.hidden).length} of ${rows.length} layers`;
-}
-
-function showMatches() {
-  const wanted = search.value.trim().toLowerCase();
-  show((row) => [0, 1, 2].some((column) => row.cells[column].textContent.toLowerCase().includes(wanted)));
-}
-
-// A box stands for the modules from its first to its last, and all inside them.
-function explore(box) {
-  const last = branches.get(box.dataset.last);
-  const names = new Set();
-  for (let branch = branches.get(box.dataset.first); branch; branch = branch.nextElementSibling) {
-    for (const inner of [branch, ...branch.querySelectorAll("[data-name]")]) names.add(inner.dataset.name);
-    for (let open = branch.closest("details"); open; open = open.parentElement.closest("details")) open.open = true;
-    if (branch === last) break;
-  }
-  search.value = "";
-  show((row) => names.has(row.dataset.name));
-  search.scrollIntoView({ block: "start" });
-}
-
-for (const box of document.querySelectorAll("#picture [data-first]")) {
-  box.tabIndex = 0;
-  box.addEventListener("click", () => explore(box));
-  box.addEventListener("keydown", (event) => event.key === "Enter" && explore(box));
-}
-
-const headers = [...document.querySelectorAll("#layers th")];
-const byName = new Intl.Collator(undefined, { numeric: true }).compare;
-headers.forEach((header, column) => {
-  header.addEventListener("click", () => {
-    const numeric = column >= 2;
-    const before = header.getAttribute("aria-sort");
-    const descending = before ? before === "ascending" : numeric;
-    for (const other of headers) other.removeAttribute("aria-sort");
-    header.setAttribute("aria-sort", descending ? "descending" : "ascending");
-    const keyed = rows.map((row) => [numeric ? Number(row.cells[column].dataset.key) : row.cells[column].textContent, row]);
-    keyed.sort(([a], [b]) => (descending ? -1 : 1) * (numeric ? (a > b) - (a < b) : byName(a, b)));
-    body.replaceChildren();
-    for (const [, row] of keyed) body.append(row);
+for (const block of document.querySelectorAll(".paste")) {
+  const [code, button] = block.children;
+  button.addEventListener("click", async () => {
+    getSelection().selectAllChildren(code);
+    const copied = await navigator.clipboard?.writeText(code.textContent).then(() => true, () => false);
+    button.textContent = copied ? "Copied" : "Press Ctrl+C";
   });
-});
+}
 
-search.addEventListener("input", showMatches);
-document.getElementById("all").addEventListener("click", () => {
-  search.value = "";
-  showMatches();
-});
-showMatches();
+if (byId("layers")) explore(byId("layers"), byId("search"), byId("chart"));
+
+function explore(table, search, chart) {
+  const body = table.tBodies[0];
+  const rows = [...body.rows];
+  const headers = [...table.tHead.rows[0].cells];
+  const marks = [...(chart?.querySelectorAll(".mark") ?? [])];
+  const state = { box: null, current: null };
+  const graph = byId("graph") && new Graph(byId("graph"), pickBox);
+
+  function pickBox(node) {
+    search.value = "";
+    Object.assign(state, { box: node.rows.length ? node : null, current: node.own ?? null });
+    update();
+  }
+
+  function pickLayer(at, fromTable) {
+    if (!fromTable && rows[at].hidden) [search.value, state.box] = ["", null];
+    state.current = at;
+    graph?.reveal(at);
+    update();
+    const [row, scroller] = [rows[at], table.parentElement];
+    if (!fromTable) scroller.scrollTop = row.offsetTop - scroller.clientHeight / 2;
+  }
+
+  // A word that names a risk means that risk, so "near" does not find every Linear.
+  function matches(row, word) {
+    if (["ok", "near", "over", "off", "far_off", "origin", "later_origin", "downstream"].includes(word)) {
+      return row.dataset.risk.split("_").includes(word) || row.dataset.risk === word;
+    }
+    const cells = word === "nan" || word === "inf" ? [4, 5, 6] : [0, 1];
+    return cells.some((column) => row.cells[column].textContent.toLowerCase().includes(word));
+  }
+
+  function update() {
+    const words = search.value.toLowerCase().split(/\s+/).filter(Boolean);
+    const shown = new Set(state.box?.rows ?? [...rows.keys()].filter((at) => words.every((word) => matches(rows[at], word))));
+    if (!shown.has(state.current)) state.current = null;
+    rows.forEach((row, at) => {
+      row.hidden = !shown.has(at);
+      at === state.current ? row.setAttribute("aria-current", "true") : row.removeAttribute("aria-current");
+    });
+    const stop = rows[state.current] ?? [...body.rows].find((row) => !row.hidden); // the table is one stop for Tab
+    for (const row of rows) row.tabIndex = row === stop ? 0 : -1;
+    const why = state.box ? `, in ${state.box.text[0]}` : words.length ? `, matching “${words.join(" ")}”` : "";
+    byId("count").textContent = `${shown.size} of ${rows.length} layers${why}`;
+    graph?.show(shown, graph.byRow.get(state.current) ?? state.box);
+    for (const mark of marks) mark.classList.toggle("dim", !rowsOf(mark).some((at) => shown.has(at)));
+    showCurrent();
+  }
+
+  function details(at) {
+    const [name, ...cells] = rows[at].cells;
+    const pairs = cells.flatMap((cell, column) => cell.textContent === "–" ? [] : [
+      make("dt", "", headers[column + 1].textContent), make("dd", "", ...cell.cloneNode(true).childNodes)]);
+    return [make("b", "", name.textContent), make("dl", "", ...pairs)];
+  }
+
+  function showCurrent() {
+    const at = state.current;
+    byId("ring")?.remove();
+    if (at === null) return byId("current").replaceChildren();
+    const goTo = (text, find) => Object.assign(make("button", "", text), { onclick: () => find()?.focus() });
+    byId("current").replaceChildren(...details(at), goTo("Go to its row", () => rows[at]), goTo("Go to its box", () => graph?.reveal(at)?.button));
+    const mark = marks.findLast((each) => Number(each.dataset.row) === at && each.querySelector("circle"))
+      ?? marks.find((each) => Number(each.dataset.row) === at) ?? marks.find((each) => rowsOf(each).includes(at));
+    const box = mark?.getBBox();
+    if (box) chart.append(shape("circle", { id: "ring", cx: box.x + box.width / 2, cy: box.y + box.height / 2, r: 8 }));
+  }
+
+  function rowsOf(mark) {
+    return mark.dataset.rows.split(" ").map(Number);
+  }
+
+  function followChart() {
+    const tip = Object.assign(make("div"), { id: "tip", hidden: true });
+    document.body.append(tip);
+    for (const title of chart.querySelectorAll("title")) title.remove(); // the tip says more
+    function nearest({ clientX, clientY }) {
+      const distances = marks.map((mark) => mark.getBoundingClientRect())
+        .map((box) => Math.hypot(box.left + box.width / 2 - clientX, box.top + box.height / 2 - clientY));
+      const least = Math.min(...distances);
+      return least < 16 ? Number(marks[distances.indexOf(least)].dataset.row) : null;
+    }
+    chart.addEventListener("pointermove", (event) => {
+      const at = nearest(event);
+      if ((tip.hidden = at === null)) return;
+      tip.replaceChildren(...details(at));
+      tip.style.left = `${Math.max(Math.min(event.clientX + 14, innerWidth - tip.offsetWidth - 20), 0)}px`;
+      tip.style.top = `${event.clientY + (event.clientY > innerHeight / 2 ? -14 - tip.offsetHeight : 14)}px`;
+    });
+    chart.addEventListener("pointerleave", () => (tip.hidden = true));
+    chart.addEventListener("click", (event) => nearest(event) === null || pickLayer(nearest(event)));
+    const order = [...new Set(marks.map((mark) => Number(mark.dataset.row)))].sort((a, b) => a - b);
+    chart.tabIndex = 0;
+    chart.setAttribute("aria-description", "The left and right arrows go from layer to layer.");
+    chart.addEventListener("keydown", (event) => {
+      const now = state.current ?? -1;
+      const next = { ArrowRight: order.find((at) => at > now), ArrowLeft: order.findLast((at) => at < now) }[event.key];
+      if (next !== undefined) pickLayer(next);
+    });
+  }
+
+  function sortBy(header, column) {
+    const numeric = "place" in rows[0].cells[column].dataset;
+    const before = header.getAttribute("aria-sort");
+    const sign = (before ? before === "ascending" : numeric) ? -1 : 1;
+    for (const other of headers) other.removeAttribute("aria-sort");
+    header.setAttribute("aria-sort", sign < 0 ? "descending" : "ascending");
+    const byName = new Intl.Collator(undefined, { numeric: true }).compare;
+    const keyed = rows.map((row) => [numeric ? row.cells[column].dataset.place : row.cells[column].textContent, row]);
+    keyed.sort(([a], [b]) => (a === "") - (b === "") || sign * (numeric ? a - b : byName(a, b))); // empty cells last
+    for (const [, row] of keyed) body.append(row);
+    table.parentElement.scrollTop = 0;
+    update();
+  }
+
+  headers.forEach((header, column) => header.addEventListener("click", () => sortBy(header, column)));
+  body.addEventListener("click", (event) => pickLayer(rows.indexOf(event.target.closest("tr")), true));
+  body.addEventListener("keydown", (event) => {
+    const listed = [...body.rows].filter((row) => !row.hidden);
+    const next = listed[listed.indexOf(event.target) + { ArrowDown: 1, ArrowUp: -1, Enter: 0, " ": 0 }[event.key]];
+    if (!next) return;
+    event.preventDefault();
+    pickLayer(rows.indexOf(next), true);
+    next.focus();
+  });
+  search.addEventListener("input", () => {
+    state.box = null;
+    update();
+  });
+  byId("all").addEventListener("click", () => {
+    [search.value, state.box] = ["", null];
+    update();
+  });
+  if (marks.length) followChart();
+  const origin = rows.findIndex((row) => row.dataset.risk === "origin");
+  origin < 0 ? update() : pickLayer(origin);
+  const born = graph && [...graph.root.querySelectorAll(".node.origin:not(.open)")].at(0);
+  if (born) graph.centre(born);
+}

@@ -4,13 +4,14 @@ import html
 import unicodedata
 from typing import NamedTuple
 
-from .._data.diagnosis import Range, is_bad, peak_of
-from .._data.formats import number, printable
+from .._data.comparison import MODULE, WHOLE
+from .._data.diagnosis import Diagnosis, Range, is_bad, peak_of
+from .._data.formats import format_of, number, printable
 
 FONT = "Helvetica, Arial, 'Liberation Sans', sans-serif"
 
 INK, MUTED, RULE, PAPER = "#1b1f24", "#555e68", "#c5ccd3", "#ffffff"
-BLUE, VERMILION, GREEN = "#0072b2", "#b83a00", "#00694e"
+BLUE, VERMILION, GREEN, OCHRE = "#0072b2", "#b83a00", "#00694e", "#8a5a00"
 
 
 class Look(NamedTuple):
@@ -28,6 +29,8 @@ class Look(NamedTuple):
 RISKS = {
     "ok": Look("#f2f5f7", "#8a96a1", INK, "", "", "fits"),
     "downstream": Look("#f3dfeb", "#9c4a78", INK, "○", "5 3", "only passed inf/NaN on"),
+    "off": Look("#faf3a8", "#8a7d00", INK, "△", "", f"gradient error over {WHOLE:.0%}"),
+    "far_off": Look("#f2b441", "#7d5400", INK, "▲", "", f"gradient error over {MODULE:.0%}, or update lost"),
     "near": Look("#faf3a8", "#8a7d00", INK, "△", "", "within 4x of the limit"),
     "over": Look("#f2b441", "#7d5400", INK, "▲", "", "would not fit"),
     "later_origin": Look("#f0b9a0", "#4d1800", INK, "✕", "", "more was born here, later"),
@@ -43,8 +46,27 @@ def severity(risk: str) -> int:
     return list(RISKS).index(risk) if risk in RISKS else 0
 
 
-def escape(text: str) -> str:
-    return html.escape(printable(text))
+def is_comparison(diagnosis: Diagnosis) -> bool:
+    return diagnosis.error is not None or diagnosis.status == "imprecise"
+
+
+def accent(diagnosis: Diagnosis) -> str:
+    return {"non_finite": VERMILION, "imprecise": OCHRE, "healthy": GREEN}.get(diagnosis.status, MUTED)
+
+
+def legend(diagnosis: Diagnosis) -> tuple[str, dict[str, str]]:
+    """What the colours stand for, and what each means."""
+    if is_comparison(diagnosis):
+        meanings = {risk: RISKS[risk].meaning for risk in ("far_off", "off")}
+        fine = f"within {WHOLE:.0%}, or has no weights"
+        return "gradient error against fp32", {"origin": "precision is lost here", **meanings, "ok": fine}
+    limits, present = format_of(diagnosis.dtype), {module.layer.risk for module in diagnosis.modules}
+    risks = ["origin", *{"later_origin"} & present, "downstream", "over", "near", "ok"]
+    return f"risk in {limits.short}, limit {number(limits.largest)}", {risk: RISKS[risk].meaning for risk in risks}
+
+
+def escape(text: str, quote: bool = True) -> str:
+    return html.escape(printable(text), quote)
 
 
 def text_width(text: str, size: float, bold: bool = False) -> float:

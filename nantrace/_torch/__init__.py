@@ -1,3 +1,15 @@
 """Adapters to PyTorch: its private APIs, odd tensors, containers, op schemas and the model's tree."""
 
-__all__ = ["axes", "bounds", "containers", "deepspeed", "finder", "model", "opinfo", "patching", "private", "tensors"]
+__all__ = [
+    "axes",
+    "bounds",
+    "containers",
+    "deepspeed",
+    "finder",
+    "frames",
+    "model",
+    "opinfo",
+    "patching",
+    "private",
+    "tensors",
+]

@@ -35,10 +35,7 @@ class Finder:
         """Its outermost owner, which may never be called; of several, the one with most parameters."""
         # A module does not know its owners. The search is slow, so a loss that is built on the fly is spared it.
         if not self._searched or (id(module) not in self._modules and _size(module) and not self._is_owned(module)):
-            self._searched = True
-            for found in gc.get_objects():
-                if issubclass(type(found), nn.Module) and private.is_built(found):
-                    self.note(found)
+            self._search()
         self.note(module)
         owners = defaultdict(list)
         for owner in list(self._modules.values()):
@@ -52,6 +49,19 @@ class Finder:
             pending += new.values()
         roots = [each for each in above.values() if not owners[id(each)]] or [module]
         return roots[0] if len(roots) == 1 else max(roots, key=_size)
+
+    def owner_of(self, parameter: object) -> nn.Module | None:
+        """For a module whose call cannot be seen, as in a compiled function."""
+        if not self._searched:
+            self._search()
+        modules = list(self._modules.values())
+        return next((m for m in modules if any(p is parameter for p in private.parameters_of(m).values())), None)
+
+    def _search(self) -> None:
+        self._searched = True
+        for found in gc.get_objects():
+            if issubclass(type(found), nn.Module) and private.is_built(found):
+                self.note(found)
 
     def _is_owned(self, module: nn.Module) -> bool:
         return any(

@@ -1,7 +1,65 @@
 """One file for each library whose work bypasses the dispatcher. Each stands down if its private APIs differ."""
 
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+
+from torch import Tensor
+
+from ..._data.failures import Attempt
+from ..._data.record import Record
+from ..intercept import CompiledOps, OpsAndKernels
+from ..state import Context
 from .dynamo import Regions
 from .inductor import Inductor
 from .triton import follow_triton
 
-__all__ = ["Inductor", "Regions", "follow_triton"]
+__all__ = ["Adapters"]
+
+
+class Adapters:
+    """Each is fitted once its library is in use, and is taken out when `undo` closes."""
+
+    def __init__(self, context: Context, undo: ExitStack, meet_inputs: Callable[[list[Tensor]], None]) -> None:
+        self.context, self._undo, self._meet_inputs = context, undo, meet_inputs
+        self.mode: OpsAndKernels | None = None
+        self._regions = Regions(context, self._follow_inductor)
+        self._inductor: Inductor | None = None
+        self._misfits: dict[str, str] = {}  # for each library that was tried, the reason, if any
+
+    def fit(self, library: str, install: Callable[[ExitStack], None]) -> bool:
+        """One that does not fit the installed version leaves nothing behind."""
+        if library not in self._misfits:
+            with Attempt() as attempt, ExitStack() as undo:
+                install(undo)
+                self._undo.enter_context(undo.pop_all())
+            self._misfits[library] = attempt.reason
+        return not self._misfits[library]
+
+    def keep_compiled(self) -> Regions | None:
+        return self._regions if self.fit("torch.compile", self._regions.install) else None
+
+    def follow_triton(self) -> None:
+        if self.mode and "triton.runtime.jit" in sys.modules:
+            self.fit("Triton", partial(follow_triton, self.mode))
+
+    def _follow_inductor(self) -> None:
+        if isinstance(self.mode, CompiledOps):
+            self.mode.running_call = self._regions.running_call
+            self._inductor = self._inductor or Inductor(self.context, self.mode, self._meet_inputs)
+            self._inductor.origins.note_state()
+            self.fit("inductor", self._inductor.install)
+            self.follow_triton()
+
+    def finish(self, ran_eagerly: bool) -> Callable[[Record], Record] | None:
+        """Notes what was not seen. If compiled code ran, the function gives its kernels their modules and lines."""
+        for library, reason in self._misfits.items():
+            if reason and (library != "torch.compile" or ran_eagerly):
+                self.context.guard.note(f"what {library} did was not seen, as its version does not fit ({reason})")
+        if not self._regions.entered:
+            return None
+        if self._inductor is None:
+            return lambda record: record._replace(compiled=True)
+        (origins := self._inductor.origins).note_model()
+        return lambda record: origins.relocated(record._replace(compiled=True))

@@ -14,9 +14,10 @@ from ..._data.failures import Attempt
 from ..._data.kinds import NEG
 from ..._torch import private
 from ..._torch.containers import tensors_in
+from ..._torch.frames import HIDDEN
 from ..._torch.patching import patch
 from ..intercept import CompiledOps, Kernel
-from ..state import Context, treat_as_library
+from ..state import Context
 from .provenance import GraphRun, Origins
 
 _CPP_KERNEL = re.compile(r"^(\w+) = async_compile\.cpp_pybinding\(.*?\bvoid\s+\w+\((.*?)\)(.*?)'''\)", re.M | re.S)
@@ -25,8 +26,9 @@ _ALLOCATORS = ("empty_strided_cpu", "empty_strided_cuda", "empty_strided_xpu")
 
 
 class Inductor:
-    def __init__(self, context: Context, mode: CompiledOps) -> None:
-        self.context, self.position, self.mode = context, context.position, mode
+    def __init__(self, context: Context, mode: CompiledOps, meet: Callable[[list[Tensor]], None]) -> None:
+        """`meet` is shown the inputs of each graph."""
+        self.context, self.position, self.mode, self.meet = context, context.position, mode, meet
         self.origins = Origins(context.index)
         self._running: GraphRun | None = None
 
@@ -42,6 +44,7 @@ class Inductor:
         if not private.has_mode(self.mode) or private.is_being_traced() or self.context.stands_aside():
             return original(graph, inputs)
         outer, given = self._running, tensors_in(list(inputs))
+        self.meet(given)
         with ExitStack() as undo:
             with Attempt() as attempt:
                 self._running = run = self._begin(graph, undo)
@@ -64,7 +67,7 @@ class Inductor:
     def _begin(self, graph: Any, undo: ExitStack) -> GraphRun:
         modules = [module for module in self._loaded if module.key == graph.cache_key]
         for names in (module.__dict__ for module in modules):
-            treat_as_library(names["__file__"])
+            HIDDEN[names["__file__"]] = True
             for name, parameters, masks in _cpp_kernels(graph.source_code):
                 _swap(undo, names, name, functools.partial(self._launch, Kernel(name, "inductor", masks), parameters))
             for name in filter(names.__contains__, _ALLOCATORS):

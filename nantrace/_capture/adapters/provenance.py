@@ -20,10 +20,10 @@ from ..._data import ops
 from ..._data.failures import Attempt
 from ..._data.record import Event, Record, Site
 from ..._torch import private
+from ..._torch.frames import HIDDEN
 from ..._torch.model import ModelIndex
 from ..._torch.opinfo import info_for
 from ..._torch.patching import patch
-from ..state import is_torch_or_ours
 
 Frame = tuple[str, int, str]
 _FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)')
@@ -91,7 +91,7 @@ class Origins:
         self._classes = {name: type(module).__name__ for name, module in self.index.modules.items()}
 
     def relocated(self, record: Record) -> Record:
-        if not any(sighting.label.role in _HARM for sighting in record.sightings):
+        if not self.runs or not any(sighting.label.role in _HARM for sighting in record.sightings):
             return record
         starts, events, missed = [run.start for run in self.runs], list(record.events), []
         behind = _behind_harm(record)
@@ -216,7 +216,7 @@ def _source_of(node: Any) -> Source:
     modules = tuple((key, path, getattr(kind, "__name__", str(kind))) for key, (path, kind) in around.items())
     name = info_for(node.target).name
     name = "_to_copy" if name == "convert_element_type" else name
-    return Source(name, tuple(frame for frame in frames if not is_torch_or_ours(frame[0])), modules)
+    return Source(name, tuple(frame for frame in frames if not HIDDEN[frame[0]]), modules)
 
 
 def _program(text: str, marked: list[list[Source]]) -> Program:

@@ -13,7 +13,7 @@ from ..._data.failures import Attempt
 from ..._data.kinds import NEG
 from ..._torch import private
 from ..._torch.patching import patch
-from ..intercept import Kernel, OpInterceptor
+from ..intercept import Kernel, OpsAndKernels
 
 _ATOMICS = {f"atomic_{name}" for name in ("add", "max", "min", "and", "or", "xor", "xchg", "cas")}
 
@@ -26,14 +26,14 @@ class Uses(NamedTuple):
     masks: bool
 
 
-def follow_triton(mode: OpInterceptor, undo: ExitStack) -> None:
+def follow_triton(mode: OpsAndKernels, undo: ExitStack) -> None:
     def index(original: Callable[..., Any], wrapped: Any, grid: Any) -> Any:
         return functools.partial(_launch, mode, wrapped, original(wrapped, grid))
 
     patch(undo, sys.modules["triton.runtime.jit"].KernelInterface, "__getitem__", index)
 
 
-def _launch(mode: OpInterceptor, wrapped: Any, launcher: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _launch(mode: OpsAndKernels, wrapped: Any, launcher: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not private.has_mode(mode) or private.is_being_traced():  # inside a custom op, that op stands for it
         return launcher(*args, **kwargs)
     with Attempt() as attempt:

@@ -1,12 +1,13 @@
 """Sees what happens, and tells a tracker: module calls, ops, backward passes, optimizer steps."""
 
 from .backward import BackwardInterceptor
-from .dispatch import CompiledOps, ObservedOps, Observer, OpInterceptor, Supervisor
+from .dispatch import Observer, Supervisor
 from .exits import ExitInterceptor
 from .gradients import GradientHook
-from .kernels import Kernel
+from .kernels import Kernel, OpsAndKernels
 from .modules import ModuleInterceptor
 from .stored import StoredState
+from .variants import CompiledOps, ObservedOps
 
 __all__ = [
     "BackwardInterceptor",
@@ -17,7 +18,7 @@ __all__ = [
     "ModuleInterceptor",
     "ObservedOps",
     "Observer",
-    "OpInterceptor",
+    "OpsAndKernels",
     "StoredState",
     "Supervisor",
 ]

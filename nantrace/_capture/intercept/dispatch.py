@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -13,14 +12,12 @@ from ..._torch import private
 from ..._torch.containers import tensors_in
 from ..._torch.opinfo import KNOWN, OpInfo, info_for, written_by
 from ..._torch.tensors import autograd_nodes
-from ..state import Call, Context, Spot
+from ..state import Context, Spot
 from .exits import ExitInterceptor
-from .kernels import Kernel, Launch, op_for, relauncher
 
 MAX_OPS = 1_000_000
 _sequence_nr = private.sequence_nr
 _NOTHING = nullcontext()
-_ADDRESSES = (torch.int64, torch.uint64)
 # Their backward formulas take another path while any mode is active, with other bits or even NaNs.
 _MODE_SENSITIVE_NODES = frozenset(
     {"ProdBackward0", "ProdBackward1", "CumprodBackward0", "MaskedFillBackward1"}
@@ -92,7 +89,7 @@ class OpInterceptor(private.Mode):
         position.order += 1
         if op.view:
             if op.rebinds and self.supervisor:
-                self._show_supervisor(self.supervisor, op, args, kwargs or {})
+                self.show_supervisor(self.supervisor, op, args, kwargs or {})
             if op.reshapes_in_place and self.meter.devices:
                 self._release(f"follow {op.name}")  # the window holds the very tensor that is about to change
             result = op.call(*args, **kwargs) if kwargs else op.call(*args)
@@ -143,7 +140,7 @@ class OpInterceptor(private.Mode):
         result = self.follower.shortcut(op, args, kwargs) if quick else None
         return self._in_general(op, args, kwargs) if result is None else result
 
-    def _show_supervisor(self, supervisor: Supervisor, op: OpInfo, args: Any, kwargs: dict[str, Any]) -> None:
+    def show_supervisor(self, supervisor: Supervisor, op: OpInfo, args: Any, kwargs: dict[str, Any]) -> None:
         with private.Quiet():
             older = list(filter(self.follower.is_older, written_by(op, args, kwargs)))
         supervisor.before_op(op, older, dict(zip(op.argument_names, args), **kwargs).get("generator"))
@@ -151,7 +148,7 @@ class OpInterceptor(private.Mode):
     def _in_general(self, op: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         follower, supervisor = self.follower, self.supervisor
         if supervisor and (op.collective or op.writes or op.batch_norm or op.random):
-            self._show_supervisor(supervisor, op, args, kwargs)
+            self.show_supervisor(supervisor, op, args, kwargs)
         if self.meter.devices and not self.log.stopped and follower.may_kill_the_device(op, args):
             # The statistics are fetched first. A rerun need not go through with it.
             if self.exits.before_assert(args) and supervisor and op.asserts:
@@ -168,61 +165,6 @@ class OpInterceptor(private.Mode):
         with self.context.guard(f"follow {op.name}"), private.Quiet():
             follower.after(invocations, result)
         return result
-
-    def run_kernel(self, kernel: Kernel, launch: Launch, args: Any, loads: set[int], stores: set[int]) -> Any:
-        """One that bypasses the dispatcher. It may load from and store to the tensors at these positions of `args`."""
-        invocations, follower, what = [], self.follower, f"follow {kernel.name}"
-        if self._begin_kernel(op := op_for(kernel)):
-            with self.context.guard(what), private.Quiet():
-                tensors = [at for at, arg in enumerate(args) if isinstance(arg, Tensor)]
-                written = [at for at in tensors if at in stores]
-                # A hand-written kernel may fill only a part of a tensor, and leave what the rest held.
-                both = [at for at in written if follower.has_content(args[at], at in loads, kernel.maker == "triton")]
-                groups = [at for at in tensors if at not in stores], [at for at in written if at not in both], both
-                operands = [[args[at] for at in group] for group in groups]
-                # Integers may be addresses, through which a second launch would write to the user's own memory.
-                safe = kernel.maker == "inductor" or not any(args[at].dtype in _ADDRESSES for at in tensors)
-                again = relauncher(launch, args, [at for group in groups for at in group]) if safe else None
-                if self.supervisor:
-                    self._show_supervisor(self.supervisor, op, operands, {})
-                invocations = follower.before(op, operands, {"again": again})
-        with private.Quiet():
-            result = launch(*args)
-        with self.context.guard(what), private.Quiet():
-            follower.after(invocations, None)
-        return result
-
-    def run_whole(self, kernel: Kernel, inputs: list[Tensor], launch: Callable[[], Any]) -> Any:
-        """Kernels that cannot be told apart count as one op."""
-        invocations, what = [], f"follow {kernel.name}"
-        if self._begin_kernel(op := op_for(kernel)):
-            with self.context.guard(what), private.Quiet():
-                invocations = self.follower.before(op, [inputs], {})
-                self.follower.release()  # a CUDA graph's pool must hold nothing of ours
-        popped = private.pop_mode(self)
-        try:
-            result = launch()
-        finally:
-            if popped:
-                private.push_mode(self)
-        with self.context.guard(what), private.Quiet():
-            self.follower.after(invocations, result)
-            self.follower.release()
-        return result
-
-    def _begin_kernel(self, op: OpInfo) -> bool:
-        if self.context.stands_aside():
-            return False
-        if self.observer:
-            self.context.guard.note(f"the kernel {op.name} cannot be run in fp32")
-        if (number := _sequence_nr()) != self.position.marks.latest:
-            self.position.mark(number, op, sys._getframe())
-        self.position.order += 1
-        return True
-
-    def note_blank(self, tensor: Tensor) -> None:
-        with self.context.guard("follow an allocation"), private.Quiet():
-            self.follower.note_blank(tensor)
 
     def step_aside_where_needed(self, roots: Any) -> None:
         """Have the mode-sensitive nodes of this backward pass run without the mode."""
@@ -244,52 +186,6 @@ class OpInterceptor(private.Mode):
                 private.push_mode(self)
 
         self.context.hooks += [node.register_prehook(before), node.register_hook(after)]
-
-
-class ObservedOps(OpInterceptor):
-    """For a rerun that must show every op to an observer, even at the cost of other bits."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        run = partial(super().__torch_dispatch__, func, types)
-        if types and all(map(private.is_wrapper_subclass, types)):
-            return run(args, kwargs)
-        return self.observer.observe(info_for(func), args, kwargs or {}, run, self.position.spot)
-
-    def step_aside_where_needed(self, roots: Any) -> None:
-        pass
-
-
-class CompiledOps(OpInterceptor):
-    """Lets compiled code stay compiled. It sees the library calls in that code, and the eager parts between."""
-
-    running_call: Callable[[], Call | None] | None = None
-    before_op: Callable[[], None] | None = None
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self.running_call is None:
-            return super().__torch_dispatch__(func, types, args, kwargs)
-        if private.is_being_traced():
-            return func(*args, **(kwargs or {}))
-        return self._in_its_module(super().__torch_dispatch__, func, types, args, kwargs)
-
-    def run_kernel(self, *args: Any) -> Any:
-        return self._in_its_module(super().run_kernel, *args)
-
-    def _in_its_module(self, run: Callable[..., Any], *args: Any) -> Any:
-        current = self.position.current
-        outer = current.call
-        if self.before_op:
-            self.before_op()
-        if self.running_call and not self.position.in_backward_node():
-            current.call = self.running_call()
-        try:
-            return run(*args)
-        finally:
-            current.call = outer
 
 
 def _run(op: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -2,15 +2,19 @@
 
 import copy
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..._torch import private
 from ..._torch.opinfo import OpInfo, info_for
+from .dispatch import OpInterceptor
 
 Launch = Callable[..., Any]
+_ADDRESSES = (torch.int64, torch.uint64)
 
 
 class Kernel(NamedTuple):
@@ -41,3 +45,62 @@ def relauncher(launch: Launch, args: Sequence[Any], positions: list[int]) -> Cal
         return launch(*(given.get(at, other) for at, other in enumerate(others)))
 
     return again
+
+
+class OpsAndKernels(OpInterceptor):
+    """The dispatch mode, which adapters also tell of their kernels."""
+
+    def run_kernel(self, kernel: Kernel, launch: Launch, args: Any, loads: set[int], stores: set[int]) -> Any:
+        """One that bypasses the dispatcher. It may load from and store to the tensors at these positions of `args`."""
+        invocations, follower, what = [], self.follower, f"follow {kernel.name}"
+        if self._begin_kernel(op := op_for(kernel)):
+            with self.context.guard(what), private.Quiet():
+                tensors = [at for at, arg in enumerate(args) if isinstance(arg, Tensor)]
+                written = [at for at in tensors if at in stores]
+                # A hand-written kernel may fill only a part of a tensor, and leave what the rest held.
+                both = [at for at in written if follower.has_content(args[at], at in loads, kernel.maker == "triton")]
+                groups = [at for at in tensors if at not in stores], [at for at in written if at not in both], both
+                operands = [[args[at] for at in group] for group in groups]
+                # Integers may be addresses, through which a second launch would write to the user's own memory.
+                safe = kernel.maker == "inductor" or not any(args[at].dtype in _ADDRESSES for at in tensors)
+                again = relauncher(launch, args, [at for group in groups for at in group]) if safe else None
+                if self.supervisor:
+                    self.show_supervisor(self.supervisor, op, operands, {})
+                invocations = follower.before(op, operands, {"again": again})
+        with private.Quiet():
+            result = launch(*args)
+        with self.context.guard(what), private.Quiet():
+            follower.after(invocations, None)
+        return result
+
+    def run_whole(self, kernel: Kernel, inputs: list[Tensor], launch: Callable[[], Any]) -> Any:
+        """Kernels that cannot be told apart count as one op."""
+        invocations, what = [], f"follow {kernel.name}"
+        if self._begin_kernel(op := op_for(kernel)):
+            with self.context.guard(what), private.Quiet():
+                invocations = self.follower.before(op, [inputs], {})
+                self.follower.release()  # a CUDA graph's pool must hold nothing of ours
+        popped = private.pop_mode(self)
+        try:
+            result = launch()
+        finally:
+            if popped:
+                private.push_mode(self)
+        with self.context.guard(what), private.Quiet():
+            self.follower.after(invocations, result)
+            self.follower.release()
+        return result
+
+    def _begin_kernel(self, op: OpInfo) -> bool:
+        if self.context.stands_aside():
+            return False
+        if self.observer:
+            self.context.guard.note(f"the kernel {op.name} cannot be run in fp32")
+        if (number := private.sequence_nr()) != self.position.marks.latest:
+            self.position.mark(number, op, sys._getframe())
+        self.position.order += 1
+        return True
+
+    def note_blank(self, tensor: Tensor) -> None:
+        with self.context.guard("follow an allocation"), private.Quiet():
+            self.follower.note_blank(tensor)

@@ -2,7 +2,7 @@
 
 from .context import Context, Leaving, Observation, Tracker, ValueTracker
 from .log import BackwardPass, Exit, LayerLog, Log
-from .sites import Call, Spot, is_torch_or_ours, treat_as_library, user_place
+from .sites import Call, Spot, user_place
 
 __all__ = [
     "BackwardPass",
@@ -16,7 +16,5 @@ __all__ = [
     "Spot",
     "Tracker",
     "ValueTracker",
-    "is_torch_or_ours",
-    "treat_as_library",
     "user_place",
 ]

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import functools
-import os
 import re
-import runpy
 import threading
 from dataclasses import dataclass
-from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -16,11 +13,8 @@ import torch
 
 from ..._data.record import Site
 from ..._torch import private
+from ..._torch.frames import HIDDEN, OURS
 
-_OURS = str(Path(__file__).parents[2]) + os.sep
-_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, _OURS, "<frozen runpy>", runpy.__file__)
-_DEMO = _OURS + "_demo.py"  # plays the user
-_is_library: dict[str, bool] = {}
 _NUMBERS_PER_OP = 8  # an in-place op on a view creates several nodes
 
 Place = tuple[CodeType, int, Any] | None  # the offset of an instruction, and the Place that called its function
@@ -79,25 +73,14 @@ class OnThisThread(threading.local):
     place: Place = None  # of the innermost call of any module
 
 
-def is_torch_or_ours(file: str) -> bool:
-    return file.startswith(_LIBRARIES) and file != _DEMO
-
-
-def treat_as_library(file: str) -> None:
-    _is_library[file] = True
-
-
 def user_place(frame: FrameType | None, known: Place) -> Place:
     """The frames outside torch and nantrace. `known` stands for those beyond the innermost call of a module."""
     while frame is not None:
         code = frame.f_code
         file = code.co_filename
-        library = _is_library.get(file)
-        if library is None:
-            library = _is_library[file] = is_torch_or_ours(file)
-        if not library:
+        if not HIDDEN[file]:
             return code, frame.f_lasti, user_place(frame.f_back, known)
-        if code.co_name == "call_module" and file.startswith(_OURS):
+        if code.co_name == "call_module" and file.startswith(OURS):
             return known
         frame = frame.f_back
     return None

@@ -1,6 +1,10 @@
-"""The picture: what to fold, where to place it, and its SVG."""
+"""The pictures: what to fold, where to place it, and its SVG."""
 
-from .svg import accent, to_svg
+from .charts import draw_layers
+from .graph import Picture
+from .history import draw_history
+from .sheets import Sheets
+from .svg import Drawing, to_svg
 from .view import Tree, riskiest
 
-__all__ = ["Tree", "accent", "riskiest", "to_svg"]
+__all__ = ["Drawing", "Picture", "Sheets", "Tree", "draw_history", "draw_layers", "riskiest", "to_svg"]

@@ -1,147 +1,133 @@
-"""The range chart, and the history of a watched run."""
+"""The chart of the layers, in order of first call: their peak values, or from `compare` their errors."""
 
 import math
+from collections.abc import Callable
 
-from ..._data.diagnosis import Diagnosis, Module, Moment, Range, is_bad, peak_of
-from ..._data.formats import format_of, number, power
-from ..style import BLUE, GREEN, INK, MUTED, RULE, VERMILION, label, shorten
+from ..._data.comparison import MODULE, WHOLE
+from ..._data.diagnosis import Diagnosis, Module, is_bad, peak_of
+from ..._data.formats import format_of, number, percent, power
+from ..style import INK, MUTED, VERMILION, escape, figure, is_comparison, label, shorten
 from .graph import Picture
+from .marks import BOLD, END, MIDDLE, cross, diamond, dot, large_dot, line, plot_area
 
-_BOLD, _END, _MIDDLE = 'font-weight="bold"', 'text-anchor="end"', 'text-anchor="middle"'
-_LEFT, _COLUMNS = 46, 110
-
-
-def _line(x1: float, y1: float, x2: float, y2: float, colour: str, dash: str = "") -> str:
-    dashed = f' stroke-dasharray="{dash}"' if dash else ""
-    return f'<line x1="{x1:.1f}" y1="{y1:.1f}" x2="{x2:.1f}" y2="{y2:.1f}" stroke="{colour}"{dashed}/>'
+_LEFT, _TOP, _COLUMNS = 50, 84, 110
+Shape = Callable[[float, float], str]
 
 
-def _plot_area(top: float, right: float, height: float) -> str:
-    return f'<rect x="{_LEFT}" y="{top}" width="{right - _LEFT}" height="{height}" fill="none" stroke="{RULE}"/>'
-
-
-def _dot(x: float, y: float) -> str:
-    return f'<circle cx="{x:.1f}" cy="{y:.1f}" r="2.6" fill="{BLUE}"/>'
-
-
-def _diamond(x: float, y: float) -> str:
-    return f'<path d="M{x:.1f},{y - 3.4:.1f}l3.4,3.4l-3.4,3.4l-3.4,-3.4z" fill="none" stroke="{GREEN}"/>'
-
-
-def _cross(x: float, y: float) -> str:
-    return f'<path d="M{x - 2.5:.1f},{y - 2.5:.1f}l5,5m0,-5l-5,5" stroke="{VERMILION}" stroke-width="1.3"/>'
-
-
-def draw_ranges(diagnosis: Diagnosis, width: float, height: float = 400) -> Picture:
-    """Each layer's peak activation and gradient, against the format's limits. Many layers share a column."""
-    parents = {module.parent for module in diagnosis.modules}
-    layers = [m for m in diagnosis.modules if m.name not in parents or m.layer.risk == "origin"]
-    if not layers:
-        return Picture(0, 0, "")
-    count = min(len(layers), _COLUMNS)
-    columns = [layers[len(layers) * at // count : len(layers) * (at + 1) // count] for at in range(count)]
-    needed = diagnosis.origin.magnitude if diagnosis.origin else None
-    limits = format_of(diagnosis.dtype)
-    lines = (("largest", limits.largest), ("smallest normal", limits.normal), ("smallest subnormal", limits.subnormal))
-    series = [[_peak(column, gradient) for column in columns] for gradient in (False, True)]
-    peaks = [math.log2(peak) for values in (*series, [needed]) for peak in values if peak]
-    high = max(math.log2(limits.largest), *peaks, 0) + 4
-    low = math.log2(limits.subnormal) - 3
-    top, bottom, right = 84, height - 40, width - 4
-
-    def y_of(value: float) -> float:
-        return bottom - (max(math.log2(value), low) - low) / (high - low) * (bottom - top)
-
-    def x_of(column: int) -> float:
-        return _LEFT + (column + 0.5) / count * (right - _LEFT)
-
-    parts = [
-        label(0, 13, f"Peak values through the model, against {limits.short}", 13, INK, _BOLD),
-        _dot(5, 29) + label(13, 33, "activation", 11),
-        _diamond(85, 29) + label(93, 33, "gradient, as scaled", 11),
-        _cross(210, 29) + label(218, 33, "holds inf/NaN", 11),
-        _plot_area(top, right, bottom - top),
+def draw_layers(diagnosis: Diagnosis, width: float, height: float = 400) -> Picture:
+    parents, compared = {module.parent for module in diagnosis.modules}, is_comparison(diagnosis)
+    shown = [
+        module
+        for module in diagnosis.modules
+        if module.layer.risk == "origin" or (module.layer.error is not None if compared else module.name not in parents)
     ]
-    stride = 2 ** max(1, math.ceil(math.log2((high - low) / 8)))
-    for exponent in range(math.ceil(low / stride) * stride, min(int(high - (high - low) / 30), 1023) + 1, stride):
-        parts.append(label(_LEFT - 5, y_of(2.0**exponent) + 4, f"2^{exponent}", 11, MUTED, _END))
-    early = any(module.layer.risk == "origin" for module in layers[: (len(layers) + 1) // 2])
-    x, anchor = (right - 4, _END) if early else (_LEFT + 4, "")  # clear of the origin's line
-    for at, (name, value) in enumerate(lines):
-        y = y_of(value)
-        parts.append(_line(_LEFT, y, right, y, INK if at == 0 else MUTED, "" if at == 0 else "4 3"))
-        parts.append(label(x, y - 3, f"{name} {number(value)}", 11, MUTED, anchor))
-    for row, (values, mark) in enumerate(zip(series, (_dot, _diamond))):
-        parts += [mark(x_of(at), y_of(peak)) for at, peak in enumerate(values) if peak]
-        bad = [at for at, column in enumerate(columns) if is_bad(*_ranges(column, bool(row)))]
-        parts += [_cross(x_of(at), top - 22 + 13 * row) for at in bad]
-        if bad:
-            parts.append(label(_LEFT - 5, top - 18 + 13 * row, ("act", "grad")[row], 11, MUTED, _END))
-    for at, column in enumerate(columns):
-        if any(module.layer.risk == "origin" for module in column):
-            x = x_of(at)
-            parts.append(_line(x, top - 31, x, bottom, VERMILION, "2 2"))
-            parts.append(
-                label(min(max(x, _LEFT + 16), right - 18), top - 34, "origin", 11, VERMILION, f"{_MIDDLE} {_BOLD}")
-            )
-            if needed:
-                parts.append(f'<circle cx="{x:.1f}" cy="{y_of(needed):.1f}" r="4.5" fill="{VERMILION}"/>')
-    half = (right - _LEFT) / 2 - 12
-    parts.append(label(_LEFT, bottom + 15, shorten(layers[0].name, half, 11), 11, MUTED))
-    parts.append(label(right, bottom + 15, shorten(layers[-1].name, half, 11), 11, MUTED, _END))
-    caption = f"{len(layers):,} layers in order of first call"
-    if diagnosis.max_loss_scale:
+    if not shown:
+        return Picture(0, 0, "")
+    chart = _Chart(diagnosis, shown, width - 4, height - 40)
+    parts = (_errors if compared else _peaks)(chart, diagnosis)
+    half, below = (chart.right - _LEFT) / 2 - 12, chart.bottom + 15
+    caption = f"{len(shown):,} layers in order of first call"
+    if diagnosis.max_loss_scale and not compared:
         caption += f"; largest loss scale {power(diagnosis.max_loss_scale)}"
-    parts.append(label((_LEFT + right) / 2, bottom + 32, caption, 11, MUTED, _MIDDLE))
+    parts += [
+        label(_LEFT, below, shorten(shown[0].name, half, 11), 11, MUTED),
+        label(chart.right, below, shorten(shown[-1].name, half, 11), 11, MUTED, END),
+        label((_LEFT + chart.right) / 2, below + 17, caption, 11, MUTED, MIDDLE),
+    ]
     return Picture(width, height, "\n".join(parts))
 
 
-def _ranges(column: list[Module], gradient: bool) -> list[Range | None]:
-    layers = [module.layer for module in column]
-    return [r for a in layers for r in ((a.gradient, a.parameter_gradient) if gradient else (a.activation,))]
+class _Chart:
+    """Its scale is in powers of two. Many layers may share a column, where the largest stands for them."""
+
+    def __init__(self, diagnosis: Diagnosis, layers: list[Module], right: float, bottom: float) -> None:
+        count = min(len(layers), _COLUMNS)
+        self.columns = [layers[len(layers) * at // count : len(layers) * (at + 1) // count] for at in range(count)]
+        self.rows = {module.name: at for at, module in enumerate(diagnosis.modules)}
+        self.right, self.bottom, self.low, self.high = right, bottom, 0.0, 1.0
+        found = ((at, m) for at, column in enumerate(self.columns) for m in column if m.layer.risk == "origin")
+        self.origin = next(found, None)
+
+    def y(self, value: float) -> float:
+        share = (min(max(math.log2(value), self.low), self.high) - self.low) / (self.high - self.low)
+        return self.bottom - share * (self.bottom - _TOP)
+
+    def x(self, column: int) -> float:
+        return _LEFT + (column + 0.5) / len(self.columns) * (self.right - _LEFT)
+
+    def frame(self, ticks: dict[float, str], limits: dict[float, str], rise: int = 31) -> list[str]:
+        """The origin's line rises so far above it."""
+        parts = [plot_area(_LEFT, _TOP, self.right, self.bottom)]
+        parts += [label(_LEFT - 5, self.y(value) + 4, text, 11, MUTED, END) for value, text in ticks.items()]
+        early = self.origin is not None and self.origin[0] < len(self.columns) / 2
+        x, anchor = (self.right - 4, END) if early else (_LEFT + 4, "")  # clear of the origin's line
+        for at, (value, text) in enumerate(limits.items()):
+            parts.append(line(_LEFT, self.y(value), self.right, self.y(value), MUTED if at else INK, "4 3" * bool(at)))
+            parts.append(label(x, self.y(value) - 3, text, 11, MUTED, anchor))
+        if self.origin:
+            x = self.x(self.origin[0])
+            parts.append(line(x, _TOP - rise, x, self.bottom, VERMILION, "2 2"))
+            x = min(max(x, _LEFT + 16), self.right - 18)
+            parts.append(label(x, _TOP - rise - 3, "origin", 11, VERMILION, f"{MIDDLE} {BOLD}"))
+        return parts
+
+    def mark(self, shape: Shape, column: int, y: float, module: Module, text: str) -> str:
+        """It knows its rows of the page's table, and has a title for any viewer."""
+        rows = " ".join(str(self.rows[each.name]) for each in self.columns[column])
+        return (
+            f'<g class="mark" data-row="{self.rows[module.name]}" data-rows="{rows}">'
+            f"<title>{escape(module.name or '(model)')}: {escape(text)}</title>{shape(self.x(column), y)}</g>"
+        )
+
+    def series(self, shape: Shape, value: Callable[[Module], float | None], text: Callable[[Module], str]) -> list[str]:
+        largest = (max(column, key=lambda module: value(module) or 0.0) for column in self.columns)
+        return [self.mark(shape, at, self.y(size), m, text(m)) for at, m in enumerate(largest) if (size := value(m))]
 
 
-def _peak(column: list[Module], gradient: bool) -> float | None:
-    if gradient:
-        return peak_of(*_ranges(column, True))
-    return max((module.peak for module in column if module.peak), default=None)  # which leaves masks out
+def _gradients(module: Module) -> tuple:
+    return module.layer.gradient, module.layer.parameter_gradient
 
 
-def draw_history(history: tuple[Moment, ...], width: float) -> Picture:
-    """The loss and the loss scale over the steps before a report."""
-    if not history:
-        return Picture(0, 0, "")
-    first, last = history[0].step, history[-1].step
-    right = width - 8
+def _values(module: Module) -> str:
+    return f"activation {figure(module.layer.activation)}, gradient {figure(*_gradients(module))}"
 
-    def x_of(moment: Moment) -> float:
-        return _LEFT + 6 + (moment.step - first) / max(last - first, 1) * (right - _LEFT - 12)
 
-    parts = [label(0, 13, "The run so far", 13, INK, _BOLD)]
-    parts.append(_cross(125, 9) + label(133, 13, "skipped step, or loss not finite", 11))
-    parts += [_cross(x_of(moment), 28) for moment in history if moment.skipped or moment.loss is None]
-    losses = [(moment, moment.loss) for moment in history if moment.loss is not None]
-    scales = [(moment, math.log2(moment.scale)) for moment in history if moment.scale and moment.scale > 0]
-    top = 38.0
-    for name, points, colour, show in (
-        ("loss", losses, BLUE, "{:.2g}".format),
-        ("scale", scales, GREEN, "2^{:.0f}".format),
-    ):
-        if not points:
-            continue
-        low, high = min(value for _, value in points), max(value for _, value in points)
-        spots = [(x_of(m), top + 62 - ((v - low) / (high - low) if high > low else 0.5) * 54) for m, v in points]
-        parts += [
-            _plot_area(top, right, 70),
-            f'<polyline points="{" ".join(f"{x:.1f},{y:.1f}" for x, y in spots)}" '
-            f'fill="none" stroke="{colour}" stroke-width="1.5"/>',
-            label(_LEFT - 5, top + 12, show(high), 11, MUTED, _END),
-            label(_LEFT - 5, top + 39, name, 11, colour, f"{_END} {_BOLD}"),
-            label(_LEFT - 5, top + 66, show(low), 11, MUTED, _END),
-        ]
-        top += 78
-    parts += [
-        label(_LEFT, top + 7, f"step {first:,}", 11, MUTED),
-        label(right, top + 7, f"step {last:,}", 11, MUTED, _END),
+def _peaks(chart: _Chart, diagnosis: Diagnosis) -> list[str]:
+    needed, limits = diagnosis.origin and diagnosis.origin.magnitude, format_of(diagnosis.dtype)
+    peaks = [p for column in chart.columns for m in column for p in (m.peak, peak_of(*_gradients(m)), needed) if p]
+    low, high = chart.low, chart.high = math.log2(limits.subnormal) - 3, math.log2(max([limits.largest, *peaks])) + 4
+    stride = 2 ** max(1, math.ceil(math.log2((high - low) / 8)))
+    exponents = range(math.ceil(low / stride) * stride, min(int(high - (high - low) / 30), 1023) + 1, stride)
+    lines = {"largest": limits.largest, "smallest normal": limits.normal, "smallest subnormal": limits.subnormal}
+    parts = [
+        label(0, 13, f"Peak values through the model, against {limits.short}", 13, INK, BOLD),
+        dot(5, 29) + label(13, 33, "activation", 11),
+        diamond(85, 29) + label(93, 33, "gradient, as scaled", 11),
+        cross(210, 29) + label(218, 33, "holds inf/NaN", 11),
+        *chart.frame({2.0**e: f"2^{e}" for e in exponents}, {v: f"{name} {number(v)}" for name, v in lines.items()}),
+        *chart.series(dot, lambda module: module.peak, _values),  # which leaves masks out
+        *chart.series(diamond, lambda module: peak_of(*_gradients(module)), _values),
     ]
-    return Picture(width, top + 14, "\n".join(parts))
+    for row, (name, ranges) in enumerate((("act", lambda module: [module.layer.activation]), ("grad", _gradients))):
+        firsts = (next((m for m in column if is_bad(*ranges(m))), None) for column in chart.columns)
+        crosses = [chart.mark(cross, at, _TOP - 22 + 13 * row, m, _values(m)) for at, m in enumerate(firsts) if m]
+        parts += [*crosses, label(_LEFT - 5, _TOP - 18 + 13 * row, name, 11, MUTED, END)] if crosses else []
+    if chart.origin and needed:
+        parts.append(
+            chart.mark(large_dot, chart.origin[0], chart.y(needed), chart.origin[1], f"needs {number(needed)}")
+        )
+    return parts
+
+
+def _errors(chart: _Chart, diagnosis: Diagnosis) -> list[str]:
+    errors = [min(max(module.layer.error or WHOLE, 1e-4), 1e3) for column in chart.columns for module in column]
+    decades = range(math.floor(math.log10(min(*errors, 0.01))), math.ceil(math.log10(max(*errors, 1.0))) + 1)
+    chart.low, chart.high = math.log2(10.0 ** decades[0]) - 0.5, math.log2(10.0 ** decades[-1]) + 0.5
+    ticks = {10.0**e: f"{10.0 ** (e + 2):,g}%" for e in decades} | {WHOLE: f"{WHOLE:.0%}"}
+    return [
+        label(0, 13, "Each layer's gradient error, against fp32", 13, INK, BOLD),
+        dot(5, 29) + label(13, 33, f"of its own weights; the whole gradient's is {percent(diagnosis.error)}", 11),
+        label(0, 49, f"The limits are {MODULE:.0%} for one layer and {WHOLE:.0%} for the whole.", 11, MUTED),
+        *chart.frame(ticks, {MODULE: "", WHOLE: ""}, rise=8),
+        *chart.series(dot, lambda module: module.layer.error, lambda module: f"error {percent(module.layer.error)}"),
+    ]

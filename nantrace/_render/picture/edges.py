@@ -1,9 +1,10 @@
 """The edges between a view's boxes: all that carry the shape of the model, and no more."""
 
+from collections import defaultdict
 from typing import NamedTuple
 
 from ..._data.diagnosis import Diagnosis
-from .view import View
+from .view import Box, Tree, View
 
 _SHORTCUTS = 12
 
@@ -14,6 +15,16 @@ class Edge(NamedTuple):
     tail: int
     head: int
     kind: str
+
+
+def damage_along(diagnosis: Diagnosis, tail: Box, head: Box) -> str | None:
+    """Which way an inf or NaN went between two boxes: "forward", "backward", or not at all."""
+    backward = diagnosis.origin is not None and diagnosis.origin.phase == "backward"
+    source, victim = (head, tail) if backward else (tail, head)
+    if source.risk not in ("origin", "later_origin", "downstream") or victim.risk not in ("later_origin", "downstream"):
+        return None
+    carries = [box.bad_gradient if backward else box.bad_activation for box in (source, victim)]
+    return ("backward" if backward else "forward") if carries[1] and (carries[0] or source.risk == "origin") else None
 
 
 def find_edges(diagnosis: Diagnosis, view: View) -> list[Edge]:
@@ -36,14 +47,13 @@ def find_edges(diagnosis: Diagnosis, view: View) -> list[Edge]:
     return [Edge(tail, head, kind) for kind, pairs in kinds for tail, head in pairs]
 
 
-def find_hubs(diagnosis: Diagnosis, view: View) -> set[str]:
+def find_hubs(diagnosis: Diagnosis, tree: Tree, view: View) -> set[str]:
     """Weightless modules reused between different neighbours, like a block's one ReLU. They only tangle a picture."""
     pairs = _connections(diagnosis, view)
-    layers = {module.name: module.layer for module in diagnosis.modules}
     hubs = set()
     for index, box in enumerate(view.boxes):
         if len(box.members) == 1 and not box.folded and box.risk in ("ok", "downstream"):
-            layer = layers[box.members[0]]
+            layer = tree.modules[box.members[0]].layer
             ends = [sum(pair[side] == index for pair in pairs) for side in (0, 1)]
             if layer.calls > 1 and layer.parameter_gradient is None and min(ends) > 1:
                 hubs.add(box.members[0])
@@ -53,7 +63,7 @@ def find_hubs(diagnosis: Diagnosis, view: View) -> set[str]:
 def _connections(diagnosis: Diagnosis, view: View) -> dict[tuple[int, int], int]:
     """Each pair of boxes with dataflow between them, and the fewest joins that it crosses."""
     joins: dict[tuple[int, int], int] = {}
-    senders: list[dict[int, int]] = []
+    senders: dict[int, dict[int, int]] = defaultdict(dict)
 
     def arrive(arriving: dict[int, int], box: int) -> dict[int, int]:
         for sender, count in arriving.items():
@@ -63,7 +73,8 @@ def _connections(diagnosis: Diagnosis, view: View) -> dict[tuple[int, int], int]
 
     origin, code = diagnosis.origin, view.origin_box
     is_input = origin is not None and origin.phase == "input"
-    for index, (module, parents) in enumerate(diagnosis.flow):
+    for index in view.span or range(len(diagnosis.flow)):
+        module, parents = diagnosis.flow[index]
         arriving = senders[parents[0]] if len(parents) == 1 else {}
         if len(parents) > 1:
             for parent in parents:
@@ -76,5 +87,5 @@ def _connections(diagnosis: Diagnosis, view: View) -> dict[tuple[int, int], int]
             arriving = arrive(arriving, box)
         if index == diagnosis.origin_flow and code is not None:
             arriving = arrive(arriving, code)
-        senders.append(arriving)
+        senders[index] = arriving
     return joins

@@ -5,10 +5,10 @@ import time
 from typing import NamedTuple
 
 from ..._data.diagnosis import Diagnosis
-from ..style import MUTED, PAPER, RISKS, RULE, VERMILION, escape, label, look_of, shorten, text_width
-from .edges import Edge, find_edges, find_hubs
+from ..style import MUTED, PAPER, RISKS, RULE, VERMILION, label, look_of, shorten, text_width
+from .edges import Edge, damage_along, find_edges, find_hubs
 from .layout import Layout, LayoutError, Point, Rectangle, in_rows, lay_out, to_dot
-from .view import Box, View, build_view
+from .view import Box, Tree, View, build_view
 
 TIMEOUT = 10.0  # seconds, for all layouts together
 # (boxes on each level, levels opened), from the most detail to the least.
@@ -23,6 +23,7 @@ class Picture(NamedTuple):
     width: float
     height: float
     body: str
+    damage: str | None = None  # for a graph, the way that its damage arrows point
 
 
 def draw_graph(diagnosis: Diagnosis, width: float, height: float) -> tuple[Picture, str | None]:
@@ -32,7 +33,7 @@ def draw_graph(diagnosis: Diagnosis, width: float, height: float) -> tuple[Pictu
         view = build_view(diagnosis, *detail)
         if not view.boxes:
             return Picture(0, 0, ""), None
-        if hubs := find_hubs(diagnosis, view):
+        if hubs := find_hubs(diagnosis, Tree(diagnosis), view):
             view = build_view(diagnosis, *detail, without=hubs)
         edges = find_edges(diagnosis, view)
         if _longest_chain(edges) * _RANK_HEIGHT > height and detail != _DETAIL[-1]:
@@ -86,16 +87,13 @@ def _draw(
         f'<rect x="{x:.1f}" y="{y:.1f}" width="{w:.1f}" height="{h:.1f}" rx="8" fill="none" stroke="{RULE}"/>'
         for x, y, w, h in layout.frames
     ]
-    backward = diagnosis.origin is not None and diagnosis.origin.phase == "backward"
-    for edge, curve in zip(edges, layout.curves):
-        tail, head = view.boxes[edge.tail].risk, view.boxes[edge.head].risk
-        source, victim = (head, tail) if backward else (tail, head)
-        damaged = source in ("origin", "later_origin", "downstream") and victim in ("later_origin", "downstream")
-        parts.append(_edge(curve[::-1] if backward and damaged else curve, edge.kind, damaged))
+    damage = [damage_along(diagnosis, view.boxes[edge.tail], view.boxes[edge.head]) for edge in edges]
+    for edge, curve, way in zip(edges, layout.curves, damage):
+        parts.append(_edge(curve[::-1] if way == "backward" else curve, edge.kind, way is not None))
     for title, frame in zip(titles, layout.frames):
         parts.append(_frame_title(title, frame, layout))
     parts += map(_box, view.boxes, rows, layout.boxes)
-    return Picture(layout.width + 4, layout.height + 4, "\n".join(parts))
+    return Picture(layout.width + 4, layout.height + 4, "\n".join(parts), next(filter(None, damage), None))
 
 
 def _frame_title(title: str, frame: Rectangle, layout: Layout) -> str:
@@ -143,9 +141,8 @@ def swatch(risk: str, x: float, y: float, w: float, h: float, stacked: bool = Fa
 
 def _box(box: Box, rows: list[Row], place: Rectangle) -> str:
     x, y, w, h = place
-    ends = f' data-first="{escape(box.members[0])}" data-last="{escape(box.members[-1])}"' if box.members else ""
     parts = [
-        f'<g class="node {box.risk if box.risk in RISKS else "ok"}"{ends}>',
+        f'<g class="node {box.risk if box.risk in RISKS else "ok"}">',
         swatch(box.risk, x, y, w, h, box.folded),
     ]
     baseline = y + 2

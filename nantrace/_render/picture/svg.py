@@ -5,11 +5,25 @@ from collections.abc import Callable
 
 from ..._data.diagnosis import Diagnosis
 from ..._data.failures import Guard
-from ..._data.formats import format_of, number
-from ..style import FONT, GREEN, INK, MUTED, PAPER, RISKS, RULE, VERMILION, escape, label, text_width, wrap
-from ..text import headline, verdict_rows
-from .charts import draw_history, draw_ranges
+from ..style import (
+    FONT,
+    INK,
+    MUTED,
+    PAPER,
+    RISKS,
+    RULE,
+    VERMILION,
+    accent,
+    escape,
+    label,
+    legend,
+    text_width,
+    wrap,
+)
+from ..text import CODE_ROWS, headline, verdict_rows
+from .charts import draw_layers
 from .graph import Picture, draw_graph, swatch
+from .history import draw_history
 
 MAX_SIDE = 1600
 _MARGIN, _GUTTER, _SIDE = 24, 32, 420
@@ -18,34 +32,37 @@ _VERDICT_LINES = 18
 _EMPTY = Picture(0, 0, "")
 
 
-def to_svg(diagnosis: Diagnosis, with_verdict: bool = True) -> str:
-    verdict = _verdict(diagnosis, _MIN_WIDTH - 2 * _MARGIN) if with_verdict else _EMPTY
-    top = _MARGIN + verdict.height
-    room = MAX_SIDE - 2 * _MARGIN - _GUTTER - _SIDE
-    guard = Guard()  # the verdict is worth more than any picture
+class Drawing:
+    """A report's picture. Its graph is laid out once, however often it is shown or saved."""
 
-    def attempt(what: str, draw: Callable[[], Picture]) -> Picture:
-        with guard(f"draw the {what}"):
+    def __init__(self, diagnosis: Diagnosis) -> None:
+        self.diagnosis, self.guard = diagnosis, Guard()  # the verdict is worth more than any picture
+        top = _MARGIN + _verdict(diagnosis, _MIN_WIDTH - 2 * _MARGIN).height
+        self.graph = self.attempt("graph", lambda: self._graph(MAX_SIDE - top - _MARGIN - 4))
+
+    def attempt(self, what: str, draw: Callable[[], Picture]) -> Picture:
+        with self.guard(f"draw the {what}"):
             return draw()
         return _EMPTY
 
-    def graph_picture() -> Picture:
-        picture, note = draw_graph(diagnosis, room - 4, MAX_SIDE - top - _MARGIN - 4)
+    def _graph(self, height: float) -> Picture:
+        picture, note = draw_graph(self.diagnosis, MAX_SIDE - 2 * _MARGIN - _GUTTER - _SIDE - 4, height)
         if note:
-            guard.note(note)
+            self.guard.note(note)
         return picture
 
-    graph = attempt("graph", graph_picture)
+
+def to_svg(drawing: Drawing, with_verdict: bool = True) -> str:
+    diagnosis, graph, attempt = drawing.diagnosis, drawing.graph, drawing.attempt
     side = [
-        _legend(diagnosis) if graph.body else _EMPTY,
-        attempt("range chart", lambda: draw_ranges(diagnosis, _SIDE)),
+        _legend(diagnosis, graph.damage) if graph.body else _EMPTY,
+        attempt("chart", lambda: draw_layers(diagnosis, _SIDE)),
         attempt("history", lambda: draw_history(diagnosis.history, _SIDE)),
-        _paragraph(" ".join(guard.notes), _SIDE),
+        _paragraph(" ".join(drawing.guard.notes), _SIDE),
     ]
     width = max(_MIN_WIDTH, math.ceil(graph.width) + 2 * _MARGIN + _GUTTER + _SIDE)
-    if with_verdict:
-        verdict = _verdict(diagnosis, width - 2 * _MARGIN)
-        top = _MARGIN + verdict.height
+    verdict = _verdict(diagnosis, width - 2 * _MARGIN) if with_verdict else _EMPTY
+    top = _MARGIN + verdict.height
     left = width - _MARGIN - _SIDE
     placed = [(_MARGIN, float(_MARGIN), verdict), ((left - _GUTTER + _MARGIN - graph.width) / 2, top, graph)]
     y = top
@@ -67,10 +84,6 @@ def to_svg(diagnosis: Diagnosis, with_verdict: bool = True) -> str:
     )
 
 
-def accent(diagnosis: Diagnosis) -> str:
-    return {"non_finite": VERMILION, "healthy": GREEN}.get(diagnosis.status, MUTED)
-
-
 def _verdict(diagnosis: Diagnosis, width: float) -> Picture:
     title = headline(diagnosis)
     size = 18 if max(text_width(word, 18, True) for word in title.split() or [""]) < width else 11
@@ -82,7 +95,7 @@ def _verdict(diagnosis: Diagnosis, width: float) -> Picture:
     rows = [
         (name * (at == 0), line)
         for name, text in verdict_rows(diagnosis)
-        for at, line in enumerate(wrap(text, width - 70, 13)[:4])
+        for at, line in enumerate(wrap(text if name in CODE_ROWS else text.replace("`", ""), width - 70, 13)[:4])
     ]
     if len(rows) > _VERDICT_LINES:
         rows[_VERDICT_LINES - 1 :] = [("", "… and more, in the HTML report.")]
@@ -95,26 +108,21 @@ def _verdict(diagnosis: Diagnosis, width: float) -> Picture:
     return Picture(width, y + 32, "\n".join(parts))
 
 
-def _legend(diagnosis: Diagnosis) -> Picture:
-    limits = format_of(diagnosis.dtype)
-    parts = [
-        label(0, 13, f"Legend: risk in {limits.short}, limit {number(limits.largest)}", 13, INK, 'font-weight="bold"')
-    ]
-    y = 24
-    for risk in ("origin", "later_origin", "downstream", "over", "near", "ok"):
-        if risk == "later_origin" and not any(module.layer.risk == risk for module in diagnosis.modules):
-            continue
+def _legend(diagnosis: Diagnosis, damage: str | None) -> Picture:
+    title, meanings = legend(diagnosis)
+    parts, y = [label(0, 13, f"Legend: {title}", 13, INK, 'font-weight="bold"')], 24
+    for risk, meaning in meanings.items():
         look = RISKS[risk]
         parts += [swatch(risk, 1, y, 30, 16), label(16, y + 12, look.mark, 11, look.ink, 'text-anchor="middle"')]
-        parts.append(label(42, y + 12, f"{risk}: {look.meaning}"))
+        parts.append(label(42, y + 12, f"{risk}: {meaning}"))
         y += 22
     parts += [
         swatch("ok", 1, y, 27, 13, True),
-        label(42, y + 12, "folded block: shows the worst risk and peaks inside"),
+        label(42, y + 12, "folded block: shows the worst inside"),
     ]
-    if diagnosis.origin is not None:
+    if damage:
         y += 22
-        backward = diagnosis.origin.phase == "backward"
+        backward = damage == "backward"
         arrow = f"M32,{y + 8}h-24m2,-3l-6,3l6,3z" if backward else f"M1,{y + 8}h24m-2,-3l6,3l-6,3z"
         parts.append(f'<path d="{arrow}" stroke="{VERMILION}" stroke-width="2" fill="{VERMILION}"/>')
         way = "backward, in the gradients" if backward else "forward, with the data"

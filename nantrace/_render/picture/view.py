@@ -5,9 +5,9 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from ..._data.diagnosis import Diagnosis, Module
-from ..._data.formats import number
-from ..style import figure, severity
+from ..._data.diagnosis import Diagnosis, Module, is_bad
+from ..._data.formats import number, percent
+from ..style import figure, is_comparison, severity
 
 
 @dataclass
@@ -21,6 +21,8 @@ class Box:
     frame: int | None
     members: list[str] = field(default_factory=list)
     folded: bool = False
+    bad_activation: bool = False
+    bad_gradient: bool = False
 
 
 @dataclass
@@ -37,6 +39,7 @@ class View:
     frames: list[Frame]
     box_of: dict[str, int]  # every module that is not opened, by name
     origin_box: int | None  # if the origin is a box of its own rather than a module's
+    span: range | None = None  # the part of the flow that concerns it, if not all
 
 
 class Tree:
@@ -62,26 +65,39 @@ class Tree:
 
 
 def riskiest(diagnosis: Diagnosis) -> list[Module]:
-    """The origin first; then by peak. Of modules that hand on one value, the one that made it leads."""
+    """The origin first; then by peak, or by error. Of modules that hand on one value, the one that made it leads."""
     parents = {module.parent for module in diagnosis.modules}
 
     def rank(module: Module) -> tuple[int, float, bool]:
         risk = module.layer.risk
-        return -severity(risk) * (risk != "downstream"), -(module.peak or 0.0), module.name in parents
+        size = module.layer.error if is_comparison(diagnosis) else module.peak
+        return -severity(risk) * (risk != "downstream"), -(size or 0.0), module.name in parents
 
     return sorted(diagnosis.modules, key=rank)
 
 
+def has_a_place(diagnosis: Diagnosis) -> bool:
+    """An error that is spread over the model has none."""
+    origin = diagnosis.origin
+    return origin is not None and not (is_comparison(diagnosis) and origin.module is None and origin.op is None)
+
+
+def is_outside(diagnosis: Diagnosis) -> bool:
+    """Whether the origin lies in no layer."""
+    in_a_layer = any(module.layer.risk == "origin" for module in diagnosis.modules)
+    is_input = diagnosis.origin is not None and diagnosis.origin.phase == "input"
+    return has_a_place(diagnosis) and (is_input or not in_a_layer)
+
+
 def build_view(diagnosis: Diagnosis, breadth: int, depth: int, without: Collection[str] = ()) -> View:
     """At most about `breadth` boxes on each opened level, and `depth` levels opened."""
-    tree, origin = Tree(diagnosis), diagnosis.origin
+    tree = Tree(diagnosis)
     view = View([], [], {}, None)
-    in_a_layer = any(module.layer.risk == "origin" for module in diagnosis.modules)
-    outside = origin is not None and (origin.phase == "input" or not in_a_layer)
+    outside = is_outside(diagnosis)
     focus = riskiest(diagnosis)[0].name if tree.modules and not outside else "" if "" in tree.modules else None
     path = tree.path_to(focus)
     opened = [name for name in path if name in tree.children]
-    if origin is None and focus in opened and len(opened) > 1:
+    if not has_a_place(diagnosis) and focus in opened and len(opened) > 1:
         opened.pop()
     # In a very deep tree the outer levels share one frame.
     framed = opened[-depth:]
@@ -93,20 +109,20 @@ def build_view(diagnosis: Diagnosis, breadth: int, depth: int, without: Collecti
     frame: int | None = None
     for above, (level, names) in zip([None, None, *framed], levels):
         if level:
-            view.frames.append(Frame(f"{_relative(level, above)}  ({tree.modules[level].type})", frame))
+            view.frames.append(Frame(f"{relative(level, above)}  ({tree.modules[level].type})", frame))
             frame = len(view.frames) - 1
-        for group in _fold(tree, [name for name in names if name not in without], set(path), breadth):
+        for group in fold(tree, [name for name in names if name not in without], set(path), breadth):
             if group[0] not in opened:
                 inside = tree.below(group)
                 view.box_of.update({module.name: len(view.boxes) for module in inside})
-                view.boxes.append(_box(tree, group, inside, level, frame, diagnosis))
-    if origin is not None and (outside or focus in opened):
+                view.boxes.append(box_for(tree, group, inside, level, frame, diagnosis))
+    if outside or (focus in opened and tree.modules[focus].layer.risk == "origin"):
         view.origin_box = len(view.boxes)
-        view.boxes.append(_code_box(diagnosis, tree, None if outside else frame))
+        view.boxes.append(code_box(diagnosis, tree, None if outside else frame))
     return view
 
 
-def _relative(name: str, parent: str | None) -> str:
+def relative(name: str, parent: str | None) -> str:
     """Without the parent's name, unless only a number would be left."""
     rest = name.removeprefix(f"{parent}.") if parent else name
     parts = name.split(".")
@@ -119,7 +135,7 @@ def _stem(name: str) -> tuple[str, int | None]:
     return (match[1], int(match[2])) if match else (name, None)
 
 
-def _fold(tree: Tree, names: list[str], path: set[str], breadth: int) -> list[list[str]]:
+def fold(tree: Tree, names: list[str], path: set[str], breadth: int) -> list[list[str]]:
     """Runs of like blocks always fold. Then, while there are too many, so do the neighbours furthest from the path."""
     crowded = len(names) > breadth
 
@@ -136,14 +152,14 @@ def _fold(tree: Tree, names: list[str], path: set[str], breadth: int) -> list[li
         return groups
     centre = next((at for at, group in enumerate(groups) if group[0] in path), None)
     if centre is None:
-        return _merge(groups, breadth)
+        return merge(groups, breadth)
     before, after = groups[:centre], groups[centre + 1 :]
     room_before = max(min(len(before), max((breadth - 1) // 2, breadth - 1 - len(after))), 1)
-    before = [group[::-1] for group in _merge([g[::-1] for g in before[::-1]], room_before, True)][::-1]
-    return [*before, groups[centre], *_merge(after, max(breadth - 1 - len(before), 1), True)]
+    before = [group[::-1] for group in merge([g[::-1] for g in before[::-1]], room_before, True)][::-1]
+    return [*before, groups[centre], *merge(after, max(breadth - 1 - len(before), 1), True)]
 
 
-def _merge(groups: list[list[str]], room: int, keep_first: bool = False) -> list[list[str]]:
+def merge(groups: list[list[str]], room: int, keep_first: bool = False) -> list[list[str]]:
     if len(groups) <= room:
         return groups
     kept = room // 2 if keep_first else 0
@@ -161,7 +177,7 @@ def _title(names: list[str]) -> str:
     return f"{names[0]} … {names[-1]}"
 
 
-def _box(
+def box_for(
     tree: Tree, group: list[str], inside: list[Module], level: str | None, frame: int | None, diagnosis: Diagnosis
 ) -> Box:
     first, risk = tree.modules[group[0]], max((module.layer.risk for module in inside), key=severity)
@@ -171,14 +187,24 @@ def _box(
         kind = f"{len(group):,} × {first.type}" if len(types) == 1 else f"{len(group):,} modules"
     if len(group) == 1 and first.layer.calls > 1:
         kind += f", {first.layer.calls:,} calls"
-    title = _title([_relative(name, level) for name in group])
-    if risk == "origin" and diagnosis.origin is not None:
-        title, kind = first.name or "(model)", f"{kind}: {_what(diagnosis)}"
+    title = _title([relative(name, level) for name in group])
+    if (origin := diagnosis.origin) and len(group) == 1 and first.layer.risk == "origin":
+        title = (origin.module if (origin.module or "").startswith(first.name) else first.name) or "(model)"
+        kind = f"{kind}: {_what(diagnosis)}"
+    layers = [module.layer for module in inside]
+    harm = is_bad(*(layer.activation for layer in layers)), is_bad(*(layer.gradient for layer in layers))
+    return Box(title, kind, _figures(inside, risk, diagnosis), risk, frame, group, len(inside) > 1, *harm)
+
+
+def _figures(inside: list[Module], risk: str, diagnosis: Diagnosis) -> str:
+    if is_comparison(diagnosis):
+        errors = [module.layer.error for module in inside if module.layer.error is not None]
+        return f"error {'up to ' * (len(errors) > 1)}{percent(max(errors, default=None))}"
     activation = figure(*(module.layer.activation for module in inside))
     if risk in ("near", "over"):
         activation = number(max(module.peak or 0.0 for module in inside))
     gradient = figure(*(r for module in inside for r in (module.layer.gradient, module.layer.parameter_gradient)))
-    return Box(title, kind, f"act {activation} · grad {gradient}", risk, frame, group, len(inside) > 1)
+    return f"act {activation} · grad {gradient}"
 
 
 def _what(diagnosis: Diagnosis) -> str:
@@ -186,15 +212,18 @@ def _what(diagnosis: Diagnosis) -> str:
     assert origin is not None
     subject = origin.op if origin.phase in ("forward", "backward") else origin.tensor
     text = " ".join(filter(None, (origin.phase, subject)))
+    if is_comparison(diagnosis):
+        return f"{text}, {origin.cause.replace('_', ' ')}"
     return f"{text} needs {number(origin.magnitude)}" if origin.magnitude else text
 
 
-def _code_box(diagnosis: Diagnosis, tree: Tree, frame: int | None) -> Box:
+def code_box(diagnosis: Diagnosis, tree: Tree, frame: int | None) -> Box:
     origin = diagnosis.origin
     assert origin is not None
     module = tree.modules.get(origin.module) if origin.phase != "input" else None  # type: ignore[arg-type]
     if module is None:
         title = "input" if origin.phase == "input" else origin.module or "loss, or code outside the model"
+        title = "another rank" if origin.cause == "other_rank" else title
         return Box(title, _what(diagnosis), origin.cause.replace("_", " "), "origin", None)
-    figures = f"act {figure(module.layer.activation)} · grad {figure(module.layer.gradient)}"
+    figures = _figures([module], "origin", diagnosis)
     return Box(module.name or "(model)", f"{module.type}'s own code: {_what(diagnosis)}", figures, "origin", frame)

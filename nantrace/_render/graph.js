@@ -1,0 +1,151 @@
+"use strict";
+// The model's graph. The browser places the boxes, row by row; only the edges are worked out here.
+
+function make(tag, className, ...children) {
+  const element = document.createElement(tag);
+  if (className) element.className = className;
+  element.append(...children);
+  return element;
+}
+
+function shape(tag, attributes) {
+  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  return element;
+}
+
+class Graph {
+  constructor(root, onPick) {
+    Object.assign(this, { root, onPick, viewport: root.parentElement, zoom: 1, nodes: [], sheets: [], byRow: new Map() });
+    const top = JSON.parse(root.dataset.sheet);
+    this.index(top, null);
+    root.append(this.build(top));
+    this.drawEdges();
+    this.setZoom(Math.max(Math.min((this.viewport.clientWidth - 2) / root.offsetWidth, 1), 0.8));
+    this.listen();
+  }
+
+  // Gives each node its parent and `rows`: those of the table that it stands for.
+  index(sheet, parent) {
+    return sheet.boxes.flatMap((node) => {
+      node.parent = parent;
+      node.rows = [...("own" in node ? [node.own] : []), ...(node.sheet ? this.index(node.sheet, node) : [])];
+      if ("own" in node) this.byRow.set(node.own, node);
+      return node.rows;
+    });
+  }
+
+  build(sheet) {
+    const rowOf = (box) => sheet.rows.findIndex((row) => row.includes(box));
+    sheet.detours = sheet.edges.filter(([tail, head]) => rowOf(head) - rowOf(tail) !== 1);
+    sheet.wires = shape("svg", { "aria-hidden": true });
+    const rows = sheet.rows.map((row) => make("div", "row", ...row.map((at) => this.box(sheet.boxes[at]))));
+    sheet.element = make("div", "sheet", sheet.wires, ...rows);
+    sheet.element.style.paddingRight = `${sheet.detours.length ? 10 + 6 * sheet.detours.length : 0}px`;
+    this.sheets.push(sheet);
+    return sheet.element;
+  }
+
+  box(node) {
+    const [title, ...rest] = node.text;
+    node.button = make("button", "", make("b", "", make("i", "", node.mark && `${node.mark} `), title), ...rest.map((text) => make("span", "", text)));
+    node.element = make("div", "node", node.button);
+    node.element.classList.add(/^\w+$/.test(node.risk) ? node.risk : "ok");
+    node.button.addEventListener("click", () => {
+      const before = node.button.getBoundingClientRect().top;
+      this.setOpen(node, !node.open);
+      this.drawEdges();
+      this.viewport.scrollTop += node.button.getBoundingClientRect().top - before;
+      this.onPick(node);
+    });
+    this.nodes.push(node);
+    this.setOpen(node, Boolean(node.open));
+    return node.element;
+  }
+
+  setOpen(node, open) {
+    if (!node.sheet) return;
+    if (open && !node.sheet.element) node.element.append(this.build(node.sheet));
+    if (node.sheet.element) node.sheet.element.style.display = open ? "" : "none";
+    node.open = open;
+    node.element.classList.toggle("open", open);
+    node.button.setAttribute("aria-expanded", open);
+  }
+
+  // Opens the way to a layer's box, and brings that into the middle of the viewport.
+  reveal(row) {
+    const node = this.byRow.get(row);
+    const way = [];
+    for (let above = node?.parent; above; above = above.parent) way.unshift(above);
+    for (const above of way) this.setOpen(above, true);
+    this.drawEdges();
+    if (node) this.centre(node.button);
+    return node;
+  }
+
+  centre(element) {
+    const [box, view] = [element, this.viewport].map((each) => each.getBoundingClientRect());
+    this.viewport.scrollBy((box.left + box.right - view.left - view.right) / 2, (box.top + box.bottom - view.top - view.bottom) / 2);
+  }
+
+  show(shown, picked) {
+    for (const node of this.nodes) {
+      node.element.classList.toggle("dim", node.rows.length > 0 && !node.rows.some((row) => shown.has(row)));
+      node.element.classList.toggle("picked", node === picked);
+    }
+  }
+
+  drawEdges() {
+    for (const sheet of this.sheets.filter((each) => each.element.offsetParent)) {
+      const lane = sheet.element.offsetWidth - 6 * sheet.detours.length;
+      const sides = ({ element: { offsetLeft: left, offsetTop: top, offsetWidth: w, offsetHeight: h } }) => (
+        { left, top, right: left + w, bottom: top + h, x: left + w / 2, y: top + h / 2 });
+      const paths = sheet.edges.flatMap((edge) => {
+        const [from, to, kind] = [sides(sheet.boxes[edge[0]]), sides(sheet.boxes[edge[1]]), edge[2]];
+        const detour = sheet.detours.indexOf(edge);
+        const near = (box, x) => Math.min(Math.max(x, box.left + 12), box.right - 12);
+        const middle = from.right - from.left < to.right - to.left ? from.x : to.x;
+        let points = [[near(from, middle), from.bottom], [near(from, middle), to.top - 12], [near(to, middle), to.top - 12], [near(to, middle), to.top]];
+        if (detour >= 0) { // round the other boxes, through the gaps between the rows
+          const row = (at) => sheet.boxes[at].element.parentElement;
+          const [out, back, x] = [row(edge[0]).offsetTop + row(edge[0]).offsetHeight + 7, row(edge[1]).offsetTop - 12, lane + 6 * detour];
+          points = [[from.right - 16, from.bottom], [from.right - 16, out], [x, out], [x, back], [to.right - 16, back], [to.right - 16, to.top]];
+        }
+        if (kind === "backward") points.reverse();
+        const [x, y] = points.at(-1);
+        const wing = kind === "backward" ? 6 : -6;
+        return [
+          shape("path", { class: `edge ${kind}`, d: `M${points.join("L")}` }),
+          shape("path", { class: `edge ${kind === "loop" ? "" : kind}`, d: `M${x - 4},${y + wing}L${x},${y}L${x + 4},${y + wing}` }),
+        ];
+      });
+      sheet.wires.replaceChildren(...paths);
+    }
+  }
+
+  setZoom(zoom) {
+    const { viewport } = this;
+    const factor = Math.min(Math.max(zoom, 0.1), 3) / this.zoom;
+    const [x, y] = [viewport.scrollLeft + viewport.clientWidth / 2, viewport.scrollTop + viewport.clientHeight / 2];
+    this.root.style.zoom = this.zoom *= factor;
+    viewport.scrollTo(x * factor - viewport.clientWidth / 2, y * factor - viewport.clientHeight / 2);
+    this.drawEdges();
+  }
+
+  listen() {
+    const { viewport, root } = this;
+    const fit = () => Math.min((viewport.clientWidth - 4) / root.offsetWidth, (0.72 * innerHeight - 4) / root.offsetHeight, 1);
+    const zooms = { in: () => this.zoom * 1.25, out: () => this.zoom / 1.25, fit };
+    for (const [name, zoom] of Object.entries(zooms)) {
+      document.getElementById(`zoom-${name}`).addEventListener("click", () => this.setZoom(zoom()));
+    }
+    viewport.addEventListener("wheel", (event) => {
+      if (!event.ctrlKey) return;
+      event.preventDefault();
+      this.setZoom(this.zoom * (event.deltaY < 0 ? 1.1 : 1 / 1.1));
+    });
+    viewport.addEventListener("pointermove", (event) => {
+      if (event.buttons === 1 && event.pointerType === "mouse") viewport.scrollBy(-event.movementX, -event.movementY);
+    });
+  }
+}
