@@ -55,7 +55,8 @@ def resnet():
 def overflow():
     """Peaks of 4, 48,000 and 480, then an overflow, and two layers that pass it on."""
     layers = {"small": 1.0, "large": 3e3, "shrunk": 2.5e-3, "guilty": 100.0, "next": 1.0, "last": 1.0}
-    return traced(chain(**{name: linear(weight) for name, weight in layers.items()}), torch.ones(1, 4), autocast=True)
+    model = chain(**{name: linear(weight) for name, weight in layers.items()})
+    return traced(model, torch.ones(1, 4), autocast=True, scale=2.0**-10)
 
 
 def listed(page):
@@ -84,7 +85,7 @@ def test_sorting_puts_the_origin_first_then_its_damage_in_order_then_the_largest
     assert sort(page, "activation") == ["guilty", "next", "last", "(model)", "large", "shrunk", "small"]
     assert sort(page, "activation")[:3] == ["small", "shrunk", "large"]
     assert sort(page, "peak")[:4] == ["guilty", "large", "shrunk", "small"]
-    assert sort(page, "peak")[:2] == ["small", "shrunk"]  # and those with no finite value stay last
+    assert sort(page, "peak")[:2] == ["small", "large"]  # and those with no finite value stay last
     assert sort(page, "layer")[:3] == ["(model)", "guilty", "large"]
 
 
@@ -184,7 +185,8 @@ def test_it_is_readable_when_narrow_and_when_dark(show, resnet, width, scheme):
 def test_the_keyboard_goes_through_it_in_reading_order(show, overflow):
     page, stops = show(overflow), []
     describe = """() => { const at = document.activeElement, style = getComputedStyle(at);
-        return [at.querySelector("b")?.lastChild.textContent ?? (at.id || at.firstChild.textContent), style.outlineStyle]; }"""
+        return [at.querySelector("b")?.lastChild.textContent ?? (at.id || at.firstChild.textContent),
+                style.outlineStyle]; }"""
     while not stops or stops[-1][0] != "calls":
         page.keyboard.press("Tab")
         stops.append(page.evaluate(describe))
@@ -255,7 +257,7 @@ def test_a_report_with_no_layers_is_a_page_too(show):
 def test_users_text_stays_text(show):
     report, shown = hostile_report()
     page = show(report)
-    page.locator("#chart .mark").last.hover(force=True)
+    page.locator("#chart .mark[data-row='2']").first.hover(force=True)
     assert listed(page)[-1] == shown and "</td><img src=x>" in page.locator(".verdict code").first.inner_text()
     assert shown in page.locator("#graph .picked b").text_content() and page.locator("#tip > b").text_content() == shown
     assert page.locator("script").count() == 1 and page.locator("img").count() == 0

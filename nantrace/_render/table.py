@@ -1,5 +1,6 @@
 """The table of layers: each cell's HTML, and the order that its column sorts in."""
 
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -68,7 +69,7 @@ def columns_of(diagnosis: Diagnosis) -> list[Column]:
         size = Column("error", lambda module: percent(module.layer.error), lambda module: module.layer.error)
     return [
         Column("layer", lambda module: escape(module.name or "(model)").replace(".", ".<wbr>")),
-        Column("class", lambda module: escape(module.type)),
+        Column("class", lambda module: re.sub("(?<=[a-z])(?=[A-Z][a-z])", "<wbr>", escape(module.type))),
         Column("risk", risk, lambda module: (severity(module.layer.risk), -returned[module.name])),
         size,
         ranges("activation", lambda module: module.layer.activation, returned.__getitem__),

@@ -88,4 +88,7 @@ def _connections(diagnosis: Diagnosis, view: View) -> dict[tuple[int, int], int]
         if index == diagnosis.origin_flow and code is not None:
             arriving = arrive(arriving, code)
         senders[index] = arriving
+    if origin and code is not None and (origin.phase, origin.module) == ("backward", None) and diagnosis.flow:
+        last = senders[len(diagnosis.flow) - 1]  # the loss's backward pass is no part of the flow
+        arrive({box: count for box, count in last.items() if view.boxes[box].bad_gradient}, code)
     return joins

@@ -14,7 +14,7 @@ Node = dict[str, Any]
 
 
 class Sheets:
-    """A node has `text`, `mark`, `risk` and `own`, the table's row if it is one module. A sheet has `rows` and `edges`."""
+    """A sheet has `boxes`, `rows` and `edges`. A box that is one module has `own`, its row of the table."""
 
     def __init__(self, diagnosis: Diagnosis) -> None:
         self.diagnosis, self.tree = diagnosis, Tree(diagnosis)

@@ -99,6 +99,8 @@ def build_view(diagnosis: Diagnosis, breadth: int, depth: int, without: Collecti
     opened = [name for name in path if name in tree.children]
     if not has_a_place(diagnosis) and focus in opened and len(opened) > 1:
         opened.pop()
+    if len(opened) == 1 and len(beside := tree.children[opened[0]]) == 2:  # a head beside its whole backbone
+        opened += [name for name in beside if name in tree.children and focus in beside and name != focus]
     # In a very deep tree the outer levels share one frame.
     framed = opened[-depth:]
     loose = [name for level in (None, *opened[: -len(framed) or None]) for name in tree.children.get(level, ())]
