@@ -1,5 +1,6 @@
 """Each notebook is committed with its outputs, runs, and still gives the same headlines."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -7,14 +8,17 @@ import pytest
 nbclient = pytest.importorskip("nbclient")
 nbformat = pytest.importorskip("nbformat")
 NOTEBOOKS = [
-    pytest.param(path, id=path.stem, marks=[pytest.mark.pretrained] if "t5" in path.stem else [])
+    pytest.param(
+        path, id=path.stem, marks=[pytest.mark.pretrained] if "from_pretrained" in path.read_text("utf-8") else []
+    )
     for path in sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 ]
 
 
 def headlines(notebook):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
-    return [out.data["text/plain"].splitlines()[0] for out in outputs if "image/svg+xml" in out.get("data", ())]
+    lines = [out.data["text/plain"].splitlines()[0] for out in outputs if "image/svg+xml" in out.get("data", ())]
+    return [re.sub(r"[\d.]+%", "", line) for line in lines]  # an error depends on the CPU's kernels
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS)

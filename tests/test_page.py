@@ -56,7 +56,7 @@ def overflow():
     """Peaks of 4, 48,000 and 480, then an overflow, and two layers that pass it on."""
     layers = {"small": 1.0, "large": 3e3, "shrunk": 2.5e-3, "guilty": 100.0, "next": 1.0, "last": 1.0}
     model = chain(**{name: linear(weight) for name, weight in layers.items()})
-    return traced(model, torch.ones(1, 4), autocast=True, scale=2.0**-10)
+    return traced(model, torch.ones(1, 4), autocast=True, scale=2.0**-14)
 
 
 def listed(page):
@@ -229,7 +229,7 @@ def test_a_watched_run_shows_its_history_its_samples_and_its_stack(show):
     assert {"optimizer step", "0", "10", "20", "loss", "2", "4", "loss scale", "2^2"} <= labels
     assert page.locator("#samples .sample").all_text_contents() == [str(row) for row in range(0, 24, 2)]
     page.locator("#stack summary").click()
-    assert "test_page.py" in page.locator("#stack .own").first.inner_text()
+    assert "test_page.py" in page.locator("#stack .own").last.inner_text()
     assert page.locator("#stack .tag").count() == page.locator("#stack .own").count()
     assert "your code" not in page.locator("#stack .library").first.inner_text()
 

@@ -31,6 +31,8 @@ def test_flan_t5_small(tmp_path):
     assert report.origin.magnitude == pytest.approx(70_300, rel=0.005)
     report.save(tmp_path / "step.svg")
     picture = (tmp_path / "step.svg").read_text(encoding="utf-8")
+    report.save(tmp_path / "step.html")
+    assert (tmp_path / "step.html").stat().st_size < 2e6
     assert f">{WO[0]}<" in picture and "block.0–5" in picture
 
     predicted = trace(model, lambda: compute_loss(autocast=False))
@@ -54,3 +56,13 @@ def test_t5_small():
     assert int(re.search(r"about (\d+)%", unscaled.warnings[0].message)[1]) == pytest.approx(40, abs=3)
     model.zero_grad()
     assert trace(model, lambda: (compute_loss() * 2**14).backward()).warnings == []
+
+
+def test_gpt2_loses_its_digits_in_the_logits():
+    transformers, name = pytest.importorskip("transformers"), "openai-community/gpt2"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    text = "The old bridge was closed for repairs in March, and the town had to learn the long way round by the mill."
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
+    report = nantrace.compare(torch.autocast("cpu", torch.bfloat16)(lambda: model(tokens, labels=tokens).loss), model)
+    assert (report.origin.module, report.origin.cause, report.fix.fp32_modules) == ("lm_head", "rounding", ["lm_head"])
+    assert 0.03 < report.error < 0.15 and 60 < report.origin.magnitude < 160
