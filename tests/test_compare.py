@@ -320,6 +320,33 @@ def test_optimizers_that_make_up_for_rounding_lose_nothing(way, steps):
     assert report.status == "healthy" and bool(optimizer.state) == bool(steps), report
 
 
+def test_a_second_moment_that_underflows():
+    model, x = mlp().half(), torch.randn(32, 8).half()
+    optimizer = torch.optim.Adam(model.parameters(), eps=1e-5)
+    report = nantrace.compare(lambda: model(x).float().square().mean() / 4, model, optimizer=optimizer)
+    assert report.origin.tensor.endswith(".exp_avg_sq") and "times as far as in fp32" in verdict(report)
+
+
+@pytest.mark.parametrize("offset, threshold, status", [(100, 100.3, "imprecise"), (0, 0.3, "healthy")])
+def test_a_mask_that_keeps_few_is_judged_by_those(offset, threshold, status):
+    model, x = chain(body=mlp()), torch.randn(512, 8)
+
+    def loss():
+        y = model(x)
+        return (y.float().square() * (y + offset > threshold)).mean()
+
+    assert nantrace.compare(under(BF16, loss), model).status == status
+
+
+def test_a_large_residual_stream_is_cured_where_it_begins():
+    blocks = [Apply(lambda m, x: x + m.f(x), f=nn.Sequential(nn.LayerNorm(8), mlp())) for _ in range(6)]
+    model = nn.Sequential(nn.Linear(8, 8), *blocks, nn.LayerNorm(8), nn.Linear(8, 8))
+    nn.init.constant_(model[0].bias, 100.0)
+    report = nantrace.compare(loss := classifying(model), model)
+    with nantrace.keep_fp32(model, report.fix.fp32_modules):
+        assert nantrace.compare(loss, model).error < report.error / 3
+
+
 def test_optimizer_state_that_cannot_decay():
     model, loss = in_bf16()
     optimizer = torch.optim.Adam(model.parameters(), lr=0.1)

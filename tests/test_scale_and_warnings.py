@@ -119,6 +119,15 @@ def test_a_relus_zeros_are_not_underflow():
     assert report.warnings == [] and model.first.weight.grad.count_nonzero() < 0.6 * 64 * 256
 
 
+def test_an_embeddings_unused_rows_are_not_underflow():
+    def forward(self, tokens):
+        x = self.table(tokens).half()
+        return x.float() + (x * 1e-6 * 1e-6).float()  # the second gradient vanishes, and the first does not
+
+    model = Apply(forward, table=nn.Embedding(64, 8))
+    assert traced(model, torch.arange(4), scaler=scaler(1.0)).warnings == []
+
+
 def test_a_gradient_that_vanishes_whole():
     report = traced(amplifier(), ONES, autocast=True, scaler=scaler(1.0), loss=lambda y: y.float().sum() * 1e-12)
     assert kinds(report) == ["underflow"] and "100%" in report.warnings[0].message

@@ -19,7 +19,9 @@ def _lost(tally: Tally) -> float:
     """Of the sample."""
     near_zero, kept = tally.ones + tally.two_to_eight, tally.sampled - tally.zeros
     if not tally.ones or near_zero < _ENOUGH:
-        return tally.zeros if tally.flushed or near_zero > kept / 2 > 0 else 0.0
+        # Zeros beside nothing but healthy values are of another kind, such as an embedding's unused rows.
+        flushed = tally.flushed and (near_zero or not kept)
+        return tally.zeros if flushed or near_zero > kept / 2 > 0 else 0.0
     # If the count below x grows as x**slope, the bins (0, 1/2), (1/2, 3/2) and (3/2, 17/2) stand in these ratios.
     slopes = (hundredths / 100 for hundredths in range(100, 2, -1))
     ratio = tally.two_to_eight / tally.ones

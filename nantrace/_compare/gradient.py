@@ -91,15 +91,15 @@ class Gradient:
             return made
 
         def share(rounding: Rounding) -> float:
-            flips = [truth[op].differs_from(choice.chosen) for op, choice in choices(rounding).items()]
-            return sum(int(each.sum()) for each in flips) / sum(each.numel() for each in flips)
+            flips = [truth[op].flips_in(choice.chosen) for op, choice in choices(rounding).items()]
+            return sum(count for count, _ in flips) / sum(size for _, size in flips)
 
         truth = choices(Rounding())
         return plan.ops, share
 
     def _count_flips(self, op: Op, choice: Choice, recorded: Tensor) -> None:
-        flips, (count, size) = choice.differs_from(recorded), self.flips.get(op.site, (0, 0))
-        self.flips[op.site] = count + int(flips.sum()), size + flips.numel()
+        (count, size), earlier = choice.flips_in(recorded), self.flips.get(op.site, (0, 0))
+        self.flips[op.site] = earlier[0] + count, earlier[1] + size
 
     def near_convergence(self, symptoms: list[Symptom], dtype: str) -> dict[Symptom, Convergence]:
         """Those that come of a tiny true gradient: rounding the weights brings them, and they are gone nearby."""

@@ -170,6 +170,8 @@ class Inquiry:
         parents = {module.name: module.parent for module in found.modules}
         names = [name for name in dict.fromkeys(blamed) if name and name in parents]
         if not names:
+            if lead := self.result.blame.lead:  # what follows it may then stay in fp32, as a residual stream does
+                yield [lead]
             return
         graph = build_graph(parents, found.record.flow)
         inside = [module for module in parents if any(is_within(module, name) for name in names)]
@@ -191,8 +193,11 @@ class Inquiry:
         if gradient is None or after.error is None or before.error is None:
             return None, take.found
         cured = not after.symptom and not after.lost
+        left = gradient.size_of(before.symptom) if before.symptom else 0.0
         if before.is_off and before.symptom and not cured:
-            cured = after.error < before.error / CURE and gradient.size_of(before.symptom) < before.symptom.size / CURE
+            cured = after.error < before.error / CURE and left < before.symptom.size / CURE
         weights = [weight for _, weight in parameters_in(ModelIndex(self.model)) if weight.requires_grad]
         device = None if any(weight.dtype is torch.float16 for weight in weights) else weights[0].device.type
-        return Cure(names, scale if scale != self.scale else None, after.error, device) if cured else None, take.found
+        return Cure(
+            names, scale if scale != self.scale else None, after.error, left, device
+        ) if cured else None, take.found

@@ -16,6 +16,7 @@ from .tape import Op, Rounding
 
 Sites = frozenset[Site]
 _HEAVY = ops.MATMULS | ops.CONVOLUTIONS
+_LARGE_OFFSET = 8
 _ROWS, _COLUMNS, _SHORT_ROW = 256, 1024, 8
 
 
@@ -42,7 +43,7 @@ class Search:
         sites = self._fewest()
         left = self._size_with(self.everything - set(sites)) if sites else None
         if not (sites or underflows):
-            return Blame("rounding", "forward", [], None, None, self.how.in_kernels)
+            return Blame("rounding", "forward", [], None, None, self.how.in_kernels, self._first_offset())
         # A cast may be to blame because of what the next op on its line makes of it.
         same_line = frozenset(site for site in self.sites if not sites or _line(site) == _line(sites[0]))
         backward, worst, values = self._look_at(same_line, underflows)
@@ -112,6 +113,16 @@ class Search:
             units, weight = (halves[0], one) if one >= other else (halves[1], other)
         return units[0], weight if whole else self._size_with(units[0]) ** 2
 
+    def _first_offset(self) -> str | None:
+        modules: list[str] = []
+
+        def witness(op: Op, values: Tensor, dtype: torch.dtype) -> None:
+            if op.site.module and not (modules or op.backward):
+                modules.extend(op.site.module for _, seen in _described(values, dtype) if seen.offset > _LARGE_OFFSET)
+
+        self._gauge(Rounding(lambda op: True, witness=witness))
+        return next(iter(modules), None)
+
     def _look_at(self, sites: Sites, underflows: bool) -> tuple[bool, Site | None, Values | None]:
         """Whether it is the backward pass of these sites that does the harm, and the values that fare worst in it."""
         seen: dict[bool, list[tuple[float, Values, Site]]] = {False: [], True: []}
@@ -125,7 +136,11 @@ class Search:
         self.how = self.how._replace(witness=witness)
         forward = self._play(partial(is_in, False))
         backward = forward < self.size / CURE and self._play(partial(is_in, True)) > forward
-        worst = max(seen[backward], key=lambda entry: entry[1].flushed if underflows else entry[0], default=None)
+        worst = max(
+            seen[backward],
+            key=lambda entry: entry[1].faint + entry[1].flushed if underflows else entry[0],
+            default=None,
+        )
         return (backward, worst[2], worst[1]) if worst else (backward, None, None)
 
 
@@ -147,7 +162,9 @@ def _described(values: Tensor, dtype: torch.dtype) -> list[tuple[float, Values]]
         spread = min(float(rows.std(1, correction=0).median()) or spread, spread)
     size, flushed = median if is_typical else peak, float((rounded == 0).float().mean())
     harm = float((rounded - sample).square().mean().sqrt()) / (spread or abs(peak))
-    return [(harm, Values(name, size, is_typical, format_of(name).step_at(size), spread, flushed))]
+    faint = sample.abs()[sample.abs() < format_of(name).normal]
+    below = len(faint) / len(sample), flushed, float(faint.median()) if len(faint) else 0.0
+    return [(harm, Values(name, size, is_typical, format_of(name).step_at(size), spread, *below))]
 
 
 def _line(site: Site) -> Hashable:

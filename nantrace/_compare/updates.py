@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._data.comparison import LOST, STALL, LostUpdate
+from .._data.comparison import LOST, OVERSHOOT, STALL, LostUpdate
 from .._data.formats import format_of
 from .._data.record import Label
 from .._rerun import Rerun
@@ -22,10 +22,12 @@ _STRETCH = 1.25
 
 
 class Move(NamedTuple):
-    """Of one tensor: the L1 size of its true update, and of the part that never came."""
+    """Of one tensor: the L1 size of its true update, of the part that never came, and of the update that did."""
 
     whole: float
     lost: float
+    made: float
+    stuck: float  # the share of its values that should have moved and did not
     update: LostUpdate
 
 
@@ -38,7 +40,10 @@ def pooled(moves: list[Move]) -> tuple[LostUpdate, ...]:
     found = []
     for group in groups.values():
         lost = sum(move.lost for move in group)
-        if lost > LOST * (whole := sum(move.whole for move in group)):
+        if harmful := [move for move in group if move.update.overshoot]:
+            worst = max(harmful, key=lambda move: move.update.overshoot or 0.0)
+            found.append((worst.whole, worst.update._replace(share=worst.stuck)))
+        elif lost > LOST * (whole := sum(move.whole for move in group)):
             found.append((lost, max(group, key=lambda move: move.lost).update._replace(share=lost / whole)))
     found.sort(key=lambda entry: (entry[1].label.role == "state", -round(entry[1].share, 1), -entry[0]))
     return tuple(update for _, update in found)
@@ -51,12 +56,37 @@ def moves_in(take: Take, in_forward: bool) -> list[Move]:
     moves = {}
     for label, true in truth.items():
         old, (window, actual) = take.before.get(label), take.after[label]
-        if old and old.shape == window.shape and old.dtype == window.dtype and window.dtype in HALF:
+        is_new_state = old is None and label.role == "state"  # it began at 0
+        if window.dtype in HALF and (is_new_state or (old and (old.shape, old.dtype) == (window.shape, window.dtype))):
             site = next((op.site for op in reversed(plan.ops) if window.slot in [w.slot for w in op.outputs]), None)
-            moves[label] = _move(label, _content(old), actual.float(), true, window.dtype, site if in_forward else None)
-    suspects = [label for label, move in moves.items() if move.lost]
+            moves[label] = _move(
+                label,
+                _content(old) if old else torch.zeros_like(true),
+                actual.float(),
+                true,
+                window.dtype,
+                site if in_forward else None,
+            )
+    _blame_overshoot(moves)
+    suspects = [label for label, move in moves.items() if move.lost and label in take.before]
     excused = _soon_forgotten(take, suspects, truth) | {each for each in suspects if _is_made_up_for(take, each, truth)}
-    return [move._replace(lost=0.0) if label in excused else move for label, move in moves.items()]
+    return [
+        move._replace(lost=0.0) if label in excused or label not in take.before else move
+        for label, move in moves.items()
+    ]
+
+
+def _blame_overshoot(moves: dict[Label, Move]) -> None:
+    """A second moment that stays at 0 is little in size, but the weights' update is divided by it."""
+    for label, move in list(moves.items()):
+        own = [other for other in moves if _is_state_of(other, label) and moves[other].stuck]
+        if own and move.made > OVERSHOOT * move.whole > 0:
+            worst = moves[guilty := max(own, key=lambda other: moves[other].stuck)]
+            moves[guilty] = worst._replace(update=worst.update._replace(overshoot=move.made / move.whole))
+
+
+def _is_state_of(state: Label, weight: Label) -> bool:
+    return state[:2] == ("state", weight.module) and (state.name or "").startswith(f"{weight.name}.")
 
 
 def _content(window: Window) -> Tensor:
@@ -69,9 +99,10 @@ def _move(label: Label, before: Tensor, actual: Tensor, true: Tensor, dtype: tor
     whole, stuck = float(meant.abs().sum()), (made == 0) & (meant != 0)
     # Stochastic rounding leaves most values where they were, and moves the others further.
     lost = max(min(float(meant.abs()[stuck].sum()), whole - float((made * meant.sign()).sum())), 0.0)
-    size, move = (float(values[stuck].abs().median()) if lost else 0.0 for values in (before, meant))
+    size, move = (float(values[stuck].abs().median()) if stuck.any() else 0.0 for values in (before, meant))
     name = dtype_name(dtype)
-    return Move(whole, lost, LostUpdate(label, 0.0, name, size, move, format_of(name).step_at(size), site))
+    update = LostUpdate(label, 0.0, name, size, move, format_of(name).step_at(size), site)
+    return Move(whole, lost, float(made.abs().sum()), int(stuck.sum()) / max(int((meant != 0).sum()), 1), update)
 
 
 def _soon_forgotten(take: Take, suspects: list[Label], truth: dict[Label, Tensor]) -> set[Label]:
@@ -94,7 +125,7 @@ def _soon_forgotten(take: Take, suspects: list[Label], truth: dict[Label, Tensor
 def _is_made_up_for(take: Take, label: Label, truth: dict[Label, Tensor]) -> bool:
     """The optimizer's state may hold what the weight lost (Kahan summation), or the true weight itself."""
     missed = take.after[label].value - truth[label]
-    own = [o for o in truth if o[:2] == ("state", label.module) and (o.name or "").startswith(f"{label.name}.")]
+    own = [other for other in truth if _is_state_of(other, label)]
     for other in (other for other in own if truth[other].shape == missed.shape):
         value = take.after[other].value
         rests = value - truth[other] + missed, value - truth[other] - missed, value - truth[label]

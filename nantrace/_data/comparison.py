@@ -9,6 +9,7 @@ WHOLE, MODULE = 0.03, 0.10  # the relative error of the gradient
 NOISE = 30.0  # an error beyond this means that the true gradient is 0 on paper
 FLIPS, TIE = 0.10, 0.05  # the share of choices that flip; and the gap, in standard deviations, that is a near tie
 LOST, STALL = 0.5, 0.10  # the share of an update that is lost; and how far from its target an average may stall
+OVERSHOOT = 3.0  # rounding a weight up can at most double its move
 CURE, MOST_SITES = 3, 4  # widening so many sites must cut the error by this factor
 INEVITABLE = 0.1  # near convergence, merely rounding the weights gives this share of the error
 NUDGE, GROWTH = 0.2, 2.0  # and shrinking and moving the weights by this share makes it grow so much
@@ -35,7 +36,9 @@ class Values(NamedTuple):
     is_typical: bool
     step: float
     spread: float
-    flushed: float  # the share that rounds to 0
+    faint: float  # the share that lies below the format's normal range; if there are any, their median is `low`
+    flushed: float  # and the share that rounds to 0
+    low: float
 
     @property
     def offset(self) -> float:
@@ -53,6 +56,7 @@ class Blame(NamedTuple):
     left: float | None
     values: Values | None
     in_kernel: bool  # it is the kernel's own sums that round
+    lead: str | None = None  # for an error that is spread, the first module whose values have a large offset
 
 
 class LostUpdate(NamedTuple):
@@ -65,6 +69,7 @@ class LostUpdate(NamedTuple):
     move: float
     step: float
     site: Site | None  # of the write, if the forward pass made it
+    overshoot: float | None = None  # for optimizer state, how many times too far the weights move because of it
 
 
 class Convergence(NamedTuple):
@@ -75,11 +80,12 @@ class Convergence(NamedTuple):
 
 
 class Cure(NamedTuple):
-    """A remedy that a rerun has proven, and the error with it."""
+    """A remedy that a rerun has proven, and what is left of the gradient's error and of the symptom."""
 
     modules: list[str]
     scale: float | None
     error: float
+    left: float
     scaler_device: str | None  # None for fp16 weights, whose gradients a GradScaler refuses
 
 

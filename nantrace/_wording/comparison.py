@@ -2,11 +2,13 @@
 
 import dataclasses
 import linecache
+import os
 from collections.abc import Iterator
 
 from .._data import ops
 from .._data.comparison import MODULE, WHOLE, Blame, Comparison, LostUpdate
 from .._data.diagnosis import Diagnosis, Fix, Module, Origin
+from .._data.findings import AbsorbedOverflow
 from .._data.formats import format_of, number, percent, power
 from .._data.record import Site
 from .fixes import describe_cure
@@ -29,12 +31,12 @@ def describe_comparison(result: Comparison) -> Diagnosis:
     code = where_in_the_code(sources, origin) if origin else ()
     verdict = (*code, *lines, *_remarks(result), *notes_on(found))
     cure = result.cure
-    fix = cure and Fix(cure.modules, cure.scale, False, True, describe_cure(cure, result.error or 0.0))
+    fix = cure and Fix(cure.modules, cure.scale, False, True, describe_cure(cure, _effect(result)))
     blamed = {site.module for site in blame.sites} if blame and result.is_off else {origin.module if origin else None}
     modules = _graded(result, blamed)
     return Diagnosis(
         *(result.status, headline, verdict, next(iter(result.formats), "float32"), origin, modules, found.record.flow),
-        warnings=tuple(map(warning_for, found.hazards)) if result.status != "imprecise" else (),
+        warnings=tuple(warning_for(hazard) for hazard in found.hazards if isinstance(hazard, AbsorbedOverflow)),
         max_loss_scale=found.safe_scale.largest if found.safe_scale else None,
         rank=found.record.rank,
         stack_lines=tuple(sources[frame[:2]] for frame in (site.stack if site else ())),
@@ -104,14 +106,17 @@ def _off(result: Comparison) -> tuple[str, list[Line]]:
     if not blame.sites and blame.cause == "underflow":
         return f"{opening}, from fp16 underflow in the {blame.phase} pass", why + fix
     if not blame.sites:
-        spread = "No four ops, and no one line of code, account for it: every layer adds a little."
+        spread = "No four ops, and no one line of code, account for it: many add a little each."
         return f"{opening}, from {short} rounding that is spread over the whole model", [("why", spread), *fix]
     first, modules = blame.sites[0], list(dict.fromkeys(map(_place, blame.sites)))
-    others = f" and {len(modules) - 1:,} more" * (len(modules) > 1)
-    names = listed(list(dict.fromkeys(map(_op, blame.sites))), 4)
-    proof = f"With only these ops in fp32, {percent(blame.left or 0.0)} is left: {names}, in {listed(modules)}."
-    headline = f"{opening}, from {short} {blame.cause} in {_place(first)}{others} ({_op(first)}, {blame.phase})"
-    return headline, [*why, ("proof", proof), *fix]
+    others = f" and {counted(len(modules) - 1, 'other place')}" * (len(modules) > 1)
+    ops_in = {place: dict.fromkeys(_op(site) for site in blame.sites if _place(site) == place) for place in modules}
+    names = listed([f"{' and '.join(names)} in {place}" for place, names in ops_in.items()])
+    proof = [("proof", f"With only these in fp32, {percent(blame.left or 0.0)} is left: {names}.")]
+    lines = dict.fromkeys(f"{os.path.basename(site.file)}:{site.line}" for site in blame.sites if site.file)
+    proof += [("also", f"The other lines are {listed(list(lines)[1:])}.")] * (len(lines) > 1)
+    headline = f"{opening}, from {short} {blame.cause} in {_place(first)} ({_op(first)}, {blame.phase}){others}"
+    return headline, [*why, *proof, *fix]
 
 
 def _why(blame: Blame) -> str:
@@ -121,8 +126,9 @@ def _why(blame: Blame) -> str:
     size = f"{'lie near' if values.is_typical else 'reach'} {number(values.size)}"
     if blame.cause == "underflow":
         return (
-            f"{'Its' if blame.sites else 'At the worst op the'} {what} {size}, and {percent(values.flushed)} of them "
-            f"round to 0. {limits.short} loses digits below {number(limits.normal)}, "
+            f"{'On that line' if blame.sites else 'At the worst op'}, {percent(values.faint)} of the {what} are faint, "
+            f"around {number(values.low)}, and {percent(values.flushed)} round to 0. "
+            f"{limits.short} loses digits below {number(limits.normal)}, "
             f"and ends at {number(limits.subnormal)}."
         )
     text = f"That line's {what} {size}, where {limits.short} steps by {_fraction(values.step)}"
@@ -135,33 +141,43 @@ def _fraction(step: float) -> str:
 
 
 def _measured(result: Comparison) -> Line:
-    parts = (
-        [] if result.symptom and result.symptom.kind == "whole" else [f"The gradient is {percent(result.error)} off."]
-    )
+    said = result.symptom.kind == "whole" if result.symptom else result.status == "healthy"  # by the headline
+    parts = [] if said else [f"The gradient is {percent(result.error)} off."]
     if result.errors:
         worst = max(result.errors, key=result.errors.__getitem__)
         parts.append(f"The worst layer is {worst or 'the model itself'}, at {percent(result.errors[worst])}.")
     if result.losses:
         parts.append("The loss is {:.5g}, against {:.5g} in fp32.".format(*result.losses))
-    return "error", " ".join(parts)
+    return "error", " ".join([*parts, "The fp32 run was given this one's random draws and discrete choices."])
+
+
+def _effect(result: Comparison) -> str:
+    """Of the cure, on the symptom."""
+    symptom = result.symptom
+    if result.cure is None or symptom is None:
+        return "lets the update through"
+    what = {"whole": "the gradient's error", "module": "that layer's error", "flips": "the flips"}[symptom.kind]
+    return f"brings {what} from {percent(symptom.size)} to {percent(result.cure.left)}"
 
 
 def _remedy(result: Comparison, blame: Blame) -> str:
-    if cure := result.cure:
-        how = f"`nantrace.keep_fp32(model, {cure.modules[:3]!r})`" if cure.modules else ""
+    site, cure, by_hand = next(iter(blame.sites), None), result.cure, ""
+    if site and (site.op == "_to_copy" or ops.base_name(site.op or "") not in ops.AUTOCAST_NARROW):
+        by_hand = "Compute that line in fp32: call `.float()` on its operands, and cast nothing in it down."
+    elif site:
+        by_hand = "Compute that line in fp32: call `.float()` on its operands, with autocast off around it."
+    if cure:
+        how = f"`nantrace.keep_fp32(model, {cure.modules!r})`"
         how = f"Keeping the {len(cure.modules)} modules of `report.fix` in fp32" if len(cure.modules) > 3 else how
-        how = how or f"A loss scale of {power(cure.scale or 1)}"
-        text = f"{how} brings the gradient's error to {percent(cure.error)}, verified by a rerun."
-        return text + " `print(report.fix)` gives the lines to paste." * bool(cure.scale)
-    if not blame.sites and blame.cause == "underflow":
-        return "No loss scale that fits is enough. Use bf16, which has fp32's range."
-    if not blame.sites:
-        finer = "fp16 with a GradScaler, which has 8 times finer steps, or " * ("bfloat16" in result.formats)
-        return f"No few modules in fp32 would cure it. If it trains worse than in fp32, use {finer}fp32."
-    site = blame.sites[0]
-    if site.op == "_to_copy" or ops.base_name(site.op or "") not in ops.AUTOCAST_NARROW:
-        return "Compute that line in fp32: call `.float()` on its operands, and do not cast them or the result down."
-    return "Compute that line in fp32: inside `torch.autocast(device, enabled=False)`, with `.float()` on its operands."
+        how = how if cure.modules else f"A loss scale of {power(cure.scale or 1)}"
+        text = f"{how} {_effect(result)}, verified by a rerun."
+        if cure.scale:
+            return f"{text} `print(report.fix)` gives the lines to paste."
+        return f"{by_hand} Or: {text}" if site and not site.module else text
+    if site is None and blame.cause == "underflow":
+        return "No loss scale that was tried cures it. Use bf16, which has fp32's range."
+    finer = "fp16 with a GradScaler, which has 8 times finer steps, or " * ("bfloat16" in result.formats)
+    return by_hand or f"It lies in too many ops to mend one by one. If it trains worse than in fp32, use {finer}fp32."
 
 
 def _stuck(lost: tuple[LostUpdate, ...]) -> tuple[str, list[Line]]:
@@ -173,11 +189,12 @@ def _stuck(lost: tuple[LostUpdate, ...]) -> tuple[str, list[Line]]:
         f"Its values are about {number(first.size)}, where {short} steps by {_fraction(first.step)}. "
         f"They should move by about {number(first.move)}, and round back to where they were."
     )
+    why += f" So the weights move {number(first.overshoot)} times as far as in fp32." * bool(first.overshoot)
     remedy = {
         "parameter": "Keep these weights in fp32, and use autocast for speed. Or use an optimizer that has fp32 master "
         "weights, Kahan summation or stochastic rounding.",
         "state": "Keep the weights in fp32 and use autocast, so that the optimizer's state is fp32 too.",
-        "buffer": "Keep this buffer in fp32, and cast only the copy that is used.",
+        "buffer": "Store this tensor in fp32, and cast only the copy that is used.",
     }["buffer" if first.site else role]
     others = [tensor_name(each.label) for each in lost[1:]]
     more = [("also", f"The same befalls {listed(others)}.")] if others else []
@@ -206,9 +223,8 @@ def _fine(result: Comparison) -> tuple[str, list[Line]]:
     if not result.formats:
         hint = "If the run uses autocast, enter it inside compute_loss."
         return "Healthy: nothing in this step is computed in half precision.", [("note", hint)]
-    _, measured = _measured(result)
     headline = f"Healthy: in {_short(result)} the gradient is within {percent(result.error)} of fp32's."
-    return headline, [("error", measured.partition("off. ")[2])]
+    return headline, [_measured(result)]
 
 
 def _remarks(result: Comparison) -> Iterator[Line]:

@@ -2,7 +2,7 @@
 
 from .._data.comparison import Cure
 from .._data.findings import MAX_SCALE, Findings, Proof
-from .._data.formats import percent, power, printable
+from .._data.formats import power, printable
 from .verdict import describe
 
 
@@ -35,10 +35,8 @@ def describe_fix(proof: Proof, scaler_device: str | None) -> str:
     return "\n".join(map(printable, lines + _to_paste(modules, scale, scaler_device, about)))
 
 
-def describe_cure(cure: Cure, error: float) -> str:
-    lines = [
-        f"# A fix, verified by a rerun. The gradient is {percent(cure.error)} off with it, {percent(error)} without."
-    ]
+def describe_cure(cure: Cure, effect: str) -> str:
+    lines = [f"# A fix, verified by a rerun. It {effect}."]
     about = "# A loss scale that lifts the small gradients into fp16's range, and leaves room above."
     return "\n".join(map(printable, lines + _to_paste(cure.modules, cure.scale, cure.scaler_device, about)))
 

@@ -10,6 +10,8 @@ from ..._data.comparison import TIE
 from ..._torch.opinfo import OpInfo
 from .stand_ins import named_arguments
 
+_THRESHOLDS, _RAREST = ("gt", "ge", "lt", "le"), 100
+
 
 def is_choice(op: OpInfo) -> bool:
     return op.aten and (op.cast or op.base in ops.RANKS | ops.STAIRS | ops.DECIDES)
@@ -23,8 +25,18 @@ class Choice(NamedTuple):
     kwargs: dict[str, Any]
     chosen: Tensor
 
-    def differs_from(self, other: Tensor) -> Tensor:
-        """Where the other choice is not this one, and was no near tie."""
+    def flips_in(self, other: Tensor) -> tuple[int, int]:
+        """How many of the other choices are not these, and were no near tie; and of how many."""
+        size = self.chosen.numel()
+        if self.op.base in _THRESHOLDS:  # a mask that keeps few is judged by those few
+            kept = int(self.chosen.sum())
+            size = max(min(kept, size - kept), size // _RAREST, 1)
+        return min(int(self._differs_from(other).sum()), size), size
+
+    def _differs_from(self, other: Tensor) -> Tensor:
+        if self.op.base in _THRESHOLDS:
+            margin = (self.args[0] - self.args[1]).float().nan_to_num(0.0, 0.0, 0.0)
+            return (self.chosen != other) & (margin.abs() > TIE * margin.std(correction=0))
         if self.op.base in ops.RANKS:
             scores, dim = self._scores()
             best, taken = self._picked(self.chosen), self._picked(other)

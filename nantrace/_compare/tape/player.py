@@ -73,6 +73,8 @@ class Player:
         assert op.call is not None
         if op.info.cast and not rounds and _changes_nothing(op):
             return args[0]
+        if rounds and op.info.base in ops.DECIDES:  # the number that it compares with is rounded too
+            args = [float(torch.tensor(x).to(op.operands[0].dtype)) if type(x) in (int, float) else x for x in args]
         if rounds and self.rounding.in_kernels and not (op.info.pointwise or op.info.moves):
             return self._as_recorded(op, args, kwargs)
         try:

@@ -109,6 +109,7 @@ class Recorder:
             gap = "values in fp8 were taken as they are"
         args, values = map_leaves((args, list(kwargs.values())), lambda x: self.window(x) if _is_tensor(x) else x)
         rounds = rounds and not exact and op.base not in _CONSTANTS
+        rounds = rounds or (chooses and op.base in ops.DECIDES and floats[0].dtype in HALF and len(floats) == 1)
         where = self._site(spot), spot.phase == "backward"
         self.tape.append(
             Op(op, call, args, dict(zip(kwargs, values)), results, targets, pins, *where, rounds, chooses, gap)
