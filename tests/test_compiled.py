@@ -106,7 +106,7 @@ def test_the_module_and_line_of_a_forward_kernel(way, earlier):
 def test_a_backward_kernel(way, either_way):
     class Length(nn.Module):
         def forward(self, x):
-            return (x * (x > 0)).sqrt()
+            return x + (x * (x > 0)).sqrt()
 
     model = blocks(1.0, 1.0)
     model.b0.root = Length()
@@ -118,6 +118,25 @@ def test_a_library_call_inside_compiled_code_keeps_its_cause():
     model = blocks(1.0, 1e30, 1.0)
     nn.init.constant_(model.b1.after.weight, 1e30)
     assert blamed(traced(model, torch.compile(model))) == ("forward", "b1.after", "mm", "overflow")
+
+
+def test_of_the_loops_in_one_kernel_the_guilty_one_is_named():
+    model = blocks(1.0)
+    nn.init.constant_(model.b0.after.weight, 1e5)
+    function = torch.autocast("cpu", torch.float16)(torch.compile(model))
+    assert blamed(traced(model, function))[:2] == ("forward", "b0.after")
+
+
+def test_a_mask_in_a_kernel_does_not_hide_its_log_of_0():
+    model = blocks(1.0)
+    model.b0.root = Apply(lambda x: x.masked_fill(torch.arange(8) > 5, -math.inf).softmax(-1).log())
+    assert blamed(traced(model, torch.compile(model)))[:2] == ("forward", "b0.root")
+
+
+def test_another_backend_names_the_op_and_says_what_it_cannot():
+    model = blocks(-0.5)
+    report = traced(model, torch.compile(model, backend="aot_eager"))
+    assert (report.origin.op, report.origin.file) == ("sqrt", __file__) and "other than inductor" in verdict(report)
 
 
 def test_an_eager_op_between_two_graphs():

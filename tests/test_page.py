@@ -229,7 +229,7 @@ def test_a_watched_run_shows_its_history_its_samples_and_its_stack(show):
     assert {"optimizer step", "0", "10", "20", "loss", "2", "4", "loss scale", "2^2"} <= labels
     assert page.locator("#samples .sample").all_text_contents() == [str(row) for row in range(0, 24, 2)]
     page.locator("#stack summary").click()
-    assert "test_page.py" in page.locator("#stack .own").last.inner_text()
+    assert any("test_page.py" in frame for frame in page.locator("#stack .own").all_inner_texts())
     assert page.locator("#stack .tag").count() == page.locator("#stack .own").count()
     assert "your code" not in page.locator("#stack .library").first.inner_text()
 

@@ -42,7 +42,7 @@ def mask(x, out, N: tl.constexpr):
 @triton.jit
 def scale(x, out, by, N: tl.constexpr):
     at = tl.arange(0, N)
-    tl.store(out + at, tl.load(x + at) * by)
+    tl.store(out + at, tl.load(x + at).to(tl.float32) * by)
 
 
 def garbage_like(x):
@@ -124,3 +124,22 @@ def test_with_a_triton_that_does_not_fit_the_step_goes_on(monkeypatch):
     monkeypatch.delattr("triton.runtime.jit.KernelInterface")
     report = traced(chain(first=linear(1), kernel=launching(rooted)), X)
     assert report.status == "incomplete" and "Triton" in verdict(report)
+
+
+@triton.jit
+def log_of_half(x, out, start):
+    at = start + tl.arange(0, 4)
+    source, target = x + at, out + at
+    tl.store(value=tl.log(tl.load(source)), pointer=target)
+
+
+@pytest.mark.parametrize("stale", [True, False])
+def test_garbage_in_a_buffer_that_is_filled_in_parts_is_not_blamed(stale):
+    older = garbage_like(X)
+
+    def in_parts(x):
+        scale[(1,)](x, out := older if stale else garbage_like(x), 1.0, N=4)
+        log_of_half.run(x, out, 4, grid=(1,), warmup=False)
+        return out
+
+    assert blamed(traced(chain(first=linear(-1), kernel=launching(in_parts)), X))[1:3] == ("kernel", "log_of_half")

@@ -118,6 +118,7 @@ class Event(NamedTuple):
     left_at: Site | None = None  # for a value that came back from Python, where it had left torch
     spread: bool = False  # later ops that pass it on have no events of their own
     opaque: str | None = None  # for a kernel that is no op of torch's: "triton" or "inductor"
+    argument: int | None = None  # which of that kernel's arguments this output is
     fused: tuple[tuple[str, str, int], ...] = ()  # the ops that inductor made it from, with their files and lines
 
     @property

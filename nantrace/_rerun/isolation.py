@@ -217,7 +217,7 @@ class Rerun:
         return self._position.order
 
     def before_op(self, op: OpInfo, older: list[Tensor], generator: Any) -> None:
-        if op.collective and not self.together:
+        if op.collective and not self.together and not (self.index.engine and world_size() == 1):
             raise Refused(f"it calls the collective {op.name}, which the other ranks would not join")
         if (source := source_of(generator)) and self._is_new("generator", generator):
             with private.Quiet():

@@ -14,6 +14,7 @@ from .._capture import Capture
 from .._data.failures import Guard
 from .._torch import private
 from .._torch.containers import tensors_in
+from .._torch.deepspeed import around_every_update
 from .._torch.finder import Finder
 from .._torch.patching import patch
 from .._watch import hooks
@@ -39,7 +40,7 @@ class Follower:
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._graphs: list[weakref.ref[_Token]] = []  # of the forward passes since the last backward pass
         self._depth = 0  # of module calls and backward passes
-        self._uncounted = self._updated = self._scaler_is_stepping = self._ended = False
+        self._uncounted = self._updated = self._scaler_is_stepping = self._ended = self._follows_engines = False
         self._for_the_run, self._for_the_capture = ExitStack(), ExitStack()
         undo = self._for_the_run
         hooks.listen(self, None)
@@ -158,9 +159,23 @@ class Follower:
             self._cut()
         return update(scaler, *args, **kwargs)
 
+    def _engine_update(self, update: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """DeepSpeed is its own scaler."""
+        if not self._is_ours():
+            return update(*args, **kwargs)
+        self._scaler_is_stepping = True
+        try:
+            result = update(*args, **kwargs)
+        finally:
+            self._scaler_is_stepping = False
+        self._count()
+        self._cut()
+        return result
+
     def _backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not self._is_ours():
             return original(*args, **kwargs)
+        self._follows_engines = self._follows_engines or around_every_update(self._for_the_run, self._engine_update)
         self._depth, updated_before = self._depth + 1, self._updated
         try:
             result = original(*args, **kwargs)

@@ -64,6 +64,14 @@ def engine_among(wrappers: Iterable[Any]) -> Engine | None:
     return next((Engine(wrapper) for wrapper in wrappers if isinstance(wrapper, private.engine_types())), None)
 
 
+def around_every_update(undo: ExitStack, update: Callable[..., Any]) -> bool:
+    """Of any engine, skipped or not; `update` is as for `patch`. False until DeepSpeed is imported."""
+    for kind in private.engine_types():
+        if hasattr(kind, "_take_model_step"):
+            patch(undo, kind, "_take_model_step", update)
+    return bool(private.engine_types())
+
+
 def on_each_gradient(parameter: Tensor, take: Callable[[Tensor], object]) -> Any:
     """ZeRO takes a gradient out of `.grad` as soon as it arrives. Returns the hook's handle."""
 

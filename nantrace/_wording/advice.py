@@ -192,6 +192,8 @@ def _(found: Findings, culprit: Culprit) -> Advice:
     role = source.role if source else "input"
     name = culprit.origin.tensor or "A tensor from outside the step"
     held = f"{name} held {bad_values(stats)} of {counted(stats.size, 'value')}"
+    if role == "python" and stats.size == 1:  # one number, which may have filled many places
+        held = f"{name} was given {'a NaN' if stats.nans else 'an inf'} from Python"
     if role == "gradient":
         return (
             f"{held} before this step began. Backward adds to .grad, so one old overflow looks like a new one at "

@@ -22,6 +22,7 @@ from .provenance import GraphRun, Origins
 
 _CPP_KERNEL = re.compile(r"^(\w+) = async_compile\.cpp_pybinding\(.*?\bvoid\s+\w+\((.*?)\)(.*?)'''\)", re.M | re.S)
 _MASK = re.compile(r"\btmp\d+ = (-std::numeric_limits<\w+>::infinity\(\)|float\(.-inf.\))")  # no running maximum
+_LOGARITHM = re.compile(r"\blog(2|10|1p)?\(")
 _ALLOCATORS = ("empty_strided_cpu", "empty_strided_cuda", "empty_strided_xpu")
 
 
@@ -121,7 +122,8 @@ def _swap(undo: ExitStack, names: dict[str, Any], name: str, around: Callable[..
 
 
 def _masks(source: str) -> int:
-    return NEG * bool(_MASK.search(source))
+    """Beside a logarithm, a -inf may as well be a fault."""
+    return NEG * bool(_MASK.search(source) and not _LOGARITHM.search(source))
 
 
 @functools.lru_cache(maxsize=256)

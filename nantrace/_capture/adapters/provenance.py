@@ -4,6 +4,7 @@ Inductor keeps no module names, and the lines in its disk cache are those of whi
 once a step has failed, its graph is lowered once more, with the caches off, and the two programs are lined up.
 """
 
+import ast
 import bisect
 import copy
 import gc
@@ -28,7 +29,7 @@ from ..._torch.patching import patch
 Frame = tuple[str, int, str]
 _FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)')
 _PATH = re.compile(r"L\['(\w+)'\](.*)")
-_MARK = "# nantrace "
+_MARK, _FX = "# nantrace ", "<eval_with_key>"
 _HARM = ("loss", "gradient", "output", "parameter", "state", "metric", "checked", "buffer")
 _RISKY = ops.POLES | ops.EXPONENTIALS | {"sqrt", "pow", "acos", "asin"}
 
@@ -41,7 +42,8 @@ class Source(NamedTuple):
     modules: tuple[tuple[str, str, str], ...]
 
 
-Program = dict[str, list[Source]]  # by the text of the statement that launches them
+Kernel = dict[str, list[Source]]  # what went into each buffer that it writes; under "", into any
+Program = dict[str, Kernel]  # by the text of the statement that launches it
 _programs: dict[tuple[str, tuple[Any, ...]], list[Program]] = {}
 
 
@@ -91,8 +93,10 @@ class Origins:
         self._classes = {name: type(module).__name__ for name, module in self.index.modules.items()}
 
     def relocated(self, record: Record) -> Record:
-        if not self.runs or not any(sighting.label.role in _HARM for sighting in record.sightings):
+        if not any(sighting.label.role in _HARM for sighting in record.sightings):
             return record
+        if not self.runs:
+            return _out_of_other_backends(record)
         starts, events, missed = [run.start for run in self.runs], list(record.events), []
         behind = _behind_harm(record)
         for at, event in enumerate(events):
@@ -111,11 +115,14 @@ class Origins:
     def _placed(self, event: Event, run: GraphRun) -> Event:
         statement = run.source.splitlines()[run.lines[event.order] - 1].strip()
         programs = _programs_of(run.backend_id or "", run.state)
-        sources = next(program[statement] for program in programs if statement in program)
+        kernel = next(program[statement] for program in programs if statement in program)
+        sources = kernel.get(_buffer_in(statement, event.argument)) or kernel[""]
         sources = [source for source in sources if source.stack or source.modules]
         if not event.opaque:  # a library call, beside the views and casts that fed it
             sources = [source for source in sources if ops.base_name(source.op) == event.base] or sources
         sources = [source for source in sources if ops.base_name(source.op) not in ops.SHRINKS] or sources
+        if run.backward and not (event.inf_evidence and event.inf_evidence.magnitude):  # those only join gradients
+            sources = [source for source in sources if source.op != "add"] or sources
         sources.sort(key=lambda source: ops.base_name(source.op) not in _RISKY)
         paths = [
             [name for entry in source.modules if (name := self._name(run, *entry)) is not None] for source in sources
@@ -146,6 +153,19 @@ class Origins:
         return name if name is not None and self._classes.get(name) == kind else None
 
 
+def _out_of_other_backends(record: Record) -> Record:
+    """Their generated Python is no line of the user's."""
+    events = list(record.events)
+    for at, event in enumerate(events):
+        if any((site.file or "").startswith(_FX) for site in (event.site, event.inner) if site):
+            stack = tuple(frame for frame in event.site.stack if not frame[0].startswith(_FX))
+            file, line, _ = stack[-1] if stack else (None, None, None)
+            site = event.site._replace(op=event.kernel, file=file, line=line, stack=stack)
+            events[at] = event._replace(site=site, inner=None)
+    note = "with a backend other than inductor, modules and lines inside compiled code are not seen: trace it eagerly"
+    return record._replace(events=tuple(events), unseen=(*record.unseen, *[note] * (events != list(record.events))))
+
+
 def _behind_harm(record: Record) -> set[int]:
     found = {event for sighting in record.sightings if sighting.label.role in _HARM for event in sighting.events}
     for at in reversed(range(len(record.events))):
@@ -171,13 +191,14 @@ def _lower(graph: Any, grad: bool, autocast: tuple[tuple[str, torch.dtype], ...]
     def load(name: str) -> Any:
         return importlib.import_module(f"torch.{name}")
 
-    marked: list[list[Source]] = []
+    marked: list[Kernel] = []
     texts: list[str] = []
 
     def mark(original: Any, owner: Any, *args: Any, **kwargs: Any) -> Any:
-        scheduled = [node.node for node in args[0] if hasattr(node, "node")] if isinstance(args[0], list) else [owner]
-        nodes = dict.fromkeys(origin for each in scheduled for origin in getattr(each, "origins", ()))
-        marked.append([_source_of(node) for node in sorted(nodes) if _computes(node)])
+        if isinstance(args[0], list):
+            marked.append(_kernel_of([each for each in args[0] if getattr(each, "node", None)]))
+        else:  # a library call
+            marked.append({"": _sources_of(owner.origins)})
         load("_inductor.virtualized").V.graph.wrapper_code.writeline(f"{_MARK}{len(marked) - 1}")
         return original(owner, *args, **kwargs)
 
@@ -206,6 +227,28 @@ def _lower(graph: Any, grad: bool, autocast: tuple[tuple[str, torch.dtype], ...]
     return [_program(text, marked) for text in texts]
 
 
+def _kernel_of(scheduled: list[Any]) -> Kernel:
+    """A C++ kernel may hold several loops that have nothing to do with each other."""
+    behind: dict[str, set[Any]] = {}
+    for each in scheduled:
+        nodes = set(each.node.origins).union(*(behind.get(read.name, ()) for read in each.read_writes.reads))
+        behind |= dict.fromkeys(each.get_buffer_names(), nodes)
+    behind[""] = set().union(*behind.values())
+    return {name: _sources_of(nodes) for name, nodes in behind.items()}
+
+
+def _sources_of(nodes: Any) -> list[Source]:
+    return [_source_of(node) for node in sorted(nodes) if _computes(node)]
+
+
+def _buffer_in(statement: str, position: int | None) -> str:
+    if position is None:
+        return ""
+    call = next(node for node in ast.walk(ast.parse(statement)) if isinstance(node, ast.Call))
+    argument = call.args[position]
+    return ast.unparse(argument.args[0] if isinstance(argument, ast.Call) else argument)  # it may be reinterpreted
+
+
 def _computes(node: Any) -> bool:
     return node.op == "call_function" and bool(private.schema_of(node.target)) and not info_for(node.target).view
 
@@ -219,9 +262,9 @@ def _source_of(node: Any) -> Source:
     return Source(name, tuple(frame for frame in frames if not HIDDEN[frame[0]]), modules)
 
 
-def _program(text: str, marked: list[list[Source]]) -> Program:
+def _program(text: str, marked: list[Kernel]) -> Program:
     program: Program = {}
-    sources: list[Source] = []
+    sources: Kernel = {}
     for line in map(str.strip, text.splitlines()):
         if line.startswith(_MARK):
             sources = marked[int(line.removeprefix(_MARK))]

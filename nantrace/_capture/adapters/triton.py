@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
+from ..._data import ops
 from ..._data.failures import Attempt
 from ..._data.kinds import NEG
 from ..._torch import private
@@ -30,11 +31,19 @@ def follow_triton(mode: OpsAndKernels, undo: ExitStack) -> None:
     def index(original: Callable[..., Any], wrapped: Any, grid: Any) -> Any:
         return functools.partial(_launch, mode, wrapped, original(wrapped, grid))
 
-    patch(undo, sys.modules["triton.runtime.jit"].KernelInterface, "__getitem__", index)
+    def run(original: Callable[..., Any], wrapped: Any, *args: Any, **kwargs: Any) -> Any:
+        return _launch(mode, wrapped, functools.partial(original, wrapped), *args, **kwargs)
+
+    interface = sys.modules["triton.runtime.jit"].KernelInterface
+    patch(undo, interface, "__getitem__", index)
+    for kind in interface.__subclasses__():
+        if "run" in vars(kind) and kind.__module__.startswith("triton."):
+            patch(undo, kind, "run", run)
 
 
 def _launch(mode: OpsAndKernels, wrapped: Any, launcher: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if not private.has_mode(mode) or private.is_being_traced():  # inside a custom op, that op stands for it
+    # Inside a custom op, that op stands for it; and a launch that we are already following is quiet.
+    if not private.has_mode(mode) or private.is_being_traced() or private.is_quiet() or kwargs.get("warmup"):
         return launcher(*args, **kwargs)
     with Attempt() as attempt:
         function = _function_of(wrapped)
@@ -79,10 +88,12 @@ def _uses(function: Any) -> Uses:
             if isinstance(target, ast.Name) and node.value:
                 pointers[target.id] = pointers.get(target.id, set()) | behind(node.value)
     loads, stores, masks = set[str](), set[str](), False
-    for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
+    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
+    for call in calls:
         name, given = _called(call), [*call.args, *(keyword.value for keyword in call.keywords)]
         if name in _ATOMICS | {"load", "store"} and given:
-            pointer = behind(given[0]) | (behind(call.func.value) if isinstance(call.func, ast.Attribute) else set())
+            first = next((keyword.value for keyword in call.keywords if keyword.arg == "pointer"), given[0])
+            pointer = behind(first) | (behind(call.func.value) if isinstance(call.func, ast.Attribute) else set())
             loads |= pointer if name != "store" else set()
             stores |= pointer if name != "load" else set()
         elif helper := _helper(function, call):
@@ -91,7 +102,8 @@ def _uses(function: Any) -> Uses:
                 loads |= behind(argument) if parameter in inner.loads else set()
                 stores |= behind(argument) if parameter in inner.stores else set()
         masks = masks or (name == "where" and "'-inf'" in ast.unparse(call).replace("-float('inf')", "'-inf'"))
-    return Uses(loads, stores, masks)
+    # Beside a logarithm, a -inf may as well be a fault.
+    return Uses(loads, stores, masks and not any(_called(call) in ops.LOGS for call in calls))
 
 
 def _all(find: Callable[[ast.AST], set[str]], nodes: Any) -> set[str]:

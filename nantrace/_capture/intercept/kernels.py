@@ -63,10 +63,11 @@ class OpsAndKernels(OpInterceptor):
                 operands = [[args[at] for at in group] for group in groups]
                 # Integers may be addresses, through which a second launch would write to the user's own memory.
                 safe = kernel.maker == "inductor" or not any(args[at].dtype in _ADDRESSES for at in tensors)
-                again = relauncher(launch, args, [at for group in groups for at in group]) if safe else None
+                positions = [at for group in groups for at in group]
+                again = relauncher(launch, args, positions) if safe else None
                 if self.supervisor:
                     self.show_supervisor(self.supervisor, op, operands, {})
-                invocations = follower.before(op, operands, {"again": again})
+                invocations = follower.before(op, operands, {"again": again, "positions": positions})
         with private.Quiet():
             result = launch(*args)
         with self.context.guard(what), private.Quiet():

@@ -91,6 +91,11 @@ class Invocation:
             self.targets.extend(stats)
         return tuple(operand for operand, _ in stats)
 
+    def argument_of(self, output: Operand) -> int | None:
+        """For a kernel that bypasses the dispatcher, where in its own arguments that output stands."""
+        positions = self.kwargs.get("positions") if self.op.opaque and self.ordinary else None
+        return positions[self.operands.index(output.replaces)] if positions and output.replaces else None
+
     def feeding(self, output: Operand) -> list[Operand]:
         return [o for o in self.inputs if o.floating and (o not in self.side_state or o is output.replaces)]
 

@@ -64,6 +64,7 @@ def _add_events(lineage: Lineage, invocation: Invocation, output: Operand, stats
         flow=value.flow,
         target=value.label(output.span),
         opaque=invocation.op.opaque,
+        argument=invocation.argument_of(output),
     )
     first_nan = not any(reading.kinds & NAN for reading in dirty.values())
     if first_nan:

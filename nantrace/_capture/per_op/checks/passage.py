@@ -40,6 +40,8 @@ def coarse_routes(invocation: Invocation, dirty: dict[Operand, Reading]) -> Rout
 def only_passes_on(invocation: Invocation, stats: Stats, dirty: dict[Operand, Reading], literal: int) -> bool:
     """Whether the counts alone show that the op made nothing new, or no closer look could show that it did."""
     op, present = invocation.op, {reading.kinds for reading in dirty.values()}
+    if op.opaque and set(dirty) <= {target for target, _ in invocation.targets}:
+        return False  # they may be garbage in its destination
     if op.base in ("where", "masked_fill") and (len(dirty) > 1 or literal):
         return False
     if op.copies or (not op.pointwise and (op.base in ops.SOFTMAXES or any(kinds & NAN for kinds in present))):
@@ -58,7 +60,7 @@ def trace_through(part: Part, stats: Stats, dirty: dict[Operand, Reading], liter
         if inside and (inside.peak > format_of(stats.dtype).largest or not inside.masked_row):
             return Passage(dict.fromkeys(dirty, (0, 0, 0)), None, stats.kinds)
         return Passage(routes)
-    if op.opaque:  # did it need those infinities?
+    if op.opaque:  # did it need those values?
         tame = relaunch(invocation, output, without_infinities(invocation))
         made = 0 if tame is None else kinds_present((yield [kind_masks(tame).reshape(len(KINDS), -1).any(1)]))
         made &= stats.kinds & ~op.masks
