@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from helpers import Apply, chain, linear, traced
+from helpers import Apply, chain, linear, traced, verdict
 from torch import nn
 
 import nantrace
@@ -132,3 +132,8 @@ def test_a_dict_of_models_is_the_root(ops):
         models["critic"](models["generator"](torch.ones(1, 4))).sum().backward()
     assert list(report.graph.edges) == [("generator.fc", "critic")]
     assert report.origin.module == "critic"
+
+
+def test_the_verdict_accounts_for_every_layer_that_would_not_fit():
+    text = verdict(traced(chain(big=linear(1e5), same=torch.nn.ReLU(), small=linear(1e-5)), torch.ones(2, 4)))
+    assert "3 layers would not fit" in text and "big (400,000). The same value passes through 2 more." in text

@@ -73,6 +73,11 @@ def test_keep_going_from_a_late_step_changes_nothing(run):
     assert "10 steps checked, and 2 failed. Nearest the limit: " in done.stderr
 
 
+def test_a_script_that_ends_before_the_first_traced_step_is_told_so(run):
+    done = run(LOOP, "--from-step", "50", "train.py", "12")
+    assert (done.returncode, done.found) == (7, []) and "after 20 steps, before --from-step 50" in done.stderr
+
+
 @pytest.mark.parametrize("words", [["train.py"], ["-m", "train"]])
 def test_the_script_runs_as_python_would_run_it(run, words):
     source = """

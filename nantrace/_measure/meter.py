@@ -69,7 +69,7 @@ class Meter:
         if dtype in REDUCIBLE and (tensor.is_contiguous() or (tensor := in_storage_order(tensor)).is_contiguous()):
             both, each = self._ends.get(dtype) or self._make_ends(tensor)
             torch.aminmax(tensor, out=each)
-            low, high = both.tolist()
+            low, high = private.to_list(both)
             reading = Reading(low, high, size, dtype)
             if -inf < low and high < inf:
                 return reading

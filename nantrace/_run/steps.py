@@ -116,7 +116,7 @@ class Follower:
                 if judge and judge():
                     return True
                 if judge:
-                    self.judge.summarise()
+                    self.judge.summarise(self.step, self.first)
             return False
 
         return conclude

@@ -103,9 +103,10 @@ class Judge:
     def _placed(self, diagnosis: Diagnosis, step: int) -> Diagnosis:
         return dataclasses.replace(diagnosis, step=step, rank=rank(), history=tuple(self._history))
 
-    def summarise(self) -> None:
+    def summarise(self, steps: int, first: int) -> None:
         self._failures.close()
-        log.info("nantrace: %s", runs.summarise_run(self._checked[0], self._failed[0], self._partial, self._nearest))
+        text = runs.summarise_run(self._checked[0], self._failed[0], self._partial, self._nearest)
+        log.info("nantrace: %s", runs.ended_early(steps, first) if first and steps <= first else text)
 
 
 def _only(record: Record, is_harm: Callable[[str], bool]) -> Record:

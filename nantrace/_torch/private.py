@@ -22,6 +22,7 @@ _Key = _C.DispatchKey
 sequence_nr: Callable[[], int] = _C._autograd._get_sequence_nr
 current_node: Callable[[], Any] = _C._current_autograd_node
 is_zero_tensor: Callable[[torch.Tensor], bool] = torch.Tensor._is_zerotensor
+to_list: Callable[[torch.Tensor], Any] = _C.TensorBase.tolist  # past the patch that sees the user's own reads
 mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
 AccumulateGrad: type = _C._functions.AccumulateGrad
 is_legacy_batched = _C._functorch.is_legacy_batchedtensor

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from .._capture import Capture, is_tracing
+from .._capture import is_tracing
 from .._data.diagnosis import StepWarning
 from .._data.failures import Attempt, Guard
 from .._report import Report, add_note
@@ -18,14 +18,13 @@ from .._rerun import Archive, Memory, Refused, Remembered, in_rerun, loss_in
 from .._torch import private
 from .._torch.deepspeed import Engine, on_each_gradient
 from .._torch.model import Model, ModelIndex, Structure, active_scaler, bad_setting
-from .._wording import warning_for
 from . import hooks
 from .checker import Checker, Checkup
 from .outcomes import NonFiniteError, Options, Outcomes, logger
 from .ranks import Ranks
 from .replay import Replayer
+from .sampling import Sampler
 from .skipping import Skipper
-from .trend import FLOOR, Trend
 from .triage import Triage, Update
 
 MAX_CALLS = 256  # micro-batches remembered for one step
@@ -37,7 +36,6 @@ class Watcher:
     ) -> None:
         self.function, self.model, self.options = function, model, options
         self.scaler = active_scaler(scaler)
-        self.warnings: list[StepWarning] = []
         self.before_raising: Callable[[], None] = lambda: None
         self._index = index = ModelIndex(model)
         self._ranks = Ranks(index)
@@ -49,14 +47,16 @@ class Watcher:
         self._skipper = Skipper(self._checker) if options.on_failure == "skip" else None
         self._structure = Structure(model, index)
         self._thread: threading.Thread | None = None  # the one that trains
-        self._trend = Trend(options.sample_every) if options.sample_every else None
         self._memory: Memory | None = None
         self._calls: deque[Remembered] = deque(maxlen=MAX_CALLS)
         self._step = self._first_step = first_step
-        self._sampled, self._version = -1, 0
+        self._version = 0
         self._update = Update(None, None, None)  # the last
         self._closed = self._inside = False
         self._guard = Guard(lambda note: logger.warning("nantrace.watch %s", note))
+        every = options.sample_every
+        self._sampler = Sampler(every, first_step, model, index, self._replayer, self._guard) if every else None
+        self.warnings: list[StepWarning] = self._sampler.warnings if self._sampler else []
         self._last_was_sound = self._gradients_were_bad = False
         self._by_hand = False  # the last step ended with no optimizer step to wait for
         self._undo = ExitStack()
@@ -116,7 +116,10 @@ class Watcher:
         call = self._remember(args, kwargs)
         self._inside = True
         try:
-            result = self._sample(call, args, kwargs) if self._sample_is_due() else self.function(*args, **kwargs)
+            if self._sampler and self._sampler.is_due(self._step):
+                result = self._sampler.sample(self._step, functools.partial(self.function, *args, **kwargs), call)
+            else:
+                result = self.function(*args, **kwargs)
         except Exception as error:
             self._explain(error, call)
             raise
@@ -194,32 +197,6 @@ class Watcher:
         if self._ranks.many or self._in_an_engine:
             return False
         return self._weights_version() != self._version or all(p.grad is None for p in self._checker.parameters)
-
-    def _sample_is_due(self) -> bool:
-        every = self.options.sample_every
-        return every is not None and self._step % every == 0 and self._sampled != self._step and not is_tracing()
-
-    def _sample(self, call: Remembered | None, args: Any, kwargs: Any) -> Any:
-        """Trace the call itself, which changes nothing; or run it again, where tracing would switch compiling off."""
-        self._sampled = self._step
-        build: Callable[[], Any] | None = None
-        if self._step == self._first_step:  # where any compiling would begin
-            return self.function(*args, **kwargs)
-        if self._index.compiled or private.anything_was_compiled():
-            result = self.function(*args, **kwargs)
-            build = functools.partial(self._replayer.sample, call, FLOOR) if call else None
-        else:
-            capture = Capture(self.model, floor=FLOOR)
-            capture.start()
-            try:
-                result = self.function(*args, **kwargs)
-            finally:
-                build = capture.finish()
-        with self._guard("sample the layers"):
-            if build and self._trend and (climb := self._trend.add(self._step, build())):
-                self.warnings.append(warning_for(climb))
-                logger.warning("%s", self.warnings[-1].message)
-        return result
 
     def _owns(self, optimizer: Any) -> bool:
         groups = getattr(optimizer, "param_groups", ())

@@ -32,9 +32,13 @@ def with_collapse(diagnosis: Diagnosis, scale: float | None, skipped: int) -> Di
     return with_line(dataclasses.replace(diagnosis, verdict=kept), "run", text)
 
 
+def ended_early(steps: int, first: int) -> str:
+    return f"Nothing was checked: the script ended after {counted(steps, 'step')}, before --from-step {first}."
+
+
 def summarise_run(checked: int, failed: int, partial: int, nearest: tuple[float, str] | None) -> str:
     if not checked:
-        text = "No training step was checked: no backward pass ran on the main thread, after any --from-step."
+        text = "No training step was checked: no backward pass ran on the main thread."
     else:
         text = f"{counted(checked, 'step')} checked, and {f'{failed:,}' if failed else 'none'} failed."
         text += f" {partial:,} could be seen only in part." * bool(partial)

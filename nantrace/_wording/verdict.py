@@ -173,7 +173,9 @@ def _outlook(found: Findings) -> Iterator[Line]:
         # A parent or a dropout that only hands a value on adds nothing.
         distinct = {m.peak: m for m in reversed(by_peak) if m.layer.risk == risk}
         if names := [f"{module_name(m.name)} ({number(m.peak)})" for m in reversed(distinct.values())]:
-            yield risk, f"{text}: {listed(names)}."
+            others = sum(m.layer.risk == risk for m in by_peak) - len(names)
+            more = f" The same {'values pass' if len(names) > 1 else 'value passes'} through {others:,} more."
+            yield risk, f"{text}: {listed(names)}.{more * bool(others)}"
     if by_peak and (top := by_peak[0]).layer.risk == "ok":
         yield "peak", f"Activations reach {_room(top.peak or 1, top.name, limits)}.{_gradient_peak(found)}"
     in_bf16 = any(layer.activation and layer.activation.dtype == "bfloat16" for layer in found.record.layers)

@@ -56,9 +56,10 @@ def _find(form: _Form) -> tuple[int, int] | None:
 
 def rows_after(op: OpInfo, args: Any, kwargs: Any, rows: list[Rows | None], result: Tensor) -> Rows:
     """`rows` has an entry for each tensor among the arguments, of which at least one comes from the batch."""
-    each, key = iter(rows), list[Any]()
+    each = iter(rows)
+    key: list[Any] = []
     for arg in (*args, *kwargs.values()) if kwargs else args:
-        if isinstance(arg, Tensor):
+        if type(arg) is Tensor or isinstance(arg, Tensor):  # its metaclass makes the second test slow
             key.append((arg.shape, arg.stride(), arg.storage_offset(), next(each, MIXED)))
         elif type(arg) is list:
             key.append(
