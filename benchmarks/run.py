@@ -33,6 +33,7 @@ from transformers.debug_utils import DebugUnderflowOverflow
 import nantrace
 
 TOOLS = {}
+FLOOR = "floor: both, and `aminmax` of each weight and its gradient"
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # glibc's names
 
 
@@ -113,7 +114,7 @@ def empty_mode(run):
     yield inside(Nothing, run)
 
 
-@tool("floor: both, and `aminmax` of each weight and its gradient")
+@tool(FLOOR)
 def mode_and_scans(run):
     def step():
         with Nothing():
@@ -233,6 +234,24 @@ def overheads(models, tools, rounds, memory):
         table(["peak memory", *runs], [["plain step", *(f"{p['plain'] >> 20} MiB" for p in peaks.values())], *rows])
 
 
+def side_by_side(rounds):
+    """The small Llama's plain step is too short to be a steady yardstick, so two checked steps take turns."""
+    healthy = (MODELS["Llama"](), "**`trace`**")
+    pairs = {
+        "`trace` over the last floor": (healthy, (healthy[0], FLOOR)),
+        "`trace` over sherlorch": (healthy, (healthy[0], "sherlorch")),
+        "a failing traced step over a healthy one": ((healthy[0], "**`trace`, a failing step**"), healthy),
+        "a traced step with a -inf mask over one without": ((MODELS["masked Llama"](), healthy[1]), healthy),
+    }
+
+    def timed(run, name):
+        with TOOLS[name](run) as step:
+            return seconds(step)
+
+    ratios = {name: [timed(*a) / timed(*b) for _ in range(rounds)] for name, (a, b) in pairs.items()}
+    table(["small Llama", "time"], [[name, f"{statistics.median(found):.2f}"] for name, found in ratios.items()])
+
+
 def comparing(rounds):
     """`compare` on published checkpoints under bf16 autocast, against the forward and backward passes alone."""
     rows = []
@@ -324,6 +343,7 @@ def main():
     parser.add_argument("--tools", nargs="+", help="only the timings of tools whose name contains one of these")
     parser.add_argument("--standin", action="store_true", help="only count kernels and syncs, on the stand-in device")
     parser.add_argument("--compare", action="store_true", help="only `compare`, on two downloaded checkpoints")
+    parser.add_argument("--pairs", action="store_true", help="only the small Llama's checked steps against each other")
     given = parser.parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
@@ -333,8 +353,8 @@ def main():
         ctypes.CDLL("libc.so.6").mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
     where = torch.cuda.get_device_name() if DEVICE.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
     print(f"{where}; torch {torch.__version__}; Python {platform.python_version()}\n")
-    if given.compare:
-        comparing(given.rounds)
+    if given.compare or given.pairs:
+        comparing(given.rounds) if given.compare else side_by_side(given.rounds * 8)
         return
     tools = [name for name in TOOLS if any(part in name for part in given.tools or [""])]
     tools = [name for name in tools if name not in ("plain", "compare")]
