@@ -16,7 +16,10 @@ from torch import nn
 
 import nantrace
 
-pytestmark = pytest.mark.skipif(not shutil.which("g++") and not shutil.which("clang++"), reason="no C++ compiler")
+pytestmark = [
+    pytest.mark.skipif(not shutil.which("g++") and not shutil.which("clang++"), reason="no C++ compiler"),
+    pytest.mark.skipif(torch.__version__ < "2.7", reason="the adapter stands down"),
+]
 
 
 @pytest.fixture(autouse=True)

@@ -137,7 +137,7 @@ def test_a_long_evaluation_stays_flat_and_its_bad_metric_is_reported_once(run):
 
 def test_a_script_that_dies_of_a_nan_shows_its_traceback_first(run):
     done = run("torch.distributions.Normal(model(batch(True)), 1)")
-    assert (done.returncode, done.found) == (1, [(0, FAULT)]) and "nantrace/" not in done.stderr
+    assert (done.returncode, done.found) == (1, [(0, FAULT)]) and nantrace.__path__[0] + os.sep not in done.stderr
     assert done.stderr.index("ValueError") < done.stderr.index("NaN born in log")
 
 

@@ -140,6 +140,7 @@ def test_repeats_are_counted_and_replays_are_bounded(tmp_path, caplog):
 )
 def test_a_replay_that_fails_is_reported_and_the_run_goes_on(error, phrase):
     model, calls = network(), SimpleQueue()
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))  # so a compiled replay follows the eager one
 
     def compute_loss(x):
         calls.put(1)
@@ -149,7 +150,7 @@ def test_a_replay_that_fails_is_reported_and_the_run_goes_on(error, phrase):
 
     (report,) = train(model, batches(6), 8.0, function=compute_loss).reports
     assert (report.step, report.origin, report.status) == (2, None, "non_finite") and phrase in str(report)
-    assert calls.qsize() == 7
+    assert calls.qsize() == 8
 
 
 def test_an_unwritable_folder_costs_only_a_log_line(tmp_path, caplog):

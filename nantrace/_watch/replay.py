@@ -65,8 +65,10 @@ class Replayer:
         explained, compiles = self.ranks.any(diagnosis.origin is not None, private.anything_was_compiled())
         if explained or not compiles:
             return diagnosis, guilty
-        compiled, guilty, _ = self._replay(calls, scaler, divisor, True)
-        return runs.only_when_compiled(compiled, drew) if compiled.origin and diagnosis.modules else compiled, guilty
+        compiled, blamed, _ = self._replay(calls, scaler, divisor, True)
+        if not diagnosis.modules:  # the eager replay did not finish, which is news unless this one explains the step
+            return (compiled, blamed) if compiled.origin else (diagnosis, guilty)
+        return runs.only_when_compiled(compiled, drew) if compiled.origin else compiled, blamed
 
     def _replay(
         self, calls: list[Remembered], scaler: Any, divisor: float, compiled: bool

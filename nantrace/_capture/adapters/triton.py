@@ -35,10 +35,12 @@ def follow_triton(mode: OpsAndKernels, undo: ExitStack) -> None:
         return _launch(mode, wrapped, functools.partial(original, wrapped), *args, **kwargs)
 
     interface = sys.modules["triton.runtime.jit"].KernelInterface
-    patch(undo, interface, "__getitem__", index)
-    for kind in interface.__subclasses__():
-        if "run" in vars(kind) and kind.__module__.startswith("triton."):
-            patch(undo, kind, "run", run)
+    # In older releases the interpreter's kernels are not of that class.
+    interpreted = getattr(sys.modules.get("triton.runtime.interpreter"), "InterpretedFunction", interface)
+    for kind in {interface, interpreted, *interface.__subclasses__()}:
+        for name, replacement in (("__getitem__", index), ("run", run)):
+            if name in vars(kind) and kind.__module__.startswith("triton."):
+                patch(undo, kind, name, replacement)
 
 
 def _launch(mode: OpsAndKernels, wrapped: Any, launcher: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
