@@ -18,7 +18,7 @@ import nantrace
 
 pytestmark = [
     pytest.mark.skipif(not shutil.which("g++") and not shutil.which("clang++"), reason="no C++ compiler"),
-    pytest.mark.skipif(torch.__version__ < "2.7", reason="the adapter stands down"),
+    pytest.mark.skipif(torch.__version__ < "2.10", reason="see docs/supported.md"),
 ]
 
 

@@ -10,7 +10,7 @@ from helpers import Apply, assert_identical, blamed, chain, linear, state_of, tr
 import nantrace
 
 os.environ["TRITON_INTERPRET"] = "1"
-triton = pytest.importorskip("triton")
+triton = pytest.importorskip("triton", minversion="3.6")
 tl = triton.language
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

@@ -33,6 +33,7 @@ class Regions:
         return bool(self._frames)
 
     def install(self, undo: ExitStack) -> None:
+        private.Mode.ignore_compile_internals()  # a torch that lacks it compiles nothing under a mode
         frames = importlib.import_module("torch._dynamo.eval_frame")
         skip = frames.FrameExecStrategy(frames.FrameAction.SKIP, frames.FrameAction.SKIP)
         for code in (PATCHED_CODE, CompiledOps.__torch_dispatch__.__code__):  # with all that they call
