@@ -198,6 +198,4 @@ class Inquiry:
             cured = after.error < before.error / CURE and left < before.symptom.size / CURE
         weights = [weight for _, weight in parameters_in(ModelIndex(self.model)) if weight.requires_grad]
         device = None if any(weight.dtype is torch.float16 for weight in weights) else weights[0].device.type
-        return Cure(
-            names, scale if scale != self.scale else None, after.error, left, device
-        ) if cured else None, take.found
+        return Cure(names, scale if scale != self.scale else None, left, device) if cured else None, take.found

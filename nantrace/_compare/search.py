@@ -163,8 +163,8 @@ def _described(values: Tensor, dtype: torch.dtype) -> list[tuple[float, Values]]
     size, flushed = median if is_typical else peak, float((rounded == 0).float().mean())
     harm = float((rounded - sample).square().mean().sqrt()) / (spread or abs(peak))
     faint = sample.abs()[sample.abs() < format_of(name).normal]
-    below = len(faint) / len(sample), flushed, float(faint.median()) if len(faint) else 0.0
-    return [(harm, Values(name, size, is_typical, format_of(name).step_at(size), spread, *below))]
+    share, low = len(faint) / len(sample), float(faint.median()) if len(faint) else 0.0
+    return [(harm, Values(name, size, is_typical, format_of(name).step_at(size), spread, share, flushed, low))]
 
 
 def _line(site: Site) -> Hashable:

@@ -68,12 +68,11 @@ def moves_in(take: Take, in_forward: bool) -> list[Move]:
                 site if in_forward else None,
             )
     _blame_overshoot(moves)
-    suspects = [label for label, move in moves.items() if move.lost and label in take.before]
+    new = moves.keys() - take.before.keys()
+    suspects = [label for label, move in moves.items() if move.lost and label not in new]
     excused = _soon_forgotten(take, suspects, truth) | {each for each in suspects if _is_made_up_for(take, each, truth)}
-    return [
-        move._replace(lost=0.0) if label in excused or label not in take.before else move
-        for label, move in moves.items()
-    ]
+    excused |= new
+    return [move._replace(lost=0.0) if label in excused else move for label, move in moves.items()]
 
 
 def _blame_overshoot(moves: dict[Label, Move]) -> None:

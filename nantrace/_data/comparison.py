@@ -80,11 +80,10 @@ class Convergence(NamedTuple):
 
 
 class Cure(NamedTuple):
-    """A remedy that a rerun has proven, and what is left of the gradient's error and of the symptom."""
+    """A remedy that a rerun has proven, and what is left of the symptom."""
 
     modules: list[str]
     scale: float | None
-    error: float
     left: float
     scaler_device: str | None  # None for fp16 weights, whose gradients a GradScaler refuses
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..._data import ops
 from ..._data.failures import Attempt
 from ..._data.kinds import NEG
 from ..._torch import private
@@ -22,7 +23,7 @@ from .provenance import GraphRun, Origins
 
 _CPP_KERNEL = re.compile(r"^(\w+) = async_compile\.cpp_pybinding\(.*?\bvoid\s+\w+\((.*?)\)(.*?)'''\)", re.M | re.S)
 _MASK = re.compile(r"\btmp\d+ = (-std::numeric_limits<\w+>::infinity\(\)|float\(.-inf.\))")  # no running maximum
-_LOGARITHM = re.compile(r"\blog(2|10|1p)?\(")
+_LOGARITHM = re.compile(rf"\b({'|'.join(sorted(ops.LOGS))})\(")
 _ALLOCATORS = ("empty_strided_cpu", "empty_strided_cuda", "empty_strided_xpu")
 
 

@@ -59,7 +59,7 @@ def rows_after(op: OpInfo, args: Any, kwargs: Any, rows: list[Rows | None], resu
     each = iter(rows)
     key: list[Any] = []
     for arg in (*args, *kwargs.values()) if kwargs else args:
-        if type(arg) is Tensor or isinstance(arg, Tensor):  # its metaclass makes the second test slow
+        if isinstance(arg, Tensor):
             key.append((arg.shape, arg.stride(), arg.storage_offset(), next(each, MIXED)))
         elif type(arg) is list:
             key.append(
