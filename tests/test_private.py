@@ -1,8 +1,10 @@
 """Each private torch API still does what nantrace relies on. After a torch upgrade, look here first."""
 
+import copy
 import sys
 from contextlib import ExitStack
 
+import pytest
 import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -116,3 +118,36 @@ def test_the_scaler_and_autocast():
     assert torch.equal(private.scale_of(scaler), torch.tensor(8.0))
     with torch.autocast("cpu"), private.no_autocast_at_all(), torch.autocast("cpu"):
         assert not torch.is_autocast_enabled("cpu")
+
+
+@pytest.mark.parametrize("name", private.BINDINGS)
+def test_a_binding_runs_exactly_its_op(name):
+    x = torch.arange(1.0, 5.0).view(2, 2)
+    arithmetic = [((x, x.T + 1), {}), ((x, 2), {}), ((x, 0.5), {}), ((x, torch.tensor(3.0)), {})]
+    with_alpha = [*arithmetic, ((x, 2), {"alpha": 3})]
+    reductions = [((x, dims, *keep), {}) for dims in ([0], [], None) for keep in ((), (True,))]
+    calls = {
+        "view": [((x, [-1]), {}), ((x[0, :1], []), {})],
+        "unsqueeze": [((x, 1), {})],
+        "expand": [((x, [3, 2, 2]), {}), ((x, [2, 2]), {"implicit": True})],
+        "permute": [((x, [1, 0]), {}), ((x[0, 0], []), {})],
+        "cat": [(([x, x],), {}), (([x, x], 1), {})],
+        "clone": [((x.T,), {}), ((x.T,), {"memory_format": torch.contiguous_format})],
+        "mm": [((x, x), {})],
+        "bmm": [((x[None], x[None]), {})],
+        "addmm": [((x, x, x), {}), ((x, x, x), {"beta": 2, "alpha": 3})],
+        "pow": [((x, 2), {}), ((x, 0.5), {})],
+        **dict.fromkeys(("transpose", "select"), [((x, 0, 1), {})]),
+        **dict.fromkeys(("add", "sub"), [*with_alpha, ((2.0, x), {}), ((2, 3), {})]),
+        **dict.fromkeys(("mul", "div"), [*arithmetic, ((2.0, x), {}), ((2, 3), {})]),
+        **dict.fromkeys(("sum", "mean"), [*reductions, ((x, [1]), {"dtype": torch.float64})]),
+        **{"add_": with_alpha, "mul_": arithmetic},
+    }
+    base, _, overload = name.removeprefix("aten::").partition(".")
+    op = getattr(getattr(torch.ops.aten, base), overload or "default")
+    for args, kwargs in calls.get(base, [((x,), {})]):
+        ours, theirs, seen = copy.deepcopy(args), copy.deepcopy(args), []
+        with Log(lambda func, args, kwargs, seen=seen: seen.append(func) or func(*args, **kwargs)):
+            result = private.kernel_of(op)(*ours, **kwargs)
+        assert seen == [op]
+        torch.testing.assert_close(result, op(*theirs, **kwargs), rtol=0, atol=0, check_stride=True)

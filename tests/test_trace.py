@@ -1,5 +1,6 @@
 """The block itself: bad input, exceptions, limits, and what is left afterwards."""
 
+import contextlib
 import copy
 import gc
 import pickle
@@ -198,3 +199,35 @@ def test_what_could_not_be_measured_is_not_called_healthy(monkeypatch):
 
     report = traced(chain(layer=linear(1.0), freed=Apply(freed)), torch.ones(2, 4))
     assert report.status == "incomplete" and "could not be measured" in str(report)
+
+
+@pytest.mark.parametrize("by", ["subclass", "mode"])
+def test_a_torch_function_is_shown_no_more_than_without_the_trace(by):
+    seen = []
+
+    class Doubling(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            seen.append(func)
+            result = super().__torch_function__(func, types, args, kwargs)
+            return result.add(result) if func in (torch.mm, torch.mul) else result
+
+    class Listening(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    def step():
+        seen.clear()
+        x = torch.ones(2, 2).as_subclass(Doubling if by == "subclass" else torch.Tensor)
+        with Listening() if by == "mode" else contextlib.nullcontext():
+            loss = scripted(torch.cat([model(x) * x, x])).sum()
+        gradient = torch.autograd.grad(loss.as_subclass(torch.Tensor), model.weight)[0]
+        return [func for func in seen if func.__name__ != "__get__"], type(gradient), gradient.tolist()
+
+    model, scripted = torch.nn.Linear(2, 2), torch.jit.CompilationUnit("def f(x): return x.t().mm(x)\n").f
+    step(), step()  # TorchScript profiles its first calls
+    expected = step()
+    with nantrace.trace(model) as report:
+        assert step() == expected
+    assert report.status == "healthy"

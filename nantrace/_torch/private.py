@@ -23,6 +23,7 @@ sequence_nr: Callable[[], int] = _C._autograd._get_sequence_nr
 current_node: Callable[[], Any] = _C._current_autograd_node
 is_zero_tensor: Callable[[torch.Tensor], bool] = torch.Tensor._is_zerotensor
 to_list: Callable[[torch.Tensor], Any] = _C.TensorBase.tolist  # past the patch that sees the user's own reads
+NoTorchFunction: Callable[[], Any] = _C.DisableTorchFunction
 mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
 AccumulateGrad: type = _C._functions.AccumulateGrad
 is_legacy_batched = _C._functorch.is_legacy_batchedtensor
@@ -69,7 +70,7 @@ class Quiet:
     __slots__ = ("_keys", "_functions")
 
     def __enter__(self) -> None:
-        self._functions = _C.DisableTorchFunction()
+        self._functions = NoTorchFunction()
         self._functions.__enter__()
         self._keys = _C._ExcludeDispatchKeyGuard(_OBSERVERS)
         self._keys.__enter__()
@@ -123,9 +124,21 @@ def schema_of(func: Any) -> Any:
     return getattr(func, "_schema", None)
 
 
+# Ops whose Python binding takes the op's own arguments and can mean no other overload. It calls the op without
+# boxing them, which for a small op is half the cost.
+_METHODS = "t view detach unsqueeze expand permute transpose.int select.int add_.Tensor mul_.Tensor"
+_FUNCTIONS = "mm bmm addmm neg rsqrt cat clone add.Tensor sub.Tensor mul.Tensor div.Tensor pow.Tensor_Scalar"
+_FUNCTIONS += " sum.dim_IntList mean.dim"
+BINDINGS = {
+    f"aten::{name}": getattr(owner, name.partition(".")[0])
+    for owner, names in ((_C.TensorBase, _METHODS), (_C._VariableFunctions, _FUNCTIONS))
+    for name in names.split()
+}
+
+
 def kernel_of(func: Any) -> Callable[..., Any]:
-    """The op without its Python wrapper, where that wrapper does nothing."""
-    return func._op if type(func) is torch._ops.OpOverload else func
+    """The quickest call that runs exactly this op."""
+    return BINDINGS.get(func.name(), func._op) if type(func) is torch._ops.OpOverload else func
 
 
 def has_kernel(name: str, key: str) -> bool:

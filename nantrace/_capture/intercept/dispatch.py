@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import has_torch_function
 
 from ..._torch import private
 from ..._torch.containers import tensors_in
@@ -79,35 +80,42 @@ class OpInterceptor(private.Mode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op = KNOWN.get(id(func)) or info_for(func)
-        position, follower = self.position, self.follower
+        if has_torch_function(args[0] if op.joins else args) and op.aten:
+            with private.NoTorchFunction():  # it would not have been shown this op, so it must not see our call
+                return OpInterceptor.__torch_dispatch__(self, func, types, args, kwargs)
+        position = self.position
         if (number := _sequence_nr()) != position.marks.latest and not self.log.stopped:
             position.mark(number, op, sys._getframe().f_back)  # none on a device's autograd thread
-        if op.mode_sensitive:
-            self.saw_sensitive_op = True
         if types and all(map(private.is_wrapper_subclass, types)):
             return NotImplemented  # a DTensor or its like goes first, and its local ops come back here
         position.order += 1
         if op.view:
-            if op.rebinds and self.supervisor:
-                self.show_supervisor(self.supervisor, op, args, kwargs or {})
-            if op.reshapes_in_place and self.meter.devices:
-                self._release(f"follow {op.name}")  # the window holds the very tensor that is about to change
+            if op.rebinds:
+                self._before_rebinding(op, args, kwargs or {})
             result = op.call(*args, **kwargs) if kwargs else op.call(*args)
-            if follower.aliases:
-                follower.follow_view(args[0], result)
+            if self.follower.aliases:
+                self.follower.follow_view(args[0], result)
             return result
+        if op.mode_sensitive:
+            self.saw_sensitive_op = True
         if position.order > MAX_OPS:
             self.log.stop(f"{MAX_OPS:,} ops")
         try:
             if self.meter.devices:
                 return self._on_a_device(op, args, kwargs or {})
             if op.simple and not self.log.stopped and not (self.supervisor and (op.writes or op.random)):
-                if (result := follower.shortcut(op, args, kwargs)) is not None:
+                if (result := self.follower.shortcut(op, args, kwargs)) is not None:
                     return result
             return self._in_general(op, args, kwargs or {})
         except Exception as error:
             self.exits.op_failed(op, args, kwargs or {}, error)
             raise
+
+    def _before_rebinding(self, op: OpInfo, args: Any, kwargs: dict[str, Any]) -> None:
+        if self.supervisor:
+            self.show_supervisor(self.supervisor, op, args, kwargs)
+        if op.reshapes_in_place and self.meter.devices:
+            self._release(f"follow {op.name}")  # the window holds the very tensor that is about to change
 
     def _on_a_device(self, op: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         """If the op runs out of memory while we hold some, we let go of it and the op is tried again."""
