@@ -1,5 +1,6 @@
 """Takes readings: at once on a CPU, where that is free; on any other device in batches, with few kernels and syncs."""
 
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -24,6 +25,7 @@ _HOST_ROOM = 64 << 20
 _SMALL = 4 << 20  # bytes. Copying such tensors side by side costs less than a kernel for each.
 _BATCH = 64 << 20
 _NANS_COUNTED_UNASKED = 64  # in one fetch. The first few are near a birth; the rest only passed it on.
+_TYPE_CODES = {torch.float32: "f", torch.float64: "d"}
 
 Pairs = list[tuple[Reading, Tensor]]
 
@@ -67,9 +69,9 @@ class Meter:
         if not size:
             return Reading(inf, -inf, size, dtype)
         if dtype in REDUCIBLE and (tensor.is_contiguous() or (tensor := in_storage_order(tensor)).is_contiguous()):
-            both, each = self._ends.get(dtype) or self._make_ends(tensor)
-            torch.aminmax(tensor, out=each)
-            low, high = private.to_list(both)
+            ends, read = self._ends.get(dtype) or self._make_ends(tensor)
+            torch.aminmax(tensor, out=ends)
+            low, high = read()
             reading = Reading(low, high, size, dtype)
             if -inf < low and high < inf:
                 return reading
@@ -89,9 +91,14 @@ class Meter:
         return reading
 
     def _make_ends(self, like: Tensor) -> Any:
+        """Two tensors, and a function that reads them. Python reads its own float formats straight from memory."""
         with torch.inference_mode(False):
-            both = like.new_empty(2)
-        return self._ends.setdefault(like.dtype, (both, both.unbind()))
+            if like.dtype in _TYPE_CODES:
+                numbers = array(_TYPE_CODES[like.dtype], (0, 0))
+                both, read = torch.frombuffer(numbers, dtype=like.dtype), numbers.tolist
+            else:
+                read = partial(private.to_list, both := like.new_empty(2))
+        return self._ends.setdefault(like.dtype, (both.unbind(), read))
 
     def queue(self, tensor: Tensor, source: Source | None = None, wanted: bool = True) -> Reading:
         """Like `take`, but it shares its kernels with others. `launch` it before the tensor is overwritten."""

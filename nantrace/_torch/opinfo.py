@@ -111,9 +111,8 @@ class OpInfo:
             self.autocast_by = func.name()
         self.complex_inside = aten and base in ("_fft_r2c", "_fft_c2c", "_fft_c2r")
         # The arguments after these are only dimensions, shapes and the like.
-        self.operand_count = 1 + max(
-            (key for key in self.numbers if isinstance(key, int) and not arguments[key].kwarg_only), default=-1
-        )
+        positional = (key for key in self.numbers if isinstance(key, int) and not arguments[key].kwarg_only)
+        self.operands = slice(1 + max(positional, default=-1))
         self.reads = aten and base in ops.READS
         self.sums = SUMMED * (aten and base in ops.SUMS)
         self.keeps_sum = SUMMED * (self.cast or (aten and base in ("neg", "clone", "mul", "add")))

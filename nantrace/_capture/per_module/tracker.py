@@ -169,7 +169,7 @@ class ModuleTracker(Tracker):
         for path, tensor in inputs:
             crossing = self._find(tensor)
             if crossing is None:
-                with private.quiet_for(tensor):
+                with self.context.guard.lock, private.quiet_for(tensor):
                     crossing = self._make(tensor, call.parent)
                 crossing.flow = self._join(crossing.parents)
                 if call.parent is None and not call.repeat and not crossing.parents:

@@ -45,7 +45,7 @@ def rows_of(invocation: Invocation, output: Operand) -> Rows | None:
     if not invocation.ordinary or invocation.op.per_tensor:
         return MIXED
     args, kwargs = invocation.raw()
-    rows = rows_after(invocation.op, args, kwargs, [operand.value.rows for operand in invocation.operands], output.view)
+    rows = rows_after(invocation.op, args, kwargs, [operand.value for operand in invocation.operands], output.view)
     if output.span is None or output.replaces is None:
         return rows if output.span is None else MIXED
     before, base = output.replaces.value.rows, private.base_of(output.view)

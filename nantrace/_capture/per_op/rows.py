@@ -1,6 +1,7 @@
 """Where the rows of the batch lie in each storage. Views need no following, since they share the storage."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -54,23 +55,24 @@ def _find(form: _Form) -> tuple[int, int] | None:
     return (dim, stride // step) if whole else None
 
 
-def rows_after(op: OpInfo, args: Any, kwargs: Any, rows: list[Rows | None], result: Tensor) -> Rows:
-    """`rows` has an entry for each tensor among the arguments, of which at least one comes from the batch."""
-    each = iter(rows)
+def rows_after(op: OpInfo, args: Any, kwargs: Any, values: list[Any], result: Tensor) -> Rows:
+    """`values` has an entry for each tensor among the arguments, of which at least one comes from the batch."""
+    each = iter(values)
     key: list[Any] = []
     for arg in (*args, *kwargs.values()) if kwargs else args:
         if isinstance(arg, Tensor):
-            key.append((arg.shape, arg.stride(), arg.storage_offset(), next(each, MIXED)))
+            key.append(_form_of(arg, each))
         elif type(arg) is list:
-            key.append(
-                _List(
-                    (a.shape, a.stride(), a.storage_offset(), next(each, MIXED)) if isinstance(a, Tensor) else a
-                    for a in arg
-                )
-            )
+            key.append(_List([_form_of(a, each) if isinstance(a, Tensor) else a for a in arg]))
         else:
             key.append(arg if type(arg) in (int, bool) and not op.pointwise else None)
     return _rows_after(op, tuple(key), tuple(kwargs) if kwargs else (), result.shape, result.stride())
+
+
+def _form_of(tensor: Tensor, values: Iterator[Any]) -> tuple[Any, ...]:
+    """The fields of a _Form, which are quicker to make as a plain tuple."""
+    rows = getattr(next(values, None), "rows", MIXED)
+    return (tensor.shape, tensor.stride(), tensor.storage_offset(), rows) if rows else (tensor.shape, (), 0, None)
 
 
 class _List(tuple[Any, ...]):

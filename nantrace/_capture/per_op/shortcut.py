@@ -32,28 +32,27 @@ _INDICES = frozenset({torch.int64, torch.int32, torch.bool})
 _NEEDS_A_LOOK = Flag.UNKNOWN | Flag.TESTED | Flag.FROM_FLOAT
 _UNKNOWN, _DIRTY, _SPREAD, _WIDTH = Flag.UNKNOWN, Flag.DIRTY, Flag.SPREAD, Flag.WIDTH
 _FROM_OUTPUTS, _SCALED = Flag.FROM_OUTPUTS, Flag.SCALED
-_NOWHERE = (None,) * (len(Spot._fields) - 2)
 _NOT_CALM, _OF_GRADIENTS = Flag.DIRTY | Flag.LARGE, Flag.SCALED | Flag.FLUSHED
-_Parameter, _STRIDED, _new_tuple = torch.nn.Parameter, torch.strided, tuple.__new__
+_Parameter, _STRIDED, _new = torch.nn.Parameter, torch.strided, tuple.__new__
+_storage_of, _mode_count = Tensor.untyped_storage, private.mode_count
+Values = list[Value]
 
 
 def make_shortcut(follower: OpFollower) -> Callable[[OpInfo, Any, Any], Any]:
-    """It returns None if it did not run the op. It is one long closure because every call and attribute counts here."""
+    """It returns None if it did not run the op. These are closures because every call and attribute counts here."""
     context, table, aliases, window = follower.context, follower.table, follower.aliases, follower.window
     position, meter, log, floor = context.position, context.meter, context.log, min(context.floor, SAFE)
     current, find, take, following = position.current, table.get, meter.take, context.guard("follow an op")
 
     def shortcut(op: OpInfo, args: Any, kwargs: Any) -> Any:
-        deferring = window.active
-        floats = REDUCIBLE if deferring else _WIDE_FLOATS
-        values, peaks, flags, bound = [], [], 0, op.bound
-
-        # The operands: all must be known, and no number may be out of the ordinary.
+        floats, bound = REDUCIBLE if window.active else _WIDE_FLOATS, op.bound
+        values, peaks, flags = [], [], 0
         try:
-            for arg in args[0] if op.joins else args[: op.operand_count]:
+            # The operands: all must be known, and no number may be out of the ordinary.
+            for arg in args[0] if op.joins else args[op.operands]:
                 kind = type(arg)
                 if kind is Tensor or kind is _Parameter:
-                    storage = arg.untyped_storage()
+                    storage = _storage_of(arg)
                     value = find(id(storage))
                     if value is None or value() is not storage or (aliases and id(arg) in aliases):
                         return None
@@ -73,44 +72,50 @@ def make_shortcut(follower: OpFollower) -> Callable[[OpInfo, Any, Any], Any]:
                     peaks.append(abs(arg))
                 elif arg is not None and not (kind in (bool, str) or (kind is list and type(arg[0]) is int)):
                     return None
-            if kwargs and not _are_plain(kwargs, args[0], peaks, floor):
+            if flags & _NEEDS_A_LOOK or _mode_count() or (kwargs and not _are_plain(kwargs, args[0], peaks, floor)):
                 return None
-            first = values[0]
-            peak = inf if bound is None or deferring else bound(args, peaks)
+
+            # What the output inherits.
+            first, call = values[0], current.call
+            phase = "forward" if call is not None else position.phase()
+            if phase == "backward":
+                limit, inherited, notable = SAFE, flags & _OF_GRADIENTS, _DIRTY
+            elif phase == "forward":
+                limit, inherited, notable = floor, (op.width or flags & _WIDTH) | flags & _FROM_OUTPUTS, _NOT_CALM
+                inherited |= op.sums | first.flags & op.keeps_sum
+            elif position.optimizers:
+                limit, inherited, notable = SAFE, first.flags & _WIDTH if op.writes else 0, _DIRTY
+            else:
+                return None
+
+            # How its values will be known: by the bound alone, or by one of the three functions below.
+            if window.active:
+                peak, settle = inf, defer
+                if op.several or op.writes:
+                    return None
+            elif flags & _SPREAD:
+                peak, settle = inf, spread
+            elif flags & notable or op.positive or (op.keeps_zero and first.rounding):
+                return None
+            else:
+                peak = inf if bound is None else bound(args, peaks)
+                settle = None if peak < limit else measure  # type: ignore[assignment]
+            if op.writes and (settle is measure or not covers_storage(args[0])):
+                return None
         except (RuntimeError, AttributeError, IndexError, TypeError):  # no storage, or an overload of another form
             return None
 
-        # What the output inherits.
-        call = current.call
-        phase = "forward" if call is not None else position.phase()
-        if phase == "forward":
-            limit, inherited, notable = floor, (op.width or flags & _WIDTH) | flags & _FROM_OUTPUTS, _NOT_CALM
-            inherited |= op.sums | first.flags & op.keeps_sum
-        elif phase == "backward":
-            limit, inherited, notable = SAFE, flags & _OF_GRADIENTS, _DIRTY
-        elif position.optimizers:
-            limit, inherited, notable = SAFE, first.flags & _WIDTH if op.writes else 0, _DIRTY
-        else:
-            return None
-        if flags & _NEEDS_A_LOOK or private.mode_count() or (deferring and op.several):
-            return None
-        if op.writes and (deferring or not ((peak < limit or flags & _SPREAD) and covers_storage(args[0]))):
-            return None
-        if (
-            not deferring
-            and not flags & _SPREAD
-            and (flags & notable or op.positive or (op.keeps_zero and first.rounding))
-        ):
-            return None
-
-        result = op.call(*args, **kwargs) if kwargs else op.call(*args)
+        run = op.call
+        result = run(*args, **kwargs) if kwargs else run(*args)
         try:
-            flow = None if phase == "backward" else first.flow
-            for other in values if phase != "backward" else ():
-                if other.flow != flow:
-                    flow = log.flow.join([each.flow for each in values])
-                    break
-            rows = [each.rows for each in values] if phase == "forward" or not flags & _SCALED else ()
+            flow = from_batch = None
+            if phase != "backward":
+                for value in values:
+                    if value.flow is not None and value.flow != flow:
+                        flow = value.flow if flow is None else log.flow.join_two(flow, value.flow)
+            if not flags & _SCALED or phase == "forward":
+                for value in values:
+                    from_batch = from_batch or value.rows
             for tensor in result if op.several else (result,):
                 if tensor is None:
                     continue
@@ -118,61 +123,69 @@ def make_shortcut(follower: OpFollower) -> Callable[[OpInfo, Any, Any], Any]:
                     bound is None and (tensor.is_nested or tensor.layout is not _STRIDED)
                 ):
                     return follower.follow_late(op, args, kwargs, result)
-                storage = tensor.untyped_storage()
+                storage = _storage_of(tensor)
                 if first() is storage and not op.writes:
                     continue
                 value = Value(storage)
-                value.flags, value.peak, value.reading, value.flow = inherited, peak, None, flow
-                value.writer = call.spot if call is not None else _new_tuple(Spot, (phase, position.order, *_NOWHERE))
-                value.rows = rows_after(op, args, kwargs, rows, tensor) if any(rows) else None  # type: ignore[arg-type]
+                value.flags, value.peak = inherited, peak
+                value.reading, value.flow = None, flow
+                value.writer = call.spot if call else _new(Spot, (phase, position.order, None, None, None, None))
+                value.rows = from_batch and rows_after(op, args, kwargs, values, tensor)
                 if op.writes:
                     value.labels = first.labels
                 elif op.cast:
                     _note_cast(args[0], first, tensor, value, phase)
-                if bound is not None and peak < limit:
+                if settle is None:
                     if op.base == "relu" and (before := first.reading) is not None and before.size == tensor.numel():
                         value.reading = Reading(max(before.low, 0.0), max(before.high, 0.0), before.size, tensor.dtype)
-                elif tensor.nbytes != storage.nbytes() or deferring != (meter.defer_all or not tensor.is_cpu):
+                elif tensor.nbytes != storage.nbytes() or not settle(op, args, kwargs, values, tensor, value, limit):
                     return follower.follow_late(op, args, kwargs, result)
-                elif deferring:
-                    with following, private.Quiet():
-                        table[id(storage)] = value
-                        defer(op, args, kwargs or {}, tensor, values, value)
-                elif flags & _SPREAD:
-                    if not spreads(op, args, tensor, values):
-                        return follower.follow_late(op, args, kwargs, result)
-                    pass_on(values, value)
-                else:
-                    value.reading = reading = take(tensor, None, False)
-                    value.peak = -reading.low if -reading.low > reading.high else reading.high
-                    if reading.counts or not 0 <= value.peak < limit:
-                        return follower.follow_late(op, args, kwargs, result)
                 table[id(storage)] = value
         except Exception as error:
             following.caught(error)
         return result
 
-    def spreads(op: OpInfo, args: Any, result: Tensor, values: list[Value]) -> bool:
-        """Whether the result holds a NaN too."""
-        for arg, value in zip(args, values) if op.keeps_nan else ():
-            if type(arg) is not Tensor and type(arg) is not _Parameter:
-                break
-            if value.flags & _SPREAD and arg.nbytes >= value().nbytes() and result.numel():  # type: ignore[union-attr]
-                return True
-        return bool(meter.take(result, None, False).kinds & NAN)
+    # Each says whether that is all the output needs.
 
-    def defer(op: OpInfo, args: Any, kwargs: Any, result: Tensor, values: list[Value], value: Value) -> None:
-        value.writer = spot = position.spot(op)
-        # Autograd takes a gradient over, rather than copy it, only if nothing else refers to that very tensor.
-        held = result.detach() if spot.phase == "backward" else result
-        value.reading = meter.queue(held, partial(value.recover, held), False)
-        if value.flags & Flag.SCALED and held.dtype is torch.float16 and not op.copies:
-            log.passes[-1].narrow_gradients.append(value.reading)
-        window.ops.append(Deferred(op, args, kwargs, values, held, value, len(log.passes) - 1))
-        window.bytes += held.nbytes
-        window.close_if_full()
+    def measure(op: OpInfo, args: Any, kwargs: Any, values: Values, out: Tensor, value: Value, limit: float) -> bool:
+        if not out.is_cpu:
+            return False
+        value.reading = reading = take(out, None, False)
+        value.peak = -reading.low if -reading.low > reading.high else reading.high
+        return not reading.counts and 0 <= value.peak < limit
+
+    def spread(op: OpInfo, args: Any, kwargs: Any, values: Values, out: Tensor, value: Value, limit: float) -> bool:
+        if not out.is_cpu or not (_keeps_a_nan(op, args, values, out) or take(out, None, False).kinds & NAN):
+            return False
+        pass_on(values, value)
+        return True
+
+    def defer(op: OpInfo, args: Any, kwargs: Any, values: Values, out: Tensor, value: Value, limit: float) -> bool:
+        if not meter.defers(out):
+            return False
+        with following, private.Quiet():
+            table[id(_storage_of(out))] = value
+            value.writer = spot = position.spot(op)
+            # Autograd takes a gradient over, rather than copy it, only if nothing else refers to that very tensor.
+            held = out.detach() if spot.phase == "backward" else out
+            value.reading = meter.queue(held, partial(value.recover, held), False)
+            if value.flags & Flag.SCALED and held.dtype is torch.float16 and not op.copies:
+                log.passes[-1].narrow_gradients.append(value.reading)
+            window.ops.append(Deferred(op, args, kwargs or {}, values, held, value, len(log.passes) - 1))
+            window.bytes += held.nbytes
+            window.close_if_full()
+        return True
 
     return shortcut
+
+
+def _keeps_a_nan(op: OpInfo, args: Any, values: Values, result: Tensor) -> bool:
+    for arg, value in zip(args, values) if op.keeps_nan else ():
+        if type(arg) is not Tensor and type(arg) is not _Parameter:
+            break
+        if value.flags & _SPREAD and arg.nbytes >= value().nbytes() and result.numel():  # type: ignore[union-attr]
+            return True
+    return False
 
 
 def _note_cast(source: Tensor, before: Value, result: Tensor, value: Value, phase: str) -> None:

@@ -51,6 +51,10 @@ class FlowGraph(list[tuple[str | None, tuple[int, ...]]]):
         self.append((module, () if parent is None else (parent,)))
         return len(self) - 1
 
+    def join_two(self, one: int, other: int) -> int:
+        self.append((None, (one, other) if one < other else (other, one)))
+        return len(self) - 1
+
     def join(self, flows: Iterable[int | None]) -> int | None:
         """One node that stands for all of these."""
         distinct = {flow for flow in flows if flow is not None}
