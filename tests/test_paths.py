@@ -120,3 +120,53 @@ def test_a_device_gives_the_cpus_report():
     same = facts if torch.cuda.get_device_name() == "stand-in" else conclusions
     for seed in SEEDS:
         assert same(run(seed, "cuda")[0]) == same(run(seed)[0]), seed
+
+
+KEEPING_NANS = [
+    lambda x, y: x + y,
+    lambda x, y: -x * y / 3,
+    lambda x, y: x @ y,
+    lambda x, y: y @ x.T,
+    lambda x, y: F.silu(x) - y.mean(1, keepdim=True),
+    lambda x, y: x[:, :0].sum(1) + y,
+    lambda x, y: x[:, :0] @ x[:0] + y,
+    lambda x, y: torch.cat([x[:1], y[1:]]),
+    lambda x, y: x.pow(0) * y,
+    lambda x, y: x[:, :2] @ y[:2],
+    lambda x, y: x.clone().add_(y),
+]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_counts_of_a_nan_that_has_spread_are_exact(seed):
+    choose = random.Random(seed)
+    torch.manual_seed(seed)
+
+    def branch(function):
+        weight = nn.Parameter(torch.randn(4, 4))
+        return Apply(lambda self, x: function(x, self.weight), weight=weight)
+
+    def forward(self, x):
+        x = self.trunk(x)
+        return sum(each(x).square().sum() for each in self.branches)
+
+    trunk = nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(30)))
+    branches = (nn.Sequential(*map(branch, choose.choices(KEEPING_NANS, k=3))) for _ in range(4))
+    model, x = Apply(forward, trunk=trunk, branches=nn.ModuleList(branches)), torch.randn(4, 4)
+    x[: choose.choice([1, 4]), 0] = math.nan
+    with nantrace.trace(model) as report:
+        model(x).backward()
+
+    outputs = {}
+    for name, module in model.named_modules():
+        if "weight" in dict(module.named_parameters(recurse=False)):
+            module.register_forward_hook(lambda _, args, output, name=name: outputs.update({name: output}))
+    model.zero_grad()
+    loss = model(x)
+    for output in outputs.values():
+        output.retain_grad()
+    loss.backward()
+    for name, output in outputs.items():
+        layer, tensors = report.layers[name], (output, output.grad, model.get_submodule(name).weight.grad)
+        counted = [each.nans for each in (layer.activation, layer.gradient, layer.parameter_gradient)]
+        assert counted == [tensor.isnan().sum() for tensor in tensors], name

@@ -1,6 +1,7 @@
 """The three kinds of non-finite value, as bits. Counts and masks always come in the order of KINDS."""
 
 from collections.abc import Iterable
+from itertools import compress
 from math import inf
 
 NAN, POS, NEG = 1, 2, 4
@@ -9,7 +10,7 @@ KINDS = (NAN, POS, NEG)
 
 
 def kinds_present(counts: Iterable[float]) -> int:
-    return sum(kind for kind, count in zip(KINDS, counts) if count)
+    return sum(compress(KINDS, counts))
 
 
 def kinds_among(numbers: Iterable[float]) -> int:

@@ -54,11 +54,14 @@ class Reading:
         self.counts = counts if any(counts) else None
 
     def freeze(self) -> Stats:
-        return merge([self])
+        low, high = (self.low, self.high) if self.low <= self.high else (None, None)
+        return Stats(low, high, *(self.counts or (0, 0, 0)), self.size, dtype_name(self.dtype))  # type: ignore[call-arg,arg-type]
 
 
 def merge(readings: list[Reading]) -> Stats:
     """Of several dtypes, the result names the narrowest, since that one overflows first."""
+    if len(readings) == 1:
+        return readings[0].freeze()
     low, high, size, counts, dtype = inf, -inf, 0, [0, 0, 0], readings[0].dtype
     for reading in readings:
         low, high, size = min(low, reading.low), max(high, reading.high), size + reading.size

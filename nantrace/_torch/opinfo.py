@@ -110,14 +110,15 @@ class OpInfo:
         elif schema and not self.collective and (not aten or composite or private.is_linalg(base) or base in _GRIDS):
             self.autocast_by = func.name()
         self.complex_inside = aten and base in ("_fft_r2c", "_fft_c2c", "_fft_c2r")
-        # The arguments after these are only dimensions, shapes and the like.
+        self.joins = aten and base in ("cat", "stack")
+        # As an index of the arguments. Those after them are only dimensions, shapes and the like.
         positional = (key for key in self.numbers if isinstance(key, int) and not arguments[key].kwarg_only)
-        self.operands = slice(1 + max(positional, default=-1))
+        self.operands = 0 if self.joins else slice(1 + max(positional, default=-1))
         self.reads = aten and base in ops.READS
         self.sums = SUMMED * (aten and base in ops.SUMS)
         self.keeps_sum = SUMMED * (self.cast or (aten and base in ("neg", "clone", "mul", "add")))
         self.keeps_nan = aten and base in ops.KEEPS_NAN
-        self.joins = aten and base in ("cat", "stack")
+        self.fills_with_nan = aten and base in ops.FILLS_WITH_NAN
         self.mode_sensitive = aten and base in _MODE_SENSITIVE
         # Its results are new tensors or its first argument, and need no special treatment.
         results = [str(result.type) for result in schema.returns] if schema else []

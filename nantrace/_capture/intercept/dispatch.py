@@ -1,6 +1,5 @@
 """The dispatch mode: runs each op exactly as it would have run, and shows it to a follower."""
 
-import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, Protocol
@@ -85,7 +84,7 @@ class OpInterceptor(private.Mode):
                 return OpInterceptor.__torch_dispatch__(self, func, types, args, kwargs)
         position = self.position
         if (number := _sequence_nr()) != position.marks.latest and not self.log.stopped:
-            position.mark(number, op, sys._getframe().f_back)  # none on a device's autograd thread
+            position.mark(number, op)
         if types and all(map(private.is_wrapper_subclass, types)):
             return NotImplemented  # a DTensor or its like goes first, and its local ops come back here
         position.order += 1

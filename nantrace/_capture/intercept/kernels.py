@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -98,7 +97,7 @@ class OpsAndKernels(OpInterceptor):
         if self.observer:
             self.context.guard.note(f"the kernel {op.name} cannot be run in fp32")
         if (number := private.sequence_nr()) != self.position.marks.latest:
-            self.position.mark(number, op, sys._getframe())
+            self.position.mark(number, op)
         self.position.order += 1
         return True
 

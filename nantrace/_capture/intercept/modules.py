@@ -33,15 +33,14 @@ class ModuleInterceptor:
         self._repeats: tuple[int, dict[str, int]] = (-1, {})
 
     def call_module(self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        """`user_place` knows this function's frame by its name."""
         position, name = self.position, self.names.get(id(module))
         if threading.get_ident() != position.thread and not position.in_backward_node():
             position.other_threads |= name is not None
             return original(module, *args, **kwargs)
         current = position.current
-        outer, outer_place, outsider = current.call, current.place, current.outsider
+        outer, entry, outsider = current.call, current.entry, current.outsider
         try:
-            current.place = user_place(sys._getframe(1), outer_place)
+            current.entry = (sys._getframe(), user_place(sys._getframe(1), *entry))
             if name is None and self.adopt and not self.log.stopped:
                 self.adopt(module, outer is None)
                 name = self.names.get(id(module))
@@ -64,7 +63,7 @@ class ModuleInterceptor:
             self._leave(call, result)
             return result
         finally:
-            current.call, current.place, current.outsider = outer, outer_place, outsider
+            current.call, current.entry, current.outsider = outer, entry, outsider
 
     def _meet(self, module: nn.Module) -> Call | None:
         """A module outside the model, such as a teacher, goes by the class of the outermost one that was called."""

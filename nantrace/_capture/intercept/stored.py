@@ -1,8 +1,9 @@
 """Looks at what outlasts the step (weights, gradients, buffers, optimizer state) on entry, at updates and on exit."""
 
 import weakref
-from collections.abc import Container, Iterator
+from collections.abc import Callable
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from torch import Tensor
@@ -17,6 +18,7 @@ from ..state import Context, Observation, Tracker
 
 _LEFTOVER_SAMPLE = 4  # gradients checked for each optimizer
 Named = list[tuple[Tensor, Label]]
+Owned = list[tuple[str | None, str, Tensor]]  # each with the owner and the name of its parameter
 
 
 class StoredState:
@@ -39,14 +41,14 @@ class StoredState:
     def _watch_all(self, named: Named, final: bool = False) -> None:
         self.watch(self.tracker.doubtful(named), final)
 
-    def _of_the_model(self, index: ModelIndex, skipped: Container[int] = ()) -> Named:
+    def _of_the_model(self, index: ModelIndex, skips: Callable[[Tensor], bool] = lambda tensor: False) -> Named:
         named = []
         for owner, name, parameter in index.parameters():
-            if id(parameter) not in skipped:
-                named.append((own_part(parameter), Label("parameter", owner, name)))
-            if (gradient := gradient_of(parameter)) is not None and id(gradient) not in skipped:
+            if not skips(part := own_part(parameter)):
+                named.append((part, Label("parameter", owner, name)))
+            if (gradient := gradient_of(parameter)) is not None and not skips(gradient):
                 named.append((gradient, Label("gradient", owner, f"{name}.grad")))
-        return named + [(buffer, label) for label, buffer in index.buffers()]
+        return named + [(buffer, label) for label, buffer in index.buffers() if not skips(buffer)]
 
     def open(self, index: ModelIndex) -> None:
         named = self._of_the_model(index)
@@ -73,12 +75,12 @@ class StoredState:
         if self.position.after_backward and self._stepped_at == self.position.order:  # nothing has run since
             skipped |= self._just_seen
         if not self.log.stopped:
-            self._watch_all(self._of_the_model(self.context.index, skipped), final=True)
+            known = self.tracker.knows_finite
+            self._watch_all(self._of_the_model(self.context.index, lambda t: id(t) in skipped or known(t)), final=True)
 
-    def take_gradients(self, gradients: list[tuple[str | None, str, Tensor]]) -> None:
+    def take_gradients(self, gradients: Owned) -> None:
         in_fp16, tallied = bool(self.log.passes and self.log.passes[-1].narrow_gradients), set()
-        named = [(gradient, Label("gradient", owner, f"{name}.grad")) for owner, name, gradient in gradients]
-        for (owner, _, gradient), seen in zip(gradients, self.watch(named)):
+        for (owner, _, gradient), seen in zip(gradients, self.watch(_as_gradients(gradients))):
             if seen is None or owner is None:
                 continue
             self.log.parameter_gradients[owner].append(seen.reading)
@@ -94,17 +96,13 @@ class StoredState:
                 if (seen := self.tracker.observe(parameter.grad)) is not None:  # type: ignore[arg-type]
                     readings.append(seen.reading)
 
-    def _parameters_of(self, optimizer: Any) -> Iterator[tuple[str | None, str, Tensor, Named]]:
-        """(owner, name, parameter, its state)"""
-        for number, group in enumerate(optimizer.param_groups):
-            for at, parameter in enumerate(group["params"]):
-                owner, name = self.context.index.owner_of(parameter) or (
-                    None,
-                    f"param_groups[{number}]['params'][{at}]",
-                )
-                entries = optimizer.state.get(parameter, {}).items() if optimizer.state else ()
-                kept = ((key, value) for key, value in entries if isinstance(value, Tensor) and key != "step")
-                yield owner, name, parameter, [(value, Label("state", owner, f"{name}.{key}")) for key, value in kept]
+    def _parameters_of(self, optimizer: Any) -> Owned:
+        owner_of = self.context.index.owner_of
+        return [
+            (*(owner_of(parameter) or (None, f"param_groups[{number}]['params'][{at}]")), parameter)
+            for number, group in enumerate(optimizer.param_groups)
+            for at, parameter in enumerate(group["params"])
+        ]
 
     def before_step(self, optimizer: Any, *call: Any) -> None:
         position = self.position
@@ -117,21 +115,20 @@ class StoredState:
             for label, parameter, applied, readings in self._applied.pop(id(optimizer), ()):
                 if readings and applied() is parameter.grad:
                     self.log.reapplied.append((label, readings))
-            older, gradients = [], []
-            for owner, name, parameter, state in self._parameters_of(optimizer):
-                older += [(parameter, Label("parameter", None, name)), *state] if owner is None else state
-                if parameter.grad is not None:
-                    gradients.append((owner, name, parameter.grad))
+            parameters = self._parameters_of(optimizer)
+            older = [(weight, Label("parameter", None, name)) for owner, name, weight in parameters if owner is None]
+            older += _state_of(optimizer, parameters)
             position.bad_setting = bad_setting(optimizer)
             for group in optimizer.param_groups:
                 older += [
                     (value, Label("setting", None, name)) for name, value in group.items() if isinstance(value, Tensor)
                 ]
             self.tracker.introduce(older)
+            gradients = [(owner, name, grad) for owner, name, weight in parameters if (grad := weight.grad) is not None]
             if position.backward is not None:
                 self.take_gradients(gradients)  # it steps inside backward, and then drops them
             else:
-                self._watch_all([(grad, Label("gradient", owner, f"{name}.grad")) for owner, name, grad in gradients])
+                self._watch_all(_as_gradients([each for each in gradients if not self.tracker.knows_finite(each[2])]))
 
     def after_step(self, optimizer: Any, *call: Any) -> None:
         if self.log.stopped or not self.position.on_our_thread() or id(optimizer) not in self.position.optimizers:
@@ -139,15 +136,26 @@ class StoredState:
         self.position.optimizers.remove(id(optimizer))
         self.position.bad_setting = None
         with self.context.guard("read the optimizer's update"), private.Quiet():
-            applied = self._applied[id(optimizer)] = []
-            weights, states = [], []
-            for owner, name, parameter, state in self._parameters_of(optimizer):
-                weights.append((parameter, Label("parameter", owner, name)))
-                states += state
-                if len(applied) < _LEFTOVER_SAMPLE and parameter.grad is not None:
-                    label = Label("gradient", owner, f"{name}.grad")
-                    applied.append((label, parameter, weakref.ref(parameter.grad), []))
-            self._watch_all(weights)
-            self._watch_all(states, final=True)
+            parameters, known = self._parameters_of(optimizer), self.tracker.knows_finite
+            sample = islice((each for each in parameters if each[2].grad is not None), _LEFTOVER_SAMPLE)
+            self._applied[id(optimizer)] = [
+                (Label("gradient", owner, f"{name}.grad"), weight, weakref.ref(weight.grad), [])  # type: ignore[arg-type]
+                for owner, name, weight in sample
+            ]
+            self._watch_all([(t, Label("parameter", owner, name)) for owner, name, t in parameters if not known(t)])
+            self._watch_all([entry for entry in _state_of(optimizer, parameters) if not known(entry[0])], final=True)
             self._stepped_at = self.position.order
-            self._just_seen = {id(tensor) for weight, _ in weights for tensor in (weight, weight.grad)}
+            self._just_seen = {id(tensor) for _, _, weight in parameters for tensor in (weight, weight.grad)}
+
+
+def _as_gradients(gradients: Owned) -> Named:
+    return [(gradient, Label("gradient", owner, f"{name}.grad")) for owner, name, gradient in gradients]
+
+
+def _state_of(optimizer: Any, parameters: Owned) -> Named:
+    return [
+        (value, Label("state", owner, f"{name}.{key}"))
+        for owner, name, parameter in (parameters if optimizer.state else ())
+        for key, value in optimizer.state.get(parameter, {}).items()
+        if isinstance(value, Tensor) and key != "step"
+    ]

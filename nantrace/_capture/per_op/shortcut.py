@@ -31,9 +31,9 @@ _WIDE_FLOATS = frozenset({torch.float32, torch.bfloat16, torch.float64})
 _INDICES = frozenset({torch.int64, torch.int32, torch.bool})
 _NEEDS_A_LOOK = Flag.UNKNOWN | Flag.TESTED | Flag.FROM_FLOAT
 _UNKNOWN, _DIRTY, _SPREAD, _WIDTH = Flag.UNKNOWN, Flag.DIRTY, Flag.SPREAD, Flag.WIDTH
-_FROM_OUTPUTS, _SCALED = Flag.FROM_OUTPUTS, Flag.SCALED
+_FROM_OUTPUTS, _SCALED, _ALL_NAN = Flag.FROM_OUTPUTS, Flag.SCALED, Flag.ALL_NAN
 _NOT_CALM, _OF_GRADIENTS = Flag.DIRTY | Flag.LARGE, Flag.SCALED | Flag.FLUSHED
-_Parameter, _STRIDED, _new = torch.nn.Parameter, torch.strided, tuple.__new__
+_Parameter, _STRIDED = torch.nn.Parameter, torch.strided
 _storage_of, _mode_count = Tensor.untyped_storage, private.mode_count
 Values = list[Value]
 
@@ -42,23 +42,21 @@ def make_shortcut(follower: OpFollower) -> Callable[[OpInfo, Any, Any], Any]:
     """It returns None if it did not run the op. These are closures because every call and attribute counts here."""
     context, table, aliases, window = follower.context, follower.table, follower.aliases, follower.window
     position, meter, log, floor = context.position, context.meter, context.log, min(context.floor, SAFE)
-    current, find, take, following = position.current, table.get, meter.take, context.guard("follow an op")
+    current, take, following = position.current, meter.take, context.guard("follow an op")
 
     def shortcut(op: OpInfo, args: Any, kwargs: Any) -> Any:
         floats, bound = REDUCIBLE if window.active else _WIDE_FLOATS, op.bound
         values, peaks, flags = [], [], 0
         try:
             # The operands: all must be known, and no number may be out of the ordinary.
-            for arg in args[0] if op.joins else args[op.operands]:
-                kind = type(arg)
-                if kind is Tensor or kind is _Parameter:
-                    storage = _storage_of(arg)
-                    value = find(id(storage))
-                    if value is None or value() is not storage or (aliases and id(arg) in aliases):
+            for arg in args[op.operands]:
+                if type(arg) is Tensor or type(arg) is _Parameter:
+                    value = table[id(storage := _storage_of(arg))]
+                    if value() is not storage:
                         return None
                     if arg.dtype in floats:
-                        if value.flags & _UNKNOWN and arg.is_cpu and not arg.is_nested and covers_storage(arg):
-                            follower.read_whole(arg, value)
+                        if value.flags & _UNKNOWN:
+                            read_first(arg, value)
                         peaks.append(value.peak)
                     elif arg.dtype in _INDICES:
                         bound = None
@@ -66,19 +64,21 @@ def make_shortcut(follower: OpFollower) -> Callable[[OpInfo, Any, Any], Any]:
                         return None
                     flags |= value.flags
                     values.append(value)
-                elif kind is float or kind is int:
+                elif type(arg) is float or type(arg) is int:
                     if arg and not op.tiny < abs(arg) < floor:
                         return None
                     peaks.append(abs(arg))
-                elif arg is not None and not (kind in (bool, str) or (kind is list and type(arg[0]) is int)):
+                elif arg is not None and not (type(arg) in (bool, str) or (type(arg) is list and type(arg[0]) is int)):
                     return None
             if flags & _NEEDS_A_LOOK or _mode_count() or (kwargs and not _are_plain(kwargs, args[0], peaks, floor)):
                 return None
+            if aliases and any(id(arg) in aliases for arg in args[op.operands]):
+                return None
 
             # What the output inherits.
-            first, call = values[0], current.call
-            phase = "forward" if call is not None else position.phase()
-            if phase == "backward":
+            first, call, flow, from_batch = values[0], current.call, None, None
+            writer: Spot = call.spot if call else position.stretch()  # type: ignore[assignment]
+            if (phase := writer.phase) == "backward":
                 limit, inherited, notable = SAFE, flags & _OF_GRADIENTS, _DIRTY
             elif phase == "forward":
                 limit, inherited, notable = floor, (op.width or flags & _WIDTH) | flags & _FROM_OUTPUTS, _NOT_CALM
@@ -87,35 +87,36 @@ def make_shortcut(follower: OpFollower) -> Callable[[OpInfo, Any, Any], Any]:
                 limit, inherited, notable = SAFE, first.flags & _WIDTH if op.writes else 0, _DIRTY
             else:
                 return None
+            if not flags & _SCALED or phase == "forward":
+                for value in values:
+                    from_batch = from_batch or value.rows
+            if phase != "backward":
+                for value in values:
+                    if value.flow is not None and value.flow != flow:
+                        flow = value.flow if flow is None else log.flow.join_two(flow, value.flow)
 
             # How its values will be known: by the bound alone, or by one of the three functions below.
             if window.active:
                 peak, settle = inf, defer
                 if op.several or op.writes:
                     return None
-            elif flags & _SPREAD:
+            elif flags & notable:
                 peak, settle = inf, spread
-            elif flags & notable or op.positive or (op.keeps_zero and first.rounding):
+                if not flags & _SPREAD:
+                    return None
+            elif op.positive or (op.keeps_zero and first.rounding):
                 return None
             else:
                 peak = inf if bound is None else bound(args, peaks)
                 settle = None if peak < limit else measure  # type: ignore[assignment]
             if op.writes and (settle is measure or not covers_storage(args[0])):
                 return None
-        except (RuntimeError, AttributeError, IndexError, TypeError):  # no storage, or an overload of another form
+        except (KeyError, RuntimeError, AttributeError, IndexError, TypeError):  # unknown, or of another form
             return None
 
         run = op.call
         result = run(*args, **kwargs) if kwargs else run(*args)
         try:
-            flow = from_batch = None
-            if phase != "backward":
-                for value in values:
-                    if value.flow is not None and value.flow != flow:
-                        flow = value.flow if flow is None else log.flow.join_two(flow, value.flow)
-            if not flags & _SCALED or phase == "forward":
-                for value in values:
-                    from_batch = from_batch or value.rows
             for tensor in result if op.several else (result,):
                 if tensor is None:
                     continue
@@ -127,9 +128,8 @@ def make_shortcut(follower: OpFollower) -> Callable[[OpInfo, Any, Any], Any]:
                 if first() is storage and not op.writes:
                     continue
                 value = Value(storage)
-                value.flags, value.peak = inherited, peak
-                value.reading, value.flow = None, flow
-                value.writer = call.spot if call else _new(Spot, (phase, position.order, None, None, None, None))
+                value.flags, value.peak, value.reading = inherited, peak, None
+                value.flow, value.writer = flow, writer
                 value.rows = from_batch and rows_after(op, args, kwargs, values, tensor)
                 if op.writes:
                     value.labels = first.labels
@@ -145,6 +145,10 @@ def make_shortcut(follower: OpFollower) -> Callable[[OpInfo, Any, Any], Any]:
             following.caught(error)
         return result
 
+    def read_first(tensor: Tensor, value: Value) -> None:
+        if tensor.is_cpu and not tensor.is_nested and covers_storage(tensor):
+            follower.read_whole(tensor, value)
+
     # Each says whether that is all the output needs.
 
     def measure(op: OpInfo, args: Any, kwargs: Any, values: Values, out: Tensor, value: Value, limit: float) -> bool:
@@ -155,7 +159,7 @@ def make_shortcut(follower: OpFollower) -> Callable[[OpInfo, Any, Any], Any]:
         return not reading.counts and 0 <= value.peak < limit
 
     def spread(op: OpInfo, args: Any, kwargs: Any, values: Values, out: Tensor, value: Value, limit: float) -> bool:
-        if not out.is_cpu or not (_keeps_a_nan(op, args, values, out) or take(out, None, False).kinds & NAN):
+        if not out.is_cpu or not (_keeps_a_nan(op, args, values, out, value) or take(out, None, False).kinds & NAN):
             return False
         pass_on(values, value)
         return True
@@ -179,13 +183,17 @@ def make_shortcut(follower: OpFollower) -> Callable[[OpInfo, Any, Any], Any]:
     return shortcut
 
 
-def _keeps_a_nan(op: OpInfo, args: Any, values: Values, result: Tensor) -> bool:
-    for arg, value in zip(args, values) if op.keeps_nan else ():
+def _keeps_a_nan(op: OpInfo, args: Any, values: Values, result: Tensor, made: Value) -> bool:
+    """Whether the result is sure to hold a NaN. If it can hold nothing else, it is flagged so."""
+    kept = False
+    for arg, value in zip(args, values) if op.keeps_nan and result.numel() else ():
         if type(arg) is not Tensor and type(arg) is not _Parameter:
             break
-        if value.flags & _SPREAD and arg.nbytes >= value().nbytes() and result.numel():  # type: ignore[union-attr]
+        if value.flags & _ALL_NAN and op.fills_with_nan and arg.numel():
+            made.flags |= _ALL_NAN
             return True
-    return False
+        kept = kept or bool(value.flags & _SPREAD and arg.nbytes >= value().nbytes())  # type: ignore[union-attr]
+    return kept
 
 
 def _note_cast(source: Tensor, before: Value, result: Tensor, value: Value, phase: str) -> None:

@@ -1,6 +1,5 @@
 """What the op-by-op tracker does at module boundaries, and with the tensors that it is asked about."""
 
-import sys
 import weakref
 from math import inf
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._data.record import Label
+from ..._measure import Reading
 from ..._torch import private
 from ..._torch.containers import named_tensors, tensors_in_objects
 from ..._torch.tensors import (
@@ -24,7 +24,9 @@ from ..state import Call, Context, Leaving, Observation, Spot, ValueTracker
 from .follow import OpFollower
 from .invocation import Operand
 from .rows import find_rows, rows_of_input
-from .values import OUTSIDE, PYTHON, UNSEEN, Flag, ObservedValue
+from .values import OUTSIDE, PYTHON, UNSEEN, Flag, ObservedValue, Value
+
+_UNPROVEN = Flag.UNKNOWN | Flag.DIRTY
 
 
 class OpTracker(ValueTracker):
@@ -55,7 +57,7 @@ class OpTracker(ValueTracker):
         position = self.position
         if call.start != position.marks.latest:  # a custom Function, such as a checkpoint, that begins with a module
             caller = call.parent or (position.call_behind_node() if call.repeat else None)
-            position.marks.add(call.start, None, caller, None, position.current.place)
+            position.marks.add(call.start, None, caller or position.current.outsider, position.current.entry[1])
         if call.parent is None and not call.repeat:
             with private.Quiet():
                 self._take_inputs([*named_tensors(args, "args"), *named_tensors(kwargs, "kwargs")])
@@ -106,7 +108,7 @@ class OpTracker(ValueTracker):
             seen = None
         if shared and is_float(inner) and value.writer is not None and not value.flags & Flag.UNKNOWN:
             later = self.table.replace(inner)  # so that it is read again before its next use
-            later.flags, later.flow, later.rows = value.flags | Flag.UNKNOWN, value.flow, value.rows
+            later.flags, later.flow, later.rows = value.flags & ~Flag.ALL_NAN | Flag.UNKNOWN, value.flow, value.rows
             later.dirt, later.labels, later.source = value.dirt, value.labels, PYTHON
             later.writer = Spot(
                 self.position.phase(), self.position.order, self.position.current.call, None, self.position.here()
@@ -133,7 +135,7 @@ class OpTracker(ValueTracker):
     def leave(self, call: Call, outputs: list[Tensor]) -> list[Observation | None]:
         number = private.sequence_nr()
         if number != self.position.marks.latest:  # a custom Function whose kernels we cannot see
-            self.position.marks.add(number, None, call, sys._getframe())
+            self.position.marks.add(number, None, call, self.position.maker())
         if call.repeat:
             return [None] * len(outputs)
         if call.leaf:
@@ -169,7 +171,7 @@ class OpTracker(ValueTracker):
             reading = value.reading = self.meter.take(tensor)
             value.peak = reading.peak if not reading.counts else inf
         elif reading is None and span is None and value.flags & Flag.SPREAD and not self.window.active:
-            reading = value.reading = self.meter.take_census(tensor)
+            reading = value.reading = self._count_what_has_spread(tensor, value)
         elif reading is None or span is not None or reading.dtype is not tensor.dtype:
             reading = self.follower.read(Operand(tensor, value))
             if value.source is not UNSEEN and label is None:  # no op of ours wrote it, so we may miss its overwriting
@@ -178,7 +180,17 @@ class OpTracker(ValueTracker):
             reading.wanted = True
         elif not reading.exact:
             self.meter.count([(reading, tensor)])
+        if reading.counts and reading.counts[0] == reading.size and span is None and value.flags & Flag.SPREAD:
+            value.flags |= Flag.ALL_NAN
         return ObservedValue(value, reading, span, self.follower.flow_of(tensor, value) if self.aliases else value.flow)
+
+    def _count_what_has_spread(self, tensor: Tensor, value: Value) -> Reading:
+        reading = Reading(inf, -inf, tensor.numel(), tensor.dtype)
+        if value.flags & Flag.ALL_NAN:
+            reading.counts = (reading.size, 0, 0)
+        elif reading.size:
+            self.meter.count([(reading, tensor)])
+        return reading
 
     def observe_gradient(self, gradient: Tensor, output: Observation | None) -> Observation | None:
         return self.observe(gradient)
@@ -186,12 +198,9 @@ class OpTracker(ValueTracker):
     def observe_all(self, named: list[tuple[Tensor, Label]]) -> list[Observation | None]:
         return [self.observe(tensor, label) for tensor, label in named]
 
-    def doubtful(self, named: list[tuple[Tensor, Label]]) -> list[tuple[Tensor, Label]]:
-        def proven_finite(tensor: Tensor) -> bool:
-            value = self.table.known(tensor)
-            return value is not None and value.peak < inf and not value.flags & (Flag.UNKNOWN | Flag.DIRTY)
-
-        return named if self.window.active else [entry for entry in named if not proven_finite(entry[0])]
+    def knows_finite(self, tensor: Tensor) -> bool:
+        value = None if self.window.active else self.table.known(tensor)
+        return value is not None and value.peak < inf and not value.flags & _UNPROVEN
 
     def start_backward(self, gradients: list[Tensor]) -> None:
         for inner in map(local, gradients):

@@ -45,6 +45,7 @@ class Flag:
     SUMMED = opinfo.SUMMED  # a total, which may be divided by a count
     FROM_OUTPUTS = 1 << 14  # worked out from what the model returned
     TAINTED = 1 << 15  # integers or booleans worked out from a value that is not finite
+    ALL_NAN = 1 << 16  # it has spread to every element, so there is nothing to count
 
 
 class Value(weakref.ref):
@@ -75,7 +76,7 @@ class Value(weakref.ref):
         return next((label for where, label in self.labels if overlap(span, where)), None)
 
     def events(self, span: Span | None) -> tuple[int, ...]:
-        return tuple(event for event, where in self.dirt if overlap(span, where))
+        return tuple([event for event, where in self.dirt if span is None or overlap(span, where)])
 
     def has_nan(self) -> bool:
         return bool(self.dirt and self.reading and self.reading.kinds & NAN)

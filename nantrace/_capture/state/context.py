@@ -69,8 +69,13 @@ class Tracker(Protocol):
     def introduce(self, named: list[tuple[Tensor, Label]]) -> None:
         """These tensors were there before the step touched them."""
 
+    def knows_finite(self, tensor: Tensor) -> bool:
+        """Without a look at it."""
+        return False
+
     def doubtful(self, named: list[tuple[Tensor, Label]]) -> list[tuple[Tensor, Label]]:
-        """Leave out those that are cheaply known to be finite."""
+        """Leave out those that one cheap look at them all shows to be finite."""
+        return named
 
     def enter(self, call: Call, module: Any, args: Any, kwargs: Any) -> None: ...
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ..._data.record import Absorption, Event, Label
 from ..._measure import Reading
+from .sites import Spot
 
 MAX_EVENTS = 200_000
 
@@ -22,6 +23,9 @@ class BackwardPass:
     scales: list[Reading | float | None] = field(default_factory=list)  # one for each term of the loss
     seed: Reading | None = None  # the gradient that it began with, if there is no scaler
     narrow_gradients: list[Reading] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.spot = Spot("backward", self.order + 1)
 
 
 class Exit(NamedTuple):

@@ -2,21 +2,23 @@
 
 import sys
 import threading
-from types import FrameType
 from typing import Any
 
 import torch
 
 from ..._torch import private
+from ..._torch.frames import HIDDEN
 from ..._torch.model import ModelIndex
 from .log import BackwardPass
 from .sites import Call, Marks, OnThisThread, Place, Spot, user_place
+
+_NO_MARK = (None, None, None, 0)
 
 
 class Position:
     def __init__(self, index: ModelIndex) -> None:
         self.index, self.current, self.thread = index, OnThisThread(), threading.get_ident()
-        self.marks = Marks(self.current)
+        self.marks = Marks()
         self.order = 0  # counts ops and module calls
         self.backward: BackwardPass | None = None
         self.creates_graph = self.after_backward = False
@@ -39,16 +41,35 @@ class Position:
             return "forward" if torch.is_grad_enabled() and not self.creates_graph else "backward"
         return "optimizer" if self.after_backward else "forward"
 
-    def mark(self, number: int, op: Any, frame: FrameType | None) -> None:
+    def stretch(self) -> Spot:
+        """Stands for the ops outside any module whose own spots will not be needed."""
+        if self.backward is not None and (self.creates_graph or not torch.is_grad_enabled()):
+            return self.backward.spot
+        return Spot(self.phase(), self.order)
+
+    def mark(self, number: int, op: Any) -> None:
         """Note the op that has just created an autograd node."""
-        call = self.current.call
-        if call is not None or self.backward is None:
-            return self.marks.add(number, op, call, frame)
-        node = private.current_node()
-        mark = node and self.marks.find(node)
-        if mark and self.creates_graph:  # a second derivative belongs to the same forward op as the first
-            return self.marks.add(number, mark[0], mark[1], frame, mark[2])
-        return self.marks.add(number, op, mark[1] if mark else None, frame)
+        current = self.current
+        call, (entry, place) = current.call, current.entry
+        # Most ops come straight from a module's `forward`. Torch's call of it lies between, and no walk is needed.
+        if call is not None and torch.is_grad_enabled() and sys._getframe(4) is entry:
+            frame = sys._getframe(2)
+            if not HIDDEN[(code := frame.f_code).co_filename]:
+                place = (code, frame.f_lasti, place)
+            return self.marks.add(number, op, call, place)
+        if call is None and self.backward is not None and (node := private.current_node()):
+            forward, call, place, _ = mark = self.marks.find(node) or _NO_MARK
+            if mark is not _NO_MARK and self.creates_graph:  # a second derivative belongs to the op of the first
+                return self.marks.add(number, forward, call or current.outsider, place or self.maker())
+        return self.marks.add(number, op, call or current.outsider, self.maker())
+
+    def maker(self) -> Place:
+        """The place that makes a node. With grad off it is a custom Function's: the line that led to its `forward`."""
+        frame, (entry, beyond) = sys._getframe(2), self.current.entry
+        outer = None if torch.is_grad_enabled() else frame
+        while outer is not None and (outer.f_code.co_name != "forward" or outer.f_code.co_varnames[:1] == ("self",)):
+            outer = None if outer is entry else outer.f_back
+        return user_place(outer.f_back if outer else frame, entry, beyond)
 
     def call_behind_node(self) -> Call | None:
         """The module call that created the autograd node now running."""
@@ -57,7 +78,7 @@ class Position:
         return mark[1] if mark else None
 
     def here(self) -> Place:
-        return user_place(sys._getframe(1), self.current.place)
+        return user_place(sys._getframe(1), *self.current.entry)
 
     def spot(self, op: Any) -> Spot:
         """For a backward kernel, the call, op and place are those of the forward op that created its node."""
@@ -80,7 +101,7 @@ class Position:
         mark = self.marks.find(node)
         if mark and mark[0] is not None and mark[0].view and op.base == "add":
             mark = self.marks.consumer(node) or mark  # two gradients are being joined
-        forward, call, place, _ = mark or (None, None, None, 0)
+        forward, call, place, _ = mark or _NO_MARK
         if op.opaque:
             return Spot(phase, order, call, op.name, self.here())
         if (function := private.function_class(node)) is not None:

@@ -9,11 +9,9 @@ from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-import torch
-
 from ..._data.record import Site
 from ..._torch import private
-from ..._torch.frames import HIDDEN, OURS
+from ..._torch.frames import HIDDEN
 
 _NUMBERS_PER_OP = 8  # an in-place op on a view creates several nodes
 
@@ -70,20 +68,18 @@ class OnThisThread(threading.local):
 
     call: Call | None = None  # the innermost of the model's
     outsider: Call | None = None
-    place: Place = None  # of the innermost call of any module
+    # Our own frame around the innermost call of any module, and the place of that call.
+    entry: tuple[FrameType | None, Place] = (None, None)
 
 
-def user_place(frame: FrameType | None, known: Place) -> Place:
-    """The frames outside torch and nantrace. `known` stands for those beyond the innermost call of a module."""
-    while frame is not None:
+def user_place(frame: FrameType | None, last: FrameType | None, beyond: Place) -> Place:
+    """The frames outside torch and nantrace, as far as `last`. Those further out are known already."""
+    while frame is not last and frame is not None:
         code = frame.f_code
-        file = code.co_filename
-        if not HIDDEN[file]:
-            return code, frame.f_lasti, user_place(frame.f_back, known)
-        if code.co_name == "call_module" and file.startswith(OURS):
-            return known
+        if not HIDDEN[code.co_filename]:
+            return code, frame.f_lasti, user_place(frame.f_back, last, beyond)
         frame = frame.f_back
-    return None
+    return beyond
 
 
 # (op, call, place, thread). The op is None where a module call came before any op did.
@@ -93,20 +89,15 @@ Mark = tuple[Any, Call | None, Place, int]
 class Marks:
     """Maps an autograd node back to the forward op that created it, by sequence number."""
 
-    def __init__(self, current: OnThisThread) -> None:
-        self.current = current
+    def __init__(self) -> None:
         self.latest = private.sequence_nr()
         self._marks: dict[int, Mark] = {}
         self._rivals: dict[int, list[Mark]] = {}  # numbers restart on each thread
 
-    def add(self, number: int, op: Any, call: Call | None, frame: FrameType | None, place: Place = None) -> None:
+    def add(self, number: int, op: Any, call: Call | None, place: Place) -> None:
         """Note who took the sequence number before `number`."""
-        self.latest = number
-        place = place or user_place(
-            frame if torch.is_grad_enabled() else _caller_of_function(frame), self.current.place
-        )
-        mark = (op, call or self.current.outsider, place, threading.get_ident())
-        if self._marks.setdefault(number - 1, mark)[3] != mark[3]:
+        self.latest, mark = number, (op, call, place, threading.get_ident())
+        if (first := self._marks.setdefault(number - 1, mark)) is not mark and first[3] != mark[3]:
             self._rivals.setdefault(number - 1, []).append(mark)
 
     def find(self, node: Any) -> Mark | None:
@@ -130,11 +121,3 @@ class Marks:
 
 def _squashed(name: str) -> str:
     return re.sub(r"[^a-z0-9]", "", name.lower())
-
-
-def _caller_of_function(frame: FrameType | None) -> FrameType | None:
-    """A node created while grad is off is a custom Function's. Its line is the one that led to its static `forward`."""
-    outer = frame
-    while outer is not None and (outer.f_code.co_name != "forward" or outer.f_code.co_varnames[:1] == ("self",)):
-        outer = None if outer.f_code.co_name == "call_module" else outer.f_back
-    return outer.f_back if outer else frame
