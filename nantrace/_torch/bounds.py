@@ -40,7 +40,7 @@ BOUNDS: dict[str, Bound] = {
     **dict.fromkeys(("add", "sub"), lambda args, peaks: peaks[0] + peaks[1] * (peaks[2] if len(peaks) > 2 else 1.0)),
     **{"div": _quotient, "sum": _sum, "pow": _power, "addcmul": _plus_product},
     "mul": lambda args, peaks: peaks[0] * peaks[1],
-    **dict.fromkeys(("mm", "bmm"), lambda args, peaks: peaks[0] * peaks[1] * args[0].size(-1) * _SLACK),
+    **dict.fromkeys(("mm", "bmm"), lambda args, peaks: peaks[0] * peaks[1] * args[0].shape[-1] * _SLACK),
     "lerp": lambda args, peaks: (peaks[0] + peaks[1]) * (1 + peaks[2]),
     "mean": lambda args, peaks: peaks[0] if args[0].numel() and _sum(args, peaks) < SAFE else inf,
     "silu_backward": lambda args, peaks: 2 * peaks[0] if peaks[1] < inf else inf,

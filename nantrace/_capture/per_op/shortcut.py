@@ -72,12 +72,12 @@ def make_shortcut(follower: OpFollower) -> Callable[[OpInfo, Any, Any], Any]:
                     return None
             if flags & _NEEDS_A_LOOK or _mode_count() or (kwargs and not _are_plain(kwargs, args[0], peaks, floor)):
                 return None
-            if aliases and any(id(arg) in aliases for arg in args[op.operands]):
+            if aliases and not aliases.keys().isdisjoint(map(id, args[op.operands])):
                 return None
 
             # What the output inherits.
             first, call, flow, from_batch = values[0], current.call, None, None
-            writer: Spot = call.spot if call else position.stretch()  # type: ignore[assignment]
+            writer: Spot = call.spot if call else position.rough_spot()  # type: ignore[assignment]
             if (phase := writer.phase) == "backward":
                 limit, inherited, notable = SAFE, flags & _OF_GRADIENTS, _DIRTY
             elif phase == "forward":
@@ -95,7 +95,7 @@ def make_shortcut(follower: OpFollower) -> Callable[[OpInfo, Any, Any], Any]:
                     if value.flow is not None and value.flow != flow:
                         flow = value.flow if flow is None else log.flow.join_two(flow, value.flow)
 
-            # How its values will be known: by the bound alone, or by one of the three functions below.
+            # How its values will be known: by the bound alone, or by `defer`, `spread` or `measure`.
             if window.active:
                 peak, settle = inf, defer
                 if op.several or op.writes:

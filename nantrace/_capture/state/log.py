@@ -25,7 +25,7 @@ class BackwardPass:
     narrow_gradients: list[Reading] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.spot = Spot("backward", self.order + 1)
+        self.spot = Spot("backward", self.order + 1)  # stands for those of its ops, as a Call's does
 
 
 class Exit(NamedTuple):

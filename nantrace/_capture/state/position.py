@@ -12,8 +12,6 @@ from ..._torch.model import ModelIndex
 from .log import BackwardPass
 from .sites import Call, Marks, OnThisThread, Place, Spot, user_place
 
-_NO_MARK = (None, None, None, 0)
-
 
 class Position:
     def __init__(self, index: ModelIndex) -> None:
@@ -41,27 +39,32 @@ class Position:
             return "forward" if torch.is_grad_enabled() and not self.creates_graph else "backward"
         return "optimizer" if self.after_backward else "forward"
 
-    def stretch(self) -> Spot:
+    def rough_spot(self) -> Spot:
         """Stands for the ops outside any module whose own spots will not be needed."""
         if self.backward is not None and (self.creates_graph or not torch.is_grad_enabled()):
             return self.backward.spot
         return Spot(self.phase(), self.order)
 
     def mark(self, number: int, op: Any) -> None:
-        """Note the op that has just created an autograd node."""
-        current = self.current
-        call, (entry, place) = current.call, current.entry
-        # Most ops come straight from a module's `forward`. Torch's call of it lies between, and no walk is needed.
-        if call is not None and torch.is_grad_enabled() and sys._getframe(4) is entry:
-            frame = sys._getframe(2)
-            if not HIDDEN[(code := frame.f_code).co_filename]:
-                place = (code, frame.f_lasti, place)
-            return self.marks.add(number, op, call, place)
-        if call is None and self.backward is not None and (node := private.current_node()):
-            forward, call, place, _ = mark = self.marks.find(node) or _NO_MARK
-            if mark is not _NO_MARK and self.creates_graph:  # a second derivative belongs to the op of the first
-                return self.marks.add(number, forward, call or current.outsider, place or self.maker())
-        return self.marks.add(number, op, call or current.outsider, self.maker())
+        """Note the op that has just created an autograd node. The mode calls this, so frame 2 called the op."""
+        call, (entry, place) = self.current.call, self.current.entry
+        if call is None:
+            return self._mark_outside_the_model(number, op)
+        # Most ops come straight from a `forward`, with only torch's frame between that and ours, and need no walk.
+        if not (torch.is_grad_enabled() and sys._getframe(4) is entry):
+            place = self.maker()
+        elif not HIDDEN[(frame := sys._getframe(2)).f_code.co_filename]:
+            place = (frame.f_code, frame.f_lasti, place)
+        return self.marks.add(number, op, call, place)
+
+    def _mark_outside_the_model(self, number: int, op: Any) -> None:
+        node = private.current_node() if self.backward else None
+        mark, call, place = node and self.marks.find(node), None, None
+        if mark and self.creates_graph:  # a second derivative belongs to the same forward op as the first
+            op, call, place, _ = mark
+        elif mark:
+            call = mark[1]
+        self.marks.add(number, op, call or self.current.outsider, place or self.maker())
 
     def maker(self) -> Place:
         """The place that makes a node. With grad off it is a custom Function's: the line that led to its `forward`."""
@@ -101,7 +104,7 @@ class Position:
         mark = self.marks.find(node)
         if mark and mark[0] is not None and mark[0].view and op.base == "add":
             mark = self.marks.consumer(node) or mark  # two gradients are being joined
-        forward, call, place, _ = mark or _NO_MARK
+        forward, call, place, _ = mark or (None, None, None, 0)
         if op.opaque:
             return Spot(phase, order, call, op.name, self.here())
         if (function := private.function_class(node)) is not None:
