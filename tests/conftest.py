@@ -42,6 +42,7 @@ def seeded_and_leaves_nothing_behind():
     import torch
 
     torch.manual_seed(0)
+    torch.distributions.Distribution.set_default_validate_args(True)  # any use of the compiler turns it off for good
     before = installed()
     yield
     assert installed() == before

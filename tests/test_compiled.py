@@ -28,7 +28,6 @@ def fresh_compiler():
     with torch._inductor.config.patch(compile_threads=1):
         yield
     torch.compiler.reset()
-    torch.distributions.Distribution.set_default_validate_args(True)  # the compiler turns it off for good
 
 
 class Root(nn.Module):
