@@ -148,6 +148,7 @@ def test_a_binding_runs_exactly_its_op(name):
     for args, kwargs in calls.get(base, [((x,), {})]):
         ours, theirs, seen = copy.deepcopy(args), copy.deepcopy(args), []
         with Log(lambda func, args, kwargs, seen=seen: seen.append(func) or func(*args, **kwargs)):
-            result = private.kernel_of(op)(*ours, **kwargs)
-        assert seen == [op]
-        torch.testing.assert_close(result, op(*theirs, **kwargs), rtol=0, atol=0, check_stride=True)
+            result, expected = private.kernel_of(op)(*ours, **kwargs), op(*theirs, **kwargs)
+        assert set(seen) == {op}
+        assert len(seen) == 2 or (base == "detach" and len(seen) == 4)  # torch 2.6 shows each twice
+        torch.testing.assert_close(result, expected, rtol=0, atol=0, check_stride=True)
