@@ -64,10 +64,8 @@ APPLIES_MASK = _names("add sub baddbmm minimum maximum min max mul")
 POSITIVE = _names("sigmoid exp softplus _softmax _safe_softmax softmax")
 KEEPS_ZERO = _names("clone _to_copy sqrt abs neg sum mean pow rsub gather index index_select linalg_vector_norm")
 ADDS_EPS = _names("add clamp clamp_min")
-# An operand that is all NaN makes the result so.
-FILLS_WITH_NAN = _names("add sub mul div neg mm bmm sum mean clone rsqrt sqrt silu gelu silu_backward")
 # A NaN anywhere in an operand is sure to show in the result.
-KEEPS_NAN = FILLS_WITH_NAN | {"slice_backward"}
+KEEPS_NAN = _names("add sub mul div neg mm bmm sum mean clone rsqrt sqrt silu gelu silu_backward slice_backward")
 CLAMPS = _names("clamp clamp_min clamp_max hardtanh minimum maximum")
 FINITENESS_TESTS = _names("isinf isnan isposinf isneginf isfinite eq ne")
 

@@ -83,6 +83,13 @@ class Meter:
             reading.set_census(kernels.census_on_host(tensor, _HOST_ROOM))
         return reading
 
+    def take_census(self, tensor: Tensor) -> Reading:
+        """Of a CPU tensor that is expected not to be finite."""
+        reading = Reading(inf, -inf, tensor.numel(), tensor.dtype)
+        if reading.size:
+            reading.set_census(kernels.census_on_host(tensor, _HOST_ROOM))
+        return reading
+
     def _make_ends(self, like: Tensor) -> Any:
         """Two tensors, and a function that reads them. Python reads its own float formats straight from memory."""
         with torch.inference_mode(False):

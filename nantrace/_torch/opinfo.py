@@ -118,7 +118,6 @@ class OpInfo:
         self.sums = SUMMED * (aten and base in ops.SUMS)
         self.keeps_sum = SUMMED * (self.cast or (aten and base in ("neg", "clone", "mul", "add")))
         self.keeps_nan = aten and base in ops.KEEPS_NAN
-        self.fills_with_nan = aten and base in ops.FILLS_WITH_NAN
         self.mode_sensitive = aten and base in _MODE_SENSITIVE
         # Its results are new tensors or its first argument, and need no special treatment.
         results = [str(result.type) for result in schema.returns] if schema else []

@@ -31,7 +31,7 @@ _WIDE_FLOATS = frozenset({torch.float32, torch.bfloat16, torch.float64})
 _INDICES = frozenset({torch.int64, torch.int32, torch.bool})
 _NEEDS_A_LOOK = Flag.UNKNOWN | Flag.TESTED | Flag.FROM_FLOAT
 _UNKNOWN, _DIRTY, _SPREAD, _WIDTH = Flag.UNKNOWN, Flag.DIRTY, Flag.SPREAD, Flag.WIDTH
-_FROM_OUTPUTS, _SCALED, _ALL_NAN = Flag.FROM_OUTPUTS, Flag.SCALED, Flag.ALL_NAN
+_FROM_OUTPUTS, _SCALED = Flag.FROM_OUTPUTS, Flag.SCALED
 _NOT_CALM, _OF_GRADIENTS = Flag.DIRTY | Flag.LARGE, Flag.SCALED | Flag.FLUSHED
 _Parameter, _STRIDED = torch.nn.Parameter, torch.strided
 _storage_of, _mode_count = Tensor.untyped_storage, private.mode_count
@@ -159,7 +159,7 @@ def make_shortcut(follower: OpFollower) -> Callable[[OpInfo, Any, Any], Any]:
         return not reading.counts and 0 <= value.peak < limit
 
     def spread(op: OpInfo, args: Any, kwargs: Any, values: Values, out: Tensor, value: Value, limit: float) -> bool:
-        if not out.is_cpu or not (_keeps_a_nan(op, args, values, out, value) or take(out, None, False).kinds & NAN):
+        if not out.is_cpu or not (_keeps_a_nan(op, args, values, out) or take(out, None, False).kinds & NAN):
             return False
         pass_on(values, value)
         return True
@@ -183,17 +183,13 @@ def make_shortcut(follower: OpFollower) -> Callable[[OpInfo, Any, Any], Any]:
     return shortcut
 
 
-def _keeps_a_nan(op: OpInfo, args: Any, values: Values, result: Tensor, made: Value) -> bool:
-    """Whether the result is sure to hold a NaN. If it can hold nothing else, it is flagged so."""
-    kept = False
+def _keeps_a_nan(op: OpInfo, args: Any, values: Values, result: Tensor) -> bool:
     for arg, value in zip(args, values) if op.keeps_nan and result.numel() else ():
         if type(arg) is not Tensor and type(arg) is not _Parameter:
             break
-        if value.flags & _ALL_NAN and op.fills_with_nan and arg.numel():
-            made.flags |= _ALL_NAN
+        if value.flags & _SPREAD and arg.nbytes >= value().nbytes():  # type: ignore[union-attr]
             return True
-        kept = kept or bool(value.flags & _SPREAD and arg.nbytes >= value().nbytes())  # type: ignore[union-attr]
-    return kept
+    return False
 
 
 def _note_cast(source: Tensor, before: Value, result: Tensor, value: Value, phase: str) -> None:

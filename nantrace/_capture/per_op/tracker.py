@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from ..._data.record import Label
-from ..._measure import Reading
 from ..._torch import private
 from ..._torch.containers import named_tensors, tensors_in_objects
 from ..._torch.tensors import (
@@ -24,7 +23,7 @@ from ..state import Call, Context, Leaving, Observation, Spot, ValueTracker
 from .follow import OpFollower
 from .invocation import Operand
 from .rows import find_rows, rows_of_input
-from .values import OUTSIDE, PYTHON, UNSEEN, Flag, ObservedValue, Value
+from .values import OUTSIDE, PYTHON, UNSEEN, Flag, ObservedValue
 
 _UNPROVEN = Flag.UNKNOWN | Flag.DIRTY
 
@@ -108,7 +107,7 @@ class OpTracker(ValueTracker):
             seen = None
         if shared and is_float(inner) and value.writer is not None and not value.flags & Flag.UNKNOWN:
             later = self.table.replace(inner)  # so that it is read again before its next use
-            later.flags, later.flow, later.rows = value.flags & ~Flag.ALL_NAN | Flag.UNKNOWN, value.flow, value.rows
+            later.flags, later.flow, later.rows = value.flags | Flag.UNKNOWN, value.flow, value.rows
             later.dirt, later.labels, later.source = value.dirt, value.labels, PYTHON
             later.writer = Spot(
                 self.position.phase(), self.position.order, self.position.current.call, None, self.position.here()
@@ -171,7 +170,7 @@ class OpTracker(ValueTracker):
             reading = value.reading = self.meter.take(tensor)
             value.peak = reading.peak if not reading.counts else inf
         elif reading is None and span is None and value.flags & Flag.SPREAD and not self.window.active:
-            reading = value.reading = self._count_what_has_spread(tensor, value)
+            reading = value.reading = self.meter.take_census(tensor)
         elif reading is None or span is not None or reading.dtype is not tensor.dtype:
             reading = self.follower.read(Operand(tensor, value))
             if value.source is not UNSEEN and label is None:  # no op of ours wrote it, so we may miss its overwriting
@@ -180,17 +179,7 @@ class OpTracker(ValueTracker):
             reading.wanted = True
         elif not reading.exact:
             self.meter.count([(reading, tensor)])
-        if reading.counts and reading.counts[0] == reading.size and span is None and value.flags & Flag.SPREAD:
-            value.flags |= Flag.ALL_NAN
         return ObservedValue(value, reading, span, self.follower.flow_of(tensor, value) if self.aliases else value.flow)
-
-    def _count_what_has_spread(self, tensor: Tensor, value: Value) -> Reading:
-        reading = Reading(inf, -inf, tensor.numel(), tensor.dtype)
-        if value.flags & Flag.ALL_NAN:
-            reading.counts = (reading.size, 0, 0)
-        elif reading.size:
-            self.meter.count([(reading, tensor)])
-        return reading
 
     def observe_gradient(self, gradient: Tensor, output: Observation | None) -> Observation | None:
         return self.observe(gradient)

@@ -45,7 +45,6 @@ class Flag:
     SUMMED = opinfo.SUMMED  # a total, which may be divided by a count
     FROM_OUTPUTS = 1 << 14  # worked out from what the model returned
     TAINTED = 1 << 15  # integers or booleans worked out from a value that is not finite
-    ALL_NAN = 1 << 16  # it has spread to every element, so there is nothing to count
 
 
 class Value(weakref.ref):
