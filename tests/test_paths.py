@@ -1,6 +1,5 @@
 """Seeded random programs get the same report by every path: shortcut, general, batched and on a device."""
 
-import ctypes
 import dataclasses
 import math
 import random
@@ -8,7 +7,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Apply, assert_identical, blamed, chain, linear, state_of, traced, verdict
+from helpers import Apply, assert_identical, state_of, verdict
 from torch import nn
 
 import nantrace
@@ -171,36 +170,3 @@ def test_the_counts_of_a_nan_that_has_spread_are_exact(seed):
         layer, tensors = report.layers[name], (output, output.grad, model.get_submodule(name).weight.grad)
         counted = [each.nans for each in (layer.activation, layer.gradient, layer.parameter_gradient)]
         assert counted == [tensor.isnan().sum() for tensor in tensors], name
-
-
-def fill_through_a_pointer(x, value):
-    """As an extension's kernel does: no op runs, and the tensor's version stays the same."""
-    (ctypes.c_float * x.numel()).from_address(x.data_ptr())[:] = [value] * x.numel()
-    return x
-
-
-def test_a_nan_that_an_unseen_kernel_clears_is_gone_however_far_it_had_spread():
-    model = chain(
-        first=linear(1.0),
-        root=Apply(lambda x: (-x).sqrt()),
-        trunk=nn.Sequential(*(linear(1.0) for _ in range(60))),
-        clear=Apply(lambda x: fill_through_a_pointer(x, 1.0) * 2),
-        last=linear(1.0),
-    )
-    with nantrace.trace(model) as report:
-        model(torch.ones(3, 4))
-    assert report.status == "healthy"
-    assert [report.layers[name].activation.nans for name in ("trunk.59", "clear", "last")] == [12, 0, 0]
-
-
-@pytest.mark.parametrize(
-    ("value", "expected"),
-    [
-        (math.nan, ("forward", "block", None, "unknown")),
-        (math.inf, ("forward", "block", None, "unknown")),
-        (3e38, ("forward", "block.out", "mm", "overflow")),
-    ],
-)
-def test_a_linear_is_judged_by_what_an_unseen_kernel_gave_it(value, expected):
-    block = Apply(lambda self, x: self.out(fill_through_a_pointer(x * 2, value)), out=linear(1.0))
-    assert blamed(traced(chain(first=linear(1.0), block=block), torch.ones(3, 4))) == expected

@@ -110,9 +110,9 @@ class Blame:
         return of_zeros_and_ones and added and sighting.stats.kinds == NEG
 
     def _was_already_so(self, suspect: Suspect, sighting: Sighting) -> bool:
-        source = self.events[suspect.event].source
-        was_stored = source == sighting.label or suspect.event in sighting.events
-        return source is not None and (was_stored or bool(suspect.doubt))
+        born = self.events[suspect.event]
+        was_stored = born.source == sighting.label or suspect.event in sighting.events
+        return born.source is not None and born.between is None and (was_stored or bool(suspect.doubt))
 
     def path_of_infinity(self, start: int) -> list[int]:
         """One chain of events behind `start`, the earliest first."""

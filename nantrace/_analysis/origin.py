@@ -7,11 +7,10 @@ from .._data.diagnosis import Origin
 from .._data.findings import Culprit
 from .._data.formats import format_of
 from .._data.kinds import NAN
-from .._data.record import Event, Label, Pass, Record, Sighting, Site
+from .._data.record import STORED, Event, Label, Pass, Record, Sighting, Site
 from .blame import Blame, Suspect, batch_name, fed_by, only_moves
 from .cause import find_cause
 
-_STORED = ("parameter", "buffer", "gradient", "state")
 _MOST = 50
 
 
@@ -47,7 +46,7 @@ def _place(record: Record, suspect: Suspect, harms: list[Sighting]) -> tuple[str
     event = record.events[suspect.event]
     source, site, phase = event.source, event.site, event.phase
     if source is not None:
-        if source.role in _STORED:
+        if source.role in STORED:
             return "parameter", Site(source.module), source.name
         name = source.name or batch_name(record, suspect.event)
         if source.role in ("input", "outside") or (source.role == "python" and name):
@@ -57,16 +56,16 @@ def _place(record: Record, suspect: Suspect, harms: list[Sighting]) -> tuple[str
         site, phase = site._replace(op=None), "optimizer" if source.role == "setting" else phase
     if phase == "optimizer":
         written = _first_written(record, suspect.event) or harms[0].label
-        if written.role not in _STORED:  # code after one backward pass that was preparing the next loss
+        if written.role not in STORED:  # code after one backward pass that was preparing the next loss
             return "forward", site, None
         return phase, site._replace(module=written.module, call=None), written.name
-    named = (h.label.name for h in harms if h.label.role in _STORED and _holds_only(record, h, suspect.event))
+    named = (h.label.name for h in harms if h.label.role in STORED and _holds_only(record, h, suspect.event))
     return phase, site, next(named, None)
 
 
 def _first_written(record: Record, start: int) -> Label | None:
     targets = (record.events[index].target for index in fed_by(record, start, "optimizer"))
-    return next((target for target in targets if target and target.role in _STORED), None)
+    return next((target for target in targets if target and target.role in STORED), None)
 
 
 def _holds_only(record: Record, sighting: Sighting, origin: int) -> bool:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 from .kinds import KINDS, NAN, kinds_present
 from .ops import base_name
 
+STORED = ("parameter", "buffer", "gradient", "state")  # the roles of tensors that outlast a step
+
 
 class Stats(NamedTuple):
     """One tensor, or several merged. `low` and `high` cover the finite values, and are None if there are none."""
@@ -120,6 +122,7 @@ class Event(NamedTuple):
     opaque: str | None = None  # for a kernel that is no op of torch's: "triton" or "inductor"
     argument: int | None = None  # which of that kernel's arguments this output is
     fused: tuple[tuple[str, str, int], ...] = ()  # the ops that inductor made it from, with their files and lines
+    between: tuple[str | None, ...] | None = None  # if it was overwritten: the modules that made it and that found it
 
     @property
     def base(self) -> str:

@@ -48,6 +48,9 @@ class Meter:
     def defers(self, tensor: Tensor) -> bool:
         return self.defer_all or not tensor.is_cpu
 
+    def may_measure_late(self, tensor: Tensor) -> bool:
+        return self.defers(tensor) and tensor.nbytes <= _SMALL
+
     def notice(self, device: torch.device) -> None:
         """The step has just run something on this device's current stream."""
         if device not in self.devices:

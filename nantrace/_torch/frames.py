@@ -1,7 +1,9 @@
-"""Which source files are torch's or ours, so that their frames are left out of a stack."""
+"""Which code is torch's or ours. Its frames are left out of a stack, and it runs no kernel that we cannot see."""
 
+import functools
 import os
 import runpy
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -18,3 +20,10 @@ class _Hidden(dict[str, bool]):
 
 
 HIDDEN = _Hidden()  # by file; generated code is added as it is met
+
+
+def _is_foreign(kind: type) -> bool:
+    return any(base.__module__.partition(".")[0] not in ("torch", "builtins") for base in kind.__mro__)
+
+
+is_foreign: Callable[[type], bool] = functools.lru_cache(maxsize=1024)(_is_foreign)

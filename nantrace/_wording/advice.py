@@ -245,6 +245,14 @@ def _(found: Findings, culprit: Culprit) -> Advice:
             "Trace the step eagerly. If that fails too, it names the op and the cause. If it is finite, keep these "
             "lines out of the compiler: move them to a function under `@torch.compiler.disable`.",
         )
+    if (between := culprit.event.between) is not None:
+        where = zip((" The tensor came from {}", ", and was found so in {}"), map(module_name, between))
+        wider = culprit.origin.phase == "forward" and set(between) - {culprit.origin.module}
+        return (
+            "Finite values were overwritten by a kernel that bypasses PyTorch's dispatcher, such as an extension's."
+            + ("".join(words.format(name) for words, name in where) + "." if wider else ""),
+            f"Check what each extension that is called there writes in place. {_ASK_FIND_FIX}",
+        )
     if culprit.event.source is not None:
         return (
             "It was written by a kernel that bypasses PyTorch's dispatcher, or is uninitialised memory.",

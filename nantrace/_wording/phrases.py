@@ -40,7 +40,9 @@ def span(stats: Stats) -> str:
 
 
 def place_name(culprit: Culprit) -> str:
-    outsider = culprit.event.site.outsider
+    outsider, between = culprit.event.site.outsider, culprit.event.between
+    if between and culprit.origin.module is None and (culprit.origin.phase == "backward" or set(between) != {None}):
+        return "an unknown place"
     return (
         f"{outsider}, outside the model"
         if outsider and culprit.origin.module is None

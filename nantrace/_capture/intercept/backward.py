@@ -60,7 +60,7 @@ class BackwardInterceptor:
             position.current.call, position.backward, position.creates_graph = saved
 
     def _start(self, backward: BackwardPass, losses: list[Tensor], gradients: list[Tensor], accumulates: bool) -> None:
-        for loss, seen in zip(losses, self.stored.watch([(loss, Label("loss")) for loss in losses])):
+        for loss, seen in zip(losses, self.stored.watch([(loss, Label("loss")) for loss in losses], again=True)):
             if seen is not None and loss.numel() == 1 == len(losses):
                 backward.loss = seen.reading
         if not backward.creates_graph:

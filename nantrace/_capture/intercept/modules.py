@@ -13,6 +13,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 from ..._data.record import Label
 from ..._torch import private
 from ..._torch.containers import tensors_in, tensors_in_objects
+from ..._torch.frames import is_foreign
 from ..state import Call, Context, LayerLog, Tracker, user_place
 from . import dispatch
 from .gradients import GradientInterceptor
@@ -38,7 +39,7 @@ class ModuleInterceptor:
             position.other_threads |= name is not None
             return original(module, *args, **kwargs)
         current = position.current
-        outer, entry, outsider = current.call, current.entry, current.outsider
+        outer, entry, outsider, call = current.call, current.entry, current.outsider, None
         try:
             current.entry = (sys._getframe(), user_place(sys._getframe(1), *entry))
             if name is None and self.adopt and not self.log.stopped:
@@ -55,6 +56,7 @@ class ModuleInterceptor:
                     current.outsider = self._meet(module)
                 return original(module, *args, **kwargs)
             current.call = call = self._begin(name, module, outer)
+            call.arguments = (args, kwargs)
             try:
                 self.tracker.enter(call, module, args, kwargs)
             except Exception as error:
@@ -63,6 +65,8 @@ class ModuleInterceptor:
             self._leave(call, result)
             return result
         finally:
+            if call:
+                call.arguments = ()
             current.call, current.entry, current.outsider = outer, entry, outsider
 
     def _meet(self, module: nn.Module) -> Call | None:
@@ -109,6 +113,7 @@ class ModuleInterceptor:
         else:
             call = Call(name, len(layer.starts), parent, start, False)
             layer.starts.append(start)
+        call.foreign = is_foreign(type(module))
         if parent is None:
             position.after_backward = False
             self.ran_compiled = self.ran_compiled or private.in_compiled_function(sys._getframe())

@@ -25,21 +25,21 @@ class StoredState:
     def __init__(self, context: Context, tracker: Tracker) -> None:
         self.context, self.tracker, self.position, self.log = context, tracker, context.position, context.log
         self.takes_on_arrival = False
-        self._stepped_at = -1  # the order at the last optimizer step
         self._just_seen: set[int] = set()
         self._old_gradients: dict[int, weakref.ref[Tensor]] = {}
         # For each optimizer, gradients that it has applied, and how each looked when a later backward pass began.
         self._applied: dict[int, list[tuple[Label, Tensor, weakref.ref[Tensor], list[Reading]]]] = {}
 
-    def watch(self, named: Named, final: bool = False) -> list[Observation | None]:
-        observations = self.tracker.observe_all(named)
+    def watch(self, named: Named, final: bool = False, again: bool = False) -> list[Observation | None]:
+        observations = self.tracker.observe_all(named, again)
         for (_, label), seen in zip(named, observations):
             if seen is not None and (seen.reading.counts or seen.reading.missing):  # bad, or not yet known
                 self.log.watched.append((label, seen, final))
         return observations
 
-    def _watch_all(self, named: Named, final: bool = False) -> None:
-        self.watch(self.tracker.doubtful(named), final)
+    def _look_again(self, named: Named, final: bool = False) -> None:
+        """Whatever is known of them, since an extension's kernel writes without an op."""
+        self.watch(self.tracker.doubtful(named), final, again=True)
 
     def _of_the_model(self, index: ModelIndex, skips: Callable[[Tensor], bool] = lambda tensor: False) -> Named:
         named = []
@@ -72,11 +72,10 @@ class StoredState:
         skipped: set[int] = set()
         if not self.log.passes:  # with no backward pass, only a gradient made out of our sight is this step's
             skipped.update(key for key, gradient in self._old_gradients.items() if gradient() is not None)
-        if self.position.after_backward and self._stepped_at == self.position.order:  # nothing has run since
+        if self.position.after_backward and self.position.stepped_at == self.position.order:  # nothing has run since
             skipped |= self._just_seen
         if not self.log.stopped:
-            known = self.tracker.knows_finite
-            self._watch_all(self._of_the_model(self.context.index, lambda t: id(t) in skipped or known(t)), final=True)
+            self._look_again(self._of_the_model(self.context.index, lambda tensor: id(tensor) in skipped), final=True)
 
     def take_gradients(self, gradients: Owned) -> None:
         in_fp16, tallied = bool(self.log.passes and self.log.passes[-1].narrow_gradients), set()
@@ -128,23 +127,24 @@ class StoredState:
             if position.backward is not None:
                 self.take_gradients(gradients)  # it steps inside backward, and then drops them
             else:
-                self._watch_all(_as_gradients([each for each in gradients if not self.tracker.knows_finite(each[2])]))
+                unknown = [each for each in gradients if not self.tracker.knows_finite(each[2])]
+                self.watch(self.tracker.doubtful(_as_gradients(unknown)))
 
     def after_step(self, optimizer: Any, *call: Any) -> None:
         if self.log.stopped or not self.position.on_our_thread() or id(optimizer) not in self.position.optimizers:
             return
         self.position.optimizers.remove(id(optimizer))
-        self.position.bad_setting = None
+        self.position.bad_setting, self.position.stepped_at = None, self.position.order
         with self.context.guard("read the optimizer's update"), private.Quiet():
-            parameters, known = self._parameters_of(optimizer), self.tracker.knows_finite
+            parameters = self._parameters_of(optimizer)
             sample = islice((each for each in parameters if each[2].grad is not None), _LEFTOVER_SAMPLE)
             self._applied[id(optimizer)] = [
                 (Label("gradient", owner, f"{name}.grad"), weight, weakref.ref(weight.grad), [])  # type: ignore[arg-type]
                 for owner, name, weight in sample
             ]
-            self._watch_all([(t, Label("parameter", owner, name)) for owner, name, t in parameters if not known(t)])
-            self._watch_all([entry for entry in _state_of(optimizer, parameters) if not known(entry[0])], final=True)
-            self._stepped_at = self.position.order
+            self._look_again([(weight, Label("parameter", owner, name)) for owner, name, weight in parameters])
+            self._look_again(_state_of(optimizer, parameters), final=True)
+            self.position.stepped_at = self.position.order
             self._just_seen = {id(tensor) for _, _, weight in parameters for tensor in (weight, weight.grad)}
 
 

@@ -153,7 +153,7 @@ class BoundaryHistory:
         ]
         suspects = [consumer for consumer in consumers if not consumers[consumer]] or list(consumers)
         calls = list({id(consumer.call): consumer.call for consumer in suspects}.values())
-        return self._event(gradient, "backward", self._sure(_site(_common_caller(calls))), causes, events)
+        return self._event(gradient, "backward", self._sure(_site(Call.around(calls))), causes, events)
 
     def _sure(self, site: Site) -> Site:
         """A second derivative reaches the layers by paths that cross no module boundary."""
@@ -189,17 +189,3 @@ class BoundaryHistory:
             causes += [other for other in self._state_of.get(label.module, ()) if other.label.role != "buffer"]
         site = self._sure(Site(label.module)) if phase == "backward" else Site(label.module)
         return self._event(stored, phase, site, causes[:8], events)
-
-
-def _common_caller(calls: list[Call | None]) -> Call | None:
-    """The innermost call that contains all of these: less precise than a guess among them, but never wrong."""
-
-    def lineage(call: Call | None) -> list[Call]:
-        return [] if call is None else [*lineage(call.parent), call]
-
-    common = None
-    for level in zip(*map(lineage, calls)):
-        if any(call is not level[0] for call in level):
-            break
-        common = level[0]
-    return common

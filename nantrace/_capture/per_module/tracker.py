@@ -86,10 +86,10 @@ class ModuleTracker(Tracker):
             if number >= call.start:
                 self._by_node[number, base.output_nr] = crossing
 
-    def _make(self, tensor: Tensor, call: Call | None, before: Crossing | None = None) -> Crossing:
+    def _make(self, tensor: Tensor, call: Call | None, before: Crossing | None = None, again: bool = False) -> Crossing:
         """A crossing for a tensor that was computed in `call`'s own code, or outside the model."""
         scope = call.scope if call else self._outside
-        reading = before.reading if before is not None else self._read(tensor, not tensor.is_inference())
+        reading = before.reading if before and not again else self._read(tensor, not (again or tensor.is_inference()))
         crossing = Crossing(self.position.order, call, reading, scope, len(scope))
         crossing.first = crossing
         if before is not None:
@@ -185,7 +185,7 @@ class ModuleTracker(Tracker):
         return next(iter(crossings)).flow if len(crossings) == 1 else self.log.flow.join(c.flow for c in crossings)
 
     def leave(self, call: Call, outputs: list[Tensor]) -> list[Any]:
-        crossings = [self._make(output, call, self._find(output)) for output in outputs]
+        crossings = [self._make(output, call, self._find(output), call.foreign) for output in outputs]
         if call.leaf:
             inputs = call.scope[: call.inputs]
             # Inputs that need no gradient are invisible to autograd, yet they flowed in too.
@@ -228,7 +228,7 @@ class ModuleTracker(Tracker):
             self._measure = self.meter.take
             self.meter.launch()
 
-    def observe_all(self, named: list[tuple[Tensor, Label]]) -> list[Any]:
+    def observe_all(self, named: list[tuple[Tensor, Label]], again: bool = False) -> list[Any]:
         with self._in_one_batch():
             return [self.observe(tensor, label) for tensor, label in named]
 

@@ -29,7 +29,8 @@ _WHOLE_NODE = info_for(torch.ops.aten.block_diag.default)  # any op that takes a
 class OpFollower:
     def __init__(self, context: Context) -> None:
         self.context, self.position, self.log, self.meter = context, context.position, context.log, context.meter
-        self.table, self.window, self.clipping = Table(), Window(context), Clipping(context.log)
+        self.table = Table()
+        self.window, self.clipping = Window(context, self.table), Clipping(context.log)
         # A module that returns a view of its input shares that storage, yet is a step in the dataflow.
         self.aliases: dict[int, tuple[weakref.ref[Tensor], Value, int]] = {}
         self._run: tuple[Any, int, OpInfo] | None = None  # the place and order of the last op, and the first op there
@@ -78,7 +79,7 @@ class OpFollower:
             operand.reading = self.read_whole(operand.view, operand.value)
         else:
             operand.value.met = operand.value.met or self.position.order
-            operand.reading = self._queue_view(operand, True)
+            operand.reading = self.queue_view(operand, True)
         return operand.reading
 
     def read_whole(self, tensor: Tensor, value: Value) -> Reading:
@@ -90,7 +91,7 @@ class OpFollower:
         self.window.add_first_reading(value, reading)
         return reading
 
-    def _queue_view(self, operand: Operand, wanted: bool) -> Reading:
+    def queue_view(self, operand: Operand, wanted: bool) -> Reading:
         reading = self.meter.queue(operand.view, operand.get, wanted)
         if reading.tensor is not None:
             operand.value.of_views = (*(r for r in operand.value.of_views if r.tensor is not None), reading)
@@ -200,7 +201,7 @@ class OpFollower:
         if output.span is None:
             value.reading = output.reading = self.meter.queue(output.view, output.get, wanted)
         else:
-            output.reading = self._queue_view(output, wanted)
+            output.reading = self.queue_view(output, wanted)
         if half and not op.copies and invocation.phase == "backward" and value.flags & Flag.SCALED:
             self.log.passes[-1].narrow_gradients.append(output.reading)
 

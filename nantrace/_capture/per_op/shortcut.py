@@ -77,7 +77,7 @@ def make_shortcut(follower: OpFollower) -> Callable[[OpInfo, Any, Any], Any]:
 
             # What the output inherits.
             first, call, flow, from_batch = values[0], current.call, None, None
-            writer: Spot = call.spot if call else position.rough_spot()  # type: ignore[assignment]
+            writer: Spot = call.spot if call else position.rough_spot(op)  # type: ignore[assignment]
             if (phase := writer.phase) == "backward":
                 limit, inherited, notable = SAFE, flags & _OF_GRADIENTS, _DIRTY
             elif phase == "forward":

@@ -1,6 +1,7 @@
 """What the op-by-op tracker does at module boundaries, and with the tensors that it is asked about."""
 
 import weakref
+from itertools import compress
 from math import inf
 from typing import Any
 
@@ -8,10 +9,12 @@ import torch
 from torch import Tensor
 
 from ..._data.record import Label
+from ..._measure import Reading, is_finite
 from ..._torch import private
 from ..._torch.containers import named_tensors, tensors_in_objects
 from ..._torch.tensors import (
     REDUCIBLE,
+    Span,
     covers_storage,
     is_float,
     is_readable,
@@ -23,7 +26,7 @@ from ..state import Call, Context, Leaving, Observation, Spot, ValueTracker
 from .follow import OpFollower
 from .invocation import Operand
 from .rows import find_rows, rows_of_input
-from .values import OUTSIDE, PYTHON, UNSEEN, Flag, ObservedValue
+from .values import OUTSIDE, PYTHON, UNSEEN, Flag, ObservedValue, Value
 
 _UNPROVEN = Flag.UNKNOWN | Flag.DIRTY
 
@@ -64,6 +67,8 @@ class OpTracker(ValueTracker):
             if args[0].dim() == 3 and find_rows(args[0], value.rows) == (0, 1):
                 self.log.rows_are_samples = False  # they are its time steps
         call.scope, call.spot = position.order, Spot("forward", position.order + 1, call)
+        if call.foreign:
+            self.log.foreign_calls.append(call)
 
     def _take_inputs(self, named: list[tuple[str, Tensor]]) -> None:
         count = next((len(tensor) for _, tensor in named if local(tensor) is tensor and tensor.dim() > 1), 0)
@@ -100,9 +105,8 @@ class OpTracker(ValueTracker):
             return Leaving(None, False, False, list)
         value = self.table.find(inner)
         calm = not self.window.active and not value.flags & (Flag.UNKNOWN | Flag.DIRTY | Flag.TAINTED)
-        seen = (
-            None if calm or (shared and value.source is UNSEEN and value.flags & Flag.UNKNOWN) else self.observe(inner)
-        )
+        blank = shared and value.source is UNSEEN and value.flags & Flag.UNKNOWN
+        seen = None if blank else self.observe(inner, again=True)
         if seen is not None and not (seen.reading.counts or seen.reading.missing):
             seen = None
         if shared and is_float(inner) and value.writer is not None and not value.flags & Flag.UNKNOWN:
@@ -139,7 +143,9 @@ class OpTracker(ValueTracker):
             return [None] * len(outputs)
         if call.leaf:
             self._route_through(call, outputs)
-        return [self.observe(output) for output in outputs]
+        # On a device a second look costs a kernel, so only the model's own outputs get one.
+        again = call.parent is None or (call.foreign and not self.window.active)
+        return [self.observe(output, None, again) for output in outputs]
 
     def _route_through(self, call: Call, outputs: list[Tensor]) -> None:
         only = self.table.known(outputs[0]) if len(outputs) == 1 and not self.aliases else None
@@ -154,7 +160,7 @@ class OpTracker(ValueTracker):
             elif not isinstance(tensor, torch.nn.Parameter):  # a weak reference to one would break `swap_tensors`
                 self.aliases[id(tensor)] = (weakref.ref(tensor), value, node)
 
-    def observe(self, tensor: Tensor, label: Label | None = None) -> ObservedValue | None:
+    def observe(self, tensor: Tensor, label: Label | None = None, again: bool = False) -> ObservedValue | None:
         value, span = self.table.known(tensor), None
         if value is None or tensor.dtype not in REDUCIBLE or not covers_storage(tensor):
             inner = local_float(tensor)
@@ -165,27 +171,57 @@ class OpTracker(ValueTracker):
             value.labels = ((span, label),)
             if value.source is OUTSIDE:  # not there on entry, so made out of our sight
                 value.source, value.writer = UNSEEN, Spot("backward", self.position.order)
+        if self.window.active:
+            reading = self._read_in_a_window(Operand(tensor, value), label, again)
+        elif span is None and value.peak < inf and (again or value.reading is None):
+            if not (reading := self.meter.take(tensor)).counts:
+                value.reading, value.peak = reading, reading.peak
+        else:
+            reading = self._read_at_once(tensor, value, span)
+        if reading.counts and value.peak < inf and not self.window.active:
+            here = Spot(self.position.phase(), self.position.order, self.position.current.call)
+            self.window.lineage.events_behind(value, reading, span, here)
+        return ObservedValue(value, reading, span, self.follower.flow_of(tensor, value) if self.aliases else value.flow)
+
+    def _read_at_once(self, tensor: Tensor, value: Value, span: Span | None) -> Reading:
         reading = value.reading
-        if reading is None and span is None and value.peak < inf and not self.window.active:  # only bounded so far
-            reading = value.reading = self.meter.take(tensor)
-            value.peak = reading.peak if not reading.counts else inf
-        elif reading is None and span is None and value.flags & Flag.SPREAD and not self.window.active:
+        if reading is None and span is None and value.flags & Flag.SPREAD:
             reading = value.reading = self.meter.take_census(tensor)
         elif reading is None or span is not None or reading.dtype is not tensor.dtype:
             reading = self.follower.read(Operand(tensor, value))
-            if value.source is not UNSEEN and label is None:  # no op of ours wrote it, so we may miss its overwriting
-                self.meter.launch([reading])
+        elif not reading.exact:
+            self.meter.count([(reading, tensor)])
+        return reading
+
+    def _read_in_a_window(self, operand: Operand, label: Label | None, again: bool) -> Reading:
+        value, reading = operand.value, operand.known()
+        if again and (value.peak < inf if reading is None else reading.tensor is None and not reading.counts):
+            reading = self.follower.queue_view(operand, True)  # what is known of it is from earlier
+        elif reading is None:
+            reading = self.follower.read(operand)
         elif reading.source is not None:
             reading.wanted = True
         elif not reading.exact:
-            self.meter.count([(reading, tensor)])
-        return ObservedValue(value, reading, span, self.follower.flow_of(tensor, value) if self.aliases else value.flow)
+            self.meter.count([(reading, operand.view)])
+        if label is None and (again or value.source is not UNSEEN):  # we may miss its overwriting
+            self.meter.launch([reading])
+        return reading
 
     def observe_gradient(self, gradient: Tensor, output: Observation | None) -> Observation | None:
         return self.observe(gradient)
 
-    def observe_all(self, named: list[tuple[Tensor, Label]]) -> list[Observation | None]:
-        return [self.observe(tensor, label) for tensor, label in named]
+    def observe_all(self, named: list[tuple[Tensor, Label]], again: bool = False) -> list[Observation | None]:
+        return [self.observe(tensor, label, again or self._is_hand_written(tensor)) for tensor, label in named]
+
+    def _is_hand_written(self, gradient: Tensor) -> bool:
+        value = self.table.known(gradient) if self.position.has_custom_nodes else None
+        return value is not None and value.writer is not None and value.writer.inner is not None
+
+    def doubtful(self, named: list[tuple[Tensor, Label]]) -> list[tuple[Tensor, Label]]:
+        known = [self.knows_finite(tensor) and is_readable(tensor) for tensor, _ in named]
+        if not is_finite(tensor for tensor, _ in compress(named, known)):
+            return named
+        return [entry for entry, finite in zip(named, known) if not finite]
 
     def knows_finite(self, tensor: Tensor) -> bool:
         value = None if self.window.active else self.table.known(tensor)

@@ -77,6 +77,11 @@ class Value(weakref.ref):
     def events(self, span: Span | None) -> tuple[int, ...]:
         return tuple([event for event, where in self.dirt if span is None or overlap(span, where)])
 
+    def spoil(self, reading: Reading, span: Span | None) -> None:
+        """It was taken to be finite, and this reading shows otherwise."""
+        self.flags, self.peak = self.flags | Flag.DIRTY, inf
+        self.reading = reading if span is None else None
+
     def has_nan(self) -> bool:
         return bool(self.dirt and self.reading and self.reading.kinds & NAN)
 

@@ -6,7 +6,7 @@ from ..._measure import Reading
 from ..state import Context
 from .checks import Lineage, examine, take_in
 from .invocation import Deferred, Invocation, Operand
-from .values import Value
+from .values import Table, Value
 
 MAX_OPS = 1 << 14
 _SAVED_WHOLE = 1 << 20  # bytes of a storage that is copied whole when a part of it is overwritten
@@ -15,8 +15,8 @@ _SAVED_WHOLE = 1 << 20  # bytes of a storage that is copied whole when a part of
 class Window:
     """It closes when it holds the meter's room, so the step's memory grows by no more than that."""
 
-    def __init__(self, context: Context) -> None:
-        self.context, self.meter, self.lineage = context, context.meter, Lineage(context)
+    def __init__(self, context: Context, table: Table) -> None:
+        self.context, self.meter, self.lineage = context, context.meter, Lineage(context, table)
         self.active = context.meter.defer_all
         self.start = 0  # the order of its first op
         self.ops: list[Invocation | Deferred] = []

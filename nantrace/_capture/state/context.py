@@ -91,8 +91,8 @@ class Tracker(Protocol):
 
     def observe(self, tensor: Tensor, label: Label | None = None) -> Observation | None: ...
 
-    def observe_all(self, named: list[tuple[Tensor, Label]]) -> list[Observation | None]:
-        """On a device, they share their kernels."""
+    def observe_all(self, named: list[tuple[Tensor, Label]], again: bool = False) -> list[Observation | None]:
+        """On a device, they share their kernels. `again`: a kernel that we cannot see may have written to them."""
 
     def observe_gradient(self, gradient: Tensor, output: Observation | None) -> Observation | None: ...
 

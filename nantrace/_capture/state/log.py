@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ..._data.record import Absorption, Event, Label
 from ..._measure import Reading
-from .sites import Spot
+from .sites import Call, Spot
 
 MAX_EVENTS = 200_000
 
@@ -76,6 +76,7 @@ class Log:
         self.parameters: defaultdict[str, list[tuple[Any, Any]]] = defaultdict(list)
         self.parameter_gradients: defaultdict[str, list[Reading]] = defaultdict(list)
         self.parameter_tallies: defaultdict[str, list[Any]] = defaultdict(list)
+        self.foreign_calls: list[Call] = []
         self.passes: list[BackwardPass] = []
         self.events: list[Event] = []
         self.watched: list[tuple[Label, Any, bool]] = []  # observations in which an inf or NaN would be harm

@@ -21,7 +21,9 @@ class Position:
         self.backward: BackwardPass | None = None
         self.creates_graph = self.after_backward = False
         self.optimizers: list[int] = []  # the ids of those that are stepping
+        self.stepped_at = -1  # the order when the last one finished
         self.bad_setting: str | None = None  # of the one that is stepping
+        self.has_custom_nodes = False  # some backward is written by hand
         self.other_threads = False  # part of the model ran on a thread that is not traced
 
     def in_backward_node(self) -> bool:
@@ -39,10 +41,11 @@ class Position:
             return "forward" if torch.is_grad_enabled() and not self.creates_graph else "backward"
         return "optimizer" if self.after_backward else "forward"
 
-    def rough_spot(self) -> Spot:
+    def rough_spot(self, op: Any) -> Spot:
         """Stands for the ops outside any module whose own spots will not be needed."""
         if self.backward is not None and (self.creates_graph or not torch.is_grad_enabled()):
-            return self.backward.spot
+            by_hand = self.has_custom_nodes and private.function_class(private.current_node())
+            return self.spot(op) if by_hand else self.backward.spot
         return Spot(self.phase(), self.order)
 
     def mark(self, number: int, op: Any) -> None:
@@ -70,6 +73,7 @@ class Position:
         """The place that makes a node. With grad off it is a custom Function's: the line that led to its `forward`."""
         frame, (entry, beyond) = sys._getframe(2), self.current.entry
         outer = None if torch.is_grad_enabled() else frame
+        self.has_custom_nodes |= outer is not None
         while outer is not None and (outer.f_code.co_name != "forward" or outer.f_code.co_varnames[:1] == ("self",)):
             outer = None if outer is entry else outer.f_back
         return user_place(outer.f_back if outer else frame, entry, beyond)

@@ -32,6 +32,19 @@ class Call:
     inputs: int = 0
     outsider: str | None = None
     spot: Spot | None = None  # stands for those of its ops whose own spots will not be needed
+    foreign: bool = False  # its code is not torch's, so it may call a kernel that we cannot see
+    arguments: Any = ()  # while it runs
+
+    def callers(self) -> list[Call]:
+        """From the outermost, and ending with itself."""
+        return [*self.parent.callers(), self] if self.parent else [self]
+
+    @staticmethod
+    def around(calls: list[Call | None]) -> Call | None:
+        """The innermost call that contains all of these: less precise than a guess among them, but never wrong."""
+        levels = zip(*(call.callers() if call else () for call in calls))
+        shared = [level[0] for level in levels if all(call is level[0] for call in level)]
+        return shared[-1] if shared else None
 
 
 class Spot(NamedTuple):

@@ -1,6 +1,7 @@
 """Why did this op make an inf or NaN? One check for each cause; the first to say yes names it."""
 
 from collections.abc import Callable, Generator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -176,6 +177,19 @@ def gather_evidence(
         cause = yield from _first_shown(birth)
         found[birth.kind] = Evidence(cause, birth.wider, birth.magnitude, birth.sample, _rounding(birth))
     return event._replace(nan_evidence=found.get(NAN), inf_evidence=found.get(INF))
+
+
+def is_finite_when_run_again(invocation: Invocation, output: Operand, event: Event) -> Asking[bool]:
+    """If so, its result was overwritten out of our sight before it was measured."""
+    op, largest = invocation.op, format_of(event.stats.dtype).largest
+    evidence = list(filter(None, (event.nan_evidence, event.inf_evidence)))
+    fits = evidence and all(each.wider == "finite" and (each.magnitude or 0.0) <= largest for each in evidence)
+    widened = any(o.floating and o.dtype.itemsize < output.dtype.itemsize for o in invocation.inputs)
+    if fits and op.aten and not op.random and not widened:
+        with suppress(torch.OutOfMemoryError):
+            again = rerun(invocation, output, output.dtype)
+            return again is not None and bool((yield [again.isfinite().all()])[0])
+    return False
 
 
 def _first_shown(birth: Birth) -> Asking[str]:

@@ -7,12 +7,13 @@ from torch import Tensor
 
 from ...._data import ops
 from ...._data.kinds import INF, NAN
-from ...._data.record import Event, Link
+from ...._data.record import STORED, Event, Label, Link, Stats
 from ...._measure import Asking, Reading
 from ...._torch.tensors import Span
-from ...state import Context, Exit, Spot
+from ...state import Call, Context, Exit, Spot
 from ..invocation import Invocation, Operand
-from ..values import LITERAL, OUTSIDE, PYTHON, UNSEEN, Flag, Value
+from ..overwrites import blame, spoilt_input
+from ..values import LITERAL, OUTSIDE, PYTHON, UNSEEN, Flag, Table, Value
 from .entry import enter_tensor
 
 _MOST_ROOTS = 16
@@ -22,14 +23,15 @@ PATIENCE, _PATIENCE_WITH_NO_GRADIENT = 24, 512
 
 
 class Lineage:
-    def __init__(self, context: Context) -> None:
-        self.context, self.events = context, context.log.events
+    def __init__(self, context: Context, table: Table) -> None:
+        self.context, self.table, self.events = context, table, context.log.events
         self.roots: dict[int, frozenset[int]] = {}  # for each event, the births and sources behind it
         # Events that descend from a forward overflow: its magnitude, and whether it was an exponential's.
         self.overflows: dict[int, tuple[float, bool]] = {}
         self.masks: dict[int, Tensor] = {}  # over the storage, for an event that shares its tensor with others
         self.masked_elements = 0
         self.ages: dict[int, int] = {}  # how many ops lie between each event and its oldest root
+        self._last_finite: dict[int, Spot] = {}  # for each overwriting that nothing has run into yet
 
     def add(self, event: Event, is_mask: bool = False) -> int:
         index = self.context.log.add_event(event)
@@ -45,11 +47,49 @@ class Lineage:
             self.overflows[index] = max(overflows)
         return index
 
-    def events_behind(self, value: Value, reading: Reading, span: Span | None) -> tuple[int, ...]:
+    def events_behind(
+        self, value: Value, reading: Reading, span: Span | None, found_at: Spot | None = None
+    ) -> tuple[int, ...]:
         """The events that explain a non-finite view of `value`. If none does, the view is a source."""
         if events := value.events(span):
+            if self._last_finite and found_at and found_at.call:
+                self._narrow_down(events, found_at)
             return events
         label = (value.label(span) if value.source is OUTSIDE else None) or value.source
+        if value.peak < inf and (label is UNSEEN or label.role in STORED):
+            value.spoil(reading, span)
+            index = self._add_spoilt(value, reading.freeze(), label, found_at)
+        else:
+            index = self._add_source(value, reading, label)
+        value.dirt += ((index, span),)
+        return (index,)
+
+    def _add_spoilt(self, value: Value, stats: Stats, label: Label, found_at: Spot | None) -> int:
+        if label is not UNSEEN:  # older than the block, so only its owner is known
+            updated = label.role != "buffer" and self.context.position.stepped_at >= 0
+            spot = Spot("optimizer" if updated else "forward", value.met, Call(label.module))
+            return self.add(_overwriting(spot, stats, ()))
+        earlier = spoilt_input(self.table, self.context.meter, found_at and found_at.call)
+        since = (earlier or value).writer or Spot("forward", value.met)
+        between = (since.module, found_at.module) if found_at else (since.module,)
+        index = self.add(_overwriting(blame(self.context.log, since, found_at), stats, between))
+        if earlier:
+            earlier.dirt += ((index, None),)
+        return index
+
+    def add_measured_too_late(self, spot: Spot, stats: Stats, samples: tuple[int, ...] | None) -> int:
+        """The result of the op at that spot. The first op to read it will narrow down who overwrote it."""
+        event = _overwriting(blame(self.context.log, spot, None), stats, (spot.module,))
+        self._last_finite[index := self.add(event._replace(samples=samples))] = spot
+        return index
+
+    def _narrow_down(self, events: tuple[int, ...], found_at: Spot) -> None:
+        for index in self._last_finite.keys() & events:
+            since = self._last_finite.pop(index)
+            site = blame(self.context.log, since, found_at).site()
+            self.events[index] = self.events[index]._replace(site=site, between=(since.module, found_at.module))
+
+    def _add_source(self, value: Value, reading: Reading, label: Label) -> int:
         spot, stats = value.writer or Spot("input", value.met), reading.freeze()
         if label.module is not None and label.role != "input":
             spot = spot._replace(order=0)  # it was there before the step began
@@ -63,9 +103,7 @@ class Lineage:
                 if entry.left_at
                 else event._replace(source=label if entry.cause else LITERAL)
             )
-        index = self.add(event)
-        value.dirt += ((index, span),)
-        return (index,)
+        return self.add(event)
 
     def coming_back(self, event: Event, left_at: Exit) -> Event:
         """Out there, any kind may have turned into any other."""
@@ -108,3 +146,7 @@ class Lineage:
                 counted.add(id(operand.reading))
         if meter.count(doubtful) or needs_fetch:
             yield ()
+
+
+def _overwriting(spot: Spot, stats: Stats, between: tuple[str | None, ...]) -> Event:
+    return Event(spot.order, spot.phase, spot.site(), stats, source=UNSEEN, between=between)

@@ -8,11 +8,12 @@ from ...._data.kinds import INF, NAN, kinds_among
 from ...._data.record import Argument, Event, Evidence, Link, Stats
 from ...._measure import Asking, Reading
 from ...._torch import private
+from ...state import Spot
 from ..inherit import rows_of
 from ..invocation import Invocation, Operand
 from ..recompute import Part, in_parts
 from ..values import Flag, ObservedValue, pass_on
-from .cause import gather_evidence
+from .cause import gather_evidence, is_finite_when_run_again
 from .entry import enter_number
 from .lineage import Lineage
 from .mixture import add_by_origin, events_in
@@ -72,12 +73,15 @@ def _add_events(lineage: Lineage, invocation: Invocation, output: Operand, stats
     routes, fresh = coarse_routes(invocation, dirty), None
     if not only_passes_on(invocation, stats, dirty, literal) if dirty else not literal:
         event, routes, fresh = yield from _look_closely(lineage, invocation, output, event, dirty, literal)
+    if not dirty and lineage.context.meter.may_measure_late(output.view):
+        if (yield from is_finite_when_run_again(invocation, output, event)):
+            return [lineage.add_measured_too_late(spot, stats, (yield from find_samples(output, False)))]
     if literal:
         event = _with_number(lineage, invocation, event, literal)
     links = list(event.links)
     for operand, reading in dirty.items():
         if any(routes[operand]):
-            behind = yield from _events_behind(lineage, operand, reading)
+            behind = yield from _events_behind(lineage, operand, reading, spot)
             links += [Link(event, routes[operand]) for event in (yield from events_in(lineage, operand, behind))]
     if (event.made and (fresh is not None or not dirty)) or (first_nan and stats.nans):
         value.rows = value.rows or (rows_of(invocation, output) if invocation.phase == "backward" else None)
@@ -86,9 +90,9 @@ def _add_events(lineage: Lineage, invocation: Invocation, output: Operand, stats
     return (yield from add_by_origin(lineage, invocation, output, event._replace(links=tuple(links)), fresh))
 
 
-def _events_behind(lineage: Lineage, operand: Operand, reading: Reading) -> Asking[tuple[int, ...]]:
+def _events_behind(lineage: Lineage, operand: Operand, reading: Reading, spot: Spot) -> Asking[tuple[int, ...]]:
     is_new = not operand.value.events(operand.span)
-    events = lineage.events_behind(operand.value, reading, operand.span)
+    events = lineage.events_behind(operand.value, reading, operand.span, spot)
     if is_new and operand.value.rows:
         samples = yield from find_samples(operand, bool(reading.kinds & NAN))
         lineage.events[events[0]] = lineage.events[events[0]]._replace(samples=samples)

@@ -1,0 +1,46 @@
+"""Who overwrote a finite tensor out of our sight, as an extension's kernel does through a pointer?
+
+All that is known is when it was last finite and when it was found. So the answer is the innermost call that holds
+every piece of foreign code that ran in between.
+"""
+
+from ..._measure import Meter
+from ..._torch.containers import tensors_in
+from ..._torch.tensors import is_float, span_of
+from ..state import Call, Log, Spot
+from .values import Flag, Table, Value
+
+
+def spoilt_input(table: Table, meter: Meter, call: Call | None) -> Value | None:
+    """What the outermost running call was given, if that is no longer finite. Bounded ops may have passed it on."""
+    for each in call.callers() if call else ():
+        for tensor in tensors_in(each.arguments):
+            value = table.known(tensor)
+            if value is None or value.flags & (Flag.DIRTY | Flag.UNKNOWN) or not is_float(tensor):
+                continue
+            if not meter.defers(tensor) and (reading := meter.take(tensor)).counts:
+                value.spoil(reading, span_of(tensor))
+                return value
+    return None
+
+
+def blame(log: Log, since: Spot, until: Spot | None) -> Spot:
+    """With no `until`, it was not found before the step's end."""
+    if since.phase == "backward":  # only a hand-written backward can call such a kernel
+        calls = {spot.call for spot in (since, until) if spot and spot.inner}
+        return Spot(since.phase, since.order, calls.pop() if len(calls) == 1 else None)
+    if since.phase == "optimizer":
+        return Spot(since.phase, since.order)
+    if until is None or until.phase != "forward":
+        return Spot("forward", since.order, since.call and since.call.callers()[0])
+    return Spot("forward", since.order, until.call and _among_those_that_ran(log, since, until.call, until.order))
+
+
+def _among_those_that_ran(log: Log, since: Spot, finder: Call, until: int) -> Call | None:
+    writer = since.call or finder.callers()[0]
+    if (around := Call.around([writer, finder])) is None:
+        return None
+    ran = [*writer.callers(), *finder.callers(), *(c for c in log.foreign_calls if since.order < c.scope < until)]
+    suspects: list[Call | None] = [call for call in ran if call.foreign and around in call.callers()]
+    further_out = (call for call in reversed(around.callers()) if call.foreign)
+    return Call.around(suspects) or next(further_out, around)
