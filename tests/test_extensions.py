@@ -150,6 +150,20 @@ def test_an_overwritten_buffer_is_not_said_to_predate_the_step(device):
     assert (*blamed(report), report.origin.tensor) == ("forward", "block", None, "unknown", "running")
 
 
+def test_a_mask_that_a_kernel_applies_is_a_fault_only_if_it_reaches_the_loss(device):
+    def forward(self, x):
+        return overwrite(self.head(x + self.mask), -math.inf, rows=0), overwrite(self.mask, -math.inf, rows=0)
+
+    def build():
+        return Apply(forward, head=linear(1.0), mask=nn.Buffer(torch.zeros(4))).to(device)
+
+    with nantrace.trace(model := build()) as report:
+        model(batch(device))
+    assert report.status == "healthy"
+    report = traced(build(), batch(device), loss=lambda outputs: outputs[0].sum())
+    assert blamed(report) == ("forward", "", None, "unknown")
+
+
 def test_a_large_value_that_a_kernel_wrote_overflows_where_it_is_used():
     block = Apply(lambda self, x: self.out(overwrite(x * 2, 3e38)), out=linear(1.0))
     assert blamed(traced(chain(first=linear(1.0), block=block), batch())) == ("forward", "block.out", "mm", "overflow")

@@ -50,6 +50,8 @@ class Blame:
             role = event.source.role
             if kind != NAN and role == "literal":
                 return frozenset()
+            if event.between is not None and kinds == NEG and event.phase == "forward":  # a kernel may apply a mask
+                return frozenset({Suspect(event.order, index, kind, LIKE_A_MASK)})
             doubtful = not kinds & NAN and role in ("input", "buffer", "parameter", "outside", "python")
             return frozenset({Suspect(event.order, index, kind, UNUSED if doubtful else SURE)})
         found = {Suspect(event.order, index, kind)} if event.made & kind else set()
@@ -112,7 +114,7 @@ class Blame:
     def _was_already_so(self, suspect: Suspect, sighting: Sighting) -> bool:
         born = self.events[suspect.event]
         was_stored = born.source == sighting.label or suspect.event in sighting.events
-        return born.source is not None and born.between is None and (was_stored or bool(suspect.doubt))
+        return born.source is not None and ((was_stored and born.between is None) or bool(suspect.doubt))
 
     def path_of_infinity(self, start: int) -> list[int]:
         """One chain of events behind `start`, the earliest first."""

@@ -1,7 +1,6 @@
 """What the op-by-op tracker does at module boundaries, and with the tensors that it is asked about."""
 
 import weakref
-from itertools import compress
 from math import inf
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._data.record import Label
-from ..._measure import Reading, is_finite
+from ..._measure import Reading
 from ..._torch import private
 from ..._torch.containers import named_tensors, tensors_in_objects
 from ..._torch.tensors import (
@@ -211,17 +210,12 @@ class OpTracker(ValueTracker):
         return self.observe(gradient)
 
     def observe_all(self, named: list[tuple[Tensor, Label]], again: bool = False) -> list[Observation | None]:
-        return [self.observe(tensor, label, again or self._is_hand_written(tensor)) for tensor, label in named]
+        by_hand = self.position.has_custom_nodes
+        return [self.observe(t, label, again or (by_hand and self._is_hand_written(t))) for t, label in named]
 
     def _is_hand_written(self, gradient: Tensor) -> bool:
-        value = self.table.known(gradient) if self.position.has_custom_nodes else None
+        value = self.table.known(gradient)
         return value is not None and value.writer is not None and value.writer.inner is not None
-
-    def doubtful(self, named: list[tuple[Tensor, Label]]) -> list[tuple[Tensor, Label]]:
-        known = [self.knows_finite(tensor) and is_readable(tensor) for tensor, _ in named]
-        if not is_finite(tensor for tensor, _ in compress(named, known)):
-            return named
-        return [entry for entry, finite in zip(named, known) if not finite]
 
     def knows_finite(self, tensor: Tensor) -> bool:
         value = None if self.window.active else self.table.known(tensor)
