@@ -51,8 +51,10 @@ def test_the_module_that_calls_the_kernel_is_named_and_not_its_neighbours(device
     parts = {"writer": WRITERS[writer](), "reader": READERS[reader]()}
     block = Apply(lambda self, x: self.reader(overwrite(self.writer(x))), **parts)
     report = traced(chain(first=linear(1.0), block=block, last=linear(1.0)).to(device), batch(device))
-    assert blamed(report) == ("forward", "block", None, "unknown")
-    assert [name for name, layer in report.layers.items() if layer.risk in ("origin", "later_origin")] == ["block"]
+    # On a device, the op that made a small tensor cannot be cleared for certain, and here it ran in `first`.
+    named = "" if (device, writer) == ("cuda", "caller") else "block"
+    assert blamed(report) == ("forward", named, None, "unknown")
+    assert [name for name, layer in report.layers.items() if layer.risk in ("origin", "later_origin")] == [named]
     assert "overwritten by a kernel" in verdict(report)
 
 
@@ -61,6 +63,69 @@ def test_where_several_could_have_done_it_their_caller_is_named_with_the_tensors
     report = traced(chain(first=linear(0.1), pair=model).to(device), batch(device))
     assert blamed(report) == ("forward", "pair", None, "unknown")
     assert "The tensor came from pair.a, and was found so in pair.b." in verdict(report)
+
+
+@pytest.mark.parametrize("rows", [3, 300_000])
+def test_a_batch_overwritten_before_the_model_is_called_is_not_the_models_fault(device, rows):
+    model = chain(block=Apply(lambda self, x: self.inner(x), inner=linear(1.0))).to(device)
+    with nantrace.trace(model) as report:
+        model(overwrite(torch.ones(rows, 4, device=device))).sum().backward()
+    assert blamed(report) == ("forward", None, None, "unknown")
+
+
+@pytest.mark.parametrize("how", ["hook", "patch"])
+def test_a_kernel_attached_to_one_of_torchs_modules_is_not_blamed_on_the_next(device, how):
+    first = linear(1.0)
+    if how == "hook":
+        first.register_forward_hook(lambda module, args, output: overwrite(output))
+    else:
+        first.forward = lambda x: overwrite(x @ first.weight)
+    model = chain(first=first, block=Apply(lambda self, x: self.inner(x), inner=linear(1.0))).to(device)
+    assert blamed(traced(model, batch(device))) == ("forward", "first" if device == "cpu" else "", None, "unknown")
+
+
+def test_a_kernel_given_to_one_of_torchs_modules_is_not_blamed_on_its_child(device):
+    layer = nn.TransformerEncoderLayer(4, 1, 8, 0.0, activation=overwrite)
+    layer.dropout = Apply(lambda x: x * 1)
+    assert blamed(traced(chain(layer=layer).to(device), batch(device))) == ("forward", "layer", None, "unknown")
+
+
+def test_a_true_fault_whose_operand_is_then_overwritten_is_neither_healthy_nor_cleared(device):
+    def forward(self, x):
+        zeros = x - x
+        return self.log(zeros), self.refill(zeros)
+
+    model = Apply(forward, log=Apply(torch.log), refill=Apply(lambda x: overwrite(x, 1.0))).to(device)
+    with nantrace.trace(model) as report:
+        model(batch(device))
+    if device == "cpu":
+        assert blamed(report) == ("forward", "log", "log", "division_by_zero")
+    else:
+        assert blamed(report) == ("forward", "", None, "unknown")
+        assert "Or else log made it" in verdict(report)
+
+
+def test_an_op_whose_operand_is_seen_to_have_changed_keeps_the_blame(device):
+    def forward(self, x):
+        large = x * 1e38
+        return self.total(large), self.refill(large)
+
+    model = Apply(forward, total=Apply(torch.sum), refill=Apply(lambda x: overwrite(x, 1.0))).to(device)
+    with nantrace.trace(model) as report:
+        model(torch.ones(300_000, 4, device=device))
+    assert blamed(report)[:3] == ("forward", "total", "sum")
+
+
+def test_a_batch_refilled_before_the_backward_pass_is_named(device):
+    model, x = chain(first=linear(1.0), last=linear(1.0)).to(device), batch(device)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with nantrace.trace(model) as report:
+        loss = model(x).pow(2).sum()
+        overwrite(x, rows=0)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert (report.origin.phase, report.origin.tensor) == ("input", "args[0]")
 
 
 def test_an_infinity_written_over_a_half_precision_result_is_not_called_an_overflow(device):
@@ -147,7 +212,29 @@ def test_a_gradient_overwritten_before_the_update_is_not_healthy(device):
 def test_an_overwritten_buffer_is_not_said_to_predate_the_step(device):
     block = Apply(lambda self, x: (x + self.running, overwrite(self.running))[0], running=nn.Buffer(torch.ones(4)))
     report = traced(chain(first=linear(1.0), block=block).to(device), batch(device))
-    assert (*blamed(report), report.origin.tensor) == ("forward", "block", None, "unknown", "running")
+    assert (*blamed(report), report.origin.tensor) == ("parameter", "block", None, "unknown", "running")
+    assert "NaN was written to block.running during the step" in verdict(report)
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+@pytest.mark.parametrize("stepped", ["first", "last"])
+def test_a_weight_overwritten_after_an_update_is_not_blamed_on_the_optimizer(device, stepped, value):
+    model = chain(first=linear(1.0), last=linear(1.0)).to(device)
+    with nantrace.trace(model) as report:
+        model(batch(device)).sum().backward()
+        torch.optim.SGD(getattr(model, stepped).parameters(), 0.1).step()
+        overwrite(model.last.weight, value)
+        model(batch(device))
+    assert (*blamed(report), report.origin.tensor) == ("parameter", "last", None, "unknown", "weight")
+
+
+def test_a_buffer_set_to_infinity_out_of_sight_is_no_fault_while_it_does_no_harm(device):
+    model = Apply(lambda self, x: self.head(x).minimum(self.cap), head=linear(1.0), cap=nn.Buffer(torch.ones(4)))
+    with nantrace.trace(model.to(device)) as report:
+        model(batch(device)).sum().backward()
+        overwrite(model.cap, math.inf)
+        model(batch(device)).sum().backward()
+    assert report.status == "healthy"
 
 
 def test_a_mask_that_a_kernel_applies_is_a_fault_only_if_it_reaches_the_loss(device):
@@ -158,7 +245,7 @@ def test_a_mask_that_a_kernel_applies_is_a_fault_only_if_it_reaches_the_loss(dev
         return Apply(forward, head=linear(1.0), mask=nn.Buffer(torch.zeros(4))).to(device)
 
     with nantrace.trace(model := build()) as report:
-        model(batch(device))
+        model(torch.ones(300_000, 4, device=device))  # measured at once, so that no op can have made the mask
     assert report.status == "healthy"
     report = traced(build(), batch(device), loss=lambda outputs: outputs[0].sum())
     assert blamed(report) == ("forward", "", None, "unknown")

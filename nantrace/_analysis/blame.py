@@ -50,10 +50,7 @@ class Blame:
             role = event.source.role
             if kind != NAN and role == "literal":
                 return frozenset()
-            if event.between is not None and kinds == NEG and event.phase == "forward":  # a kernel may apply a mask
-                return frozenset({Suspect(event.order, index, kind, LIKE_A_MASK)})
-            doubtful = not kinds & NAN and role in ("input", "buffer", "parameter", "outside", "python")
-            return frozenset({Suspect(event.order, index, kind, UNUSED if doubtful else SURE)})
+            return frozenset({Suspect(event.order, index, kind, _doubt_about(event, role))})
         found = {Suspect(event.order, index, kind)} if event.made & kind else set()
         for link in event.links:
             for suspect in self.suspects((link.event,), link.routes[slot]):
@@ -139,6 +136,13 @@ class Blame:
 
         index = next((index for index in path if lets_it_in(self.events[index])), path[-1])
         return {Suspect(self.events[index].order, index, self.events[index].stats.kinds & INF)}
+
+
+def _doubt_about(source: Event, role: str) -> int:
+    kinds = source.stats.kinds
+    if source.between is not None and role != "buffer":  # a kernel may apply a mask
+        return LIKE_A_MASK if kinds == NEG and source.phase == "forward" and not source.or_made_by else SURE
+    return UNUSED if not kinds & NAN and role in ("input", "buffer", "parameter", "outside", "python") else SURE
 
 
 def _is_mask(event: Event) -> bool:

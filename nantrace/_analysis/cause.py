@@ -13,6 +13,8 @@ _SOURCE_CAUSES |= {"python": "outside_torch", "setting": "hyperparameter"}
 def find_cause(suspect: Suspect, blame: Blame) -> tuple[str, float | None]:
     """The cause, and for an overflow the value that did not fit. The loss scale is not considered here."""
     event = blame.events[suspect.event]
+    if event.between is not None:
+        return "unknown", None
     if event.source is not None:
         if event.source.role == "python" and batch_name(blame.record, suspect.event):
             return "already_non_finite", None

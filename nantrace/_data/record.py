@@ -123,6 +123,7 @@ class Event(NamedTuple):
     argument: int | None = None  # which of that kernel's arguments this output is
     fused: tuple[tuple[str, str, int], ...] = ()  # the ops that inductor made it from, with their files and lines
     between: tuple[str | None, ...] | None = None  # if it was overwritten: the modules that made it and that found it
+    or_made_by: str | None = None  # unless it was this op's operand that was overwritten, before either was measured
 
     @property
     def base(self) -> str:

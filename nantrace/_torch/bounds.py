@@ -31,6 +31,7 @@ def _plus_product(args: Sequence[Any], peaks: list[float]) -> float:
     return peaks[0] + peaks[1] * peaks[2] * max(peaks[3:], default=1.0) if peaks[1] * peaks[2] < SAFE else inf
 
 
+# `mm` is left out: measuring it finds what an unseen kernel wrote to its operand, before its layer is blamed.
 BOUNDS: dict[str, Bound] = {
     **dict.fromkeys(ops.SHRINKS, lambda args, peaks: max(peaks) if peaks else 1.0),
     **dict.fromkeys(
@@ -40,7 +41,7 @@ BOUNDS: dict[str, Bound] = {
     **dict.fromkeys(("add", "sub"), lambda args, peaks: peaks[0] + peaks[1] * (peaks[2] if len(peaks) > 2 else 1.0)),
     **{"div": _quotient, "sum": _sum, "pow": _power, "addcmul": _plus_product},
     "mul": lambda args, peaks: peaks[0] * peaks[1],
-    **dict.fromkeys(("mm", "bmm"), lambda args, peaks: peaks[0] * peaks[1] * args[0].shape[-1] * _SLACK),
+    "bmm": lambda args, peaks: peaks[0] * peaks[1] * args[0].shape[-1] * _SLACK,
     "lerp": lambda args, peaks: (peaks[0] + peaks[1]) * (1 + peaks[2]),
     "mean": lambda args, peaks: peaks[0] if args[0].numel() and _sum(args, peaks) < SAFE else inf,
     "silu_backward": lambda args, peaks: 2 * peaks[0] if peaks[1] < inf else inf,

@@ -3,10 +3,12 @@
 import functools
 import os
 import runpy
-from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
+
+from .private import has_children, is_customised
 
 OURS = str(Path(__file__).parents[1]) + os.sep
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, OURS, "<frozen runpy>", runpy.__file__)
@@ -22,8 +24,12 @@ class _Hidden(dict[str, bool]):
 HIDDEN = _Hidden()  # by file; generated code is added as it is met
 
 
-def _is_foreign(kind: type) -> bool:
+def runs_foreign_code(module: torch.nn.Module) -> bool:
+    """Torch's own containers may be given a function, as a Transformer layer is its activation."""
+    kind: Any = type(module)
+    return _is_foreign(kind) or is_customised(module) or (kind is not torch.nn.Sequential and has_children(module))
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_foreign(kind: Any) -> bool:
     return any(base.__module__.partition(".")[0] not in ("torch", "builtins") for base in kind.__mro__)
-
-
-is_foreign: Callable[[type], bool] = functools.lru_cache(maxsize=1024)(_is_foreign)

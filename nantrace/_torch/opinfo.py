@@ -97,7 +97,6 @@ class OpInfo:
         self.rebinds = torch.Tag.inplace_view in tags and base != "detach" or (aten and base == "set")
         self.random = torch.Tag.nondeterministic_seeded in tags
         self.bound = BOUNDS.get(base) if aten else None
-        self.forward_bound = None if base == "mm" else self.bound  # a layer's output is measured anyway
         self.width = NARROW * (base in ops.AUTOCAST_NARROW) | WIDE * (base in ops.AUTOCAST_WIDE) if aten else 0
         # A number this small may be an eps that the dtype rounds away.
         self.tiny = FP16.subnormal if base in ops.ADDS_EPS else 0.0

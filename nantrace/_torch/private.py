@@ -289,6 +289,14 @@ def scale_of(scaler: Any) -> torch.Tensor | float:
     return scale if isinstance(scale, torch.Tensor) else float(scaler.get_scale())
 
 
+def is_customised(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__)
+
+
+def has_children(module: torch.nn.Module) -> bool:
+    return bool(module._modules)
+
+
 def post_accumulate_hooks(tensor: torch.Tensor) -> dict[int, Any]:
     return tensor._post_accumulate_grad_hooks or {}
 

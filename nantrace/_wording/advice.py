@@ -245,14 +245,8 @@ def _(found: Findings, culprit: Culprit) -> Advice:
             "Trace the step eagerly. If that fails too, it names the op and the cause. If it is finite, keep these "
             "lines out of the compiler: move them to a function under `@torch.compiler.disable`.",
         )
-    if (between := culprit.event.between) is not None:
-        where = zip((" The tensor came from {}", ", and was found so in {}"), map(module_name, between))
-        wider = culprit.origin.phase == "forward" and set(between) - {culprit.origin.module}
-        return (
-            "Finite values were overwritten by a kernel that bypasses PyTorch's dispatcher, such as an extension's."
-            + ("".join(words.format(name) for words, name in where) + "." if wider else ""),
-            f"Check what each extension that is called there writes in place. {_ASK_FIND_FIX}",
-        )
+    if culprit.event.between is not None:
+        return _overwritten(culprit, culprit.event.between)
     if culprit.event.source is not None:
         return (
             "It was written by a kernel that bypasses PyTorch's dispatcher, or is uninitialised memory.",
@@ -261,6 +255,21 @@ def _(found: Findings, culprit: Culprit) -> Advice:
     finite = " It is finite in a wider dtype." if culprit.evidence and culprit.evidence.wider == "finite" else ""
     what = "it from finite operands" if culprit.event.made & culprit.kind else "a NaN" if culprit.kind == NAN else "it"
     return f"{_kernel(culprit)} made {what}, for a reason that could not be told.{finite}", _ASK_FIND_FIX
+
+
+def _overwritten(culprit: Culprit, between: tuple[str | None, ...]) -> Advice:
+    why = "Finite values were overwritten by a kernel that bypasses PyTorch's dispatcher, such as an extension's."
+    if culprit.origin.phase == "parameter":
+        return (
+            f"{why} NumPy or another thread can do the same.",
+            "Look for the code that holds this tensor or shares its memory, and writes to it in place.",
+        )
+    if culprit.origin.phase == "forward" and set(between) - {culprit.origin.module}:
+        where = zip((" The tensor came from {}", ", and was found so in {}"), map(module_name, between))
+        why += "".join(words.format(name) for words, name in where) + "."
+    if op := culprit.event.or_made_by:
+        why += f" Or else {op} made it, and it was that op's input that the kernel overwrote."
+    return why, f"Check what each extension that is called there writes in place. {_ASK_FIND_FIX}"
 
 
 def about_the_scale(found: Findings) -> str | None:

@@ -67,6 +67,8 @@ def _blame(culprit: Culprit) -> str:
         return f"{what} came from another rank."
     if origin.phase == "input":
         return f"{what} came in with the data{f': {origin.tensor}' if origin.tensor else ''}"
+    if origin.phase == "parameter" and culprit.event.between is not None:
+        return f"{what} was written to {victim} during the step, by no op of torch's"
     if origin.phase == "parameter":
         return f"{what} was already in {victim} before the step"
     cause = _CAUSES.get(origin.cause) or f"{format_of(culprit.event.stats.dtype).short} overflow"

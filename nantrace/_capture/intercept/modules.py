@@ -13,7 +13,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 from ..._data.record import Label
 from ..._torch import private
 from ..._torch.containers import tensors_in, tensors_in_objects
-from ..._torch.frames import is_foreign
+from ..._torch.frames import runs_foreign_code
 from ..state import Call, Context, LayerLog, Tracker, user_place
 from . import dispatch
 from .gradients import GradientInterceptor
@@ -113,7 +113,7 @@ class ModuleInterceptor:
         else:
             call = Call(name, len(layer.starts), parent, start, False)
             layer.starts.append(start)
-        call.foreign = is_foreign(type(module))
+        call.foreign = runs_foreign_code(module)
         if parent is None:
             position.after_backward = False
             self.ran_compiled = self.ran_compiled or private.in_compiled_function(sys._getframe())

@@ -25,6 +25,7 @@ class StoredState:
     def __init__(self, context: Context, tracker: Tracker) -> None:
         self.context, self.tracker, self.position, self.log = context, tracker, context.position, context.log
         self.takes_on_arrival = False
+        self._stepped_at = -1  # the order at the last optimizer step
         self._just_seen: set[int] = set()
         self._old_gradients: dict[int, weakref.ref[Tensor]] = {}
         # For each optimizer, gradients that it has applied, and how each looked when a later backward pass began.
@@ -72,7 +73,7 @@ class StoredState:
         skipped: set[int] = set()
         if not self.log.passes:  # with no backward pass, only a gradient made out of our sight is this step's
             skipped.update(key for key, gradient in self._old_gradients.items() if gradient() is not None)
-        if self.position.after_backward and self.position.stepped_at == self.position.order:  # nothing has run since
+        if self.position.after_backward and self._stepped_at == self.position.order:  # nothing has run since
             skipped |= self._just_seen
         if not self.log.stopped:
             self._look_again(self._of_the_model(self.context.index, lambda tensor: id(tensor) in skipped), final=True)
@@ -133,8 +134,6 @@ class StoredState:
     def after_step(self, optimizer: Any, *call: Any) -> None:
         if self.log.stopped or not self.position.on_our_thread() or id(optimizer) not in self.position.optimizers:
             return
-        self.position.optimizers.remove(id(optimizer))
-        self.position.bad_setting, self.position.stepped_at = None, self.position.order
         with self.context.guard("read the optimizer's update"), private.Quiet():
             parameters = self._parameters_of(optimizer)
             sample = islice((each for each in parameters if each[2].grad is not None), _LEFTOVER_SAMPLE)
@@ -144,8 +143,10 @@ class StoredState:
             ]
             self._look_again([(weight, Label("parameter", owner, name)) for owner, name, weight in parameters])
             self._look_again(_state_of(optimizer, parameters), final=True)
-            self.position.stepped_at = self.position.order
+            self._stepped_at = self.position.order
             self._just_seen = {id(tensor) for _, _, weight in parameters for tensor in (weight, weight.grad)}
+        self.position.optimizers.remove(id(optimizer))
+        self.position.bad_setting = None
 
 
 def _as_gradients(gradients: Owned) -> Named:

@@ -58,15 +58,14 @@ def rows_of(invocation: Invocation, output: Operand) -> Rows | None:
 def bound_of(invocation: Invocation) -> float:
     """No output element is larger than this, if the operands' own bounds hold."""
     op, inputs, numbers = invocation.op, invocation.inputs, invocation.numbers
-    bound = op.forward_bound if invocation.phase == "forward" else op.bound
-    if bound is None or not invocation.ordinary or any(number != number for number in numbers):
+    if op.bound is None or not invocation.ordinary or any(number != number for number in numbers):
         return inf
     peaks = [o.value.peak if o.floating else 1.0 if o.dtype is torch.bool else inf for o in inputs]
     if op.moves and not (op.cast or op.base in ("copy", "cat", "stack", "where")):
         peaks = [o.value.peak for o in inputs if o.floating]  # the others are indices
     shapes = [arg.view if isinstance(arg, Operand) else arg for arg in invocation.args]
     try:
-        return bound(shapes, peaks + [abs(number) for number in numbers])
+        return op.bound(shapes, peaks + [abs(number) for number in numbers])
     except (AttributeError, IndexError):  # an overload of another form
         return inf
 

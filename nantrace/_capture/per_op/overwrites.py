@@ -4,6 +4,8 @@ All that is known is when it was last finite and when it was found. So the answe
 every piece of foreign code that ran in between.
 """
 
+from collections.abc import Iterable
+
 from ..._measure import Meter
 from ..._torch.containers import tensors_in
 from ..._torch.tensors import is_float, span_of
@@ -31,16 +33,16 @@ def blame(log: Log, since: Spot, until: Spot | None) -> Spot:
         return Spot(since.phase, since.order, calls.pop() if len(calls) == 1 else None)
     if since.phase == "optimizer":
         return Spot(since.phase, since.order)
-    if until is None or until.phase != "forward":
+    if since.call is None or until is None or until.phase != "forward":
         return Spot("forward", since.order, since.call and since.call.callers()[0])
-    return Spot("forward", since.order, until.call and _among_those_that_ran(log, since, until.call, until.order))
+    between = (call for call in log.foreign_calls if since.order < call.scope < until.order)
+    return Spot("forward", since.order, until.call and _among_those_that_ran(since.call, between, until.call))
 
 
-def _among_those_that_ran(log: Log, since: Spot, finder: Call, until: int) -> Call | None:
-    writer = since.call or finder.callers()[0]
+def _among_those_that_ran(writer: Call, between: Iterable[Call], finder: Call) -> Call | None:
     if (around := Call.around([writer, finder])) is None:
         return None
-    ran = [*writer.callers(), *finder.callers(), *(c for c in log.foreign_calls if since.order < c.scope < until)]
+    ran = [*writer.callers(), *finder.callers(), *between]
     suspects: list[Call | None] = [call for call in ran if call.foreign and around in call.callers()]
     further_out = (call for call in reversed(around.callers()) if call.foreign)
     return Call.around(suspects) or next(further_out, around)

@@ -83,7 +83,6 @@ def make_shortcut(follower: OpFollower) -> Callable[[OpInfo, Any, Any], Any]:
             elif phase == "forward":
                 limit, inherited, notable = floor, (op.width or flags & _WIDTH) | flags & _FROM_OUTPUTS, _NOT_CALM
                 inherited |= op.sums | first.flags & op.keeps_sum
-                bound = bound and op.forward_bound
             elif position.optimizers:
                 limit, inherited, notable = SAFE, first.flags & _WIDTH if op.writes else 0, _DIRTY
             else:

@@ -177,6 +177,8 @@ class OpTracker(ValueTracker):
                 value.reading, value.peak = reading, reading.peak
         else:
             reading = self._read_at_once(tensor, value, span)
+        if again and self.position.optimizers:
+            value.after_step = reading
         if reading.counts and value.peak < inf and not self.window.active:
             here = Spot(self.position.phase(), self.position.order, self.position.current.call)
             self.window.lineage.events_behind(value, reading, span, here)
@@ -211,7 +213,12 @@ class OpTracker(ValueTracker):
 
     def observe_all(self, named: list[tuple[Tensor, Label]], again: bool = False) -> list[Observation | None]:
         by_hand = self.position.has_custom_nodes
-        return [self.observe(t, label, again or (by_hand and self._is_hand_written(t))) for t, label in named]
+        seen: list[Observation | None] = [
+            self.observe(tensor, label, again or (by_hand and self._is_hand_written(tensor))) for tensor, label in named
+        ]
+        if again and self.window.active:
+            self.meter.launch([each.reading for each in seen if each])
+        return seen
 
     def _is_hand_written(self, gradient: Tensor) -> bool:
         value = self.table.known(gradient)

@@ -65,6 +65,7 @@ class Value(weakref.ref):
     cast_from: Label | None = None
     tested: tuple[Any, ...] = ()  # if it is tainted, observations of the values that were not finite
     rounding: Rounding | None = None
+    after_step: Reading | None = None  # how an optimizer left it
     met = 0  # for a storage older than the block, when it was first read
     # Only while ops that used it wait to be examined.
     of_views: tuple[Reading, ...] = ()  # readings whose kernels may not have been launched

@@ -21,7 +21,6 @@ class Position:
         self.backward: BackwardPass | None = None
         self.creates_graph = self.after_backward = False
         self.optimizers: list[int] = []  # the ids of those that are stepping
-        self.stepped_at = -1  # the order when the last one finished
         self.bad_setting: str | None = None  # of the one that is stepping
         self.has_custom_nodes = False  # some backward is written by hand
         self.other_threads = False  # part of the model ran on a thread that is not traced

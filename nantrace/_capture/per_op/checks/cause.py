@@ -180,7 +180,7 @@ def gather_evidence(
 
 
 def is_finite_when_run_again(invocation: Invocation, output: Operand, event: Event) -> Asking[bool]:
-    """If so, its result was overwritten out of our sight before it was measured."""
+    """If so, its result was overwritten out of our sight before it was measured; or else its operands were."""
     op, largest = invocation.op, format_of(event.stats.dtype).largest
     evidence = list(filter(None, (event.nan_evidence, event.inf_evidence)))
     fits = evidence and all(each.wider == "finite" and (each.magnitude or 0.0) <= largest for each in evidence)

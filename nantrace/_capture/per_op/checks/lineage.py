@@ -55,7 +55,7 @@ class Lineage:
             if self._last_finite and found_at and found_at.call:
                 self._narrow_down(events, found_at)
             return events
-        label = (value.label(span) if value.source is OUTSIDE else None) or value.source
+        label = (value.label(span) if value.source is OUTSIDE or value.after_step else None) or value.source
         if value.peak < inf and (label is UNSEEN or label.role in STORED):
             value.spoil(reading, span)
             index = self._add_spoilt(value, reading.freeze(), label, found_at)
@@ -65,10 +65,11 @@ class Lineage:
         return (index,)
 
     def _add_spoilt(self, value: Value, stats: Stats, label: Label, found_at: Spot | None) -> int:
-        if label is not UNSEEN:  # older than the block, so only its owner is known
-            updated = label.role != "buffer" and self.context.position.stepped_at >= 0
-            spot = Spot("optimizer" if updated else "forward", value.met, Call(label.module))
-            return self.add(_overwriting(spot, stats, ()))
+        if label is not UNSEEN:  # any code may reach a stored tensor, so only an optimizer can be caught at it
+            if value.after_step and value.after_step.counts:
+                return self.add(_overwriting(Spot("optimizer", value.met, Call(label.module)), stats, ()))
+            spot = Spot("forward", (found_at or self.context.position).order)
+            return self.add(_overwriting(spot, stats, ())._replace(source=label))
         earlier = spoilt_input(self.table, self.context.meter, found_at and found_at.call)
         since = (earlier or value).writer or Spot("forward", value.met)
         between = (since.module, found_at.module) if found_at else (since.module,)
@@ -77,16 +78,17 @@ class Lineage:
             earlier.dirt += ((index, None),)
         return index
 
-    def add_measured_too_late(self, spot: Spot, stats: Stats, samples: tuple[int, ...] | None) -> int:
+    def add_measured_too_late(self, spot: Spot, seen: Event, samples: tuple[int, ...] | None) -> int:
         """The result of the op at that spot. The first op to read it will narrow down who overwrote it."""
-        event = _overwriting(blame(self.context.log, spot, None), stats, (spot.module,))
-        self._last_finite[index := self.add(event._replace(samples=samples))] = spot
+        event = _overwriting(blame(self.context.log, spot, None), seen.stats, (spot.module,))
+        self._last_finite[index := self.add(event._replace(samples=samples, or_made_by=seen.site.op))] = spot
         return index
 
     def _narrow_down(self, events: tuple[int, ...], found_at: Spot) -> None:
         for index in self._last_finite.keys() & events:
             since = self._last_finite.pop(index)
-            site = blame(self.context.log, since, found_at).site()
+            spot = blame(self.context.log, since, found_at)
+            site = spot._replace(call=Call.around([spot.call, since.call])).site()  # the op is not cleared for certain
             self.events[index] = self.events[index]._replace(site=site, between=(since.module, found_at.module))
 
     def _add_source(self, value: Value, reading: Reading, label: Label) -> int:

@@ -73,9 +73,9 @@ def _add_events(lineage: Lineage, invocation: Invocation, output: Operand, stats
     routes, fresh = coarse_routes(invocation, dirty), None
     if not only_passes_on(invocation, stats, dirty, literal) if dirty else not literal:
         event, routes, fresh = yield from _look_closely(lineage, invocation, output, event, dirty, literal)
-    if not dirty and lineage.context.meter.may_measure_late(output.view):
+    if not dirty and lineage.context.meter.may_measure_late(output.view) and not any(map(_moved, invocation.inputs)):
         if (yield from is_finite_when_run_again(invocation, output, event)):
-            return [lineage.add_measured_too_late(spot, stats, (yield from find_samples(output, False)))]
+            return [lineage.add_measured_too_late(spot, event, (yield from find_samples(output, False)))]
     if literal:
         event = _with_number(lineage, invocation, event, literal)
     links = list(event.links)
@@ -88,6 +88,16 @@ def _add_events(lineage: Lineage, invocation: Invocation, output: Operand, stats
         samples = yield from find_samples(output, not event.made, fresh if event.made else None)
         event = event._replace(samples=samples)
     return (yield from add_by_origin(lineage, invocation, output, event._replace(links=tuple(links)), fresh))
+
+
+def _moved(operand: Operand) -> bool:
+    """Whether a second reading of it differs from the first, so that a rerun would not see what the op saw."""
+    first, second = operand.value.reading, operand.reading
+    if first is None or second is None or first.missing or second.missing or first.dtype is not second.dtype:
+        return False
+    if operand.span is None:
+        return (first.low, first.high) != (second.low, second.high)
+    return second.low < first.low or second.high > first.high
 
 
 def _events_behind(lineage: Lineage, operand: Operand, reading: Reading, spot: Spot) -> Asking[tuple[int, ...]]:
