@@ -83,6 +83,12 @@ def tied():
     return nn.Sequential(first, second, first)
 
 
+def scripted():
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript compiler")
+    return torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.ReLU()))
+
+
 STACKS = {
     "in place": (in_place, None),
     "dataclass": (lambda m, x: m.fault(m.part(x).value), lambda: Apply(lambda x: Boxed(x * 2))),
@@ -90,7 +96,7 @@ STACKS = {
     "tied": (through_part, tied),
     "lazy": (through_part, lambda: nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d())),
     "parametrized": (through_part, lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))),
-    "script": (through_part, lambda: torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.ReLU()))),
+    "script": (through_part, scripted),
     "wrapper": (through_part, lambda: checkpoint_wrapper(nn.Sequential(nn.Linear(4, 4), nn.Dropout()))),
     "reentrant": (lambda m, x: checkpoint(lambda x: m.fault(F.dropout(m.layer(x))), x, use_reentrant=True), None),
     "checkpoint": (lambda m, x: checkpoint(lambda x: m.fault(m.layer(x).sin()), x, use_reentrant=False), None),
