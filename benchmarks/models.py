@@ -16,6 +16,7 @@ class Training:
         self.model = model.to(DEVICE).train()
         self.batch = {name: tensor.to(DEVICE) for name, tensor in batch.items()}
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=1e-6)
+        self.scaler = torch.amp.GradScaler(DEVICE.type, enabled=False)
 
     def loss(self, batch):
         return self.model(**batch).loss

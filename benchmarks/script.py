@@ -1,51 +1,82 @@
-"""What `nantrace run` costs a script: its speed before --from-step, and its memory over 10,000 steps. Linux only.
+"""What `nantrace run` costs a script: the time of a late step over Python's own, and memory over 20,000 steps.
 
+pip install ".[bench]"
 python benchmarks/script.py
 """
 
-import os
+import argparse
+import ctypes
 import statistics
 import subprocess
 import sys
 import time
+import warnings
 from pathlib import Path
 
-TURNS = 100
+RUN = [sys.executable, "-m", "nantrace", "run"]
+WARM_UP = 6  # steps, which is past those that are traced live
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # glibc's names
 
 
-def training(width, compiled):
+def training(name):
+    """A step with AdamW and clipping, as most scripts have."""
     import torch
+    from models import MODELS
 
-    torch.set_num_threads(1)
-    layers = [layer for _ in range(4) for layer in (torch.nn.Linear(width, width), torch.nn.GELU())]
-    model, batch = torch.nn.Sequential(*layers), torch.randn(width, width)
-    optimizer, forward = torch.optim.AdamW(model.parameters()), torch.compile(model) if compiled else model
+    run = MODELS[name]()
+    optimizer = torch.optim.AdamW(run.model.parameters(), lr=1e-6)
 
     def step():
         optimizer.zero_grad()
-        forward(batch).square().mean().backward()
-        optimizer.step()
+        run.scaler.scale(run.loss(run.batch)).backward()
+        run.scaler.unscale_(optimizer)
+        torch.nn.utils.clip_grad_norm_(run.model.parameters(), 1.0)
+        run.scaler.step(optimizer)
+        run.scaler.update()
 
     return step
 
 
-def time_on_request(kind):
-    step = training(384, kind == "compiled")
+def time_on_request(name):
+    import torch
+
+    if sys.platform == "linux":  # keep freed memory, as a GPU's allocator does; page faults would drown the timings
+        ctypes.CDLL("libc.so.6").mallopt(M_MMAP_MAX, 0)
+        ctypes.CDLL("libc.so.6").mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+    step, count = training(name), 5 if torch.cuda.is_available() else 1
     for _ in sys.stdin:
-        step()
         start = time.perf_counter()
-        for _ in range(5):
+        for _ in range(count):
             step()
-        print(time.perf_counter() - start, flush=True)
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        print((time.perf_counter() - start) / count, flush=True)
+
+
+def count_syncs(name):
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    import standin
+
+    step = training(name)
+    for _ in range(WARM_UP):
+        step()
+    with standin.counting() as usage:
+        step()
+    print(usage.kernels, usage.syncs)
 
 
 def show_memory():
-    step = training(16, False)
-    for count in range(1, 10_001):
-        step()
-        if count in (1000, 5000, 10_000):
+    import torch
+
+    model = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.BatchNorm1d(16), torch.nn.Linear(16, 1))
+    optimizer, data = torch.optim.AdamW(model.parameters()), torch.utils.data.TensorDataset(torch.randn(80_000, 16))
+    for count, (batch,) in enumerate(torch.utils.data.DataLoader(data, 4, shuffle=True), 1):
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.step()
+        if count in (2000, 10_000, 20_000):
             pages = int(Path("/proc/self/statm").read_text().split()[1])
-            print(f"resident memory after {count:,} traced steps: {pages / 256:.1f} MiB")
+            print(f"resident memory after {count:,} steps: {pages / 256:.1f} MiB")
 
 
 def turn(script):
@@ -53,31 +84,44 @@ def turn(script):
     return float(script.stdout.readline())
 
 
+def ratio(name, command, turns):
+    """Two processes take turns, so that drift in the machine's speed cancels."""
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
+    plain, other = (subprocess.Popen([*start, __file__, "--time", name], **options) for start in (RUN[:1], command))
+    with plain, other:
+        times = [(turn(plain), turn(other)) for _ in range(WARM_UP + turns)][WARM_UP:]
+    return statistics.median(a for a, _ in times), statistics.median(b / a for a, b in times)
+
+
 def main():
-    run = [sys.executable, "-m", "nantrace", "run"]
-    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-    waiting = [*run, "--from-step", "1000000"]
-    for name, kind, command in (
-        ("control, Python itself", "eager", [sys.executable]),
-        ("before --from-step", "eager", waiting),
-        ("before --from-step, compiled", "compiled", waiting),
-    ):
-        # The two processes take turns, so that drift in the machine's speed cancels.
-        plain, followed = (
-            subprocess.Popen([*start, __file__, kind], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-            for start in ([sys.executable], command)
-        )
-        with plain, followed:
-            times = [(turn(plain), turn(followed)) for _ in range(TURNS)]
-        step, ratio = statistics.median(a for a, _ in times) / 5, statistics.median(b / a for a, b in times)
-        print(f"{name}: {ratio:.3f} times a plain step of {step * 1000:.1f} ms", flush=True)
-    subprocess.run([*run, __file__, "memory"], check=True)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--models", nargs="+", default=["GPT-2", "ResNet-50", "Llama"])
+    parser.add_argument("--turns", type=int, default=20, help="five times as many on the small Llama")
+    parser.add_argument("--no-control", action="store_true", help="leave out Python against itself, and the memory")
+    parser.add_argument("--standin", action="store_true", help="only count kernels and syncs, on the stand-in device")
+    for inner in ("--time", "--count", "--memory"):
+        parser.add_argument(inner, help=argparse.SUPPRESS)
+    given = parser.parse_args()
+    warnings.simplefilter("ignore")
+    if given.time:
+        time_on_request(given.time)
+    elif given.count:
+        count_syncs(given.count)
+    elif given.memory:
+        show_memory()
+    elif given.standin:
+        for name, start in (("python", RUN[:1]), ("nantrace run", RUN)):
+            done = subprocess.run([*start, __file__, "--count", "Llama"], capture_output=True, text=True, check=True)
+            print("{}: {} kernels, {} syncs".format(name, *done.stdout.split()))
+    else:
+        for name in given.models:
+            turns = given.turns * (5 if "Llama" in name else 1)
+            step, cost = ratio(name, RUN, turns)
+            control = "" if given.no_control else f"; Python against itself, {ratio(name, RUN[:1], turns)[1]:.3f}"
+            print(f"{name}: {cost:.3f} times a plain step of {step * 1000:.0f} ms{control}", flush=True)
+        if not given.no_control and sys.platform == "linux":
+            subprocess.run([*RUN, __file__, "--memory", "yes"], check=True)
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] == ["memory"]:
-        show_memory()
-    elif sys.argv[1:]:
-        time_on_request(sys.argv[1])
-    else:
-        main()
+    main()

@@ -24,15 +24,15 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="nantrace", description="Find where a training step's inf or NaN was born.")
     parser.add_argument("--version", action="version", version=f"nantrace {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    usage = "nantrace run [-o DIR] [--from-step N] [--keep-going] (SCRIPT | -m MODULE) [ARGS]"
+    usage = "nantrace run [-o DIR] [--from-step N] [--keep-going] (SCRIPT | -m MODULE | COMMAND) [ARGS]"
     run = commands.add_parser(
-        "run", usage=usage, prog="nantrace run", help="run a script, and stop at its first inf or NaN"
+        "run", usage=usage, prog="nantrace run", help="run a script, and stop it before an inf or NaN does lasting harm"
     )
     run.add_argument("-o", "--output", metavar="DIR", type=_path, default="nan-reports", help="default: %(default)s")
-    run.add_argument("--from-step", metavar="N", type=_step, default=0, help="run at full speed until this step")
+    run.add_argument("--from-step", metavar="N", type=_step, help="trace every step from N on as it runs")
     run.add_argument("--keep-going", action="store_true", help="report failures, but do not stop the script")
     run.add_argument("-m", dest="is_module", action="store_true", help="what follows is a module, as for python -m")
-    run.add_argument("script", metavar="SCRIPT", help="everything after it is passed to it")
+    run.add_argument("script", metavar="SCRIPT", help="or a command on the PATH; everything after it is passed to it")
     show = commands.add_parser("show", help="print or redraw a saved report")
     show.add_argument("path", metavar="PATH", type=_path, help="a .json report, or a folder with one for each rank")
     show.add_argument("-o", "--output", metavar="FILE", help="also write it as .svg, .html or .json")

@@ -1,13 +1,10 @@
 """`watch` for Lightning: `Trainer(callbacks=[nantrace.lightning.NanTraceCallback()])`."""
 
-from contextlib import ExitStack
 from functools import partial
 from textwrap import indent
 from typing import Any
 
 from ._report import Report
-from ._rerun import in_rerun
-from ._torch.patching import patch
 from ._watch import WatchCallback
 
 try:
@@ -29,21 +26,11 @@ class NanTraceCallback(WatchCallback, Callback):
             )
         self._stop()
         strategy = trainer.strategy
-        original = strategy.training_step  # the strategy's, which adds autocast and goes through DDP
-
-        def training_step(*args: Any, **kwargs: Any) -> Any:
-            with ExitStack() as undo:
-                if in_rerun():
-                    patch(undo, pl_module, "log", _ignore)
-                    patch(undo, pl_module, "log_dict", _ignore)
-                    for logger in trainer.loggers:
-                        patch(undo, logger, "log_metrics", _ignore)
-                return original(*args, **kwargs)
-
+        training_step = strategy.training_step  # the strategy's, which adds autocast and goes through DDP
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         watched = self._watch(training_step, strategy.model, scaler, trainer.global_step)
         watched.archive.note_trainer("lightning", trainer.precision_plugin.forward_context())
-        watched.outcomes.listeners += [partial(_tell, logger) for logger in trainer.loggers]
+        watched.listeners += [partial(_tell, logger) for logger in trainer.loggers]
         self._patch(strategy, "training_step", lambda original, *args, **kwargs: watched(*args, **kwargs))
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
@@ -64,7 +51,3 @@ def _tell(logger: Any, report: Report) -> None:
         experiment.log_text(logger.run_id, text, f"nantrace-step-{report.step}.txt")
     else:
         logger.log_metrics({"nantrace/non_finite": 1}, report.step)
-
-
-def _ignore(*args: Any, **kwargs: Any) -> None:
-    """A replay logs nothing."""

@@ -1,14 +1,11 @@
 """`watch` for the Hugging Face Trainer: `Trainer(callbacks=[nantrace.transformers.NanTraceCallback()])`."""
 
 import inspect
-from contextlib import ExitStack
 from functools import partial
 from textwrap import indent
 from typing import Any
 
 from ._report import Report
-from ._rerun import in_rerun
-from ._torch.patching import patch
 from ._watch import WatchCallback
 
 try:
@@ -28,16 +25,13 @@ class NanTraceCallback(WatchCallback, TrainerCallback):
         original, model = trainer.compute_loss, trainer.model_wrapped
 
         def compute_loss(inputs: Any, **options: Any) -> Any:
-            with ExitStack() as undo:
-                if in_rerun():
-                    patch(undo, trainer, "log", lambda *args, **kwargs: None)
-                return original(model, inputs, **options)
+            return original(model, inputs, **options)
 
         watched = self._watch(compute_loss, model, trainer.accelerator.scaler, state.global_step)
         watched.archive.note_trainer(_style_of(trainer), trainer.accelerator.autocast())
         for callback in trainer.callback_handler.callbacks:  # `trainer.log` would also add a row to its history
             if any(kind.__module__.startswith("transformers.integrations") for kind in type(callback).__mro__):
-                watched.outcomes.listeners.append(partial(_tell, trainer, callback))
+                watched.listeners.append(partial(_tell, trainer, callback))
 
         def dispatch(original: Any, given: Any, inputs: Any, *more: Any, **options: Any) -> Any:
             if given is model and not more:

@@ -169,15 +169,10 @@ def test_what_another_thread_adds_is_kept():
     assert len(received) == 3 and set(received) == {torch.bfloat16}
 
 
-def test_routine_back_offs_are_not_rerun():
+def test_of_a_scalers_first_descent_only_the_first_step_is_replayed():
     model, calls = network(), SimpleQueue()
-
-    def compute_loss(x):
-        calls.put(1)
-        with half_autocast():
-            return model(x).float().square().mean()
-
-    assert train(model, batches(8), 2.0**30, function=compute_loss).reports == [] and calls.qsize() == 8
+    model.log.register_forward_pre_hook(lambda *_: calls.put(1))
+    assert train(model, batches(8), 2.0**30).reports == [] and calls.qsize() == 8 + 1
 
 
 def test_a_rare_backward_fault_at_a_settled_scale():

@@ -1,32 +1,17 @@
 """`nantrace run`, in real processes, and `trace()` with no model."""
 
 import os
-import subprocess
-import sys
 import textwrap
+from functools import partial
 
 import pytest
 import torch
 from helpers import Apply, blamed, chain, half_autocast, linear, verdict
+from scripts import FAULT, forked, launched
 from torch import nn
 
 import nantrace
 
-MODEL = """
-import sys, torch
-from torch import nn
-
-class Log(nn.Module):
-    def forward(self, x):
-        return x.log()
-
-torch.manual_seed(0)
-model = nn.Sequential()
-model.log, model.drop, model.head = Log(), nn.Dropout(), nn.Linear(4, 1)
-
-def batch(bad=False):
-    return torch.rand(3, 4) - 2 if bad else torch.rand(3, 4) + 1
-"""
 LOOP = """
 optimizer, scaler = torch.optim.Adam(model.parameters()), torch.amp.GradScaler("cpu", init_scale=2.0**20)
 try:
@@ -43,56 +28,49 @@ finally:
     print("checkpoint", model.head.weight.tolist())
 sys.exit(7)
 """
-FAULT = ("forward", "log", "log", "domain")
 
 
 @pytest.fixture
 def run(tmp_path):
-    def run(source, *words, launcher=("-m", "nantrace", "run"), start=MODEL):
-        (tmp_path / "train.py").write_text(start + textwrap.dedent(source))
-        environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-        options = {"cwd": tmp_path, "env": environment, "capture_output": True, "text": True, "timeout": 200}
-        done = subprocess.run([sys.executable, *launcher, *(words or ["train.py"])], **options)
-        done.reports = [nantrace.load(path) for path in sorted(tmp_path.glob("nan-reports/*.json"))]
-        done.found = [(report.step, blamed(report)) for report in done.reports]
-        return done
-
-    return run
+    return partial(forked, tmp_path)
 
 
-def test_the_first_failure_stops_the_script_before_any_checkpoint(run):
+@pytest.fixture
+def launch(tmp_path):
+    return partial(launched, tmp_path)
+
+
+def test_the_first_failure_stops_the_script_and_its_checkpoint_is_sound(run):
     done = run(LOOP, "train.py", "12")
     assert (done.returncode, done.found) == (1, [(12, FAULT)]), done.stderr
-    assert done.stdout.endswith("done 11\n") and "Step 12: NaN born in log" in done.stderr
+    assert "done 11\ncheckpoint" in done.stdout and "nan" not in done.stdout
+    assert "Step 12: NaN born in log" in done.stderr and "Micro-batch 1 of this step's 2" in done.stderr
 
 
-def test_keep_going_from_a_late_step_changes_nothing(run):
-    done = run(LOOP, "--keep-going", "--from-step", "10", "-m", "train", "3", "12", "15")
-    assert (done.returncode, done.found) == (7, [(12, FAULT)]), done.stderr
-    assert done.stdout == run(LOOP, "train.py", "3", "12", "15", launcher=()).stdout
-    assert "10 steps checked, and 2 failed. Nearest the limit: " in done.stderr
-
-
-def test_a_script_that_ends_before_the_first_traced_step_is_told_so(run):
-    done = run(LOOP, "--from-step", "50", "train.py", "12")
-    assert (done.returncode, done.found) == (7, []) and "after 20 steps, before --from-step 50" in done.stderr
+@pytest.mark.parametrize("options", [[], ["--from-step", "0"], ["--from-step", "10"]])
+def test_keep_going_changes_nothing(run, launch, options):
+    """At step 3 the scale is still too high, and that overflow stands in front of the fault."""
+    done = run(LOOP, "--keep-going", *options, "-m", "train", "3", "12", "15")
+    assert (done.returncode, done.found) == (7, [(3, FAULT)]), done.stderr
+    assert "20 steps checked, and 3 failed. An inf or NaN was reported at step 3. Nearest the limit" in done.stderr
+    assert done.stdout == launch(LOOP, "train.py", "3", "12", "15", launcher=()).stdout
 
 
 @pytest.mark.parametrize("words", [["train.py"], ["-m", "train"]])
-def test_the_script_runs_as_python_would_run_it(run, words):
+def test_the_script_runs_as_python_would_run_it(launch, words):
     source = """
     import sys
     print(sys.argv, sys.path[0], __name__, __file__, __package__, sorted(globals()), "torch" in sys.modules)
     raise KeyError(sys.modules["__main__"].__file__)
     """
-    ours, theirs = (run(source, *words, "--", "-o", "x", start="", **how) for how in ({}, {"launcher": ()}))
+    ours, theirs = (launch(source, *words, "--", "-o", "x", start="", **how) for how in ({}, {"launcher": ()}))
     assert (ours.returncode, ours.stdout) == (theirs.returncode, theirs.stdout) and ours.stderr.startswith(
         theirs.stderr
     )
 
 
-def test_spawned_workers_and_ctrl_c(run):
-    done = run("""
+def test_spawned_workers_and_ctrl_c(launch):
+    done = launch("""
     if __name__ == "__main__":
         for x in torch.utils.data.DataLoader([batch()] * 2, num_workers=1, multiprocessing_context="spawn"):
             model(x).sum().backward()
@@ -141,14 +119,14 @@ def test_a_script_that_dies_of_a_nan_shows_its_traceback_first(run):
     assert done.stderr.index("ValueError") < done.stderr.index("NaN born in log")
 
 
-def test_each_rank_saves_its_report(run):
+def test_each_rank_saves_its_report(launch):
     source = """
     torch.distributed.init_process_group("gloo")
     model = nn.parallel.DistributedDataParallel(model)
     sys.argv += ["12"] * torch.distributed.get_rank()
     """
     launcher = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--master-port=29641")
-    done = run(textwrap.dedent(source) + LOOP, launcher=(*launcher, "-m", "nantrace", "run"))
+    done = launch(textwrap.dedent(source) + LOOP, launcher=(*launcher, "-m", "nantrace", "run"))
     assert [(r.rank, r.step, r.origin.cause) for r in done.reports] == [(0, 12, "other_rank"), (1, 12, "domain")]
 
 

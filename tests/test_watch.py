@@ -13,7 +13,7 @@ from helpers import Apply, assert_identical, blamed, chain, half_autocast, linea
 from torch import nn
 
 import nantrace
-from nantrace._watch import triage
+from nantrace._monitor import triage
 
 FAULT = ("forward", "log", "log", "domain")
 
@@ -129,8 +129,8 @@ def test_raises_before_the_weights_are_harmed_and_the_snapshot_reproduces_it(tmp
 
 def test_repeats_are_counted_and_replays_are_bounded(tmp_path, caplog):
     model, calls = network(), SimpleQueue()  # which a replay does not put back
-    data = batches(200, bad=range(1, 200, 2))
-    watched = train(model, data, 8.0, function=lambda x: calls.put(1) or model(x).sum(), directory=tmp_path)
+    model.log.register_forward_pre_hook(lambda *_: calls.put(1))
+    watched = train(model, batches(200, bad=range(1, 200, 2)), 8.0, directory=tmp_path)
     assert found(watched) == [(1, FAULT)] and len(list(tmp_path.iterdir())) == 4
     assert 200 < calls.qsize() <= 200 + triage.MAX_REPLAYS["lone failure"] and "consequences: 99" in caplog.text
 
@@ -139,17 +139,17 @@ def test_repeats_are_counted_and_replays_are_bounded(tmp_path, caplog):
     ("error", "phrase"), [(None, "did not reproduce"), (torch.OutOfMemoryError("full"), "out of memory")]
 )
 def test_a_replay_that_fails_is_reported_and_the_run_goes_on(error, phrase):
-    model, calls = network(), SimpleQueue()
+    calls = SimpleQueue()
     torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))  # so a compiled replay follows the eager one
 
-    def compute_loss(x):
+    def forward(self, x):
         calls.put(1)
         if calls.qsize() == 4 and error:
             raise error
-        return model(x).sum() * (math.nan if calls.qsize() == 3 else 1)
+        return self.body(x) * (math.nan if calls.qsize() == 3 else 1)
 
-    (report,) = train(model, batches(6), 8.0, function=compute_loss).reports
-    assert (report.step, report.origin, report.status) == (2, None, "non_finite") and phrase in str(report)
+    (report,) = train(Apply(forward, body=network()), batches(6), 8.0).reports
+    assert (report.step, report.origin, report.status) == (2, None, "non_finite") and phrase in verdict(report)
     assert calls.qsize() == 8
 
 

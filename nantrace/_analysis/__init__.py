@@ -10,7 +10,7 @@ from .origin import find_culprits
 from .risk import judge_layers
 from .scale import find_safe_scale
 
-__all__ = ["analyse", "build_graph"]
+__all__ = ["analyse", "build_graph", "without_read_outs"]
 
 
 def analyse(record: Record) -> Findings:
@@ -23,6 +23,11 @@ def analyse(record: Record) -> Findings:
     return Findings(
         record, culprits, damage, _gap(record), modules, scale, find_hazards(record, blame, scale), bystander
     )
+
+
+def without_read_outs(record: Record) -> Record:
+    """A validation metric is no part of the training step that it stands beside."""
+    return record._replace(sightings=tuple(each for each in record.sightings if each.label.role != "metric"))
 
 
 def _gap(record: Record) -> Gap | None:
@@ -43,4 +48,5 @@ def _damage(record: Record, blame: Blame, culprits: list[Culprit], modules: tupl
         sum(sighting.label.role == "output" and not sighting.label.name for sighting in record.sightings),
         None if any(culprit.origin.module == first for culprit in culprits) else first,
         next((event.left_at for event in reached if event.left_at), None),
+        next((event.site for event in reached if event.source is None), None) if culprits[0].event.source else None,
     )

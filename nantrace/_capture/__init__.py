@@ -1,7 +1,7 @@
 """Tensors in, a tensor-free Record out."""
 
 from .intercept import Observer, Supervisor
-from .session import Capture, is_tracing
+from .session import Capture, is_tracing, step_in, when_the_user_steps_in
 from .state import Spot
 
-__all__ = ["Capture", "Observer", "Spot", "Supervisor", "is_tracing"]
+__all__ = ["Capture", "Observer", "Spot", "Supervisor", "is_tracing", "step_in", "when_the_user_steps_in"]

@@ -1,6 +1,7 @@
 """Installs the parts of a capture, takes every one of them out again, and hands over the record."""
 
 import os
+import sys
 import threading
 import warnings
 from collections.abc import Callable
@@ -15,8 +16,10 @@ from .._data.failures import Attempt
 from .._data.formats import FORMATS, NEAR
 from .._data.record import Record
 from .._torch import private
+from .._torch.compiler import patch_unseen
 from .._torch.deepspeed import Engine
 from .._torch.finder import Finder
+from .._torch.frames import Frames, Place
 from .._torch.model import Model, ModelIndex, active_scaler
 from .._torch.patching import patch
 from .._torch.tensors import dtype_name
@@ -39,6 +42,7 @@ from .state import Context, Tracker
 
 _running = threading.Lock()
 _active: list["Capture"] = []
+_before_a_block: list[Callable[[], None]] = []
 _EAGER = (
     "nantrace runs compiled code eagerly inside the block, so this step's numbers and dropout masks can differ "
     "from the compiled ones. The compiled code is untouched, and is used again afterwards. "
@@ -47,8 +51,19 @@ _EAGER = (
 
 
 def is_tracing() -> bool:
-    """Whether a block is running that would not give way to another."""
-    return bool(_active) and _active[0].host is None
+    """Whether a block of the user's is running."""
+    return _running.locked()
+
+
+def when_the_user_steps_in(undo: ExitStack, give_way: Callable[[], None]) -> None:
+    """`nantrace run` leaves a script that uses nantrace itself to do so."""
+    _before_a_block.append(give_way)
+    undo.callback(_before_a_block.remove, give_way)
+
+
+def step_in() -> None:
+    for give_way in list(_before_a_block):
+        give_way()
 
 
 def _branch(cond: Any, pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
@@ -65,16 +80,16 @@ class Capture:
         ops: bool = True,
         supervisor: Supervisor | None = None,
         floor: float | None = None,
-        host: Callable[[], None] | None = None,
+        hosted: bool = False,
         observer: Observer | None = None,
         compiled: bool = False,
     ) -> None:
         """Values inside a module are followed once they pass `floor`; by default, once they are near the limit.
 
-        A `host` runs one capture after another. It passes the optimizer's steps on to `stored` itself, and is called
-        to end its capture when the user starts one.
+        A `hosted` capture is started by a run's monitor, which passes the optimizer's steps on to `stored` itself. Each
+        thread may have one.
         """
-        self.finder, self.host = model if isinstance(model, Finder) else None, host
+        self.finder, self.hosted = model if isinstance(model, Finder) else None, hosted
         dtype = torch.float16 if dtype is None else dtype
         if not isinstance(dtype, torch.dtype) or dtype_name(dtype) not in FORMATS:
             choices = ", ".join(f"torch.{name}" for name in FORMATS)
@@ -84,21 +99,21 @@ class Capture:
         self.scaler, self.compiled = active_scaler(scaler), compiled
 
     def start(self) -> None:
-        self._warned = bool(self.supervisor or self.host or self.compiled)
+        self._warned = bool(self.supervisor or self.hosted or self.compiled)
         if self.context.index.compiled and not self._warned:
             warnings.warn(_EAGER, stacklevel=3)
             self._warned = True
-        if _active and _active[0].host:
-            _active[0].host()
         with ExitStack() as undo:
-            if not _running.acquire(blocking=False):
-                raise RuntimeError(
-                    "Another nantrace.trace block is already running in this process, and they cannot nest or "
-                    "overlap. To see several models at once, pass one dict: trace({'a': model_a, 'b': model_b})."
-                )
-            undo.callback(_running.release)
+            if not self.hosted:
+                step_in()
+                if not _running.acquire(blocking=False):
+                    raise RuntimeError(
+                        "Another nantrace.trace block is already running in this process, and they cannot nest or "
+                        "overlap. To see several models at once, pass one dict: trace({'a': model_a, 'b': model_b})."
+                    )
+                undo.callback(_running.release)
             _active.append(self)
-            undo.callback(_active.clear)
+            undo.callback(_active.remove, self)
             self._install(undo)
             self._undo = undo.pop_all()
 
@@ -115,20 +130,23 @@ class Capture:
             kind = ObservedOps if self.observer else CompiledOps if self.regions else OpsAndKernels
             self.mode = mode = kind(context, tracker.follower, self.exits, supervisor)
             mode.observer, self.adapters.mode = self.observer, mode
-            patch(undo, torch.Tensor, "numpy", self.exits.convert)
-            patch(undo, torch.Tensor, "tolist", self.exits.convert)
+            patch_unseen(undo, torch.Tensor, "numpy", self.exits.convert)
+            patch_unseen(undo, torch.Tensor, "tolist", self.exits.convert)
         self.modules, self.stored = ModuleInterceptor(context, tracker, supervisor), StoredState(context, tracker)
         self.modules.before_the_model, self.modules.sees_wrappers = self.adapters.follow_triton, bool(self.regions)
         self._backward = BackwardInterceptor(context, tracker, self.stored, mode, self.scaler, bool(self.finder))
         self._open(context.index, undo)
-        patch(undo, *self.module_call, self.modules.call_module)
+        if self.regions:
+            patch_unseen(undo, *private.OUTER_MODULE_CALL, self.modules.call_module)
+        else:
+            patch(undo, *private.MODULE_CALL, self.modules.call_module)
         patch(undo, *private.ENGINE, self._backward.run)
         if self.finder:
             self.modules.adopt = self.adopt
-            patch(undo, torch.amp.GradScaler, "scale", self._note_scaler)
+            patch_unseen(undo, torch.amp.GradScaler, "scale", self._note_scaler)
         patch(undo, torch.nn.DataParallel, "parallel_apply", self.modules.apply_replicas)
         # A rerun has no optimizer, and may itself be running inside one of these hooks.
-        if not (supervisor or self.host):
+        if not (supervisor or self.hosted):
             hide = torch.compiler.disable if self.regions else lambda hook: hook
             undo.enter_context(register_optimizer_step_pre_hook(hide(self.stored.before_step)))
             undo.enter_context(register_optimizer_step_post_hook(hide(self.stored.after_step)))
@@ -140,7 +158,6 @@ class Capture:
     def _prepare_for_compiled_code(self, undo: ExitStack) -> None:
         self.adapters = Adapters(self.context, undo.enter_context(ExitStack()), self._adopt_owners)
         self.regions = self.adapters.keep_compiled() if self.compiled else None
-        self.module_call = private.OUTER_MODULE_CALL if self.regions else private.MODULE_CALL
         if not self.regions:
             # Without this, a compiled model that meets a dispatch mode stays uncompiled for good.
             undo.enter_context(private.eager_stance())
@@ -185,10 +202,28 @@ class Capture:
         while self.context.hooks:
             self.context.hooks.pop().remove()
 
+    def call_from(self, place: Place, frames: Frames | None, call: Callable[[], Any]) -> Any:
+        """For a replay: the call counts as made at that place in the script, with those frames on the stack."""
+        current = self.context.position.current
+        outer, current.entry = current.entry, (sys._getframe(), place)
+        if self.exits:
+            self.exits.frames = frames
+        try:
+            return call()
+        finally:
+            current.entry = outer
+
+    def uninstall(self) -> None:
+        self._undo.close()
+
     def finish(self, error: BaseException | None = None) -> Callable[[], Record]:
         """Let go of the step and of every tensor. The record is put together when it is asked for."""
+        self.uninstall()
+        return self.conclude(error)
+
+    def conclude(self, error: BaseException | None = None) -> Callable[[], Record]:
+        """As `finish`, where the mode cannot be taken off yet. It passes everything on until `uninstall`."""
         context = self.context
-        self._undo.close()
         with context.guard("read the model's state on exit"), private.Quiet():
             self.stored.close()
         with context.guard("fetch the statistics"), private.Quiet():
@@ -205,12 +240,9 @@ class Capture:
         if eager and not self._warned and error is None:
             warnings.warn(_EAGER, stacklevel=3)
         build = collect(context, self.tracker, self.dtype, self.scaler, self.ops, eager, error)
+        context.log.stopped = context.log.stopped or "the capture has ended"
         build = partial(amended, build, amend) if amend else build
         return partial(with_final_names, build, self.finder.renamer()) if self.finder else build
-
-    def holds_a_bad_score(self) -> bool:
-        """Whether a single non-finite number, worked out from the model's outputs, is waiting to be read."""
-        return isinstance(self.tracker, OpTracker) and self.tracker.holds_a_bad_score()
 
     def all_finite(self) -> bool:
         """If so there is no origin, and that is known without any analysis."""
@@ -222,5 +254,10 @@ class Capture:
             self._undo.close()
 
 
+def _abandon_all() -> None:
+    for capture in _active[::-1]:
+        capture.abandon()
+
+
 if hasattr(os, "register_at_fork"):  # a DataLoader's worker would be traced for as long as it lives
-    os.register_at_fork(after_in_child=lambda: _active[0].abandon() if _active else None)
+    os.register_at_fork(after_in_child=_abandon_all)

@@ -27,6 +27,7 @@ class Damage(NamedTuple):
     bad_outputs: int
     first_victim: str | None  # the next layer that the value reached: often a norm, and the one that gets the blame
     detour: Site | None  # where it went out to Python, if it came back
+    first_use: Site | None  # of a value that no op made
 
 
 class AbsorbedOverflow(NamedTuple):
@@ -51,6 +52,14 @@ class LoopMistake(NamedTuple):
     mistake: Literal["backward in autocast", "clipped while scaled", "no scaler", "leftover gradients"]
     scale: float | None = None
     gradient: Label = Label("gradient")
+
+
+class Items(NamedTuple):
+    """The items of a data set that a batch holds, row by row."""
+
+    indices: tuple[int | str, ...]
+    in_the_whole: tuple[int | str, ...] | None  # if that data set is a Subset of another
+    in_order: bool  # the collate function is known to keep their order
 
 
 class Climb(NamedTuple):

@@ -7,7 +7,7 @@ from .._data.formats import printable
 
 MAX_LINES, WIDTH = 25, 116
 _LABEL = 9
-CODE_ROWS = ("where", "from", "inside", "replay")
+CODE_ROWS = ("where", "from", "inside", "used", "replay")
 
 
 def headline(diagnosis: Diagnosis) -> str:

@@ -1,11 +1,33 @@
 """Running a step again without changing anything, and the tools that are built on that."""
 
+from .autocast import autocast_as, current_autocast
 from .fix import find_fix
 from .fp32 import keep_fp32
-from .isolation import Refused, Rerun, check_loss_function, in_rerun, loss_in, single_loss
-from .memory import Memory, Remembered
+from .isolation import SMALL, Refused, Rerun, check_loss_function, in_rerun, loss_in, single_loss
+from .randomness import RandomSources, RandomState, source_of
+from .reachable import PythonState, modules_within_reach
 from .replay import replay
-from .saving import Archive
+from .saving import Archive, CallState, save_batch
 
-__all__ = ["Archive", "Memory", "Refused", "Remembered", "Rerun", "check_loss_function", "find_fix", "in_rerun"]
-__all__ += ["keep_fp32", "loss_in", "replay", "single_loss"]
+__all__ = [
+    "SMALL",
+    "Archive",
+    "CallState",
+    "PythonState",
+    "RandomSources",
+    "RandomState",
+    "Refused",
+    "Rerun",
+    "autocast_as",
+    "check_loss_function",
+    "current_autocast",
+    "find_fix",
+    "in_rerun",
+    "keep_fp32",
+    "loss_in",
+    "modules_within_reach",
+    "replay",
+    "save_batch",
+    "single_loss",
+    "source_of",
+]

@@ -24,10 +24,12 @@ from .reachable import PythonState
 
 SMALL = 1 << 16  # elements
 _current = threading.local()
+_running: list[Rerun] = []
 
 
 def in_rerun() -> bool:
-    return getattr(_current, "rerun", None) is not None
+    """On this thread, or in the backward pass that it has started on a device's own thread."""
+    return getattr(_current, "rerun", None) is not None or (bool(_running) and private.current_node() is not None)
 
 
 class Refused(RuntimeError):
@@ -96,10 +98,13 @@ class Rerun:
         with self._undo as undo:
             undo.callback(setattr, _current, "rerun", getattr(_current, "rerun", None))
             _current.rerun, self._first_node = self, private.sequence_nr()
+            _running.append(self)
+            undo.callback(_running.remove, self)
             modules, sharded = list(self.index.modules.values()), self.index.is_sharded()
             # The library that shards them swaps a module's parameters as it goes.
             state = PythonState([*modules, *self.roots], map(private.parameters_of, modules) if sharded else ())
             undo.callback(state.restore)
+            self._older = {id(tensor): tensor for tensor in state.tensors}
             if sharded:
                 self._only = {id(t.untyped_storage()) for t in map(local, state.tensors) if t is not None}
             else:
@@ -118,6 +123,8 @@ class Rerun:
                     self._go_around(wrapper)
             if engine := self.index.engine:
                 engine.hide_backward(undo)
+            for module in modules:
+                _silence_logging(undo, module)
             for _, _, parameter in self.index.parameters():
                 self.set_gradient_aside(parameter)
             self._undo = undo.pop_all()
@@ -126,6 +133,11 @@ class Rerun:
     def __exit__(self, *error: object) -> None:
         self._undo.close()
         self._kept.clear()
+        self._older.clear()
+
+    def was_within_reach(self, tensor: Tensor) -> bool:
+        """When the rerun began."""
+        return id(tensor) in self._older
 
     def _is_new(self, way: str, thing: Any) -> bool:
         new = (way, id(thing)) not in self._kept
@@ -181,16 +193,19 @@ class Rerun:
             self._undo.callback(hooks.update, dict(hooks))
             hooks.clear()
 
-    def backward(self, loss: Tensor, gradient: Tensor | None = None) -> None:
-        """Also spares the gradients of leaves outside the model, and any graph that is older than the rerun."""
+    def spare_leaves(self, roots: list[Any]) -> bool:
+        """Set aside the gradients that a backward pass would add to. True if it reaches an older graph."""
         older = False
-        for node in autograd_nodes([loss]):
+        for node in autograd_nodes(roots):
             if not hasattr(node, "variable"):
                 older = older or private.node_number(node) < self._first_node
             elif self._only is None:
                 self.set_gradient_aside(node.variable)
+        return older
+
+    def backward(self, loss: Tensor, gradient: Tensor | None = None) -> None:
         with private.no_autocast():
-            loss.backward(gradient, retain_graph=older)
+            loss.backward(gradient, retain_graph=self.spare_leaves([loss]))
 
     def trace(
         self,
@@ -200,7 +215,6 @@ class Rerun:
     ) -> Findings:
         """An exception that was raised because of an inf or NaN is part of the findings; any other passes through."""
         capture = Capture(self.model, scaler, supervisor=self, **options)
-        self._position = capture.context.position
         capture.start()
         try:
             run()
@@ -210,11 +224,6 @@ class Rerun:
                 return found
             raise
         return analyse(capture.finish()())
-
-    @property
-    def order(self) -> int:
-        """How far the trace has got, in the units of `Event.order`."""
-        return self._position.order
 
     def before_op(self, op: OpInfo, older: list[Tensor], generator: Any) -> None:
         if op.collective and not self.together and not (self.index.engine and world_size() == 1):
@@ -238,6 +247,15 @@ class Rerun:
         alone = not self.together and ("bypassed", id(module)) not in self._kept
         if alone and is_parallel(module) and world_size() > 1:
             raise Refused(f"it calls a {type(module).__name__} module, which needs every rank")
+
+
+def _silence_logging(undo: ExitStack, module: nn.Module) -> None:
+    """Under DDP, Lightning makes `training_step` part of the module's call."""
+    if isinstance(module, private.lightning_types()):
+        for name in ("log", "log_dict"):
+            patch(undo, module, name, lambda *args, **kwargs: None)
+        for logger in getattr(module, "loggers", ()):
+            patch(undo, logger, "log_metrics", lambda *args, **kwargs: None)
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:

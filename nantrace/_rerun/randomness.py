@@ -4,10 +4,12 @@ import pickle
 import random
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
+from .._torch import private
 from .._torch.model import ModelIndex
 
 
@@ -58,13 +60,11 @@ def global_sources(devices: list[torch.device]) -> dict[str, Source]:
 
 def _on(device: torch.device) -> Source:
     module = torch.get_device_module(device)
-
-    def seed(number: int) -> None:
-        (module.default_generators[device.index] if hasattr(module, "default_generators") else module).manual_seed(
-            number
-        )
-
-    return Source(lambda: module.get_rng_state(device), lambda state: module.set_rng_state(state, device), seed)
+    if generators := getattr(module, "default_generators", ()):
+        generator = generators[device.index]
+        return Source(generator.get_state, generator.set_state, generator.manual_seed)
+    get, put = partial(module.get_rng_state, device), partial(module.set_rng_state, device=device)
+    return Source(get, put, module.manual_seed)
 
 
 class RandomState:
@@ -82,6 +82,31 @@ class RandomState:
     def reseed(self, draw: int) -> None:
         for at, source in enumerate(self.sources.values()):
             source.seed(draw << 16 | at)
+
+
+class RandomSources:
+    """Saves the random state often, so it looks for the generators only now and then."""
+
+    def __init__(self) -> None:
+        self._found_with: tuple[bool, bool] | None = None
+        self._of_torch: dict[str, Source] = {}
+        self._all: dict[str, Source] = {}
+
+    def save(self, generator: Any = None, of_python: bool = False) -> RandomState:
+        """Of that generator, or else of torch's own; on request, of Python's and NumPy's too."""
+        if (source := source_of(generator) if generator is not None else None) is not None:
+            return RandomState({"own": source})
+        if self._found_with != (in_use := (torch.cuda.is_initialized(), "numpy.random" in sys.modules)):
+            self._found_with, self._all = in_use, global_sources(_accelerators())
+            self._of_torch = {name: each for name, each in self._all.items() if name not in ("python", "numpy")}
+        with private.unobserved():
+            return RandomState(self._all if of_python else self._of_torch)
+
+
+def _accelerators() -> list[torch.device]:
+    if torch.cuda.is_initialized():
+        return [torch.device("cuda", number) for number in range(torch.cuda.device_count())]
+    return [torch.device("mps", 0)] if torch.backends.mps.is_available() else []
 
 
 def devices_of(index: ModelIndex) -> list[torch.device]:

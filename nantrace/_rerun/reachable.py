@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from .._data.formats import is_library
 from .._torch.containers import ATOMS, attributes_of
+from .._torch.deepspeed import own_part
 from .randomness import Source, source_of
 
 MAX_DEPTH = 8  # references, from a root or from the nearest module
@@ -38,6 +39,7 @@ _ITERATORS = (type(iter([0])), type(iter((0,))), type(iter(range(0))), itertools
 class PythonState:
     def __init__(self, roots: Iterable[Any], skipped: Iterable[Any] = ()) -> None:
         self.tensors: list[Tensor] = []
+        self.modules: list[nn.Module] = []
         self.generators: list[Source] = []
         self._restorers: list[Callable[[], None]] = []
         self._stand_ins: dict[int, Any] = {}
@@ -73,7 +75,9 @@ class PythonState:
             return [*value.__bases__, *(child for pair in names for child in self._note_name(value, *pair))]
         if issubclass(kind, Tensor):
             self.tensors.append(value)
-            return []
+            return (
+                self._note_items(table, dict) if (table := _table_of(value)) is not None and _has_notes(value) else []
+            )
         if (source := source_of(value)) is not None:
             self.generators.append(source)
             return []
@@ -88,6 +92,7 @@ class PythonState:
             return self._note_items(value, kind)
         attributes = attributes_of(value)
         if issubclass(kind, nn.Module):
+            self.modules.append(value)
             if issubclass(kind, nn.modules.lazy.LazyModuleMixin) and value.has_uninitialized_params():
                 return []  # its first call changes its class, which is not taken back
         elif any(issubclass(type(item), _SHARED) for item in attributes.values()):
@@ -146,6 +151,17 @@ class PythonState:
             self._array_bytes += array.nbytes
             self._restorers.append(functools.partial(_put_array, array, array.copy()))
         return []
+
+
+def modules_within_reach(function: Any) -> list[nn.Module]:
+    state = PythonState([function])
+    state.restore()
+    return state.modules
+
+
+def _has_notes(tensor: Tensor) -> bool:
+    """Hooks keep things in a weight's attributes, as per-sample gradients are. A library that shards one owns those."""
+    return type(tensor) is nn.Parameter and own_part(tensor) is tensor
 
 
 def _flat(container: Any, base: Any) -> list[Any]:

@@ -20,8 +20,8 @@ from .._torch.containers import map_tensors
 from .._torch.model import Model, ModelIndex
 from .._torch.patching import patch
 from .._torch.tensors import local
+from .autocast import autocast_as
 from .isolation import Rerun, drawing_from, loss_in
-from .memory import autocast_as
 from .packing import Unpacker
 from .randomness import RandomState, devices_of, global_sources
 from .saving import state_of

@@ -1,23 +1,43 @@
-"""Writes a remembered call as the two files that `replay` reads. `docs/format.md` describes them."""
+"""Writes the two files that `replay` reads. `docs/format.md` describes them.
+
+Each function that saves returns the classes of what it had to leave out.
+"""
 
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from .._data.storage import write_atomically
-from .._torch.model import ModelIndex
+from .._torch.model import Model, ModelIndex
 from .._torch.tensors import dtype_name
-from .memory import Remembered, current_autocast
+from .autocast import current_autocast
 from .packing import Packer
+from .randomness import RandomState
+
+
+def save_batch(arguments: tuple[Any, Any], more: dict[str, Any], path: Path) -> set[str]:
+    packer = Packer()
+    (args, kwargs), form = packer.pack(arguments)
+    content = {"args": args, "kwargs": kwargs, "form": form, **packer.pack(more)[0]}
+    write_atomically(path, lambda file: torch.save(content, file))
+    return packer.dropped
+
+
+class CallState(NamedTuple):
+    """What a call of the watched function began with."""
+
+    random: RandomState
+    buffers: list[tuple[Any, str, Tensor, Tensor]]  # the table, the name, the buffer and a copy of it
+    training: dict[int, bool]  # by the module's id
+    autocast: dict[str, torch.dtype]
 
 
 class Archive:
-    """Each `save` returns the classes of what it had to leave out."""
-
-    def __init__(self, index: ModelIndex, trainable_only: bool) -> None:
-        self.index, self.trainable_only = index, trainable_only
+    def __init__(self, model: Model, trainable_only: bool) -> None:
+        self.model, self.trainable_only = model, trainable_only
         self.trainer = ""
         self._trainer_autocast: dict[str, torch.dtype] = {}
 
@@ -26,20 +46,14 @@ class Archive:
         with autocast:
             self.trainer, self._trainer_autocast = style, current_autocast()
 
-    def save_batch(self, call: Remembered, path: Path) -> set[str]:
-        packer = Packer()
-        (args, kwargs), form = packer.pack(call.arguments)
-        write_atomically(path, lambda file: torch.save({"args": args, "kwargs": kwargs, "form": form}, file))
-        return packer.dropped
-
-    def save_snapshot(self, call: Remembered, path: Path) -> set[str]:
+    def save_snapshot(self, call: CallState, path: Path) -> set[str]:
         """The weights as they are, with the buffers, modes and random state that this call began with."""
-        index, random, packer = self.index, dict(call.random.states), Packer()
+        index, random, packer = ModelIndex(self.model), dict(call.random.states), Packer()
         state, frozen = state_of(index), {id(p) for _, _, p in index.parameters() if not p.requires_grad}
         left_out = {
             key: list(value.shape) for key, value in state.items() if self.trainable_only and id(value) in frozen
         }
-        before = {id(each.table[each.name]): each.before for each in call.buffers if each.name in each.table}
+        before = {id(table[name]): copy for table, name, _, copy in call.buffers if name in table}
         listed = set(map(id, state.values()))
         others = {
             ".".join(filter(None, label[1:])): buffer for label, buffer in index.buffers() if id(buffer) not in listed
@@ -55,7 +69,7 @@ class Archive:
                 "python_rng_state": random.pop("python"),
                 "numpy_rng_state": [x.tolist() if hasattr(x, "tolist") else x for x in random.pop("numpy", ())],
                 "device_rng_states": random,
-                "training": dict(zip(call.modules, call.training)),
+                "training": {name: call.training.get(id(module), True) for name, module in index.modules.items()},
                 "autocast": {device: dtype_name(dtype) for device, dtype in call.autocast.items()},
                 "trainer": self.trainer,
                 "trainer_autocast": {device: dtype_name(dtype) for device, dtype in self._trainer_autocast.items()},

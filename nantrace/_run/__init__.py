@@ -1,4 +1,4 @@
-"""`nantrace run`: traces every step of a script that has never heard of nantrace."""
+"""`nantrace run`: follows the training of a script that has never heard of nantrace."""
 
 from .script import NoScript, run_script
 

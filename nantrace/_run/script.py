@@ -1,4 +1,4 @@
-"""Runs the script as Python would, and begins to follow it once it has imported torch."""
+"""Runs the script as Python would, or a command as a shell would, and has the last word when it ends."""
 
 import builtins
 import importlib.machinery
@@ -6,79 +6,105 @@ import importlib.util
 import os
 import pkgutil
 import runpy
+import shlex
+import shutil
+import signal
+import subprocess
 import sys
+import tempfile
+import threading
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from types import ModuleType, TracebackType
-from typing import Any
 
-from .._data.failures import Guard
+from .._data.folder import Folder
+from .._wording import runs
 from .console import log
+from .process import OURS, Process
+from .settings import Settings
 
-_OURS = str(Path(__file__).parents[1]) + os.sep
+_PASSED_ON = ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")  # as a cluster's scheduler sends
 
 
 class NoScript(Exception):
     """There is nothing of that name to run."""
 
 
-class _AfterImport:
-    """A finder that finds nothing of its own, and calls a function when one module has been executed."""
-
-    def __init__(self, name: str, then: Callable[[], None]) -> None:
-        self.name, self.then = name, then
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
-        spec = next(filter(None, specs), None) if name == self.name else None
-        if spec is not None and (loader := spec.loader) is not None:
-            execute = loader.exec_module
-
-            def execute_and_tell(module: ModuleType) -> None:
-                del loader.exec_module
-                execute(module)
-                sys.meta_path.remove(self)
-                self.then()
-
-            loader.exec_module = execute_and_tell  # type: ignore[method-assign]
-        return spec
-
-
-def run_script(target: str, is_module: bool, arguments: list[str], folder: Path, first: int, keep_going: bool) -> int:
+def run_script(
+    target: str, is_module: bool, arguments: list[str], folder: Path, from_step: int | None, keep_going: bool
+) -> int:
     """The exit status, unless the script ends in an exception. Raises NoScript if there is no such script."""
-    followers: list[Any] = []
-    guard = Guard(lambda note: log.error("nantrace %s, so the script goes on untraced.", note))
-    folder = folder.absolute()  # the script may change directory
-
-    def follow() -> None:
-        with guard("start"):
-            from .steps import Follower
-            from .verdicts import Judge
-
-            followers.append(Follower(Judge(folder, keep_going), first, guard))
-
-    if "torch" in sys.modules:
-        follow()
-    else:
-        sys.meta_path.insert(0, _AfterImport("torch", follow))
-    start = _prepare_module(target, arguments) if is_module else _prepare_file(target, arguments)
+    descriptor, ledger = tempfile.mkstemp(prefix="nantrace-")
+    os.close(descriptor)
+    command = shlex.join(["-m", target] if is_module else [target]) + (" ..." if arguments else "")
+    process = Process(Settings(str(folder.absolute()), from_step, keep_going, command, ledger))
+    process.follow()
+    try:
+        start = _prepare_module(target, arguments) if is_module else _prepare_file_or_command(target, arguments)
+    except BaseException:
+        os.unlink(ledger)
+        raise
+    Folder(folder).begin_run(log)
+    first = os.getpid()
     try:
         start()
     except BaseException as error:
-        conclude = followers[0].finish(error) if followers else _say_no_torch
-        if isinstance(error, SystemExit):
-            if conclude() and not error.code:
-                return 1
-        else:
+        conclude = partial(_conclude, process, first, error)
+        if not isinstance(error, SystemExit):
             _after_the_traceback(conclude)
+        elif conclude() and not error.code:
+            return 1
         raise
-    return int((followers[0].finish(None) if followers else _say_no_torch)())
+    return int(_conclude(process, first, None))
 
 
-def _say_no_torch() -> bool:
-    if "torch" not in sys.modules:
-        log.warning("nantrace: The script never imported torch, so there was nothing to check.")
-    return False
+def _conclude(process: Process, first: int, error: BaseException | None) -> bool:
+    """Print the last lines. True if a thread or a process was stopped."""
+    if os.getpid() != first:  # a child of `os.fork` has come to the script's end
+        process.end_as_a_child(error)
+        return False
+    process.end_thread(error)
+    threading._shutdown()  # type: ignore[attr-defined]  # waits for the script's threads, as Python is about to
+    events, training = process.settings.told(), process.training
+    Path(process.settings.ledger).unlink(missing_ok=True)
+    elsewhere = {event: {pid for pid, each in events if each == event and pid != first} for _, event in events}
+    trained, reported = elsewhere.get("trained", set()), elsewhere.get("reported", set())
+    if training is not None and not training.has_stood_down and (training.has_something_to_say or not trained):
+        log.info("nantrace: %s", training.summary(failed_elsewhere=bool(reported)))
+    elif training is None and not trained and not reported:
+        log.warning("nantrace: No process that could be followed trained with torch, so there was nothing to check.")
+    if trained or reported:
+        log.info("nantrace: %s", runs.summarise_children(len(trained | reported), len(reported)))
+    for event in sorted(event for event in elsewhere if event.startswith("unfollowed ")):
+        log.warning("nantrace could not follow %s.", event.removeprefix("unfollowed "))
+    return "stopped" in elsewhere
+
+
+def _prepare_file_or_command(given: str, arguments: list[str]) -> Callable[[], object]:
+    path = os.path.expanduser(given)
+    is_script = os.path.isfile(path) or os.path.isfile(os.path.join(path, "__main__.py"))
+    if not is_script and (command := shutil.which(path)) is not None:
+        return partial(_run_command, [command, *arguments])
+    if os.path.isfile(path) and os.access(path, os.X_OK) and _is_for_a_shell(path):
+        return partial(_run_command, [os.path.abspath(path), *arguments])
+    return _prepare_file(given, arguments)
+
+
+def _is_for_a_shell(path: str) -> bool:
+    with open(path, "rb") as file:
+        first = file.readline(256)
+    return first.startswith(b"#!") and b"python" not in first and not path.endswith(".py")
+
+
+def _run_command(words: list[str]) -> None:
+    """In a process of its own, since it may belong to another Python. That is followed as any child is."""
+    child = subprocess.Popen(words)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the terminal sends it to the child too
+    for name in filter(partial(hasattr, signal), _PASSED_ON):
+        signal.signal(getattr(signal, name), lambda number, frame: child.send_signal(number))
+    status = child.wait()
+    sys.exit(status if status >= 0 else 128 - status)
 
 
 def _fresh_main(first_path: str, argv: list[str]) -> ModuleType:
@@ -116,7 +142,9 @@ def _prepare_file(given: str, arguments: list[str]) -> Callable[[], object]:
     try:
         source = Path(path).read_bytes()
     except OSError as error:
-        raise NoScript(f"Cannot open the script {given!r}: {error.strerror}. For a module, use -m.") from None
+        raise NoScript(
+            f"Cannot open the script {given!r} ({error.strerror}), and it is not on the PATH. For a module, use -m."
+        ) from None
     main = _fresh_main(os.path.dirname(os.path.realpath(path)), [given, *arguments])
     vars(main).update(__file__=path, __cached__=None, __loader__=importlib.machinery.SourceFileLoader("__main__", path))
     return lambda: exec(compile(source, path, "exec", dont_inherit=True), vars(main))
@@ -140,7 +168,7 @@ def _without_our_frames(traceback: TracebackType | None) -> TracebackType | None
         code = traceback.tb_frame.f_code
         if code is run_script.__code__:
             kept.clear()
-        elif not code.co_filename.startswith(_OURS):
+        elif not code.co_filename.startswith(OURS):
             kept.append(traceback)
         traceback = traceback.tb_next
     for entry in reversed(kept):

@@ -3,6 +3,7 @@
 __all__ = [
     "axes",
     "bounds",
+    "compiler",
     "containers",
     "deepspeed",
     "finder",

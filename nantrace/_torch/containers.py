@@ -89,11 +89,15 @@ def tensors_in_objects(value: Any, depth: int = 4) -> Iterator[Tensor]:
 
 def attributes_of(value: Any) -> dict[str, Any]:
     """Its `__dict__` and its slots, read without running any code of its class."""
-    slots = (item for kind in type(value).__mro__ for item in vars(kind).items() if "__slots__" in vars(kind))
     found = {}
     with suppress(AttributeError):
         found.update(object.__getattribute__(value, "__dict__"))
-    for name, slot in slots:
+    for name, slot in _slots_of(type(value)):
         with suppress(AttributeError):
-            found.update({name: slot.__get__(value)} if isinstance(slot, MemberDescriptorType) else {})
+            found[name] = slot.__get__(value)
     return found
+
+
+def _slots_of(kind: type) -> list[tuple[str, Any]]:
+    tables = [vars(base) for base in kind.__mro__ if "__slots__" in vars(base)]
+    return [item for table in tables for item in table.items() if isinstance(item[1], MemberDescriptorType)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -26,14 +27,11 @@ class Engine:
         backs_off = scales and getattr(optimizer, "dynamic_loss_scale", False) and hasattr(optimizer, "loss_scale")
         return LossScaler(optimizer) if backs_off else None
 
-    def around_updates(self, undo: ExitStack, before: Callable[[], None], after: Callable[[], None]) -> None:
-        """A step that it skips never reaches the optimizer, so no optimizer hook would do."""
+    def around_updates(self, undo: ExitStack, around: Callable[[Any, Callable[[], Any]], Any]) -> None:
+        """`around` is given the scaler and the update. One that is skipped never reaches the optimizer's hooks."""
 
         def update(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            before()
-            result = original(*args, **kwargs)
-            after()
-            return result
+            return around(self.scaler, partial(original, *args, **kwargs))
 
         patch(undo, self.engine, "_take_model_step", update)
 
@@ -62,14 +60,6 @@ class LossScaler:
 
 def engine_among(wrappers: Iterable[Any]) -> Engine | None:
     return next((Engine(wrapper) for wrapper in wrappers if isinstance(wrapper, private.engine_types())), None)
-
-
-def around_every_update(undo: ExitStack, update: Callable[..., Any]) -> bool:
-    """Of any engine, skipped or not; `update` is as for `patch`. False until DeepSpeed is imported."""
-    for kind in private.engine_types():
-        if hasattr(kind, "_take_model_step"):
-            patch(undo, kind, "_take_model_step", update)
-    return bool(private.engine_types())
 
 
 def on_each_gradient(parameter: Tensor, take: Callable[[Tensor], object]) -> Any:

@@ -4,7 +4,7 @@ import gc
 import re
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from torch import nn
@@ -23,10 +23,12 @@ class _Root(NamedTuple):
 class Finder:
     """Which root keeps plain names is known only at the end, so until then each goes by a provisional name."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_told_of_all: bool = False) -> None:
+        """Unless every module is `note`d as it is made, they are searched for on the heap."""
         self._modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._roots: dict[int, _Root] = {}
-        self._count, self._searched = 0, False
+        self._wrapped: dict[int, tuple[int, str]] = {}  # former roots: the root that holds each now, and where
+        self._count, self._is_told_of_all, self._searched = 0, is_told_of_all, False
 
     def note(self, module: nn.Module) -> None:
         self._modules[id(module)] = module
@@ -59,7 +61,7 @@ class Finder:
 
     def _search(self) -> None:
         self._searched = True
-        for found in gc.get_objects():
+        for found in () if self._is_told_of_all else gc.get_objects():
             if issubclass(type(found), nn.Module) and private.is_built(found):
                 self.note(found)
 
@@ -71,15 +73,34 @@ class Finder:
     def name_for(self, root: nn.Module) -> str:
         number = next((number for number, known in self._roots.items() if known.module() is root), None)
         if number is None:
-            gone = {id(None), *map(id, root.modules())}
-            self._roots = {number: known for number, known in self._roots.items() if id(known.module()) not in gone}
-            inner = next((each for each in root.modules() if not isinstance(each, private.wrapper_types())), root)
             number = self._count = self._count + 1
+            self._retire_roots_within(root, number)
+            inner = next((each for each in root.modules() if not isinstance(each, private.wrapper_types())), root)
             self._roots[number] = _Root(weakref.ref(root), type(inner).__name__, _size(root))
         return f"\0{number}\0"
 
-    def known_roots(self) -> list[nn.Module]:
-        return [root for known in self._roots.values() if known.size and (root := known.module()) is not None]
+    def _retire_roots_within(self, root: nn.Module, number: int) -> None:
+        paths = {id(module): path for path, module in root.named_modules()}
+        for other, known in list(self._roots.items()):
+            module = known.module()
+            if id(module) in paths:
+                self._wrapped[other] = (number, _without_wrappers(root, paths[id(module)]))
+            if module is None or id(module) in paths:
+                del self._roots[other]
+
+    def roots_of(self, things: Iterable[object]) -> list[nn.Module]:
+        """Of the modules and the weights among these."""
+        roots: list[nn.Module] = []
+        covered: set[int] = set()
+        for each in things:
+            if id(each) in covered or not isinstance(each, (nn.Module, nn.Parameter)):
+                continue
+            covered.add(id(each))
+            module = each if isinstance(each, nn.Module) else self.owner_of(each)
+            if module is not None:
+                roots.append(root := self.root_of(module))
+                covered.update(map(id, root.modules()), map(id, root.parameters()))
+        return roots
 
     def renamer(self) -> Callable[[str], str]:
         """The root with most parameters keeps plain names, and the others are prefixed with their class's."""
@@ -88,11 +109,24 @@ class Finder:
             candidates = ("", root.kind, *(f"{root.kind}_{n}" for n in range(2, len(names) + 2)))
             names[number] = next(name for name in candidates if name not in names.values())
 
+        for number, (outer, path) in sorted(self._wrapped.items(), key=lambda entry: -entry[1][0]):
+            if outer in names:
+                names[number] = ".".join(filter(None, (names[outer], path)))
+
         def final(match: re.Match[str]) -> str:
             name = names[int(match[1])]
             return name and name + match[2]
 
         return lambda text: _PROVISIONAL.sub(final, text)
+
+
+def _without_wrappers(root: nn.Module, path: str) -> str:
+    kept, module = [], root
+    for name in filter(None, path.split(".")):
+        if not isinstance(module, private.wrapper_types()):
+            kept.append(name)
+        module = private.children_of(module)[name]
+    return ".".join(kept)
 
 
 def _size(module: nn.Module) -> int:

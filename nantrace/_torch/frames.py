@@ -4,6 +4,7 @@ import functools
 import os
 import runpy
 from pathlib import Path
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -22,6 +23,33 @@ class _Hidden(dict[str, bool]):
 
 
 HIDDEN = _Hidden()  # by file; generated code is added as it is met
+Place = tuple[CodeType, int, Any] | None  # the offset of an instruction, and the Place that called its function
+Frames = list[tuple[int, CodeType, int]]  # each one's id, code and instruction, the innermost first
+_FRAMES = 16
+
+
+def user_place(frame: FrameType | None, last: FrameType | None = None, beyond: Place = None) -> Place:
+    """The frames outside torch and nantrace, as far as `last`. Those further out are known already."""
+    found = []
+    while frame is not last and frame is not None:
+        if not HIDDEN[frame.f_code.co_filename]:
+            found.append(frame)
+        frame = frame.f_back
+    place = beyond
+    while found:
+        frame = found.pop()
+        place = (frame.f_code, frame.f_lasti, place)
+    return place
+
+
+def frames_of(frame: FrameType | None) -> Frames:
+    """The innermost few, to be matched later against an exception's traceback."""
+    found: Frames = []
+    while frame is not None and len(found) < _FRAMES:
+        if not frame.f_code.co_filename.startswith(OURS):
+            found.append((id(frame), frame.f_code, frame.f_lasti))
+        frame = frame.f_back
+    return found
 
 
 def runs_foreign_code(module: torch.nn.Module) -> bool:

@@ -1,9 +1,7 @@
 """The user's model, indexed: the name of each module, and the owner of each parameter and buffer."""
 
 import math
-import operator
 from collections.abc import Iterator, Mapping
-from itertools import chain
 from numbers import Real
 from typing import Any
 
@@ -23,9 +21,6 @@ class ModelIndex:
     """A wrapper (compile, DDP, checkpoint) has no name of its own: the module inside it takes its place."""
 
     def __init__(self, model: Model | Finder) -> None:
-        self.read(model)
-
-    def read(self, model: Model | Finder) -> None:
         """With a Finder it begins empty."""
         self.modules: dict[str, nn.Module] = {}
         self.parents: dict[str, str | None] = {}
@@ -119,19 +114,6 @@ class ModelIndex:
         if self.engine is not None:
             return self.engine.shards_weights
         return any(isinstance(module, private.sharded_types()) for module in (*self.wrappers, *self.modules.values()))
-
-
-class Structure:
-    """Tells cheaply whether a model's modules or parameters have been replaced."""
-
-    def __init__(self, model: Model, index: ModelIndex) -> None:
-        tables = [get(m) for m in index.modules.values() for get in (private.children_of, private.parameters_of)]
-        self._views = [table.values() for table in (model, *tables) if isinstance(table, dict)]
-        self._members = list(chain.from_iterable(self._views))
-
-    def has_changed(self) -> bool:
-        now = list(chain.from_iterable(self._views))
-        return len(now) != len(self._members) or not all(map(operator.is_, now, self._members))
 
 
 def is_parallel(module: nn.Module) -> bool:

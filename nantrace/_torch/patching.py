@@ -1,10 +1,12 @@
 """The one way to replace an attribute for a while."""
 
 import functools
+import inspect
+import threading
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
-from types import FunctionType
+from types import ClassMethodDescriptorType, FunctionType
 from typing import Any
 
 _ABSENT: Any = object()
@@ -13,37 +15,81 @@ _retired: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 _below: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # what every patch has replaced
 
 
+class _ClassMethod(classmethod):
+    """Unlike the built-in one, it can be referred to weakly."""
+
+
 def patch(undo: ExitStack, owner: Any, name: str, replacement: Callable[..., Any]) -> None:
     """Until `undo` closes, a call of `owner.name` becomes `replacement(original, *args, **kwargs)`.
 
     If someone else has put a patch on top by then, theirs stays, and ours only passes the call on.
     """
     original, earlier, live = getattr(owner, name), vars(owner).get(name, _ABSENT), True
+    found = inspect.getattr_static(owner, name, None)
+    takes_class = isinstance(owner, type) and isinstance(found, (classmethod, ClassMethodDescriptorType))
+    if takes_class:
+        original = found.__func__ if isinstance(found, classmethod) else found
 
     def patched(*args: Any, **kwargs: Any) -> Any:
         return replacement(original, *args, **kwargs) if live else original(*args, **kwargs)
 
     def remove() -> None:
         nonlocal live
-        live, _retired[patched] = False, earlier
-        while (current := vars(owner).get(name)) in list(_retired):
-            below = _retired.pop(current)
-            delattr(owner, name) if below is _ABSENT else setattr(owner, name, below)
+        live, _retired[installed] = False, earlier
+        _drop_retired(owner, name)
 
     functools.update_wrapper(patched, original, updated=())
-    _below[patched] = earlier
-    setattr(owner, name, patched)
+    installed = _ClassMethod(patched) if takes_class else patched
+    _below[installed] = earlier
     undo.callback(remove)
+    setattr(owner, name, installed)
 
 
 PATCHED_CODE = next(code for code in patch.__code__.co_consts if getattr(code, "co_name", "") == "patched")
 
 
+def _drop_retired(owner: Any, name: str) -> None:
+    while (current := vars(owner).get(name)) in list(_retired):
+        _put(owner, name, _retired.pop(current))
+
+
+def _put(owner: Any, name: str, value: Any) -> None:
+    if value is _ABSENT:
+        delattr(owner, name)
+    else:
+        setattr(owner, name, value)
+
+
 def lift(undo: ExitStack, owner: Any, name: str) -> None:
     """Until `undo` closes, the attribute is as it was without our patches."""
     current = top = vars(owner).get(name, _ABSENT)
-    while isinstance(current, FunctionType) and current in _below:
+    while isinstance(current, (FunctionType, _ClassMethod)) and current in _below:
         current = _below[current]
     if current is not top:
-        delattr(owner, name) if current is _ABSENT else setattr(owner, name, current)
+        _put(owner, name, current)
+        undo.callback(_drop_retired, owner, name)
         undo.callback(setattr, owner, name, top)
+
+
+class Shared:
+    """Patches that several users need. They go on for the first, and come off after the last."""
+
+    def __init__(self, install: Callable[[ExitStack], None]) -> None:
+        self._install, self._undo = install, ExitStack()
+        self._users, self._lock = 0, threading.RLock()
+
+    def use(self, undo: ExitStack) -> None:
+        """Until `undo` closes."""
+        with self._lock:
+            if not self._users:
+                with ExitStack() as installing:
+                    self._install(installing)
+                    self._undo = installing.pop_all()
+            self._users += 1
+            undo.callback(self._release)
+
+    def _release(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._undo.close()

@@ -7,12 +7,14 @@ import operator
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch.utils import _python_dispatch, _pytree
+from torch.nn.utils import stateless
+from torch.utils import _device, _python_dispatch, _pytree
+from torch.utils.data import dataloader
 
 from .patching import patch
 
@@ -79,6 +81,14 @@ class Quiet:
     def __exit__(self, *error: object) -> None:
         self._keys.__exit__(None, None, None)
         self._functions.__exit__(None, None, None)
+
+
+_NO_GUARD = nullcontext()
+
+
+def unobserved(tensor: torch.Tensor | None = None) -> Any:
+    """Quiet, if a dispatch mode would see us. A subclass cannot do without its own dispatch."""
+    return Quiet() if mode_count() and (tensor is None or not has_python_dispatch(tensor)) else _NO_GUARD
 
 
 def quiet_for(value: object) -> Any:
@@ -202,6 +212,14 @@ ENGINE = (torch.autograd, "_engine_run_backward")
 MODULE_CALL = (torch.nn.Module, "_call_impl")
 # This one comes before `module.compile()`'s own code, so it serves where that code is to stay compiled.
 OUTER_MODULE_CALL = (torch.nn.Module, "__call__")
+# `Function.apply` ends here, even when it was bound to a name before our patch.
+FUNCTION_APPLY = (torch.autograd.function._SingleLevelFunction, "apply")
+FUNCTIONAL_CALL = (stateless, "_functional_call")
+MODULE_CONVERSION = (torch.nn.Module, "_apply")  # behind `to`, `half` and the like
+LOADER_NEXT = (dataloader._BaseDataLoaderIter, "__next__")
+LOADER_NEXT_INDEX = (dataloader._BaseDataLoaderIter, "_next_index")
+LOADER_RESET = (dataloader._BaseDataLoaderIter, "_reset")
+LOADER_INTERNALS = [(dataloader.DataLoader, "_get_iterator"), (torch.utils.data._utils.worker, "_worker_loop")]
 
 
 def uncompile(module: torch.nn.Module, undo: ExitStack) -> None:
@@ -240,6 +258,10 @@ def wrapper_types() -> tuple[type, ...]:
 
 def engine_types() -> tuple[type, ...]:
     return _loaded("deepspeed.runtime.engine", "DeepSpeedEngine")
+
+
+def lightning_types() -> tuple[type, ...]:
+    return _loaded("lightning.pytorch", "LightningModule") + _loaded("pytorch_lightning", "LightningModule")
 
 
 def sharded_types() -> tuple[type, ...]:
@@ -475,3 +497,94 @@ def has_mode(mode: Any) -> bool:
 
 def is_top_mode(mode: Any) -> bool:
     return _python_dispatch._get_current_dispatch_mode() is mode
+
+
+def insert_function_mode(mode: Any) -> None:
+    """Below the script's own modes, which come off from the top. Torch insists that a default device is lowest."""
+    others = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())][::-1]
+    devices = [other for other in others[:1] if isinstance(other, _device.DeviceContext)]
+    for each in (*devices, mode, *others[len(devices) :]):
+        _C._push_on_torch_function_stack(each)
+
+
+def remove_function_mode(mode: Any) -> None:
+    for each in [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())][::-1]:
+        if each is not mode:
+            _C._push_on_torch_function_stack(each)
+
+
+def default_device() -> torch.device | None:
+    """As set by `torch.set_default_device` or `with torch.device(...)`."""
+    return _device.CURRENT_DEVICE
+
+
+is_transforming: Callable[[], bool] = _C._are_functorch_transforms_active
+
+
+def is_recording_a_graph() -> bool:
+    """For the compiler, TorchScript or CUDA."""
+    return _C._is_tracing() or is_being_traced() or is_capturing()
+
+
+def tags_of(function: Any) -> set[torch.Tag]:
+    """Those of the op that a torch function is, or of the ATen op that has its name."""
+    if isinstance(function, torch._ops.OpOverload):
+        return set(function.tags)
+    if not isinstance(function, torch._ops.OpOverloadPacket):
+        function = getattr(torch.ops.aten, getattr(function, "__name__", "").strip("_") or "_", None)
+    return {tag for overload in _overloads_of(function) for tag in overload.tags}
+
+
+def _overloads_of(function: Any) -> list[Any]:
+    if isinstance(function, torch._ops.OpOverloadPacket):
+        return [getattr(function, name) for name in function.overloads()]
+    return [function] if isinstance(function, torch._ops.OpOverload) else []
+
+
+def declares_a_write(function: Any) -> bool:
+    """Of an op that is called through `torch.ops`."""
+    overloads = _overloads_of(function)
+    return bool(overloads) and all(overload._schema.is_mutable for overload in overloads)
+
+
+def is_collective(function: Any) -> bool:
+    if overloads := _overloads_of(function):
+        return overloads[0].namespace in ("c10d", "_c10d_functional", "_c10d_functional_autograd")
+    return getattr(function, "__module__", None) == "torch.distributed.distributed_c10d"
+
+
+def script_function_types() -> list[type]:
+    """TorchScript's functions and methods, in the releases that have it."""
+    return [getattr(_C, name) for name in ("ScriptFunction", "ScriptMethod") if hasattr(_C, name)]
+
+
+def script_compilers() -> list[tuple[Any, str]]:
+    module = sys.modules.get("torch.jit._recursive")
+    return [(module, "create_script_module")] if hasattr(module, "create_script_module") else []
+
+
+def is_replica(module: torch.nn.Module) -> bool:
+    """One of `nn.DataParallel`'s, which runs on a thread of its own."""
+    return bool(module.__dict__.get("_is_replica"))
+
+
+own_parameters: Callable[[torch.nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
+
+
+def as_from_numpy(tensor: torch.Tensor) -> torch.Tensor:
+    """The op by which a trace knows that a tensor has come in from Python or NumPy."""
+    lifted: torch.Tensor = torch.ops.aten.lift_fresh.default(tensor)
+    return lifted
+
+
+class Loader(NamedTuple):
+    dataset: Any
+    collate: Any
+    workers: int
+    is_indexed: bool  # its batches come in the order of its sampler, each from a list of indices
+
+
+def loader_behind(iterator: Any) -> Loader:
+    indexed = iterator._auto_collation and iterator._dataset_kind == dataloader._DatasetKind.Map
+    in_order = getattr(iterator, "_in_order", True)
+    return Loader(iterator._dataset, iterator._collate_fn, iterator._num_workers, indexed and in_order)

@@ -10,13 +10,11 @@ from typing import Any
 from .._data.diagnosis import StepWarning
 from .._report import Report
 from .._torch.model import Model
-from . import hooks
 from .callback import WatchCallback
-from .outcomes import NonFiniteError, OnFailure, Options, Outcomes
-from .triage import HISTORY, has_collapsed
+from .options import NonFiniteError, OnFailure, Options
 from .watcher import Watcher
 
-__all__ = ["HISTORY", "NonFiniteError", "Options", "Outcomes", "WatchCallback", "has_collapsed", "hooks", "watch"]
+__all__ = ["NonFiniteError", "WatchCallback", "watch"]
 
 
 def watch(

@@ -9,7 +9,7 @@ from .._data.diagnosis import StepWarning
 from .._report import Report
 from .._torch.model import Model
 from .._torch.patching import patch
-from .outcomes import OnFailure, Options
+from .options import OnFailure, Options
 from .watcher import Watcher
 
 

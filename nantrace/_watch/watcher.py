@@ -1,130 +1,148 @@
-"""Follows a run: remembers each call of the watched function, and sees where each step ends."""
+"""The monitor behind `watch`. It notes what happens inside the watched function, and nothing outside it."""
 
-import functools
+import math
 import threading
 import weakref
-from collections import deque
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from .._capture import is_tracing
-from .._data.diagnosis import StepWarning
+from .._capture import step_in
+from .._data.diagnosis import Diagnosis, StepWarning
 from .._data.failures import Attempt, Guard
+from .._data.folder import Folder
+from .._monitor import (
+    Attachments,
+    Checkup,
+    Explainer,
+    Explanation,
+    Monitor,
+    Outcomes,
+    Step,
+    Triage,
+    Verdict,
+    hooks,
+    non_finite,
+    weights_of,
+)
+from .._outline import (
+    Entry,
+    ExpectedBackward,
+    Outside,
+    Role,
+    Tensors,
+    copies_of,
+    follow_compiled_functions,
+    this_thread,
+)
 from .._report import Report, add_note
-from .._rerun import Archive, Memory, Refused, Remembered, in_rerun, loss_in
+from .._rerun import Archive, CallState, current_autocast, in_rerun, loss_in, save_batch
 from .._torch import private
-from .._torch.deepspeed import Engine, on_each_gradient
-from .._torch.model import Model, ModelIndex, Structure, active_scaler, bad_setting
-from . import hooks
-from .checker import Checker, Checkup
-from .outcomes import NonFiniteError, Options, Outcomes, logger
-from .ranks import Ranks
-from .replay import Replayer
+from .._torch.deepspeed import Engine
+from .._torch.model import Model, ModelIndex, active_scaler, gradient_of
+from .._wording import runs
+from .options import NonFiniteError, Options, logger
 from .sampling import Sampler
-from .skipping import Skipper
-from .triage import Triage, Update
 
-MAX_CALLS = 256  # micro-batches remembered for one step
+MAX_SKIPS = 16  # in a row
 
 
-class Watcher:
+@dataclass
+class _Call:
+    """Of the watched function."""
+
+    number: int  # within its step
+    arguments: Entry
+    state: CallState | None  # if there is to be a snapshot
+    loss: ExpectedBackward | None = None
+
+    @property
+    def is_trained_on(self) -> bool:
+        return self.loss is not None and self.loss.has_arrived
+
+
+class Watcher(Monitor):
     def __init__(
         self, function: Callable[..., Any], model: Model, scaler: Any, options: Options, first_step: int = 0
     ) -> None:
-        self.function, self.model, self.options = function, model, options
-        self.scaler = active_scaler(scaler)
+        index, scaler = ModelIndex(model), active_scaler(scaler)
+        if index.engine is not None:
+            _refuse_under_deepspeed(index.engine, options)
+        step_in()
+        outcomes = Outcomes(None if options.directory is None else Folder(options.directory), logger)
+        guard = Guard(lambda note: logger.warning("nantrace.watch %s", note))
+        super().__init__(Explainer(model), Triage(first_step), outcomes, guard)
+        self.function, self.model, self.options, self.scaler = function, model, options, scaler
+        self.archive = Archive(model, options.snapshot == "trainable")
+        self.listeners = [options.on_failure] if callable(options.on_failure) else []
         self.before_raising: Callable[[], None] = lambda: None
-        self._index = index = ModelIndex(model)
-        self._ranks = Ranks(index)
-        self._checker = Checker(index, self._ranks, self.scaler)
-        self._replayer = Replayer(function, model, index, self._ranks)
-        self.archive = Archive(index, options.snapshot == "trainable")
-        self.outcomes = Outcomes(options, self.archive)
-        self._triage = Triage(self._checker, self._replayer, self.outcomes)
-        self._skipper = Skipper(self._checker) if options.on_failure == "skip" else None
-        self._structure = Structure(model, index)
-        self._thread: threading.Thread | None = None  # the one that trains
-        self._memory: Memory | None = None
-        self._calls: deque[Remembered] = deque(maxlen=MAX_CALLS)
-        self._step = self._first_step = first_step
-        self._version = 0
-        self._update = Update(None, None, None)  # the last
-        self._closed = self._inside = False
-        self._guard = Guard(lambda note: logger.warning("nantrace.watch %s", note))
         every = options.sample_every
-        self._sampler = Sampler(every, first_step, model, index, self._replayer, self._guard) if every else None
+        self._sampler = Sampler(every, first_step, model, self.explainer, guard) if every else None
         self.warnings: list[StepWarning] = self._sampler.warnings if self._sampler else []
-        self._last_was_sound = self._gradients_were_bad = False
+        self._thread: threading.Thread | None = None  # the one that trains
+        self._calls: list[_Call] = []  # of this stretch
+        self._count = self._told = self._skips = 0  # calls in this step; reports passed on; skips in a row
+        self._weights: list[Tensor] = []  # those that the latest calls used
+        self._version = 0
+        self._trained_on: list[Tensor] = []  # the losses of the last step that backward reached
+        self._waiting: list[_Call] = []
         self._by_hand = False  # the last step ended with no optimizer step to wait for
-        self._undo = ExitStack()
-        self._in_an_engine = index.engine is not None and self._follow_engine(index.engine)
-        if not self._closed:
-            hooks.listen(self, self.scaler)
+        self._closed = self._inside = False
+        self._install(index.engine)
 
-    def _follow_engine(self, engine: Engine) -> bool:
-        """DeepSpeed has its own gradients, scaler and steps."""
-        if self._skipper or (self.options.snapshot and engine.shards_weights):
-            raise ValueError(
-                'Under DeepSpeed, on_failure="skip" is not possible, nor a snapshot under ZeRO 3. The engine skips '
-                'bad steps itself in fp16, and in bf16 with "check_grad_overflow": true; and it saves its own weights.'
-            )
-        watcher = weakref.proxy(self)
-        weakref.finalize(self, self._undo.close)
-        with Attempt() as attempt:
-            engine.around_updates(self._undo, lambda: watcher.before_update(None), lambda: watcher.after_update(None))
-            self._checker.scaler, self._checker.arrived = self.scaler or engine.scaler, []
-            for weight in {weight for _, _, weight in self._index.parameters() if weight.requires_grad}:
-                self._undo.callback(on_each_gradient(weight, self._checker.probe_on_arrival).remove)
-        if attempt.kind:
-            self._closed = True
-            self._guard.note(f"stands down, since this version of DeepSpeed does not fit ({attempt.reason})")
-        return not attempt.kind
+    def _install(self, engine: Engine | None) -> None:
+        weakref.finalize(self, self.undo.close)
+        hooks.listen(self.undo, self)
+        follow_compiled_functions(self.undo)
+        if self.scaler is not None and type(self.scaler) is not torch.amp.GradScaler and engine is None:
+            hooks.follow_scaler(self.undo, type(self.scaler))
+        if engine is not None:
+            with Attempt() as attempt:
+                self.follow_engine(engine, self.undo)
+            if attempt.kind:
+                self.guard.note(f"stands down, since this version of DeepSpeed does not fit ({attempt.reason})")
+                self.close()
 
     @property
     def reports(self) -> list[Report]:
-        if not self._ranks.many and not self._inside:
-            self._check_last_update()
+        if not self.ranks.many and not self._inside:
+            self.check_last_update(self.ranks)
+            self._tell_listeners()
         return self.outcomes.reports
 
     def close(self, in_step: bool = False) -> None:
-        """A distributed watcher starts a collective only if all ranks are known to be here: `in_step`."""
-        if not self._closed:
-            self._closed = True
-            hooks.stop_listening(self)
-            self._undo.close()
-            if self._calls and not self._ranks.many and not self._by_hand:
-                self._check_step()
-            if in_step or not self._ranks.many:
-                self._check_last_update()
-            self._calls.clear()
-            self._update = Update(None, None, None)
-            self.outcomes.close()
+        """A distributed watcher waits for the other ranks only if all are known to be here: `in_step`."""
+        if self._closed:
+            return
+        self._closed = True
+        alone = not self.find_ranks().many
+        if self._calls and alone and not self._by_hand:
+            self._end_step(None)
+        if in_step or alone:
+            self.check_last_update(self.ranks)
+        self.undo.close()
+        self.cut(None)
+        self.step, self.update, self._weights = Step(), None, []
+        self.outcomes.close()
+        self._tell_listeners()
+
+    # Calls
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._closed or self._inside or not torch.is_grad_enabled() or in_rerun() or private.is_capturing():
+        if not self._is_to_be_watched():
             return self.function(*args, **kwargs)
-        if self._thread is not threading.current_thread():
-            if self._thread is not None and self._thread.is_alive():
-                return self.function(*args, **kwargs)
-            self._thread = threading.current_thread()
-        if self._calls and self._calls[-1].gradient is not None and self._step_ended_unseen():
-            self._by_hand = True
-            self._end_step(None)
-        call = self._remember(args, kwargs)
-        self._inside = True
+        self._before_call()
+        call = self._begin_call(args, kwargs)
         try:
-            if self._sampler and self._sampler.is_due(self._step):
-                result = self._sampler.sample(self._step, functools.partial(self.function, *args, **kwargs), call)
-            else:
-                result = self.function(*args, **kwargs)
+            result = self._run(partial(self.function, *args, **kwargs), call)
         except Exception as error:
-            self._explain(error, call)
+            self._explain_exception(error)
             raise
-        finally:
-            self._inside = False
         loss = loss_in(result)
         if loss is None and result is not None:
             raise TypeError(
@@ -132,145 +150,228 @@ class Watcher:
                 "tensor, alone or in a tuple or dict, and call backward outside the function."
             )
         if call is not None and loss is not None:
-            self._keep(call, loss)
+            self._end_call(call, loss)
         return result
 
-    def _remember(self, args: Any, kwargs: Any) -> Remembered | None:
-        with self._guard("remember a call, so it is not watched"):
-            self._forget_dropped()
-            # Early on, the model may have moved, or built its lazy parts, since `watch` was called.
-            changed = not self._calls and self._structure.has_changed()
-            if changed:
-                self._index.read(self.model)
-                self._structure = Structure(self.model, self._index)
-            if changed or self._memory is None or (self._step < self._first_step + 2 and not self._calls):
-                self._memory = Memory(self._index)
-                self._checker.refresh()
-            return Remembered(self._memory, args, kwargs, step_begins=not self._calls)
+    def _is_to_be_watched(self) -> bool:
+        if self._closed or self._inside or not torch.is_grad_enabled() or in_rerun() or private.is_capturing():
+            return False
+        if self._thread is None and self.outcomes.folder is not None:
+            self.outcomes.folder.begin_run(logger)
+        if self._thread is None or not self._thread.is_alive():
+            self._thread = threading.current_thread()
+        return self._thread is threading.current_thread()
+
+    def _before_call(self) -> None:
+        if self._calls and self._calls[-1].is_trained_on and self._step_ended_unseen():
+            self._by_hand = True
+            self._end_step(None)
+        has_dropped = any(call.loss is None or call.loss.is_dropped for call in self._calls)
+        if has_dropped and self.step.passes == self.step.passes_before and not self.find_ranks().many:
+            self.end_stretch()  # so that an evaluation with no `no_grad` is not hoarded
+            self._count = 0 if not self.step.passes else self._count
+        elif self.outline.is_full:
+            self.end_stretch()
+        self._tell_listeners()
+
+    def _begin_call(self, args: Any, kwargs: Any) -> _Call | None:
+        with self.guard("remember a call, so it is not watched"):
+            self.outline.start_afresh()
+            arguments = self.outline.add(Role.ARGUMENTS, self.function, args, kwargs)
+            for slot in arguments.slots():
+                if isinstance(slot, Outside):  # the batch is data, whatever made it
+                    slot.is_computed = slot.from_numpy = False
+            self._calls.append(_Call(self._count, arguments, self._state() if self.options.snapshot else None))
+            self._count += 1
+            return self._calls[-1]
         return None
 
-    def _forget_dropped(self) -> None:
-        """Calls that no backward pass can reach any more. One with a bad loss stays, to be reported."""
-        dropped = [call for call in self._calls if call.gradient is None and call.graph() is None]
-        bad = next((call for call in dropped if call.loss is not None and not call.loss.isfinite().all()), None)
-        for call in dropped:
-            if call is not bad:
-                self._calls.remove(call)
+    def _state(self) -> CallState:
+        roots = [self.model] if isinstance(self.model, torch.nn.Module) else self.model.values()
+        modules = [module for root in roots for module in root.modules()]
+        with private.unobserved():
+            buffers = copies_of(modules)
+        training = {id(module): module.training for module in modules}
+        return CallState(self.outline.random.save(of_python=True), list(buffers), training, current_autocast())
 
-    def _explain(self, error: Exception, call: Remembered | None) -> None:
-        if (
-            call is None
-            or is_tracing()
-            or isinstance(error, torch.OutOfMemoryError)
-            or private.is_device_failure(error)
-        ):
-            return
-        with self._guard("explain an exception"):
-            if report := self._triage.raised(self._step, call):
-                add_note(error, report)
-                if self._skipper:
-                    call.restore_buffers()
+    def _run(self, function: Callable[[], Any], call: _Call | None) -> Any:
+        def noted() -> Any:
+            with self._noting():
+                return function()
 
-    def _keep(self, call: Remembered, loss: torch.Tensor) -> None:
-        call.loss = loss.detach().clone()  # `loss /= n` would change it
-        if loss.requires_grad:
+        if self._sampler is None or not self._sampler.is_due(self.triage.steps):
+            return noted()
+        return self._sampler.sample(self.triage.steps, noted, self.outline, self.find_ranks)
 
-            def note_gradient(gradient: torch.Tensor) -> None:
-                call.gradient = gradient.detach()
+    @contextmanager
+    def _noting(self) -> Iterator[None]:
+        outer, self._inside = this_thread.recorder, True
+        try:
+            this_thread.recorder = self.recorder
+            self.recorder.resume()
+            yield
+        finally:
+            self.recorder.pause()
+            this_thread.recorder, self._inside = outer, False
 
-            loss.register_hook(note_gradient)
-            call.graph = weakref.ref(note_gradient)
-            if self._gradients_were_bad and not self._calls and not self._in_an_engine:
-                # A replay starts from clean gradients, so it would not see any that were never cleared.
-                loss.register_hook(lambda _: call.leftovers.extend(self._checker.probe_gradients()))
-        self._version = self._weights_version()
-        self._calls.append(call)
-        if self._by_hand and not call.loss.isfinite().all():  # the last moment at which the weights are still good
+    def _end_call(self, call: _Call, loss: Tensor) -> None:
+        with self.guard("remember a loss"):
+            call.loss = ExpectedBackward(self.outline, loss, self.before_backward)
+            self.losses.append(call.loss.value)
+            if call not in self._calls:  # the stretch was cut while it ran
+                self._calls.append(call)
+            if call is self._calls[0]:
+                self._weights = self.outline.weights()
+            self._version = self._weights_version()
+        if self._by_hand and not loss.isfinite().all():  # the last moment at which the weights are still good
             self._end_step(None)
 
+    def _explain_exception(self, error: Exception) -> None:
+        if isinstance(error, torch.OutOfMemoryError) or private.is_device_failure(error):
+            return
+        with self.judging("explain an exception"):
+            if (report := self.judge_error(error)) is not None:
+                add_note(error, report)
+                if self.options.on_failure == "skip":
+                    with private.Quiet():
+                        for saved in self.outline.state.buffers:
+                            saved.restore()
+        self._tell_listeners()
+
+    # Steps
+
     def _weights_version(self) -> int:
-        first = next((parameter for parameter in self._checker.parameters if parameter.requires_grad), None)
+        first = next((weight for weight in self._weights if weight.requires_grad), None)
         return 0 if first is None else private.version_of(first)
 
     def _step_ended_unseen(self) -> bool:
-        """A hand-written update, or a step that was skipped by the user or by a scaler that we were not given."""
-        if self._ranks.many or self._in_an_engine:
+        """A hand-written update, or a step that the user skipped."""
+        if self.find_ranks().many or self.engine is not None:
             return False
-        return self._weights_version() != self._version or all(p.grad is None for p in self._checker.parameters)
+        return self._weights_version() != self._version or all(gradient_of(weight) is None for weight in self._weights)
 
     def _owns(self, optimizer: Any) -> bool:
-        groups = getattr(optimizer, "param_groups", ())
-        return any(id(parameter) in self._checker.ids for group in groups for parameter in group["params"])
+        if self._inside or self._closed or private.is_capturing():
+            return False
+        if self.engine is not None:
+            return optimizer is self.engine.engine
+        if self._calls:
+            self._weights = self.outline.weights() or self._weights
+        return not set(map(id, self._weights)).isdisjoint(map(id, weights_of(optimizer)))
 
-    def before_step(self, optimizer: Any) -> None:
-        if in_rerun():
-            raise Refused("the function steps an optimizer, which a rerun must not do")
-        if not self._in_an_engine and self._owns(optimizer):
-            self.before_update(optimizer)
-
-    def after_step(self, optimizer: Any) -> None:
-        if not self._in_an_engine and self._owns(optimizer):
-            self.after_update(optimizer)
-
-    def before_update(self, optimizer: Any) -> None:
-        if not self._inside and not private.is_capturing():
+    def before_update(self, optimizer: Any, scaler: Any, again: bool) -> None:
+        if self._owns(optimizer):
             self._by_hand, self._thread = False, threading.current_thread()
-            if self._calls:
-                self._end_step(optimizer)
+            self.scaler = scaler or self.scaler
+            self._end_step(optimizer, counts=not again)
 
-    def after_update(self, optimizer: Any) -> None:
-        if self._last_was_sound and not self._inside and not private.is_capturing():
-            self._checker.update = self._checker.probe_weights()
-            self._update = Update(optimizer, optimizer and bad_setting(optimizer), self._update.call)
+    def _end_step(self, optimizer: Any, counts: bool = True) -> None:
+        if optimizer is None and self._was_updated_since_forward():
+            self.outline.obstacle = "the weights were updated by hand, with no optimizer step to wait for"
+        self._trained_on = [call.loss.value for call in self._calls if call.loss and call.is_trained_on]
+        self.end_step(optimizer, self._weights if optimizer is None else weights_of(optimizer), counts)
 
-    def _check_last_update(self) -> None:
-        update, self._checker.update = self._checker.update, None
-        if update is not None and self._checker.is_bad(update):
-            self._triage.spoilt_by(self._update, self._step - 1)
-
-    def _end_step(self, optimizer: Any) -> None:
-        """Check it, and do as `on_failure` says."""
-        calls = list(self._calls)
-        report, checkup = self._check_step()
-        if report is None or checkup is None:
-            if self._skipper:
-                self._skipper.in_a_row = 0
-            return
-        stop = self.options.on_failure == "raise"
-        if self._skipper and checkup.bad_update:
-            stop = True  # no skip brings those weights back
-        elif self._skipper and optimizer is not None and self._skipper.is_needed(calls, checkup):
-            stop = not self._skipper.skip(calls, optimizer)
-            if self.scaler:
-                hooks.drop_step(self.scaler)
-        if stop:
-            self.before_raising()
-            raise NonFiniteError(report)
-
-    def _check_step(self) -> tuple[Report | None, Checkup | None]:
-        calls, step = list(self._calls), self._step
-        self._calls.clear()
-        self._step += 1
-        with self._guard("check a step") as attempt:
-            checkup = self._checker.check(calls)
-        if attempt.kind:
-            return None, None
-        self._gradients_were_bad = checkup.bad_gradients
-        self._last_was_sound = not (checkup.bad_loss or checkup.bad_gradients)
-        obstacle = "the step is inside a trace block" if is_tracing() else None
-        if not self._last_was_sound and not self._ranks.many and self._updated_since_forward():
-            obstacle = "the weights were updated by hand, with no optimizer step to wait for"
-        spoilt = self._triage.spoilt_by(self._update, step - 1) if checkup.bad_update else None
-        self._update = self._update._replace(call=calls[-1] if self.options.directory else None)
-        self._inside = True
-        try:
-            failed = self._triage.judge(step, calls, checkup, obstacle)
-        finally:
-            self._inside = False
-        return spoilt or failed, checkup
-
-    def _updated_since_forward(self) -> bool:
+    def _was_updated_since_forward(self) -> bool:
         """A write through `.data` leaves the version alone, but shows if it made the weights non-finite."""
-        if self._weights_version() != self._version:
+        return self._weights_version() != self._version or (self._by_hand and bool(non_finite(self._weights)))
+
+    def weights_beside(self, updated: list[Tensor]) -> list[Tensor]:
+        held = set(map(id, updated))
+        return [] if self.engine else [weight for weight in self._weights if id(weight) not in held]
+
+    def loss_of(self, losses: list[float], scale: float | None) -> float:
+        return sum(losses) / len(losses) if losses else math.nan
+
+    def cut(self, keep: Callable[[Tensor], bool] | None) -> None:
+        # A loss that still waits for its backward pass has to hear of it.
+        waiting = [call for call in self._calls if keep and call.loss and call.loss.is_awaited]
+        super().cut(keep)
+        self._waiting, self._calls = waiting, []
+
+    def attach_to(self, explanation: Explanation) -> tuple[Diagnosis, Attachments]:
+        diagnosis, order = explanation.diagnosis, explanation.order
+        if not self._calls:
+            return diagnosis, Attachments()
+        guilty = self._guilty_call(order)
+        if order is not None and self._count > 1:
+            diagnosis = runs.with_micro_batch(diagnosis, guilty.number, self._count if self.is_ending_a_step else None)
+        return diagnosis, self._files_of(guilty)
+
+    def _guilty_call(self, order: int | None) -> _Call:
+        if order is None:
+            return self._calls[0]
+        starts = [(call.arguments, call) for call in self._calls]
+        starts += [(call.loss.backward, call) for call in self._calls if call.loss and call.loss.backward]
+        begun = [(entry.order, call) for entry, call in starts if entry.order < order]
+        return max(begun, key=lambda each: each[0])[1] if begun else self._calls[0]
+
+    def _files_of(self, call: _Call) -> Attachments:
+        def write_batch(path: Any) -> set[str]:
+            arguments = Tensors([]).operands_of(call.arguments)
+            if arguments is None:
+                raise ValueError("the batch was too large to keep, or was made by an earlier call")
+            return save_batch(arguments, {}, path)
+
+        snapshot = None if call.state is None else partial(self.archive.save_snapshot, call.state)
+        return Attachments(write_batch, snapshot, bool(self.archive.trainer))
+
+    def keep_for_the_update(self) -> Attachments:
+        """No snapshot: the weights that a bad update began with are gone."""
+        if self.options.directory is None or not self._calls:
+            return Attachments()
+        return Attachments(self._files_of(self._calls[-1]).batch)
+
+    # What is done about a bad step
+
+    def act_on(self, verdict: Verdict | None, step: Step, optimizer: Any) -> None:
+        self._count = 0
+        self._tell_listeners()
+        if verdict is None:
+            self._skips = 0
+        elif self._closed:
+            return
+        elif self.options.on_failure == "raise" or (
+            self.options.on_failure == "skip" and not self._skip(verdict, step, optimizer)
+        ):
+            self.before_raising()
+            raise NonFiniteError(verdict.report)
+
+    def _skip(self, verdict: Verdict, step: Step, optimizer: Any) -> bool:
+        """Drop the step, as if its batch had never come. False if it is time to give up."""
+        checkup = verdict.checkup
+        if checkup.bad_update:
+            return False  # no skip brings those weights back
+        if optimizer is None or not (
+            checkup.would_last or checkup.bad_elsewhere or self._trained_on_a_bad_loss(checkup)
+        ):
             return True
-        return self._by_hand and self._checker.is_bad(self._checker.probe_weights())
+        step.restore_buffers()
+        for weight in (*self._weights, *weights_of(optimizer)):
+            weight.grad = None  # an optimizer does nothing to such a weight
+        if self.scaler:
+            hooks.drop_step(self.scaler)
+        self._skips += 1
+        return self._skips < MAX_SKIPS
+
+    def _trained_on_a_bad_loss(self, checkup: Checkup) -> bool:
+        """And not only on others, after the user had dropped the bad one."""
+        return checkup.bad_loss and self.ranks.any(bool(non_finite(self._trained_on)))[0]
+
+    def _tell_listeners(self) -> None:
+        news, self._told = self.outcomes.reports[self._told :], len(self.outcomes.reports)
+        for report in news:
+            for listener in self.listeners:
+                with Attempt() as attempt:  # an alert that cannot be sent must not end the run
+                    listener(report)
+                if attempt.kind and issubclass(attempt.kind, NonFiniteError):
+                    raise NonFiniteError(report)
+                if attempt.kind:
+                    logger.warning("Could not pass the report on (%s).", attempt.reason)
+
+
+def _refuse_under_deepspeed(engine: Engine, options: Options) -> None:
+    if options.on_failure == "skip" or (options.snapshot and engine.shards_weights):
+        raise ValueError(
+            'Under DeepSpeed, on_failure="skip" is not possible, nor a snapshot under ZeRO 3. The engine skips '
+            'bad steps itself in fp16, and in bf16 with "check_grad_overflow": true; and it saves its own weights.'
+        )

@@ -26,6 +26,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def in_rows(rows: Sequence[int]) -> str:
+    noun = "row" if len(rows) == 1 else "rows"
+    return f"Only in {noun} {listed(list(map(str, rows)), 8)} of the batch, counting from 0."
+
+
 def bad_values(stats: Stats) -> str:
     counts = ((stats.nans, "NaN"), (stats.positive_infs, "inf"), (stats.negative_infs, "-inf"))
     return ", ".join(f"{count:,} {kind}" for count, kind in counts if count)

@@ -1,12 +1,13 @@
-"""What is said of a watched step that no replay explained."""
+"""What is said of a step as part of a run."""
 
 import dataclasses
 
 from .._data.diagnosis import Diagnosis, Origin
+from .._data.findings import Items
 from .._data.formats import FP16, format_of, number, power, printable
 from .._data.record import Label
 from .advice import bad_setting
-from .phrases import counted, module_name, tensor_name
+from .phrases import counted, in_rows, listed, module_name, tensor_name
 
 
 def with_line(diagnosis: Diagnosis, label: str, text: str) -> Diagnosis:
@@ -28,26 +29,57 @@ def with_collapse(diagnosis: Diagnosis, scale: float | None, skipped: int) -> Di
     fix = "The scale is not recovering. Check that nothing resets it, and that update() follows each step."
     lines = [("fix", fix) if routine and line[0] == "fix" else line for line in diagnosis.verdict]
     kept = tuple(line for line in lines if not (routine and line[0] == "scale"))
-    text = f"The scaler has skipped {counted(skipped, 'step')} in a row; its scale is {power(scale or 0)}."
+    text = f"The script has skipped {counted(skipped, 'step')} in a row."
+    if scale is not None:
+        text = f"The scaler has skipped {counted(skipped, 'step')} in a row; its scale is {power(scale)}."
     return with_line(dataclasses.replace(diagnosis, verdict=kept), "run", text)
 
 
-def ended_early(steps: int, first: int) -> str:
-    return f"Nothing was checked: the script ended after {counted(steps, 'step')}, before --from-step {first}."
-
-
-def summarise_run(checked: int, failed: int, partial: int, nearest: tuple[float, str] | None) -> str:
+def summarise_run(
+    checked: int, failed: int, reported: list[int], nearest: tuple[float, str] | None, is_whole: bool
+) -> str:
+    """`reported` are the steps that have reports. `nearest` is from the steps that were traced live."""
     if not checked:
-        text = "No training step was checked: no backward pass ran on the main thread."
+        text = "No training step was checked: no backward pass reached an update."
+    elif failed:
+        text = f"{counted(checked, 'step')} checked, and {failed:,} failed."
+    elif reported or not is_whole:
+        text = f"{counted(checked, 'step')} checked."
     else:
-        text = f"{counted(checked, 'step')} checked, and {f'{failed:,}' if failed else 'none'} failed."
-        text += f" {partial:,} could be seen only in part." * bool(partial)
+        text = f"{counted(checked, 'step')} checked, and none failed."
+    if reported:
+        steps = [str(step) for step in dict.fromkeys(reported)]
+        text += f" An inf or NaN was reported at {'step' if len(steps) == 1 else 'steps'} {listed(steps, 8)}."
     if nearest is None:
         return text
     peak, name = nearest
     ratio, side = (FP16.largest / peak, "below") if peak <= FP16.largest else (peak / FP16.largest, "beyond")
     reached = f"{printable(module_name(name))} reached {number(peak)}"
-    return f"{text} Nearest the limit: {reached}, {number(ratio)}x {side} fp16's."
+    return f"{text} Nearest the limit in the traced steps: {reached}, {number(ratio)}x {side} fp16's."
+
+
+def summarise_children(count: int, reported: int) -> str:
+    text = f"Training was followed in {count:,} other {'process' if count == 1 else 'processes'}"
+    return f"{text}, and {reported:,} reported an inf or NaN." if reported else f"{text}, with no report."
+
+
+def with_micro_batch(diagnosis: Diagnosis, guilty: int, count: int | None) -> Diagnosis:
+    """`count` is None if the step was not over."""
+    of = "of this step" if count is None else f"of this step's {count}"
+    return with_line(diagnosis, "batch", f"Micro-batch {guilty} {of}, counting from 0.")
+
+
+def with_items(diagnosis: Diagnosis, rows: tuple[int, ...], items: Items) -> Diagnosis:
+    """Say which items of the data set those rows of the batch are."""
+    noun, verb = ("item", "That is") if len(rows) == 1 else ("items", "Those are")
+    text = f"{verb} {noun} {listed([str(items.indices[row]) for row in rows], 8)} of the data set"
+    if items.in_the_whole is not None:
+        text += f", a Subset ({listed([str(items.in_the_whole[row]) for row in rows], 8)} of the whole)"
+    text += "." if items.in_order or len(items.indices) == 1 else ", if the collate function keeps their order."
+    lines = [line for line in diagnosis.verdict if line[0] != "samples"]
+    at = next((at for at, line in enumerate(lines) if line[0] in ("damage", "fix")), len(lines))
+    lines.insert(at, ("samples", f"{in_rows(rows)} {text}"))
+    return dataclasses.replace(diagnosis, verdict=tuple(lines))
 
 
 def with_replay_line(diagnosis: Diagnosis, path: str, by_a_trainer: bool) -> Diagnosis:
@@ -55,9 +87,17 @@ def with_replay_line(diagnosis: Diagnosis, path: str, by_a_trainer: bool) -> Dia
     return dataclasses.replace(diagnosis, verdict=(*diagnosis.verdict, ("replay", line)))
 
 
-def unexplained(reason: str) -> Diagnosis:
+def unexplained(reason: str, in_training: bool, step: int, command: str | None) -> Diagnosis:
+    what = "The loss, a gradient or a buffer" if in_training else "An output, or a number that the script read,"
     fix = "Wrap the step in nantrace.trace. With snapshot=True, nantrace.replay gives it back."
-    return Diagnosis("non_finite", f"The loss or a gradient was inf/NaN, but {reason}.", (("fix", fix),))
+    if command is not None:
+        fix = f"Trace that step as it runs: {_from_step(step, command)}"
+    lines = (("why", f"{reason[0].upper()}{reason[1:]}."), ("fix", fix))
+    return Diagnosis("non_finite", f"{what} was inf/NaN, and no op can be blamed for certain.", lines)
+
+
+def _from_step(step: int, command: str) -> str:
+    return f"`nantrace run --from-step {step} {command}`"
 
 
 def from_another_rank(phase: str) -> Diagnosis:
@@ -75,7 +115,7 @@ def left_in_gradients(gradient: Label) -> Diagnosis:
 
 
 def describe_optimizer_damage(
-    origin: Origin, ruined: int, dtype: str, eps: float | None, setting: str | None
+    origin: Origin, ruined: int, dtype: str, eps: float | None, setting: str | None, step: int, command: str | None
 ) -> Diagnosis:
     why = ""
     fix = "Restore a checkpoint, and wrap that optimizer step in nantrace.trace to find the op."
@@ -84,6 +124,9 @@ def describe_optimizer_damage(
         fix = "Keep the weights in fp32 and use autocast, or raise eps to 1e-4."
     elif origin.cause == "hyperparameter":
         why, fix = bad_setting(setting)
+    if command is not None:
+        to_trace = f"To find the op, trace that step as it runs: {_from_step(step, command)}"
+        fix = to_trace if origin.cause == "unknown" else f"{fix} {to_trace}"
     why = f"The loss and gradients were finite, but after the update {ruined} of the parameters were not. {why}".strip()
     headline = f"inf/NaN born in the optimizer's update of {'.'.join(filter(None, (origin.module, origin.tensor)))}"
     return Diagnosis("non_finite", headline, (("why", why), ("fix", fix)), origin=origin)

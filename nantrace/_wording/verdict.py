@@ -10,7 +10,17 @@ from .._data.formats import NEAR, Format, format_of, is_library, number, power
 from .._data.kinds import NAN
 from .._data.record import Argument, Record
 from .advice import about_the_scale, explain
-from .phrases import bad_values, counted, has_half_precision, listed, module_name, place_name, span, tensor_name
+from .phrases import (
+    bad_values,
+    counted,
+    has_half_precision,
+    in_rows,
+    listed,
+    module_name,
+    place_name,
+    span,
+    tensor_name,
+)
 from .warnings import warning_for
 
 Line = tuple[str, str]
@@ -96,6 +106,8 @@ def _failure(found: Findings, culprit: Culprit) -> Iterator[Line]:
     record, origin = found.record, culprit.origin
     why, fix = explain(found, culprit)
     yield from where_in_the_code(record.sources, origin)
+    if origin.file is None and origin.tensor is None and found.damage and (use := found.damage.first_use):
+        yield from _code(record.sources, use.file, use.line, "used")
     if inner := culprit.event.inner:
         yield from _code(record.sources, inner.file, inner.line, "inside")
     if fused := culprit.event.fused:
@@ -110,8 +122,7 @@ def _failure(found: Findings, culprit: Culprit) -> Iterator[Line]:
     if values := _values(record, culprit):
         yield "values", values
     if origin.samples:
-        rows = listed(list(map(str, origin.samples)), 8)
-        yield "samples", f"Only in row{'s' * (len(origin.samples) > 1)} {rows} of the batch, counting from 0."
+        yield "samples", in_rows(origin.samples)
     if found.damage:
         yield "damage", _damage(found, culprit, found.damage)
     if scale := about_the_scale(found):

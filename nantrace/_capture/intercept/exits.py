@@ -12,10 +12,11 @@ from ..._data.failures import Attempt
 from ..._data.record import Label
 from ..._torch import private
 from ..._torch.containers import map_tensors, tensors_in
+from ..._torch.frames import Frames, frames_of
 from ..._torch.opinfo import OpInfo
 from ..._torch.tensors import local
 from ..state import Context, Exit, ValueTracker
-from .raising import Read, frames_of, was_raised_on
+from .raising import Read, was_raised_on
 
 _RECENT = 12  # reads. Those that come after a failed check only serve its message.
 _CHAINED = 4  # exceptions, each raised while handling the next
@@ -28,6 +29,7 @@ class ExitInterceptor:
         self._recent: deque[tuple[Read, Callable[[], list[Any]]] | None] = deque(maxlen=_RECENT)
         self._refused: tuple[type, str, list[Any]] | None = None  # an op's error, and the operands that caused it
         self._asserted: list[Any] = []
+        self.frames: Frames | None = None  # in a replay, those from which the script made this read
 
     def convert(self, original: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         """`numpy` and `tolist`, which no dispatch mode sees."""
@@ -46,8 +48,11 @@ class ExitInterceptor:
                 self.log.exits.append(Exit(position.order, left.seen, single, position.here()))
                 if single and left.from_outputs:
                     self.log.watched.append((Label("metric"), left.seen, False))
-            read = Read(frames_of(sys._getframe()), position.order, not single) if left.doubtful else None
-            self._recent.append(read and (read, left.evidence))
+            if left.doubtful:
+                read = Read(self.frames or frames_of(sys._getframe()), position.order, not single)
+                self._recent.append((read, left.evidence))
+            else:
+                self._recent.append(None)
 
     def before_assert(self, args: Any) -> bool:
         """Whether this op, which checks its operands on the device, is given a NaN."""

@@ -13,8 +13,8 @@ from torch.nn.utils.parametrize import ParametrizationList
 from ..._data.record import Label
 from ..._torch import private
 from ..._torch.containers import tensors_in, tensors_in_objects
-from ..._torch.frames import runs_foreign_code
-from ..state import Call, Context, LayerLog, Tracker, user_place
+from ..._torch.frames import runs_foreign_code, user_place
+from ..state import Call, Context, LayerLog, Tracker
 from . import dispatch
 from .gradients import GradientInterceptor
 

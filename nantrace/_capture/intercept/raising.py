@@ -3,10 +3,11 @@
 import dis
 import re
 import traceback
-from types import CodeType, FrameType
+from types import CodeType
 from typing import NamedTuple
 
-_FRAMES = 16
+from ..._torch.frames import Frames
+
 _OPS_BETWEEN = 64  # slices and the like, between handing out an array and the error
 _ABOUT_VALUES = (ValueError, ArithmeticError, AssertionError)
 _ENDS = ("RAISE_VARARGS", "RETURN_VALUE", "RETURN_CONST", "RERAISE")
@@ -15,17 +16,9 @@ _MENTION = re.compile(r"\bnans?\b|\binfs?\b|finit", re.IGNORECASE)
 
 
 class Read(NamedTuple):
-    frames: list[tuple[int, CodeType, int]]  # each one's id, code and instruction, the innermost first
+    frames: Frames
     order: int
     is_array: bool
-
-
-def frames_of(frame: FrameType | None) -> list[tuple[int, CodeType, int]]:
-    found: list[tuple[int, CodeType, int]] = []
-    while frame is not None and len(found) < _FRAMES:
-        found.append((id(frame), frame.f_code, frame.f_lasti))
-        frame = frame.f_back
-    return found
 
 
 def was_raised_on(error: BaseException, read: Read, order: int) -> bool:

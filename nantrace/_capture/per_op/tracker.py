@@ -126,11 +126,6 @@ class OpTracker(ValueTracker):
         value = self.table.known(tensor)
         return value is not None and bool(value.flags & (Flag.DIRTY | Flag.TAINTED | Flag.UNKNOWN * is_float(tensor)))
 
-    def holds_a_bad_score(self) -> bool:
-        self.window.close()
-        bad = (value for value in self.table.values() if value.flags & Flag.DIRTY and value.flags & Flag.FROM_OUTPUTS)
-        return any((storage := value()) is not None and storage.nbytes() <= 8 for value in bad)
-
     def catch_up(self) -> None:
         self.window.close()
 

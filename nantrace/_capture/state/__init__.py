@@ -2,7 +2,7 @@
 
 from .context import Context, Leaving, Observation, Tracker, ValueTracker
 from .log import BackwardPass, Exit, LayerLog, Log
-from .sites import Call, Spot, user_place
+from .sites import Call, Spot
 
 __all__ = [
     "BackwardPass",
@@ -16,5 +16,4 @@ __all__ = [
     "Spot",
     "Tracker",
     "ValueTracker",
-    "user_place",
 ]

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from ..._torch import private
-from ..._torch.frames import HIDDEN
+from ..._torch.frames import HIDDEN, Place, user_place
 from ..._torch.model import ModelIndex
 from .log import BackwardPass
-from .sites import Call, Marks, OnThisThread, Place, Spot, user_place
+from .sites import Call, Marks, OnThisThread, Spot
 
 
 class Position:

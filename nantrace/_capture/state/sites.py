@@ -11,11 +11,9 @@ from typing import Any, NamedTuple
 
 from ..._data.record import Site
 from ..._torch import private
-from ..._torch.frames import HIDDEN
+from ..._torch.frames import Place
 
 _NUMBERS_PER_OP = 8  # an in-place op on a view creates several nodes
-
-Place = tuple[CodeType, int, Any] | None  # the offset of an instruction, and the Place that called its function
 
 
 @dataclass(slots=True, eq=False)
@@ -83,16 +81,6 @@ class OnThisThread(threading.local):
     outsider: Call | None = None
     # Our own frame around the innermost call of any module, and the place of that call.
     entry: tuple[FrameType | None, Place] = (None, None)
-
-
-def user_place(frame: FrameType | None, last: FrameType | None, beyond: Place) -> Place:
-    """The frames outside torch and nantrace, as far as `last`. Those further out are known already."""
-    while frame is not last and frame is not None:
-        code = frame.f_code
-        if not HIDDEN[code.co_filename]:
-            return code, frame.f_lasti, user_place(frame.f_back, last, beyond)
-        frame = frame.f_back
-    return beyond
 
 
 # (op, call, place, thread). The op is None where a module call came before any op did.

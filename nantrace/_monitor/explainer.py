@@ -1,0 +1,270 @@
+"""Plays a bad step's outline under the tracer, and says what that showed, or why it cannot be trusted."""
+
+import dataclasses
+import threading
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._analysis import analyse, without_read_outs
+from .._capture import Capture, is_tracing
+from .._data.diagnosis import Diagnosis, Origin
+from .._data.failures import Attempt
+from .._data.findings import Findings
+from .._data.formats import format_of
+from .._data.record import Label, Record
+from .._outline import Entry, Outline, Player, Role
+from .._rerun import Rerun
+from .._torch import compiler, private
+from .._torch.finder import Finder
+from .._torch.model import Model, ModelIndex, world_size
+from .._torch.tensors import dtype_name
+from .._wording import describe, runs
+from .ranks import Ranks
+
+_one_at_a_time = threading.RLock()  # a replay's patches are the whole process's
+_FROM_OUTSIDE = ("input", "outside", "python")
+
+
+class Explanation(NamedTuple):
+    diagnosis: Diagnosis
+    found: Findings | None = None  # None if the step could not be played to its end
+    is_the_step: bool = True  # the replay did what the step had done, as far as can be told
+    differs: bool = False  # its loss was another
+    drew: bool = False
+    is_the_scale: bool = False  # a replay with no loss scale was finite
+
+    @property
+    def origin(self) -> Origin | None:
+        return self.diagnosis.origin
+
+    @property
+    def order(self) -> int | None:
+        """How far the trace had got at the origin."""
+        return self.found.culprits[0].event.order if self.origin and self.found and self.found.culprits else None
+
+    @property
+    def is_conclusive(self) -> bool:
+        """No replay could add to it."""
+        origin = self.origin
+        if origin is None or _may_be_the_scale(self):
+            return False
+        return origin.cause == "other_rank" or (origin.op is not None and origin.cause != "unknown")
+
+    @property
+    def blames_the_scale(self) -> bool:
+        return self.is_the_scale or (self.origin is not None and self.origin.cause == "loss_scale")
+
+    @property
+    def blames_this_rank(self) -> bool:
+        return self.origin is not None and self.origin.cause != "other_rank" and not self.blames_the_scale
+
+
+class Request(NamedTuple):
+    outline: Outline
+    step: int
+    ranks: Ranks
+    scaler: Any = None
+    scale: float | None = None  # if the scaler is about to skip the step
+    in_training: bool = True  # a loss, a gradient or a buffer is bad, and not only a number that was read
+    error: BaseException | None = None  # which has ended the step
+
+
+class Explainer:
+    """`command` is how to start the script under `nantrace run`, if it was."""
+
+    def __init__(self, model: Model | Finder, command: str | None = None) -> None:
+        self.model, self.command = model, command
+
+    def unexplained(self, reason: str, request: Request) -> Explanation:
+        diagnosis = runs.unexplained(reason, request.in_training, request.step, self.command)
+        return Explanation(diagnosis, is_the_step=False)
+
+    def from_record(self, record: Record, request: Request) -> Explanation:
+        found = analyse(without_read_outs(record) if request.in_training else record)
+        if request.in_training and not found.culprits:
+            found = analyse(record)
+        if record.raised and not found.raised_on_it:  # so the outputs count again
+            found = analyse(record._replace(raised=False, cut_short=None))
+        return Explanation(describe(found), found)
+
+    def from_update(self, record: Record) -> tuple[Diagnosis | None, bool]:
+        """What a live trace shows an update to have spoilt, if anything; and whether that is a weight."""
+        if not any(sighting.label.role in ("parameter", "state") for sighting in record.sightings):
+            return None, False
+        found = analyse(without_read_outs(record))
+        harmed = found.damage.harmed if found.damage else {}
+        return describe(found) if {"parameter", "state"} & set(harmed) else None, "parameter" in harmed
+
+    def explain(self, request: Request) -> Explanation:
+        """Every rank that votes comes here together."""
+        ranks, outline = request.ranks, request.outline
+        units = sum(entry.unit is not None for entry in outline.to_play())
+        (is_blocked,) = ranks.any(self._obstacle(request) is not None)
+        if is_blocked:
+            return self.unexplained(self._obstacle(request) or "another rank could not replay it", request)
+        together = ranks.agree_on(units) and ranks.many
+        with _one_at_a_time:
+            explanation, compiled = self._eager_or_compiled(request, together)
+            # An overflow that the scale caused can stand in front of one that it did not.
+            if ranks.any(_may_be_the_scale(explanation))[0] and request.scale:
+                unscaled = self._replay(request, together, compiled, divisor=request.scale)
+                if not unscaled.origin:
+                    return explanation._replace(is_the_scale=_may_be_the_scale(explanation))
+                return unscaled if explanation.blames_the_scale else explanation
+            return explanation if together else self._with_writes_to_weights(explanation, request)
+
+    def _obstacle(self, request: Request) -> str | None:
+        if is_tracing():
+            return "it could not be replayed: the step is inside a trace block"
+        if request.outline.obstacle:
+            return f"it could not be replayed: {request.outline.obstacle}"
+        return None
+
+    def _eager_or_compiled(self, request: Request, together: bool) -> tuple[Explanation, bool]:
+        eager = self._replay(request, together)
+        may_differ = private.anything_was_compiled() and compiler.region_frame() is None
+        explained, compiles = request.ranks.any(eager.origin is not None, may_differ)
+        if explained or not compiles or (eager.is_the_step and not request.in_training):
+            return eager, False
+        compiled = self._replay(request, together, compiled=True)
+        if not compiled.origin:
+            return eager, False
+        if eager.found is not None and not eager.found.culprits:
+            compiled = compiled._replace(diagnosis=runs.only_when_compiled(compiled.diagnosis, eager.drew))
+        return compiled, True
+
+    def _with_writes_to_weights(self, explanation: Explanation, request: Request) -> Explanation:
+        """The script may have spoilt a weight itself, just before the step."""
+        origin, outline = explanation.origin, request.outline
+        if origin is None or origin.phase != "parameter":
+            return explanation
+        if not any(entry.role is Role.WRITES_A_WEIGHT for entry in outline.entries):
+            return explanation
+        written = [weight for weight in outline.loose_weights.values() if not weight.isfinite().all()]
+        again = self._replay(request, False, rewritten=written) if written else explanation
+        return again if again.origin and again.origin.op else explanation
+
+    def _replay(
+        self, request: Request, together: bool, compiled: bool = False, divisor: float = 1.0, rewritten: Any = ()
+    ) -> Explanation:
+        outline, scaler = request.outline, request.scaler if divisor == 1 else None
+        with Attempt() as attempt:
+            entries = outline.to_play()
+            with torch.inference_mode(False), self._rerun(entries, together) as rerun:
+                if world_size() > 1 and not together and rerun.index.is_sharded():
+                    return self.unexplained("its weights are sharded, and one rank cannot replay alone", request)
+                player = Player(entries, rerun, divisor, rewritten)
+                record = self._trace(player, outline, rerun, request, scaler=scaler, compiled=compiled)
+                is_exact = not rewritten and (compiled or not private.anything_was_compiled())
+                differs = player.differs(is_exact)
+        if attempt.kind:
+            lacks_memory = issubclass(attempt.kind, (MemoryError, torch.OutOfMemoryError))
+            what = "ran out of memory" if lacks_memory else "could not be completed"
+            return self.unexplained(f"the replay {what} ({attempt.reason})", request)
+        explanation = self.from_record(record, request)._replace(drew=player.drew, differs=differs)
+        reason = _doubt_about(explanation, player, request)
+        if reason is None:
+            return explanation
+        unexplained, seen = self.unexplained(reason, request).diagnosis, explanation.diagnosis
+        if seen.origin is None:  # the layers' ranges are still of use
+            unexplained = dataclasses.replace(unexplained, modules=seen.modules, flow=seen.flow)
+        return explanation._replace(diagnosis=unexplained, is_the_step=False)
+
+    def sample(self, outline: Outline, together: bool, floor: float) -> Record:
+        """The layers' peaks in a forward pass that has just run."""
+        entries = outline.to_play()
+        if not any(entry.role is Role.BACKWARD for entry in entries):
+            entries = [dataclasses.replace(entry, modes=entry.modes._replace(grad=False)) for entry in entries]
+        with _one_at_a_time, self._rerun(entries, together) as rerun:
+            return self._trace(Player(entries, rerun), outline, rerun, None, floor=floor)
+
+    def _rerun(self, entries: list[Entry], together: bool) -> Rerun:
+        objects = [
+            each for entry in entries for each in (entry.unit, *entry.modules, *entry.operands) if each is not None
+        ]
+        if not isinstance(self.model, Finder):
+            return Rerun(self.model, objects, together)
+        roots = self.model.roots_of(objects)
+        return Rerun({str(at): root for at, root in enumerate(roots)} or nn.Module(), objects, together)
+
+    def _trace(self, player: Player, outline: Outline, rerun: Rerun, request: Request | None, **options: Any) -> Record:
+        player.prepare(outline.state)
+        capture = Capture(self.model, supervisor=rerun, hosted=True, **options)
+        capture.start()
+        error = None
+        try:
+            for root in rerun.model.values() if capture.finder and isinstance(rerun.model, dict) else ():
+                capture.adopt(root, True)
+            player.play(capture)
+            if request is not None and not request.in_training:
+                error = player.error or request.error
+        finally:
+            build, player.error = capture.finish(error), None
+        return build()
+
+    def name_of(self, weight: Tensor) -> tuple[str | None, str]:
+        """Its owner, and its name there."""
+        if not isinstance(self.model, Finder):
+            return ModelIndex(self.model).owner_of(weight) or (None, "a weight")
+        index = ModelIndex(self.model)
+        for root in self.model.roots_of([weight]):
+            index.adopt(self.model.name_for(root), root)
+        owner, name = index.owner_of(weight) or (None, "a weight")
+        return owner and self.model.renamer()(owner), name
+
+    def uncleared_gradients(self, weights: Iterable[Tensor]) -> Explanation:
+        for weight in weights:
+            owner, name = self.name_of(weight)
+            return Explanation(runs.left_in_gradients(Label("gradient", owner, f"{name}.grad")))
+        return Explanation(runs.from_another_rank("backward"))
+
+    def optimizer_damage(self, ruined: list[Tensor], optimizer: Any, setting: str | None, step: int) -> Diagnosis:
+        """The update cannot be replayed, since the weights that it began with are gone."""
+        if not ruined:
+            return runs.from_another_rank("optimizer")
+        groups = getattr(optimizer, "param_groups", ())
+        group: Any = next((group for group in groups if any(p is ruined[0] for p in group["params"])), {})
+        dtype, eps = dtype_name(ruined[0].dtype), group.get("eps")
+        cause = "unknown"
+        if setting:
+            cause = "hyperparameter"
+        elif isinstance(eps, (int, float)) and eps <= format_of(dtype).subnormal / 2:
+            cause = "division_by_zero"
+        owner, name = self.name_of(ruined[0])
+        origin = Origin("optimizer", owner, None, cause, name)
+        return runs.describe_optimizer_damage(origin, len(ruined), dtype, eps, setting, step, self.command)
+
+
+def _may_be_the_scale(explanation: Explanation) -> bool:
+    origin = explanation.origin
+    if origin is None:
+        return False
+    if origin.cause == "loss_scale":
+        return explanation.diagnosis.max_loss_scale is None
+    return origin.cause == "unknown" and origin.phase == "backward"
+
+
+def _doubt_about(explanation: Explanation, player: Player, request: Request) -> str | None:
+    """Why this replay does not explain the step, if it does not."""
+    outline, found = request.outline, explanation.found
+    assert found is not None
+    if not found.culprits:
+        if outline.has_lost_a_unit() or player.in_the_unseen:
+            return "what made it lies outside the part of the step that was noted"
+        if request.in_training or explanation.differs:
+            return f"the replay did not reproduce it: {outline.gap or 'the step may use state that was not noted'}"
+        return None
+    event = found.culprits[0].event
+    if event.source is not None and event.source.role in _FROM_OUTSIDE:
+        if outline.gap or event.stats.kinds & player.in_the_unseen:
+            return f"it was made out of sight: {outline.gap or 'before the part of the step that was noted'}"
+        if event.source.role == "outside" and not event.stats.kinds & player.in_data:
+            return "the replay met it in state of the model's that the step itself may have spoilt"
+    if explanation.differs:
+        return "the replay gave another loss than the step had: the step may use state that was not noted"
+    if outline.changed_by_a_hook and found.culprits[0].origin.phase == "backward":
+        return "a hook of the script's changed a gradient, and a replay does not run those"
+    return None

@@ -1,0 +1,358 @@
+"""Follows the steps of one thread: has each noted, checks it before its update, and has a bad one explained."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from .._data.diagnosis import Diagnosis
+from .._data.failures import Guard
+from .._outline import Outline, Recorder, Saved, follow_units
+from .._report import Report
+from .._torch import private
+from .._torch.deepspeed import Engine, on_each_gradient
+from .._torch.model import bad_setting, rank, world_size
+from .._wording import runs
+from . import hooks
+from .checker import Checker, Checkup, Subject, non_finite
+from .explainer import Explainer, Explanation, Request
+from .outcomes import Attachments, Outcomes
+from .ranks import Ranks
+from .triage import Triage
+
+
+class Verdict(NamedTuple):
+    """On a step that failed."""
+
+    report: Report
+    checkup: Checkup
+
+
+@dataclass
+class Step:
+    """What is known of a step beyond its present stretch."""
+
+    passes: int = 0  # backward ones
+    passes_before: int = 0  # in earlier stretches
+    passes_looked_at: int = 0  # when the gradients were last probed, before the script changed them
+    losses: list[float] = field(default_factory=list)
+    buffers: dict[tuple[int, str], Saved] = field(default_factory=dict)  # as they were when it began
+    explanation: Explanation | None = None  # of what an earlier stretch left in the gradients or the buffers
+    spoilt_buffers: bool = False
+    report: Report | None = None
+
+    def restore_buffers(self) -> None:
+        with private.Quiet():
+            for saved in self.buffers.values():
+                saved.restore()
+
+
+class Update(NamedTuple):
+    """As it was made. A schedule may change the settings before the weights are checked."""
+
+    step: int
+    optimizer: Any
+    weights: list[Tensor]
+    bad_setting: str | None = None
+    attachments: Attachments = Attachments()
+    diagnosis: Diagnosis | None = None  # from a live trace of it
+
+
+def weights_of(optimizer: Any) -> list[Tensor]:
+    """It may be a DeepSpeed engine."""
+    if isinstance(optimizer, nn.Module):
+        return list(optimizer.parameters())
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+class Monitor:
+    """`run` and `watch` each derive from it, to say when the recorder is on, and what is done about a verdict."""
+
+    sees_numbers = False  # whether one that is read outside a training step can be harm
+    stops = False  # whether harm that would last ends the run
+
+    def __init__(self, explainer: Explainer, triage: Triage, outcomes: Outcomes, guard: Guard) -> None:
+        self.explainer, self.triage, self.outcomes, self.guard = explainer, triage, outcomes, guard
+        self.outline, self.checker, self.step = Outline(), Checker(), Step()
+        self.recorder = Recorder(self.outline, self, guard)
+        self.scaler: Any = None
+        self.losses: list[Tensor] = []  # of this stretch
+        self.engine: Engine | None = None
+        self.update: Update | None = None  # the last, until its weights have been checked
+        self.ranks = Ranks()
+        self._sound_update: Update | None = None  # the one that is being made
+        self._last_explanation: Explanation | None = None  # for a second optimizer on the same gradients
+        self._may_be_ruined = False  # a bad step has been applied, and none since has been sound
+        self._uncleared_across_steps = self.is_ending_a_step = False
+        self.undo = ExitStack()
+        follow_units(self.undo, self.recorder)
+
+    # What `run` and `watch` differ in
+
+    def act_on(self, verdict: Verdict | None, step: Step, optimizer: Any) -> None:
+        raise NotImplementedError
+
+    def attach_to(self, explanation: Explanation) -> tuple[Diagnosis, Attachments]:
+        """Add what tells the guilty batch."""
+        raise NotImplementedError
+
+    def weights_beside(self, updated: list[Tensor]) -> list[Tensor]:
+        """Those whose gradients a later update may apply."""
+        raise NotImplementedError
+
+    def loss_of(self, losses: list[float], scale: float | None) -> float:
+        raise NotImplementedError
+
+    def explain(self, request: Request) -> Explanation:
+        return self.explainer.explain(request)
+
+    def keep_for_the_update(self) -> Attachments:
+        return Attachments()
+
+    def cut(self, keep: Callable[[Tensor], bool] | None) -> None:
+        self.outline.cut(keep)
+        self.losses = []
+
+    def spans_updates(self, tensor: Tensor) -> bool:
+        """Whether a later step's backward pass may go through it, as a GAN's does."""
+        return False
+
+    # What the recorder and the hooks tell
+
+    def before_unit(self, unit: object) -> None:
+        if id(unit) in self.outline.called and self.outline.is_full:
+            self.end_stretch()
+
+    def after_compiled_function(self) -> None:
+        pass
+
+    def when_overdue(self) -> None:
+        self.end_stretch()
+
+    def before_gradients_change(self) -> None:
+        pass
+
+    def before_backward(self) -> None:
+        self.step.passes += 1
+        self.outline.note_backward()
+        with self.guard("look at the gradients"):
+            self.checker.before_backward()
+
+    def before_closure(self, optimizer: Any) -> None:
+        pass
+
+    def before_update(self, optimizer: Any, scaler: Any, again: bool) -> None:
+        raise NotImplementedError
+
+    def before_step(self, optimizer: Any) -> None:
+        pass
+
+    def after_step(self, optimizer: Any) -> None:
+        pass
+
+    def follow_engine(self, engine: Engine, undo: ExitStack) -> None:
+        """DeepSpeed has its own gradients, scaler and steps."""
+        engine.around_updates(undo, partial(hooks.around_update, engine.engine))
+        self.engine, self.scaler, self.checker.arrived = engine, self.scaler or engine.scaler, []
+        for weight in engine.engine.parameters():
+            if weight.requires_grad:
+                undo.callback(on_each_gradient(weight, self.checker.probe_on_arrival).remove)
+
+    # Ends of stretches
+
+    @contextmanager
+    def judging(self, what: str) -> Iterator[None]:
+        """A replay is no part of the step, so it is not noted."""
+        with self.recorder.left_out(), self.triage.lock, self.guard(what):
+            yield
+
+    def end_step(self, optimizer: Any, weights: list[Tensor], counts: bool = True) -> None:
+        """The gradients of these weights are about to be applied. With no optimizer, that is done by hand, or was."""
+        step, verdict = self.step, None
+        with self.judging("check a step"):
+            try:
+                self.is_ending_a_step = True
+                verdict = self._judge_step(optimizer, weights, counts)
+            finally:
+                self.step, self.is_ending_a_step = Step(), False
+                self._last_explanation = step.explanation
+                self.cut(self.spans_updates)
+        self.act_on(verdict, step, optimizer)
+
+    def _judge_step(self, optimizer: Any, weights: list[Tensor], counts: bool) -> Verdict | None:
+        triage, self._sound_update = self.triage, None
+        is_new = counts and bool(self.step.passes or self.outline.called)
+        number = triage.steps if is_new else max(triage.steps - 1, 0)
+        ranks = self.find_ranks()
+        checkup = self._check(weights, self.weights_beside(weights), ranks)
+        skipped = checkup.bad_gradients and checkup.scale is not None
+        triage.note_attempt(id(optimizer), checkup, skipped)
+        if is_new:
+            triage.note_step(self.loss_of(self.step.losses, checkup.scale), checkup.scale, skipped)
+        else:
+            self.step.explanation = self.step.explanation or self._last_explanation
+        report = self._judge_update(checkup.bad_update)
+        report = report or self._judge(checkup, number, ranks, repeats=not is_new) or self.step.report
+        self._uncleared_across_steps = True
+        self._may_be_ruined = checkup.bad_update or (checkup.bad_step and (self._may_be_ruined or not skipped))
+        if checkup.bad_step or checkup.bad_update:  # it is not the next update that spoils them
+            self.checker.forget_masks()
+        if optimizer is not None and not (checkup.bad_gradients or checkup.bad_update):
+            self.checker.note_masks(optimizer, weights)
+            sound = self.checker.sound_before(optimizer, weights)
+            self._sound_update = Update(number, optimizer, sound, attachments=self.keep_for_the_update())
+        return None if report is None else Verdict(report, checkup)
+
+    @property
+    def is_making_a_sound_update(self) -> bool:
+        return self._sound_update is not None
+
+    def after_update(self, optimizer: Any) -> None:
+        update, self._sound_update = self._sound_update, None
+        if update is not None and update.optimizer is optimizer:
+            with self.guard("check an update"):
+                self.checker.probe_update(update.weights)
+                self.update = update._replace(bad_setting=bad_setting(optimizer) if self.engine is None else None)
+
+    def end_stretch(self, error: BaseException | None = None) -> Report | None:
+        """Check what has been noted, and forget it. The step goes on, unless `error` has ended it."""
+        report = None
+        with self.judging("check part of a step"):
+            try:
+                report = self._judge_stretch(error)
+            finally:
+                self.step.passes_before = self.step.passes
+                self.cut(lambda tensor: True)
+        return report
+
+    def _judge_stretch(self, error: BaseException | None) -> Report | None:
+        """The other ranks may not be here, so this one is on its own."""
+        step, alone = self.step, Ranks()
+        if error is not None and (report := self.judge_error(error)) is not None:
+            return report
+        was_touched = self.checker.untouched is not None
+        has_new_gradients = step.passes > step.passes_before
+        checkup = self._check([], self.weights_beside([]) if has_new_gradients else [], alone)
+        # A script that looks at bad gradients, and then makes no update, has a scaler or a guard of its own.
+        if was_touched and checkup.bad_earlier and checkup.scale is None:
+            self.triage.note_attempt(None, checkup, skipped=True)
+        report = self._judge(checkup, self.triage.steps, alone)
+        if checkup.bad_earlier:
+            self._uncleared_across_steps = was_touched and checkup.scale is None
+        step.spoilt_buffers = checkup.bad_buffers
+        if not step.passes and not checkup.bad_buffers:  # nothing of the step has happened yet
+            step.buffers.clear()
+        step.report = step.report or (report if checkup.bad_step else None)
+        return report
+
+    def check_last_update(self, ranks: Ranks) -> Report | None:
+        """Without waiting for the next step's check."""
+        if self.update is not None:
+            with self.judging("check an update"):
+                return self._judge_update(self.checker.spoilt_the_weights(ranks))
+        return None
+
+    def find_ranks(self) -> Ranks:
+        if self.outline.called and world_size() > 1:
+            self.ranks = Ranks(self.outline.state.modules.values(), self.guard.note)
+        return self.ranks
+
+    def _check(self, updated: list[Tensor], others: list[Tensor], ranks: Ranks) -> Checkup:
+        outline, step = self.outline, self.step
+        for saved in outline.state.buffers:
+            step.buffers.setdefault(saved.key, saved)
+        peaks = outline.output_peaks if self.sees_numbers and not step.passes else []
+        has_read = self.sees_numbers and bool(outline.bad_reads or outline.raised_at)
+        subject = Subject(self.losses, self.scaler, updated, others, list(step.buffers.values()), peaks, has_read)
+        checkup = self.checker.check(subject, ranks)
+        step.losses += checkup.losses
+        return checkup
+
+    # Judging
+
+    def _judge(self, checkup: Checkup, number: int, ranks: Ranks, repeats: bool = False) -> Report | None:
+        if checkup.bad_step:
+            return self._judge_training(checkup, number, ranks, repeats)
+        if checkup.bad_number:
+            self.judge_numbers(Request(self.outline, number, ranks, self.scaler, in_training=False))
+        return None
+
+    def _judge_update(self, is_bad: bool) -> Report | None:
+        update, self.update = self.update, None
+        if update is None or not is_bad:
+            return None
+        self.checker.forget_masks()
+        self.triage.note_failure(update.step)
+        diagnosis = update.diagnosis or self.explainer.optimizer_damage(
+            non_finite(update.weights), update.optimizer, update.bad_setting, update.step
+        )
+        return self.publish(diagnosis, update.step, update.attachments, self.stops)
+
+    def _judge_training(self, checkup: Checkup, number: int, ranks: Ranks, repeats: bool) -> Report | None:
+        """None if a loss scaler is only doing its job."""
+        triage = self.triage
+        is_stale = checkup.uncleared and self._uncleared_across_steps and not repeats
+        is_last = self.stops and checkup.would_last
+        may_be_routine = triage.may_be_routine(checkup) and not is_stale
+        has_reported = bool(self.outcomes.reports) and not is_last
+        is_worth_it = triage.is_worth_explaining(checkup, may_be_routine, has_reported)
+        is_ruined = has_reported and self._may_be_ruined and bool(non_finite(self.outline.weights()))
+        is_worth_it, is_ruined = ranks.any(is_worth_it, is_ruined)
+        if is_ruined or not is_worth_it:
+            if may_be_routine and not is_ruined:
+                return None
+            triage.note_failure(number)
+            return self.outcomes.count_repeat()
+
+        is_carried = (repeats or checkup.uncleared or self.step.spoilt_buffers) and not is_stale
+        explanation = self.step.explanation if is_carried else None
+        if is_stale:
+            explanation = self.explainer.uncleared_gradients(self.checker.uncleared)
+        elif ranks.any(explanation is None)[0] or explanation is None:
+            explanation = self.explain(Request(self.outline, number, ranks, self.scaler, checkup.scale))
+            is_carried = False
+        self.step.explanation = explanation
+
+        is_fault, is_overflow = ranks.any(explanation.blames_this_rank, explanation.blames_the_scale)
+        if not is_fault and not is_stale and triage.is_routine(checkup, is_overflow):
+            triage.note_back_off(explanation.diagnosis.max_loss_scale)
+            return None
+        triage.spend_on_a_failure()
+        triage.note_failure(number)
+        diagnosis, attachments = explanation.diagnosis, Attachments()
+        if explanation.origin is None and (is_fault or is_overflow or self._may_have_received_it(explanation)):
+            diagnosis = runs.from_another_rank("backward")
+        elif not is_carried:
+            diagnosis, attachments = self.attach_to(explanation)
+        if triage.has_stalled(checkup):
+            diagnosis = runs.with_collapse(diagnosis, checkup.scale, triage.skipped_in_a_row)
+        return self.publish(diagnosis, number, attachments, is_last)
+
+    def _may_have_received_it(self, explanation: Explanation) -> bool:
+        """It does not vote, but its gradients are shared with other ranks, and its own replay was finite."""
+        shares = self.ranks.distributed or self.outline.has_a_collective()
+        is_finite = explanation.found is not None and not explanation.found.culprits
+        return world_size() > 1 and not self.ranks.many and shares and is_finite and not explanation.differs
+
+    def judge_numbers(self, request: Request) -> None:
+        """The step itself is sound, so this ends nothing."""
+
+    def judge_error(self, error: BaseException) -> Report | None:
+        """The report, if the exception came of an inf or NaN."""
+        if not self.outline.entries or not self.triage.spend_on_an_exception():
+            return None
+        request = Request(self.outline, self.triage.steps, Ranks(), self.scaler, in_training=False, error=error)
+        explanation = self.explain(request)
+        if explanation.origin is None or explanation.found is None or not explanation.found.raised_on_it:
+            return None
+        self.triage.note_failure(request.step)
+        diagnosis, attachments = self.attach_to(explanation)
+        return self.publish(diagnosis, request.step, attachments)
+
+    def publish(self, diagnosis: Diagnosis, step: int, attachments: Attachments, is_last: bool = False) -> Report:
+        diagnosis = dataclasses.replace(diagnosis, step=step, rank=rank(), history=tuple(self.triage.history))
+        return self.outcomes.add(diagnosis, attachments, is_last)

@@ -1,0 +1,88 @@
+"""Lets the ranks of a DDP, FSDP or DeepSpeed job reach the same decision about each step.
+
+They talk through the job's key-value store. A collective of ours could be paired with one of the script's, if the
+ranks were ever out of step, and would need a device that its backend accepts.
+"""
+
+import functools
+import operator
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable
+from datetime import timedelta
+
+import torch.distributed as dist
+from torch import nn
+
+from .._data.failures import Attempt
+from .._torch import private
+from .._torch.model import is_parallel, world_size
+
+_PATIENCE = timedelta(seconds=120)
+_PATIENCE_AT_THE_END = timedelta(seconds=20)
+_NO_QUORUM = "none"
+_rounds: Counter[str] = Counter()  # by group
+_disbanded: set[str] = set()  # groups in which a rank once failed to turn up
+
+
+class Ranks:
+    """With a model that is not distributed, this process is the only one that has a say."""
+
+    def __init__(self, modules: Iterable[nn.Module] = (), warn: Callable[[str], None] = lambda note: None) -> None:
+        parallel = list(filter(is_parallel, modules)) if world_size() > 1 else []
+        self.distributed, self._warn = bool(parallel), warn
+        self._ddp = [module for module in parallel if isinstance(module, nn.parallel.DistributedDataParallel)]
+        members = dist.get_process_group_ranks(self._ddp[0].process_group) if self._ddp else range(world_size())
+        self._size, self._group = len(members), f"{members[0]}-{members[-1]}-{len(members)}"
+
+    @property
+    def many(self) -> bool:
+        """Whether the ranks vote."""
+        in_step = self._group not in _disbanded and not any(map(private.has_uneven_inputs, self._ddp))
+        return self.distributed and in_step
+
+    def any(self, *flags: bool) -> list[bool]:
+        """For each flag, whether it is set on any rank."""
+        own = sum(1 << at for at, flag in enumerate(flags) if flag)
+        joined = functools.reduce(operator.or_, self._gather(own), 0)
+        return [bool(joined >> at & 1) for at in range(len(flags))]
+
+    def agree_on(self, count: int) -> bool:
+        return len(self._gather(count + 1)) == 1
+
+    def wait_before_ending(self) -> None:
+        """A launcher kills every rank as soon as one exits, and some may still be writing their reports."""
+        if self.many:
+            self._gather(0)
+        elif world_size() > 1:
+            _meet("end", world_size(), 0, _PATIENCE_AT_THE_END)
+
+    def _gather(self, own: int) -> set[int]:
+        """The distinct numbers that the ranks give, other than 0."""
+        if self.many:
+            if (found := _meet(self._group, self._size, own, _PATIENCE)) is not None:
+                return found
+            _disbanded.add(self._group)
+            self._warn("could not hear from every rank, so from now on each checks its steps alone")
+        return {own} - {0}
+
+
+def _meet(group: str, size: int, own: int, patience: timedelta) -> set[int] | None:
+    """The last to arrive posts the result, and one that tires of waiting posts that there is none. The first wins."""
+    _rounds[group] += 1
+    prefix = f"nantrace/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{group}"
+    given, count, result = (f"{prefix}/{_rounds[group]}/{name}" for name in ("given", "count", "result"))
+    with Attempt():  # the store's host may have gone
+        store, post = private.default_store(), _NO_QUORUM
+        if own:
+            store.append(given, f"{own},")
+        if store.add(count, 1) == size:
+            post = "0," + (",".join(set(store.get(given).decode().split(","))) if store.check([given]) else "")
+            for name in ("given", "count", "result"):
+                store.delete_key(f"{prefix}/{_rounds[group] - 1}/{name}")
+        else:
+            with Attempt():
+                store.wait([result], patience)
+        posted = store.compare_set(result, "", post).decode()
+        return None if posted == _NO_QUORUM else {int(number) for number in posted.split(",") if number} - {0}
+    return None

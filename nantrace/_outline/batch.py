@@ -1,0 +1,141 @@
+"""The batch of a bad step: the data that one micro-batch was given, worked out again without running any unit."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._data.diagnosis import Origin
+from .._data.failures import Attempt
+from .._data.findings import Items
+from .._rerun import RandomState
+from .entries import UNITS, Entry, Outside, Role, Slot, behind
+from .functions import traits_of
+from .loaders import items_in
+from .outline import Outline
+from .player import Tensors
+from .templates import tensors_within
+
+_MAX_OTHERS = 64
+
+
+class Batch(NamedTuple):
+    """`args` and `kwargs` are those of the first unit. `others` is the rest of the data, such as the labels."""
+
+    args: Any
+    kwargs: Any
+    others: list[Tensor]
+    items: Items | None
+    bad_rows: tuple[int, ...]  # of `others`, if those came from the same loader
+
+    def rows_of(self, origin: Origin) -> tuple[int, ...]:
+        """Those that are to blame. A trace follows only the rows of the model's input."""
+        count = len(self.items.indices) if self.items else 0
+        if origin.samples:
+            return origin.samples if max(origin.samples) < count else ()
+        if origin.phase != "input":
+            return ()
+        if count == 1:
+            return (0,)
+        return self.bad_rows if origin.tensor is None and len(self.bad_rows) < count else ()
+
+
+def _micro_batches(entries: list[Entry]) -> Iterator[list[Entry]]:
+    """Each ends with a backward pass, or where a module is called again after the script has read its result."""
+    current: list[Entry] = []
+    called: set[int] = set()
+    is_over = False
+    for entry in entries:
+        if entry.role in UNITS and is_over and id(entry.unit) in called:
+            yield current
+            current, called, is_over = [], set(), False
+        current.append(entry)
+        if entry.role in UNITS:
+            called.add(id(entry.unit))
+        is_over = is_over or (bool(called) and entry.role in (Role.BACKWARD, Role.READS, Role.LOSS))
+    yield current
+
+
+def micro_batch_at(outline: Outline, order: int) -> int:
+    """How many backward passes of this stretch had ended when a trace had got to `order`."""
+    entries = outline.entries
+    ends = (after.order for entry, after in zip(entries, entries[1:]) if entry.role is Role.BACKWARD)
+    return sum(end < order for end in ends)
+
+
+def batch_of(outline: Outline, order: int | None) -> Batch:
+    """Of the micro-batch that was running when a trace had got to `order`; with None, of the last."""
+    entries = outline.to_play()
+    parts = list(_micro_batches(entries))
+    part = next((each for each in reversed(parts) if order is None or each and each[0].order < order), parts[0])
+    preparing = _preparing_data(entries)
+    from_data = {slot for entry in preparing for slot in entry.results}
+    users = [entry for entry in part if entry not in preparing and entry.role is not Role.BACKWARD]
+    wanted = [slot for entry in users for slot in entry.slots() if slot in from_data or type(slot) is Outside]
+    tensors = _prepare(behind(list(preparing), wanted), wanted)
+    units = [entry for entry in users if entry.role in UNITS and set(entry.slots()) <= set(wanted)]
+    args, kwargs = (units and tensors.operands_of(units[0])) or ((), {})
+    given = tensors_within((args, kwargs))
+    data = {slot: value for slot in wanted if isinstance(value := tensors.values.get(slot), Tensor) and value.dim()}
+    others = [value for value in data.values() if not any(value is each for each in given)][:_MAX_OTHERS]
+    lead = next((tensor for tensor in given if tensor.dim() > 1), None)  # whose rows a trace follows
+    items = {id(value): _items_of(slot, value, list(preparing), data) for slot, value in data.items()}
+    own = items.get(id(lead))
+    rows = {row for other in others if own and items[id(other)] == own for row in _bad_rows(other)}
+    return Batch(args, kwargs, others, own, tuple(sorted(rows)))
+
+
+def _preparing_data(entries: list[Entry]) -> dict[Entry, None]:
+    """Those that need no weight and no unit."""
+    found: dict[Entry, None] = {}
+    made: set[Slot | None] = set()
+    for entry in entries:
+        needs_weights = any(isinstance(operand, Tensor) for operand in entry.operands)
+        needs_units = any(type(slot) is not Outside and slot not in made for slot in entry.slots())
+        if entry.role in (Role.COMPUTES, Role.WRITES) and not (needs_weights or needs_units or entry.is_helper):
+            found[entry] = None
+            made.update(entry.results)
+    return found
+
+
+def _prepare(entries: list[Entry], wanted: list[Slot]) -> Tensors:
+    tensors = Tensors(entries, wanted)
+    for entry in entries:
+        before = RandomState(entry.random.sources if entry.random else {})
+        with Attempt(), entry.modes.applied():  # it may have raised in the step too
+            if (operands := tensors.operands_of(entry)) is not None:
+                if entry.random:
+                    entry.random.restore()
+                tensors.keep(entry, entry.function(*operands[0], **operands[1]))
+        before.restore()
+    for slot in wanted:
+        if isinstance(slot, Outside) and slot.held() is not None:
+            tensors.resolve(slot)
+    return tensors
+
+
+def _items_of(slot: Slot, value: Tensor, preparing: list[Entry], data: dict[Slot, Tensor]) -> Items | None:
+    """If it was made from a loader's batch, by calls that leave each row in its place."""
+    entries = behind(preparing, [slot])
+    sources = [each for each in (slot, *(s for entry in entries for s in entry.slots())) if isinstance(each, Outside)]
+    for source in dict.fromkeys(sources):
+        held = source.held()
+        items = items_in(held, list(data.values())) if isinstance(held, Tensor) else None
+        if items is not None:
+            return items if len(value) == len(items.indices) and _keep_rows(entries, source) else None
+    return None
+
+
+def _keep_rows(entries: list[Entry], source: Slot) -> bool:
+    descended: set[Slot | None] = {source}
+    for entry in entries:
+        if not descended.isdisjoint(entry.slots()):
+            if not traits_of(entry.function).keeps_rows:
+                return False
+            descended.update(entry.results)
+    return True
+
+
+def _bad_rows(tensor: Tensor) -> list[int]:
+    return torch.nonzero(~tensor.isfinite().reshape(len(tensor), -1).all(1)).flatten().tolist()

@@ -1,0 +1,346 @@
+"""Writes one thread's outline.
+
+A unit is an outermost module call, a custom Function or a compiled function. It is one entry, and nothing is
+intercepted inside it. Between units, a torch function mode notes each call. The mode must be off inside them, where it
+would turn attention's fast paths off and make the compiler start again.
+"""
+
+import math
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from operator import methodcaller
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from .._data.failures import Guard
+from .._torch import private
+from .._torch.frames import frames_of
+from .._torch.tensors import PLAIN, REDUCIBLE
+from .entries import Entry, Role
+from .functions import Traits, traits_of
+from .outline import CHEAP_BYTES, Outline, nbytes_of
+from .templates import tensors_within
+
+_OUTPUTS = 4  # of a unit, that are looked at. Further ones are mostly a cache.
+_ITEM = methodcaller("item")
+_ABOUT_VALUES = (ValueError, ArithmeticError, AssertionError, torch.linalg.LinAlgError)
+
+
+class Listener(Protocol):
+    """Hears of what may end a stretch. The recorder notes nothing meanwhile."""
+
+    def before_unit(self, unit: object) -> None: ...
+
+    def after_compiled_function(self) -> None: ...
+
+    def when_overdue(self) -> None: ...
+
+    def before_gradients_change(self) -> None: ...
+
+
+class Recorder(TorchFunctionMode):
+    """The mode is on the thread's stack while the recorder is `on`, and not `inside` a unit or code left out."""
+
+    def __init__(self, outline: Outline, listener: Listener, guard: Guard) -> None:
+        super().__init__()
+        self.outline, self.listener, self.guard = outline, listener, guard
+        self.on = self.inside = self._stacked = False
+        self.unit: Entry | None = None  # the one that is running
+        self._tested: Tensor | None = None
+
+    def resume(self) -> None:
+        self.on = True
+        if not self.inside:
+            self.step_out()
+
+    def pause(self) -> None:
+        self.on = False
+        if not self.inside:
+            self._unstack()
+
+    def step_in(self) -> None:
+        self.inside = True
+        self._unstack()
+
+    def step_out(self) -> None:
+        self.inside, self.unit = False, None
+        if self.on and not self._stacked:
+            self._stacked = True
+            private.insert_function_mode(self)
+
+    def _unstack(self) -> None:
+        if self._stacked:
+            self._stacked = False
+            private.remove_function_mode(self)
+
+    @contextmanager
+    def left_out(self) -> Iterator[None]:
+        if self.inside:
+            yield
+            return
+        try:
+            self.step_in()
+            yield
+        finally:
+            self.step_out()
+
+    def caught(self, error: Exception) -> None:
+        self.outline.gap = "a call could not be noted"
+        self.guard("note a call").caught(error)
+
+    def _is_out_of_reach(self) -> bool:
+        """A tracer's and a transform's tensors cannot be kept, and a captured CUDA graph must not copy ours."""
+        if private.is_transforming():
+            self.outline.gap = "part of it ran under torch.func"
+            return True
+        return private.is_recording_a_graph()
+
+    # Units
+
+    def begin_unit(
+        self, role: Role, unit: object, modules: list[nn.Module], function: Callable[..., Any], args: Any, kwargs: Any
+    ) -> None:
+        """After `step_in`. `unit` tells a later call of the same one, and `modules` hold its state."""
+        if self._is_out_of_reach():
+            return
+        self.listener.before_unit(unit)
+        try:
+            entry = self.outline.add(role, function, args, kwargs)
+            self.outline.enter_unit(entry, unit, modules)
+            self.unit = entry
+        except Exception as error:
+            self.caught(error)
+
+    def end_unit(self, result: Any) -> None:
+        if self.unit is None:
+            return
+        try:
+            tensors = tensors_within(result)
+            self.outline.name_results(self.unit, tensors)
+            if not self.unit.modes.grad:
+                self._note_peaks(tensors)
+        except Exception as error:
+            self.caught(error)
+
+    def _note_raised(self, entry: Entry, error: Exception) -> None:
+        entry.raised = True
+        if private.is_out_of_memory(error):  # the script may try again with a smaller batch
+            self.outline.take_back(entry)
+        elif isinstance(error, _ABOUT_VALUES):
+            self.outline.raised_at.append(entry.place)
+
+    def _note_peaks(self, outputs: list[Tensor]) -> None:
+        """With no backward pass to come, a NaN among these may be all there is to see. A -inf is mostly a mask."""
+        for tensor in outputs[:_OUTPUTS]:
+            if type(tensor) is Tensor and tensor.dtype in REDUCIBLE and nbytes_of(tensor) and not tensor.is_nested:
+                with private.Quiet():
+                    self.outline.output_peaks.append(tensor.amax())
+
+    def call_unit(
+        self,
+        run: Callable[[], Any],
+        role: Role,
+        unit: object,
+        modules: list[nn.Module],
+        play: Callable[..., Any],
+        args: Any,
+        kwargs: Any,
+    ) -> Any:
+        """Returns `run()`. A replay calls `play(*args, **kwargs)` in its place."""
+        try:
+            self.step_in()
+            self.begin_unit(role, unit, modules, play, args, kwargs)
+            result = run()
+            self.end_unit(result)
+            return result
+        except Exception as error:
+            if self.unit is not None:
+                self._note_raised(self.unit, error)
+            raise
+        finally:
+            self.step_out()
+
+    def call_helper(self, run: Callable[[], Any], play: Callable[[], Any]) -> Any:
+        """One of torch's own that goes over all the gradients. As one entry it costs nothing for each of them."""
+        with self.left_out():
+            if self._is_out_of_reach():
+                return run()
+            entry = self.outline.add(Role.WRITES, play, (), {})
+            entry.is_helper = entry.raised = True
+            result = run()
+            entry.raised = False
+            self.outline.name_results(entry, tensors_within(result))
+            return result
+
+    def note_attribute(self, module: nn.Module, name: str, value: Any) -> None:
+        """It is about to be set, by a unit or by the script."""
+        outline = self.outline
+        is_saved = id(module) in outline.state.modules
+        if is_saved:
+            outline.state.before_setting(module, name)
+        if not self.inside and (is_saved or outline.was_made_here(value)) and not private.current_node():
+            with self.left_out(), self.guard("note an attribute"):
+                outline.add(Role.SETS, setattr, (module, name, value), {})
+
+    # Calls between units
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.inside or not self.on:
+            return function(*args, **kwargs)
+        try:
+            self.inside = True  # torch takes the mode off the stack meanwhile
+            traits = traits_of(function)
+            if traits.role is None or self._is_out_of_reach():
+                return function(*args, **kwargs)
+            if self.outline.is_overdue:
+                self.listener.when_overdue()
+            if traits.touches_gradient:
+                self.listener.before_gradients_change()
+            if traits.adds_hook:
+                return function(args[0], self._watching(args[1]))
+            if traits.role is Role.READS:
+                return self._read(function, args, kwargs)
+            if traits.role is Role.COMPUTES and kwargs.get("out") is None and not kwargs.get("inplace"):
+                return self._compute(traits, function, args, kwargs)
+            return self._change(traits, function, args, kwargs)
+        finally:
+            self.inside = False
+
+    def _compute(self, traits: Traits, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """It leaves its operands alone, so it is noted afterwards, and only if it has made a tensor."""
+        outline = self.outline
+        random = outline.random.save(kwargs.get("generator")) if traits.draws else None
+        try:
+            result = function(*args, **kwargs)
+        except Exception as error:
+            with self.guard("note a call"):
+                self._note_raised(outline.add(Role.COMPUTES, function, args, kwargs), error)
+            raise
+        try:
+            first = args[0] if args else None
+            tensors = [] if result is first else tensors_within(result)
+            if not tensors or (traits.moves and self._only_fetches_data(first, tensors[0])):
+                return result
+            entry = outline.add(Role.COMPUTES, function, args, kwargs)
+            entry.random = random
+            outline.name_results(entry, tensors, first if self._is_or_views_a_weight(first) else None)
+            if traits.tests and _is_one_float(first):
+                self._tested = first
+        except Exception as error:
+            self.caught(error)
+        return result
+
+    def _only_fetches_data(self, source: Any, result: Tensor) -> bool:
+        """As a batch is taken from a large table, or moved to the device. The result is then the data to keep."""
+        parts = source if type(source) in (list, tuple) else [source]
+        if sum(map(nbytes_of, parts)) <= CHEAP_BYTES or result.requires_grad:
+            return False
+        if any(isinstance(part, nn.Parameter) or self.outline.was_made_here(part) for part in parts):
+            return False
+        return result.element_size() >= parts[0].itemsize or not result.is_floating_point()
+
+    def _is_or_views_a_weight(self, value: Any) -> bool:
+        if not isinstance(value, Tensor):
+            return False
+        slot = self.outline.slot_of(value)
+        return self.outline.is_weight(value) if slot is None else slot.aliases_a_weight
+
+    def _change(self, traits: Traits, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A write, a backward pass or a collective. It is noted first, while its operands are as it finds them."""
+        outline, role, entry = self.outline, traits.role, None
+        targets: list[Tensor] = []
+        if role is Role.COLLECTIVE:
+            targets = tensors_within((args, kwargs))
+        elif role is not Role.BACKWARD:
+            out = kwargs.get("out")
+            targets = tensors_within(next(iter(args or kwargs.values())) if out is None else out)
+            is_weight = not traits.touches_gradient and any(map(self._is_or_views_a_weight, targets))
+            role = Role.WRITES_A_WEIGHT if is_weight else Role.WRITES
+        try:
+            entry = self._note_change(role, traits, targets, function, args, kwargs)
+        except Exception as error:
+            self.caught(error)
+        result = function(*args, **kwargs)
+        if entry is not None:
+            for tensor in targets:
+                outline.follow_write(tensor)
+            if role is Role.BACKWARD and result is not None:
+                outline.name_results(entry, tensors_within(result))
+        return result
+
+    def _note_change(
+        self, role: Role, traits: Traits, targets: list[Tensor], function: Any, args: Any, kwargs: dict[str, Any]
+    ) -> Entry | None:
+        outline = self.outline
+        if role is Role.WRITES and not traits.touches_gradient and any(map(self._is_large_data, targets)):
+            # An average of the weights, or a staging buffer. It is copied if the step goes on to use it.
+            computed = function is not Tensor.copy_ or outline.holds_tensors(args[1:])
+            for tensor in targets:
+                outline.forget(tensor, computed)
+            return None
+        if role is Role.COLLECTIVE:
+            entry = outline.add(role, function, [tensor for tensor in targets if outline.was_made_here(tensor)], {})
+            for tensor in targets:
+                outline.forget(tensor, computed=True)
+            return entry
+        entry = outline.add(role, function, args, kwargs)
+        if traits.draws and role is not Role.BACKWARD:
+            entry.random = outline.random.save(kwargs.get("generator"))
+        if role is Role.BACKWARD:
+            loss = tensors_within(args[:1])[:1]
+            entry.expected = loss[0].detach() if loss and _is_one_float(loss[0]) else None
+        return entry
+
+    def _is_large_data(self, tensor: Tensor) -> bool:
+        return nbytes_of(tensor) > CHEAP_BYTES and not self.outline.was_made_here(tensor)
+
+    def _read(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The script pays for a sync here, so a look at the number is free."""
+        result, tensor = function(*args, **kwargs), args[0]
+        tested, self._tested = self._tested, None
+        try:
+            if tested is not None and tensor.dtype is torch.bool:
+                self.note_number(tested, tested.item())
+            if _is_one_float(tensor) and (tensor.dim() == 0 or not hasattr(result, "__array_interface__")):
+                self.note_number(tensor, result if type(result) is float else tensor.item())
+            elif self.outline.slot_of(tensor) is not None and type(result) is not str:
+                self._note_read(methodcaller(function.__name__, *args[1:], **kwargs), tensor)
+            if hasattr(result, "__array_interface__"):  # NumPy may write to it from now on
+                self.outline.forget(tensor, computed=False)
+        except Exception as error:
+            self.caught(error)
+        return result
+
+    def note_number(self, tensor: Tensor, number: float) -> None:
+        if not self.outline.was_made_here(tensor) and math.isfinite(number):
+            return
+        entry = self._note_read(_ITEM, tensor)
+        entry.expected = number
+        if not math.isfinite(number) and not self.outline.bad_reads and self.outline.comes_from_a_unit(entry):
+            self.outline.bad_reads.append(entry.place)
+
+    def _note_read(self, function: Callable[..., Any], tensor: Tensor) -> Entry:
+        entry = self.outline.add(Role.READS, function, (tensor,), {})
+        entry.frames = frames_of(sys._getframe())
+        return entry
+
+    def _watching(self, hook: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
+        """A replay leaves the script's hook out, which matters only if it changes the gradient."""
+        outline = self.outline
+
+        def watched(gradient: Tensor) -> Any:
+            changed = hook(gradient)
+            if changed is not None and changed is not gradient:
+                outline.changed_by_a_hook = True
+            return changed
+
+        return watched
+
+
+def _is_one_float(value: Any) -> bool:
+    return type(value) in PLAIN and value.dtype in REDUCIBLE and value.numel() == 1 and not value.is_meta

@@ -1,0 +1,122 @@
+"""A call's arguments as a template: the same containers and objects, with something else in place of each tensor.
+
+No code of the user's classes is run, either to make a template or to fill it in.
+"""
+
+import enum
+from collections import OrderedDict
+from collections.abc import Callable
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._torch.containers import ATOMS, attributes_of
+
+_CONSTANTS = frozenset({*ATOMS, complex, slice, range, type(...), torch.dtype, torch.device, torch.Size})
+_CLOSED = (type, ModuleType, FunctionType, MethodType, nn.Module, enum.Enum, torch.optim.Optimizer)
+_CONTAINERS = (OrderedDict, dict, list, tuple)
+_MAX_DEPTH = 16
+_MAX_ITEMS = 4096  # looked at in one object. A larger one is no batch, but something like a trainer.
+
+
+class _Object(NamedTuple):
+    """An instance of a class other than the plain containers."""
+
+    kind: type
+    items: Any  # a plain container, if the class is derived from one
+    attributes: dict[str, Any]
+
+
+class _Kept(NamedTuple):
+    """A container that lies too deep to be opened."""
+
+    value: Any
+
+
+def template_of(value: Any, replace: Callable[[Any], Any], depth: int = _MAX_DEPTH) -> Any:
+    """`replace` is given each tensor, and each object that is not opened."""
+    kind = type(value)
+    if kind in _CONSTANTS:
+        return value
+    if issubclass(kind, Tensor):
+        return replace(value)
+    if not depth:
+        return _Kept(value)
+    if kind is tuple or kind is list:
+        if len(value) > 8 and _CONSTANTS.issuperset(map(type, value)):  # as given to `torch.tensor`
+            return value[:]
+        return kind([template_of(item, replace, depth - 1) for item in value])
+    if kind is dict:
+        return {key: template_of(item, replace, depth - 1) for key, item in value.items()}
+    if not (_can_be_rebuilt(kind) and tensors_within(value)):
+        return replace(value)
+    items, attributes = template_of((_items_of(value), attributes_of(value)), replace, depth)
+    return _Object(kind, items, attributes)
+
+
+def filled(template: Any, resolve: Callable[[Any], Any]) -> Any:
+    """`resolve` undoes what `replace` did."""
+    kind = type(template)
+    if kind in _CONSTANTS:
+        return template
+    if kind is tuple or kind is list:
+        return kind([filled(item, resolve) for item in template])
+    if kind is dict:
+        return {key: filled(item, resolve) for key, item in template.items()}
+    if kind is _Object:
+        return _rebuilt(template.kind, filled(template.items, resolve), filled(template.attributes, resolve))
+    return template.value if kind is _Kept else resolve(template)
+
+
+def tensors_within(value: Any) -> list[Tensor]:
+    """In an order that depends only on the structure. None are found in an object that is too large to be a batch."""
+    if issubclass(type(value), Tensor):
+        return [value]
+    found, pending, seen = [], [value], set()
+    for each in pending:
+        kind = type(each)
+        if issubclass(kind, Tensor):
+            found.append(each)
+        elif kind not in _CONSTANTS and not issubclass(kind, _CLOSED) and id(each) not in seen:
+            seen.add(id(each))
+            if issubclass(kind, _CONTAINERS):
+                items = _items_of(each)
+                pending += items.values() if type(items) is dict else items
+            if kind not in _CONTAINERS:
+                pending += attributes_of(each).values()
+            if len(pending) > _MAX_ITEMS and type(value) not in (tuple, list):
+                return []
+    return found
+
+
+def _items_of(value: Any) -> Any:
+    kind = type(value)
+    if issubclass(kind, dict):
+        return dict((OrderedDict if issubclass(kind, OrderedDict) else dict).items(value))
+    if issubclass(kind, (list, tuple)):
+        return list((list if issubclass(kind, list) else tuple).__iter__(value))
+    return None
+
+
+def _can_be_rebuilt(kind: type) -> bool:
+    if issubclass(kind, _CLOSED) or hasattr(kind, "__del__"):  # the twin's end would be taken for the original's
+        return False
+    return issubclass(kind, (*_CONTAINERS, SimpleNamespace)) or kind.__new__ is object.__new__
+
+
+def _rebuilt(kind: Any, items: Any, attributes: dict[str, Any]) -> Any:
+    base: Any = next((base for base in (*_CONTAINERS, SimpleNamespace) if issubclass(kind, base)), object)
+    if base is tuple:
+        made = kind(items) if hasattr(kind, "n_fields") else tuple.__new__(kind, items)  # as `torch.max` returns
+    else:
+        made = base.__new__(kind)
+    if base is list:
+        list.extend(made, items)
+    elif issubclass(base, dict):
+        for key, item in items.items():
+            base.__setitem__(made, key, item)
+    for name, item in attributes.items():
+        object.__setattr__(made, name, item)
+    return made

@@ -1,0 +1,63 @@
+"""A trace of the script itself, as it runs."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+
+import torch
+
+from .._capture import Capture
+from .._data.record import Record
+from .._torch import compiler, private
+from .._torch.finder import Finder
+
+
+class LiveTrace:
+    """`stay_on_top` repeats those of our patches inside which a trace may begin or end."""
+
+    def __init__(self, finder: Finder, stay_on_top: Callable[[ExitStack], None]) -> None:
+        self.finder, self._stay_on_top = finder, stay_on_top
+        self.capture: Capture | None = None
+        self.is_whole = False  # it began with the stretch
+        self._installed: Capture | None = None  # it may outlast the trace
+        self._undo = ExitStack()
+
+    def _can_change_modes(self) -> bool:
+        """Whatever these were entered with, they put back when they end."""
+        if compiler.region_frame() is not None or private.current_node() or private.is_capturing():
+            return False
+        return private.is_top_mode(self._installed.mode if self._installed else None)
+
+    def start(self, is_whole: bool) -> None:
+        # Inference mode also puts back whether there was a dispatch mode, so under it one can only replace another.
+        is_first = self._installed is None
+        if self.capture is not None or not self._can_change_modes() or (is_first and torch.is_inference_mode_enabled()):
+            return
+        self._uninstall()
+        self.capture = self._installed = Capture(self.finder, hosted=True, compiled=True)
+        self.is_whole = is_whole
+        self.capture.start()
+        self._stay_on_top(self._undo)
+
+    def finish(self, error: BaseException | None = None) -> Record | None:
+        capture, self.capture = self.capture, None
+        if capture is None:
+            return None
+        self.tidy()
+        return capture.conclude(error)()
+
+    def tidy(self) -> None:
+        """Take a finished trace out, if that can be done here."""
+        if self._installed and self.capture is None and self._can_change_modes():
+            if not torch.is_inference_mode_enabled():
+                self._uninstall()
+
+    def _uninstall(self) -> None:
+        self._undo.close()
+        if self._installed is not None:
+            self._installed.uninstall()
+            self._installed = None
+
+    def forget(self) -> None:
+        """In a forked child, where the capture has taken itself out."""
+        self._undo.close()
+        self.capture = self._installed = None

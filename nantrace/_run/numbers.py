@@ -1,0 +1,103 @@
+"""An inf or NaN outside a training step: in a number that the script reads, a model's output, or its last moments."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from .._data.diagnosis import Diagnosis
+from .._measure import is_finite
+from .._monitor import Attachments, Explanation, Request
+from .._outline import Role
+from .._torch import private
+from .._torch.tensors import plain_storage
+from .console import log
+
+if TYPE_CHECKING:
+    from .monitor import ScriptMonitor
+
+_HELD = 4  # tensors that are followed up
+
+
+class Numbers:
+    def __init__(self, monitor: ScriptMonitor) -> None:
+        self.monitor = monitor
+        # Where a NaN was born that the script still holds, as in a running total. It is harm only once that is read.
+        self._suspected: tuple[Diagnosis, Attachments] | None = None
+
+    def look_at_what_is_held(self) -> None:
+        """Before the entries that made it are forgotten."""
+        monitor, outline = self.monitor, self.monitor.outline
+        if self._suspected is not None or not outline.called or monitor.step.passes:
+            return
+        with monitor.guard("look at the script's tensors"):
+            with private.Quiet():
+                held = [tensor for tensor in outline.alive() if plain_storage(tensor) is not None and tensor.numel()]
+                bad = [] if is_finite(held) else [tensor for tensor in held if not tensor.amax() < torch.inf]
+                outline.output_peaks += [tensor.amax() for tensor in bad[:1]]
+            for tensor in bad[:_HELD]:
+                outline.add(Role.READS, _read_total, (tensor,), {})
+                _read_total(tensor)  # for a live trace
+
+    def judge(self, request: Request) -> None:
+        monitor, outline = self.monitor, request.outline
+        places = {place and place[:2] for place in (*outline.bad_reads, *outline.raised_at)} or {None}
+        if not monitor.triage.spend_on_numbers(set(places)):
+            return
+        explanation = monitor.explain(request)
+        if explanation.origin is None:
+            self._judge_unexplained(explanation, request)
+        elif explanation.blames_the_scale:
+            return
+        elif outline.bad_reads or _harmed(explanation) != {"metric"}:
+            self._publish(*monitor.attach_to(explanation), request.step)
+        else:
+            self._suspected = monitor.attach_to(explanation)
+
+    def _judge_unexplained(self, explanation: Explanation, request: Request) -> None:
+        monitor = self.monitor
+        if explanation.is_the_step or not request.outline.bad_reads:
+            return
+        if self._suspected is not None:
+            self._publish(*self._suspected, request.step)
+            self._suspected = None
+        elif not monitor.outcomes.reports and not monitor.triage.skipped_in_a_row:  # or it is left from that step
+            self._publish(*monitor.attach_to(explanation), request.step)
+
+    def _publish(self, diagnosis: Diagnosis, attachments: Attachments, step: int) -> None:
+        self.monitor.publish(diagnosis, step, attachments)
+        self.monitor.training.keep_the_ledger()
+
+    def conclude(self, ending: BaseException | None) -> None:
+        """Of the script, or of its thread."""
+        monitor, error = self.monitor, _error_behind(ending)
+        if error is not None and private.is_device_failure(error):
+            command = f"nantrace run --from-step {monitor.triage.steps} {monitor.explainer.command}"
+            log.error(
+                "nantrace: The device failed, so nothing can be replayed. If a NaN did that, `%s` names it.", command
+            )
+            return
+        known, failed = len(monitor.outcomes.reports), monitor.triage.failed
+        self.look_at_what_is_held()
+        monitor.end_stretch(None if error is None or private.is_out_of_memory(error) else error)
+        monitor.training.keep_the_ledger()
+        if error is not None and len(monitor.outcomes.reports) > known and monitor.triage.failed == failed:
+            log.error("nantrace: The script died soon after that. Its %s may have come of it.", type(error).__name__)
+
+
+def _read_total(tensor: Tensor) -> float:
+    return tensor.detach().sum().item()
+
+
+def _harmed(explanation: Explanation) -> set[str]:
+    damage = explanation.found.damage if explanation.found else None
+    return set(damage.harmed) if damage else set()
+
+
+def _error_behind(ending: BaseException | None) -> Exception | None:
+    """A script may catch an error only to exit."""
+    if isinstance(ending, SystemExit) and ending.code:
+        ending = ending.__context__
+    return ending if isinstance(ending, Exception) else None

@@ -1,0 +1,121 @@
+"""One process of a run. It has its children followed too, and sees its own threads end. It does not import torch."""
+
+import atexit
+import os
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any
+
+from .._data.failures import Guard
+from .._torch.patching import patch
+from .console import log
+from .importing import after_import
+from .settings import Settings
+
+OURS = str(Path(__file__).parents[1]) + os.sep
+_IGNORING_PYTHONPATH = {"I", "E", "S"}
+_following: list["Process"] = []
+
+
+class Process:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.training: Any = None  # a Training, once the script has imported torch
+        self._undo = ExitStack()
+        self._is_over = False
+
+    def follow(self) -> None:
+        for outer in _following:  # a followed launcher has started `nantrace run` itself
+            outer.stand_down()
+        _following[:] = [self]
+        os.environ.update(self.settings.passed_on(os.environ))
+        patch(self._undo, subprocess.Popen, "__init__", self._start_command)
+        patch(self._undo, threading.Thread, "_bootstrap_inner", self._run_thread)
+        patch(self._undo, BaseProcess, "_bootstrap", self._run_process)
+        after_import("torch", self._follow_torch)
+
+    def stand_down(self) -> None:
+        self._is_over = True
+        self._undo.close()
+        if self.training is not None:
+            self.training.stand_down()
+
+    def _follow_torch(self) -> None:
+        guard = Guard(lambda note: log.error("nantrace %s, so the script goes on unchecked.", note))
+        with guard("start"):
+            if not self._is_over:
+                from .training import Training
+
+                self.training = Training(self.settings)
+
+    def end_thread(self, error: BaseException | None) -> None:
+        if self.training is not None:
+            self.training.end_thread(error)
+
+    def end_as_a_child(self, error: BaseException | None) -> None:
+        self.end_thread(error)
+        if self.training is not None and self.training.has_something_to_say and not self._is_over:
+            log.info("nantrace: %s", self.training.summary())
+        self._is_over = True
+
+    def _start_command(self, start: Callable[..., Any], process: Any, args: Any, *more: Any, **options: Any) -> Any:
+        """The script may have given a Python child an environment of its own."""
+        words = [os.fsdecode(word) for word in args] if isinstance(args, (list, tuple)) else []
+        is_python = bool(words) and (words[0] == sys.executable or Path(words[0]).name.startswith("python"))
+        if is_python and not more and not _is_our_own_command():
+            environment = os.environ if options.get("env") is None else options["env"]
+            options["env"] = {**environment, **self.settings.passed_on(environment)}
+            if flag := _flag_that_ignores_us(words[1:]):
+                self.settings.tell(f"unfollowed a Python that was started with {flag}")
+        return start(process, args, *more, **options)
+
+    def _run_thread(self, bootstrap: Callable[..., Any], thread: threading.Thread) -> Any:
+        with ExitStack() as undo:
+            _after_run(undo, thread, self.end_thread)
+            return bootstrap(thread)
+
+    def _run_process(self, bootstrap: Callable[..., Any], process: BaseProcess, *args: Any, **kwargs: Any) -> Any:
+        """A forked one does not run its `atexit` functions."""
+        with ExitStack() as undo:
+            _after_run(undo, process, self.end_as_a_child)
+            return bootstrap(process, *args, **kwargs)
+
+
+def _after_run(undo: ExitStack, runner: Any, end: Callable[[BaseException | None], None]) -> None:
+    def run(original: Callable[[], Any]) -> Any:
+        try:
+            result = original()
+        except BaseException as error:
+            end(error)
+            raise
+        end(None)
+        return result
+
+    patch(undo, runner, "run", run)
+
+
+def _is_our_own_command() -> bool:
+    """The one that lays out a picture."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(3)))
+    return next(file for file in files if file != subprocess.__file__).startswith(OURS)
+
+
+def _flag_that_ignores_us(arguments: list[str]) -> str | None:
+    for word in arguments:
+        if not word.startswith("-") or word in ("-m", "-c"):
+            break
+        if word[1:].isalpha() and not word.startswith(("-W", "-X", "-m")) and _IGNORING_PYTHONPATH & set(word[1:]):
+            return word
+    return None
+
+
+def follow_as_a_child() -> None:
+    process = Process(Settings.inherited())
+    process.follow()
+    atexit.register(lambda: process.end_as_a_child(getattr(sys, "last_value", None)))

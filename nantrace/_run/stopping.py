@@ -1,0 +1,20 @@
+"""How a script is stopped: by an exception, so that it can tidy up as under Python."""
+
+import multiprocessing.pool
+import sys
+import traceback
+from typing import NoReturn
+
+
+class Stopped(SystemExit):
+    """`except Exception` does not catch it, and Python exits with its code."""
+
+
+class StoppedInAPool(RuntimeError):
+    """A pool's worker passes on only an Exception. Any other kills it, and its parent then waits for ever."""
+
+
+def stop() -> NoReturn:
+    if any(frame.f_code is multiprocessing.pool.worker.__code__ for frame, _ in traceback.walk_stack(sys._getframe())):  # type: ignore[attr-defined]
+        raise StoppedInAPool("nantrace stopped this worker's training, before an inf or NaN could do lasting harm.")
+    raise Stopped(1)

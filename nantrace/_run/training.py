@@ -1,0 +1,186 @@
+"""The training in one process: the patches through which it is seen, a monitor for each thread, and the summary."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from .._analysis import analyse
+from .._capture import when_the_user_steps_in
+from .._data.failures import Guard
+from .._data.folder import Folder
+from .._data.formats import printable
+from .._data.record import Record
+from .._monitor import Explainer, Outcomes, Triage
+from .._outline import Recorder, follow_compiled_functions, follow_module_calls, follow_new_threads, leave_out
+from .._rerun import in_rerun
+from .._torch import compiler, private
+from .._torch.containers import tensors_in
+from .._torch.finder import Finder
+from .._torch.model import rank
+from .._torch.patching import patch
+from .._wording import runs, warning_for
+from .console import log
+from .helpers import follow_helpers
+from .importing import after_import
+from .monitor import ScriptMonitor
+from .settings import Settings
+
+_MAX_FIRST_UPDATES = 16  # a meta-learner makes an optimizer for each task
+
+
+class _Thread(threading.local):
+    monitor: ScriptMonitor | None = None
+
+
+class Training:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.finder = Finder(is_told_of_all=True)
+        self.explainer = Explainer(self.finder, settings.command)
+        self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.has_stood_down = self._has_compiler = False
+        self._undo = ExitStack()
+        self._begin()
+        when_the_user_steps_in(self._undo, self._give_way)
+        follow_new_threads(self._undo, self._follow_thread)
+        follow_helpers(self._undo, self)
+        patch(self._undo, *private.ENGINE, self._backward)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._after_fork)
+        self._start_monitor(is_late=False)
+        after_import("torch._dynamo", self._follow_compiler, self._importing_the_compiler)
+
+    def _begin(self) -> None:
+        """All that a forked child does not inherit."""
+        self.guard = Guard(lambda note: log.error("nantrace %s.", note))
+        self.triage, self.outcomes = Triage(), Outcomes(Folder(self.settings.folder), log)
+        self._thread, self._monitors = _Thread(), list[ScriptMonitor]()
+        self._updated: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._first_updates = 0
+        self._warned: set[str] = set()
+        self._told: set[str] = set()
+        self._nearest: tuple[float, str] | None = None
+
+    # Threads and processes
+
+    def between_units(self) -> ScriptMonitor | None:
+        """This thread's monitor, unless a unit or a replay is running."""
+        monitor = self._thread.monitor
+        return None if monitor is None or monitor.recorder.inside or not monitor.recorder.on else monitor
+
+    def _start_monitor(self, is_late: bool) -> ScriptMonitor:
+        monitor = self._thread.monitor = ScriptMonitor(self)
+        self._monitors.append(monitor)
+        if self._has_compiler:
+            monitor.listen()
+        monitor.start(is_late)
+        return monitor
+
+    def _follow_thread(self) -> Recorder | None:
+        if self._thread.monitor is not None or self.has_stood_down or private.current_node() or in_rerun():
+            return None
+        return None if torch.utils.data.get_worker_info() else self._start_monitor(is_late=True).recorder
+
+    def end_thread(self, error: BaseException | None) -> None:
+        if (monitor := self._thread.monitor) is not None and monitor in self._monitors:
+            self._monitors.remove(monitor)
+            with self.guard("check the last step"):
+                monitor.close() if self.has_stood_down else monitor.finish(error)
+            monitor.recorder.step_out()
+
+    def _after_fork(self) -> None:
+        if self.has_stood_down:
+            return
+        inherited = self._thread.monitor
+        for monitor in self._monitors:
+            monitor.live.forget()
+            monitor.guard = Guard()  # another thread may have held its lock
+        for monitor in self._monitors:
+            monitor.close() if monitor is inherited else monitor.undo.close()
+        self._begin()
+        if inherited is None or not inherited.recorder.inside:  # as it is in a loader's worker
+            self._start_monitor(is_late=False)
+
+    @contextmanager
+    def _importing_the_compiler(self) -> Iterator[None]:
+        with compiler.unpatched(), ExitStack() as stack:
+            if (monitor := self._thread.monitor) is not None:
+                stack.enter_context(monitor.recorder.left_out())
+            yield
+
+    def _follow_compiler(self) -> None:
+        """Every optimizer imports it, and our hooks on those need it."""
+        if not self.has_stood_down:
+            with self.guard("follow the optimizers"):
+                self._has_compiler = True
+                follow_compiled_functions(self._undo)
+                for monitor in self._monitors:
+                    monitor.listen()
+
+    def _give_way(self) -> None:
+        log.error(
+            "nantrace was started by the script itself, so `nantrace run` leaves the rest of the checking to that."
+        )
+        self.stand_down()
+
+    def stand_down(self) -> None:
+        self.has_stood_down = True
+        if (monitor := self._thread.monitor) is not None:
+            monitor.close()
+        self._undo.close()
+
+    # Steps
+
+    def stay_on_top(self, undo: ExitStack) -> None:
+        follow_module_calls(undo)
+        patch(undo, *private.ENGINE, self._backward)
+
+    def _backward(self, original: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
+        self._follow_thread()
+        monitor = self._thread.monitor
+        is_followed = monitor is not None and not monitor.in_backward and not monitor.has_stopped and not in_rerun()
+        if monitor is None or not is_followed or private.is_recording_a_graph() or not kwargs.get("accumulate_grad"):
+            return leave_out(original, roots, *args, **kwargs)
+        return monitor.around_backward(tensors_in(roots), lambda: original(roots, *args, **kwargs))
+
+    def is_first_update(self, optimizer: Any) -> bool:
+        if optimizer in self._updated or self._first_updates >= _MAX_FIRST_UPDATES:
+            return False
+        self._updated.add(optimizer)
+        self._first_updates += 1
+        return True
+
+    def learn_from(self, record: Record, is_early: bool) -> None:
+        """What only a live trace can tell."""
+        parents = {layer.parent for layer in record.layers}
+        top = max(record.layers, key=lambda layer: (layer.peak or 0.0, layer.name not in parents), default=None)
+        if top and top.peak and (self._nearest is None or top.peak > self._nearest[0]):
+            self._nearest = (top.peak, top.name)
+        if is_early and record.passes:
+            for warning in map(warning_for, analyse(record).hazards):
+                about = warning.message[:40] if warning.kind == "loop" else warning.kind
+                if about not in self._warned:
+                    self._warned.add(about)
+                    log.warning("nantrace: Warning: %s", printable(warning.message))
+
+    def keep_the_ledger(self) -> None:
+        for event, has_happened in (("trained", self.triage.steps), ("reported", self.outcomes.reports)):
+            if has_happened and event not in self._told:
+                self._told.add(event)
+                self.settings.tell(event)
+
+    @property
+    def has_something_to_say(self) -> bool:
+        return bool(self.triage.steps or self.outcomes.reports) and not self.has_stood_down
+
+    def summary(self, failed_elsewhere: bool = False) -> str:
+        self.outcomes.close()
+        reported = [report.step or 0 for report in self.outcomes.reports]
+        is_whole = not self.guard.notes and not failed_elsewhere
+        text = runs.summarise_run(self.triage.steps, self.triage.failed, reported, self._nearest, is_whole)
+        return text if rank() is None else f"Rank {rank()}: {text}"

@@ -1,0 +1,135 @@
+"""Keeps our patches out of the compiler's sight, and tells when a compiled function is called.
+
+A region lasts from the call of a compiled function to its return. The compiler would trace into a patch and guard on
+it, so the patches are lifted meanwhile. Compiled code then stays as it is, and nothing is compiled again.
+"""
+
+import importlib
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import CodeType, FrameType
+from typing import Any, NamedTuple, Protocol
+
+from . import private
+from .patching import PATCHED_CODE, Shared, lift, patch
+
+MODULE = "torch._dynamo.eval_frame"
+
+
+class CompiledCall(NamedTuple):
+    function: Callable[..., Any]  # as the user wrote it
+    compile: Callable[[Any], Any]  # gives it back compiled, with the code that it has already
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class Listener(Protocol):
+    """Hears of each thread's outermost regions."""
+
+    def enter_region(self, frame: FrameType) -> None: ...
+
+    def leave_region(self, frame: FrameType) -> None: ...
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.frames: list[FrameType] = []
+        self.lifted = ExitStack()
+
+
+_thread = _Thread()
+_listeners: list[Listener] = []
+_hidden: dict[tuple[Any, str], None] = {}
+
+
+def patch_unseen(undo: ExitStack, owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+    """A patch that is lifted in regions."""
+    _hidden[owner, name] = None
+    patch(undo, owner, name, replacement)
+
+
+def _lift_all(undo: ExitStack) -> None:
+    for owner, name in list(_hidden):
+        lift(undo, owner, name)
+
+
+_lifting = Shared(_lift_all)
+
+
+@contextmanager
+def unpatched() -> Iterator[None]:
+    with ExitStack() as undo:
+        _lifting.use(undo)
+        yield
+
+
+def listen(undo: ExitStack, listener: Listener) -> None:
+    with unpatched():  # on its import, the compiler notes how a module is called
+        importlib.import_module(MODULE)
+    _hooks.use(undo)
+    _listeners.append(listener)
+    undo.callback(_listeners.remove, listener)
+
+
+def never_compile(code: CodeType) -> None:
+    """Nor anything that it calls."""
+    frames = sys.modules[MODULE]
+    frames.set_code_exec_strategy(code, frames.FrameExecStrategy(frames.FrameAction.SKIP, frames.FrameAction.SKIP))
+
+
+def region_frame() -> FrameType | None:
+    """That of this thread's outermost compiled function, if one is running."""
+    return _thread.frames[0] if _thread.frames else None
+
+
+def call_in(frame: FrameType) -> CompiledCall:
+    names = frame.f_locals
+    return CompiledCall(names["fn"], names["self"], names["args"], names["kwargs"])
+
+
+def result_in(frame: FrameType) -> Any:
+    """None if it raised, and in those releases of torch that give the result no name."""
+    return frame.f_locals.get("result")
+
+
+def _install(undo: ExitStack) -> None:
+    frames = sys.modules[MODULE]
+    if hasattr(frames, "FrameExecStrategy"):
+        never_compile(PATCHED_CODE)
+    patch(undo, frames, "_callback_from_stance", _enter)
+    patch(undo, frames, "_maybe_set_eval_frame", _leave)
+    patch(undo, frames.OptimizedModule, "_initialize", _initialize)
+
+
+_hooks = Shared(_install)
+
+
+def _enter(original: Callable[..., Any], callback: Any) -> Any:
+    frame = sys._getframe(2)
+    if callback is not None and "fn" in frame.f_code.co_freevars and not private.is_being_traced():
+        _thread.frames += [frame, frame]  # it sets the callback on its way in, and again on its way out
+        if len(_thread.frames) == 2:
+            for listener in _listeners[:]:
+                listener.enter_region(frame)
+            _hooks.use(_thread.lifted)  # the last listener may go before the region ends
+            _lifting.use(_thread.lifted)
+    return original(callback)
+
+
+def _leave(original: Callable[..., Any], callback: Any) -> Any:
+    frames = _thread.frames
+    if frames and sys._getframe(2) is frames[-1]:
+        frame = frames.pop()
+        if not frames:
+            _thread.lifted.close()
+            for listener in _listeners[::-1]:
+                listener.leave_region(frame)
+    return original(callback)
+
+
+def _initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """`torch.compile(module)` binds the module's `__call__` for good."""
+    with unpatched():
+        return original(*args, **kwargs)

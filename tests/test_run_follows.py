@@ -1,0 +1,86 @@
+"""`nantrace run` follows training into threads, processes and commands."""
+
+import sys
+from functools import partial
+
+import pytest
+from scripts import FAULT, MODEL, forked, launched
+
+WORK = """
+def work(*_):
+    train(9, lambda step: model(batch(step == 6)).square().mean())
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    return partial(forked, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        "import threading; thread = threading.Thread(target=work); thread.start()",
+        "import concurrent.futures as c; c.ThreadPoolExecutor().submit(work).result()",
+        "import multiprocessing as m; child = m.get_context('fork').Process(target=work); child.start(); child.join()",
+        "import multiprocessing as m\nwith m.get_context('fork').Pool(1) as pool: pool.map(work, [0])",
+        "import os\nos.wait() if os.fork() else work()",
+    ],
+    ids=["thread", "executor", "fork", "pool", "os.fork"],
+)
+def test_threads_and_forked_processes(run, how):
+    done = run(WORK + how)
+    assert (done.returncode, done.found) == (1, [(6, FAULT)]), done.stderr
+    assert "none failed" not in done.stderr
+
+
+def test_a_thread_is_traced_live_on_request(run):
+    source = WORK + "import threading; threading.Thread(target=work).start()"
+    assert run(source, "--from-step", "0", "train.py").found == [(6, FAULT)]
+
+
+def test_a_spawned_process(tmp_path):
+    done = launched(tmp_path, WORK + "if __name__ == '__main__': torch.multiprocessing.spawn(work)")
+    assert (done.returncode, done.found) == (1, [(6, FAULT)]), done.stderr
+    assert "followed in 1 other process, and 1 reported" in done.stderr and "none failed" not in done.stderr
+
+
+def test_a_python_with_an_environment_of_its_own_and_one_that_cannot_be_followed(run, tmp_path):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "sitecustomize.py").write_text("print('theirs')")
+    (tmp_path / "child.py").write_text(MODEL + WORK + "work()")
+    source = """
+    import subprocess
+    subprocess.run([sys.executable, "child.py"], env={"PYTHONPATH": "site"})
+    subprocess.run([sys.executable, "-I", "-c", "pass"])
+    """
+    done = run(source)
+    assert (done.returncode, done.stdout, done.found) == (1, "theirs\n", [(6, FAULT)]), done.stderr
+    assert "could not follow a Python that was started with -I" in done.stderr
+
+
+def test_a_command_on_the_path(tmp_path):
+    (command := tmp_path / "bin" / "fit").parent.mkdir()
+    command.write_text(f"#!{sys.executable}\n{MODEL}\nprint(sys.argv[1:])\ntrain(4)\nsys.exit(5)")
+    command.chmod(0o755)
+    done = launched(tmp_path, "", "fit", "-o", "x")
+    assert (done.returncode, done.stdout) == (5, "['-o', 'x']\n") and "4 steps checked, and none failed" in done.stderr
+
+
+def test_torchrun_as_the_command_and_a_fault_that_only_one_rank_can_see(tmp_path):
+    """Rank 1's running variance overflows, while every gradient is finite. Both stop, and can still meet."""
+    source = """
+    import torch.distributed as dist
+    dist.init_process_group("gloo")
+    net = nn.parallel.DistributedDataParallel(nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 1)))
+    try:
+        train(9, lambda step: net(batch() * (1e25 if (step, dist.get_rank()) == (6, 1) else 1)).mean(), net)
+    finally:
+        dist.barrier()
+        sys.stdout.write(f"{all(value.isfinite().all() for value in net.state_dict().values())}\\n")
+        sys.stdout.flush()
+        dist.barrier()
+    """
+    done = launched(tmp_path, source, "torchrun", "--nproc-per-node=2", "--master-port=29643", "train.py")
+    assert [(r.rank, r.step, r.origin.cause) for r in done.reports] == [(0, 6, "other_rank"), (1, 6, "overflow")]
+    assert (done.returncode, done.stdout) == (1, "True\nTrue\n"), done.stderr

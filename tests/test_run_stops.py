@@ -1,0 +1,167 @@
+"""When `nantrace run` stops a script, when it lets it go on, and what is left afterwards."""
+
+import gzip
+from functools import partial
+
+import pytest
+import torch
+from scripts import FAULT, forked, launched
+
+import nantrace
+
+BAD_AT_6 = "train(9, lambda step: model(batch(step == 6)).square().mean())\n"
+WITH_A_NORM = """
+model.drop = nn.BatchNorm1d(4)
+def is_sound():
+    return all(value.isfinite().all() for value in model.state_dict().values())
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    return partial(forked, tmp_path)
+
+
+def test_the_script_tidies_up_as_under_python(tmp_path):
+    source = """
+import atexit, gzip, threading, time
+atexit.register(print, "atexit")
+stopping = threading.Event()
+threading.Thread(target=lambda: (stopping.wait(), time.sleep(0.2), print("thread"))).start()
+try:
+    with gzip.open("log.gz", "wt") as log:
+        train(9, lambda step: print(step, file=log) or model(batch(step == 6)).square().mean())
+except Exception:
+    print("caught")
+finally:
+    print("finally", is_sound(), model.drop.num_batches_tracked.item())
+    stopping.set()
+"""
+    done = launched(tmp_path, WITH_A_NORM + source)
+    assert (done.returncode, done.stdout) == (1, "finally True 6\nthread\natexit\n"), done.stderr
+    assert gzip.decompress((tmp_path / "log.gz").read_bytes()).split()[-1] == b"6" and "Traceback" not in done.stderr
+
+
+def test_a_script_that_catches_the_stop_is_stopped_again(run):
+    done = run(f"try:\n    {BAD_AT_6}except BaseException:\n    print('caught')\ntrain(1)\nprint('went on')")
+    assert (done.returncode, done.stdout, done.found) == (1, "caught\n", [(6, FAULT)]), done.stderr
+
+
+GUARDS = {
+    "skips a bad loss": "if not torch.isfinite(loss): continue\n    loss.backward()",
+    "skips a bad number": "if loss.item() != loss.item(): continue\n    loss.backward()",
+    "skips a bad norm": "loss.backward()\n    if not nn.utils.clip_grad_norm_(model.parameters(), 1) < 1e9: continue",
+    "clears": "loss.backward()\n    if not all(p.grad.isfinite().all() for p in model.parameters()): model.zero_grad()",
+    "repairs": "loss.backward()\n    for p in model.parameters(): p.grad.nan_to_num_(0)",
+}
+
+
+@pytest.mark.parametrize("guard", GUARDS)
+def test_a_step_that_the_script_guards_is_reported_and_the_script_goes_on(run, guard):
+    done = run(f"""
+optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+for step in range(12):
+    optimizer.zero_grad()
+    loss = model(batch(step == 6)).square().mean()
+    {GUARDS[guard]}
+    optimizer.step()
+print(all(p.isfinite().all() for p in model.parameters()))
+""")
+    assert (done.returncode, done.stdout, done.found) == (0, "True\n", [(6, FAULT)]), done.stderr
+    assert "none failed" not in done.stderr
+
+
+def test_a_skipped_step_that_has_spoilt_a_buffer_is_stopped_with_the_buffer_put_back(run):
+    source = """
+optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+try:
+    for step in range(12):
+        optimizer.zero_grad()
+        loss = model(batch(step == 6)).square().mean()
+        if loss.isfinite():
+            loss.backward()
+            optimizer.step()
+finally:
+    print(is_sound())
+"""
+    done = run(WITH_A_NORM + source)
+    assert (done.returncode, done.stdout, done.found) == (1, "True\n", [(6, FAULT)]), done.stderr
+
+
+def test_a_scaler_of_the_scripts_own_backs_off_in_silence(run):
+    done = run("""
+    optimizer, scale = torch.optim.SGD(model.parameters(), lr=1e-3), 2.0**22
+    for step in range(20):
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.float16):
+            loss = model(batch()).float().square().mean()
+        (loss * scale).backward()
+        if all(p.grad.isfinite().all() for p in model.parameters()):
+            for p in model.parameters():
+                p.grad /= scale
+            optimizer.step()
+        else:
+            scale /= 2
+    print(scale < 2**20)
+    """)
+    assert (done.returncode, done.stdout, done.found) == (0, "True\n", []), done.stderr
+
+
+def test_an_empty_batch_with_sound_gradients_does_not_stop_it(run):
+    done = run("train(9, lambda step: model(batch()[: 0 if step == 6 else 3]).mean())\nprint('finished')")
+    assert (done.returncode, done.stdout) == (0, "finished\n")
+    assert done.found == [(6, ("forward", None, "mean", "empty_reduction"))], done.stderr
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_an_update_that_spoils_the_weights_is_stopped_before_they_are_saved(run, late):
+    source = f"""
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    for step in range(9):
+        optimizer.param_groups[0]["lr"] = 1e38 if step == {6 * late} else 1e-3
+        train(1, lambda _: model(batch()).sum() * 1e3, optimizer=optimizer)
+        torch.save(model.state_dict(), "last.pt")
+    """
+    done = run(source)
+    expected = (6, ("optimizer", "head", None, "unknown")) if late else (0, ("optimizer", "head", "add_", "overflow"))
+    assert (done.returncode, done.found) == (1, [expected]), done.stderr
+    if late:
+        assert all(weight.isfinite().all() for weight in torch.load(done.folder / "last.pt").values())
+        assert "`nantrace run --from-step 6 train.py`" in done.said
+        assert run(source, "--from-step", "6", "train.py").found == [(6, ("optimizer", "head", "add_", "overflow"))]
+
+
+def test_a_second_optimizers_bad_gradients_are_explained_before_any_update(run):
+    done = run("""
+    gain = nn.Linear(1, 1, bias=False)
+    first, second = torch.optim.SGD(model.parameters(), lr=1e-3), torch.optim.SGD(gain.parameters(), lr=1e-3)
+    for step in range(9):
+        first.zero_grad(), second.zero_grad()
+        (model(batch()).mean() + gain(torch.ones(1) * (step != 6)).abs().sqrt().sum()).backward()
+        first.step(), second.step()
+    """)
+    assert (done.returncode, done.found) == (1, [(6, ("backward", None, "sqrt", "division_by_zero"))]), done.stderr
+
+
+def test_the_warnings_of_the_first_steps_are_printed_once(run):
+    done = run("""
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.01), torch.amp.GradScaler("cpu", init_scale=1024.0)
+    for step in range(8):
+        optimizer.zero_grad()
+        scaler.scale(model(batch()).square().mean()).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+    """)
+    assert (done.returncode, done.stderr.count("clipped while still scaled")) == (0, 1), done.stderr
+
+
+def test_an_earlier_runs_files_are_moved_aside(run, tmp_path):
+    (tmp_path / "nan-reports").mkdir()
+    (tmp_path / "nan-reports" / "notes.txt").write_text("mine")
+    for _ in range(2):
+        assert run(BAD_AT_6).found == [(6, FAULT)]
+    assert run("train(2)").found == []
+    moved = sorted(path.parent for path in tmp_path.glob("nan-reports/earlier-*/step-000006.json"))
+    assert [len(list(folder.iterdir())) for folder in moved] == [4, 4]
+    assert nantrace.load(moved[0] / "step-000006.json").step == 6 and (tmp_path / "nan-reports" / "notes.txt").exists()
