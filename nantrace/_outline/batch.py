@@ -27,18 +27,17 @@ class Batch(NamedTuple):
     kwargs: Any
     others: list[Tensor]
     items: Items | None
-    bad_rows: tuple[int, ...]  # of `others`, if those came from the same loader
+    holds_the_origin: bool  # it was born while the data was being prepared
+    bad_rows: tuple[int, ...]  # that were not finite before any unit had them, in data that came from the loader
 
     def rows_of(self, origin: Origin) -> tuple[int, ...]:
-        """Those that are to blame. A trace follows only the rows of the model's input."""
+        """Those that are to blame. A trace follows the rows only from the model's input on."""
         count = len(self.items.indices) if self.items else 0
         if origin.samples:
             return origin.samples if max(origin.samples) < count else ()
-        if origin.phase != "input":
-            return ()
-        if count == 1:
-            return (0,)
-        return self.bad_rows if origin.tensor is None and len(self.bad_rows) < count else ()
+        if origin.phase == "input" or (origin.phase == "forward" and self.holds_the_origin):
+            return self.bad_rows if len(self.bad_rows) < count or count == 1 else ()
+        return ()
 
 
 def _micro_batches(entries: list[Entry]) -> Iterator[list[Entry]]:
@@ -82,8 +81,9 @@ def batch_of(outline: Outline, order: int | None) -> Batch:
     lead = next((tensor for tensor in given if tensor.dim() > 1), None)  # whose rows a trace follows
     items = {id(value): _items_of(slot, value, list(preparing), data) for slot, value in data.items()}
     own = items.get(id(lead))
-    rows = {row for other in others if own and items[id(other)] == own for row in _bad_rows(other)}
-    return Batch(args, kwargs, others, own, tuple(sorted(rows)))
+    rows = {row for value in data.values() if own and items[id(value)] == own for row in _bad_rows(value)}
+    running = next((entry for entry in reversed(entries) if order is not None and entry.order < order), None)
+    return Batch(args, kwargs, others, own, running in preparing, tuple(sorted(rows)))
 
 
 def _preparing_data(entries: list[Entry]) -> dict[Entry, None]:
@@ -138,4 +138,5 @@ def _keep_rows(entries: list[Entry], source: Slot) -> bool:
 
 
 def _bad_rows(tensor: Tensor) -> list[int]:
-    return torch.nonzero(~tensor.isfinite().reshape(len(tensor), -1).all(1)).flatten().tolist()
+    """A -inf is mostly a mask."""
+    return torch.nonzero(~(tensor < torch.inf).reshape(len(tensor), -1).all(1)).flatten().tolist()

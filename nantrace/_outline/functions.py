@@ -20,6 +20,7 @@ _COPIES = {"to", "cpu", "cuda", "xpu", "pin_memory", "contiguous", "clone", "det
 _RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"}
 _PICKS = {"__getitem__", "index_select", "narrow", "select", "split", "chunk", "unbind", "stack", "cat"}
 _CASTS = {"float", "half", "bfloat16", "double", "long", "int", "bool", "type", "type_as"}
+_REDUCTIONS = {"amax", "amin", "max", "min", "mean", "norm", "normalize", "std", "sum", "var"}
 _OPERATORS = {f"__{name}__" for name in "rsub rdiv rtruediv pow rpow".split()}
 _NOT_NOTED = {"share_memory_", "record_stream", "__deepcopy__", "__reduce_ex__", "register_post_accumulate_grad_hook"}
 _BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
@@ -44,7 +45,7 @@ def traits_of(function: Callable[..., Any]) -> Traits:
         # One that is written in Python may call any other.
         draws=torch.Tag.nondeterministic_seeded in tags or isinstance(function, FunctionType),
         moves=name in _COPIES | _RESHAPES | _PICKS,
-        keeps_rows=name in _COPIES | _RESHAPES | _CASTS | _OPERATORS or torch.Tag.pointwise in tags,
+        keeps_rows=name in _COPIES | _RESHAPES | _CASTS | _OPERATORS | _REDUCTIONS or torch.Tag.pointwise in tags,
         tests=name in _TESTS,
         touches_gradient=getattr(function, "__self__", None) is Tensor.grad,
         adds_hook=function is Tensor.register_hook,

@@ -269,7 +269,8 @@ class Recorder(TorchFunctionMode):
         if entry is not None:
             for tensor in targets:
                 outline.follow_write(tensor)
-            if role is Role.BACKWARD and result is not None:
+            is_its_target = bool(targets) and result is targets[0]
+            if result is not None and not is_its_target and role is not Role.COLLECTIVE:
                 outline.name_results(entry, tensors_within(result))
         return result
 
