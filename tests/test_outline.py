@@ -316,3 +316,109 @@ def test_an_optimizer_inside_the_backward_pass(run):
     done = run(source)
     assert (done.returncode, done.found) == (1, [(6, None)]) and "--from-step 6" in done.said, done.stderr
     assert run(source, "--from-step", "6", "train.py").found == [(6, FAULT)]
+
+
+def test_what_the_outline_holds_and_patches_does_not_show(run):
+    done = run("""
+    import gc, pickle, weakref
+    train(4)
+    with torch.device("meta"):
+        nn.Linear(2, 2)(torch.ones(2))
+    a, b = torch.ones(2) * 2, torch.ones(2) * 3
+    torch.utils.swap_tensors(a, b)
+    assert pickle.loads(pickle.dumps(nn.utils.clip_grad_norm_)) is nn.utils.clip_grad_norm_
+    with torch.no_grad():
+        model(batch())
+    weight = weakref.ref(model.head.weight)
+    del model
+    gc.collect()
+    print(a.tolist(), a.device, weight() is None)
+    """)
+    assert done.stdout == "[3.0, 3.0] cpu True\n", done.stderr
+
+
+def test_a_hook_on_a_weight_runs_again_only_if_it_changes_the_gradient(run):
+    done = run("""
+    model.head.weight.register_hook(lambda gradient: print("logged"))
+    model.head.weight.register_hook(lambda gradient: gradient * 2)
+    train(9, lambda step: (model(batch()).abs() * (step != 6)).sqrt().sum())
+    """)
+    assert (done.stdout.count("logged"), done.found) == (7, [(6, ("backward", None, "sqrt", "division_by_zero"))])
+
+
+def test_steps_under_torch_func_are_counted_and_no_op_is_blamed(run):
+    done = run("""
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    loss_of = lambda weights, x: torch.func.functional_call(model, weights, x).mean()
+    for step in range(9):
+        gradients = torch.func.grad(loss_of)({n: p.detach() for n, p in model.named_parameters()}, batch(step == 6))
+        for name, weight in model.named_parameters():
+            weight.grad = gradients[name]
+        optimizer.step()
+    """)
+    assert (done.returncode, done.found) == (1, [(6, None)]), done.stderr
+
+
+def test_decoding_with_a_cache_that_begins_empty(run):
+    done = run("""
+    class Cache:
+        def __init__(self):
+            self.seen, self.layout = [], torch.contiguous_format
+
+    class Decoder(nn.Module):
+        def forward(self, x, cache):
+            cache.seen.append(x.contiguous(memory_format=cache.layout))
+            return (2.5 - torch.cat(cache.seen).sum()).log()
+
+    train(4)
+    with torch.no_grad():
+        decoder, cache = Decoder(), Cache()
+        print([decoder(torch.ones(1), cache).item() for _ in range(3)], len(cache.seen))
+    """)
+    assert [(r.origin.op, r.origin.cause) for r in done.reports] == [("log", "domain")], done.stderr
+    assert done.stdout.endswith("nan] 3\n")
+
+
+def test_a_module_takes_the_same_path_though_the_script_draws_from_python_too(run):
+    done = run("""
+    import random
+    class Paths(nn.Module):
+        def forward(self, x):
+            return x * random.random()
+
+    paths = Paths()
+    def loss_of(step):
+        first = paths(model(batch()))
+        random.random()
+        return (paths(first).abs() * (step != 6)).sqrt().sum()
+    train(9, loss_of)
+    """)
+    assert done.found == [(6, ("backward", None, "sqrt", "division_by_zero"))], done.stderr
+
+
+def test_a_weight_that_the_forward_pass_spoils_is_not_said_to_have_been_bad_before(run):
+    done = run("""
+    class Codebook(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.codes = nn.Parameter(torch.ones(1), requires_grad=False)
+
+        def forward(self, x, count):
+            before = x * self.codes.clone()
+            self.codes.data.copy_(x.detach().mean() * count / count)
+            return before + self.codes
+
+    book = Codebook()
+    train(9, lambda step: book(model(batch()), float(step != 6)).square().mean())
+    """)
+    assert (done.returncode, done.found) == (1, [(6, None)]) and "--from-step 6" in done.said, done.stderr
+
+
+def test_the_profiler_and_export_work_as_under_python(run):
+    done = run("""
+    train(4)
+    with torch.profiler.profile(with_stack=True, record_shapes=True):
+        train(3)
+    torch.export.export(nn.Sequential(nn.Linear(2, 2)), (torch.ones(1, 2),), strict=True)
+    """)
+    assert done.returncode == 0 and "7 steps checked, and none failed" in done.said, done.stderr

@@ -156,3 +156,27 @@ def test_the_first_releases_files_replay(tmp_path):
     with nantrace.trace(model) as report:
         step().backward()
     assert report.origin.magnitude == nantrace.load(tmp_path / "version-1-step.json").origin.magnitude > 65504
+
+
+def test_a_skip_puts_back_the_buffers_of_a_model_that_is_never_called():
+    model = network()
+    model.register_buffer("centre", torch.zeros(()))
+
+    def training_step(x):
+        out = model.a(model.log(x))
+        model.centre.lerp_(out.detach().mean(), 0.5)
+        return (out - model.centre.clone()).square().mean()
+
+    watched = train(model, batches(9, bad=[2]), function=training_step, on_failure="skip")
+    assert found(watched) == [(2, FAULT)] and model.centre.isfinite()
+
+
+def test_an_earlier_runs_reports_are_moved_aside_but_not_those_of_a_watcher_beside_it(tmp_path):
+    train(network(), batches(3, bad=[2]), directory=tmp_path)
+    model = network()
+    beside = nantrace.watch(lambda x: model(x).mean(), model, directory=tmp_path)
+    train(model, batches(2, bad=[1]), function=beside, watched=False)
+    train(network(), batches(4, bad=[3]), directory=tmp_path)
+    beside.close()
+    assert sorted(path.stem for path in tmp_path.glob("*.json")) == ["step-000001", "step-000003"]
+    assert [path.stem for path in tmp_path.glob("earlier-*/*.json")] == ["step-000002"]

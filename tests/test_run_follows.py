@@ -84,3 +84,45 @@ def test_torchrun_as_the_command_and_a_fault_that_only_one_rank_can_see(tmp_path
     done = launched(tmp_path, source, "torchrun", "--nproc-per-node=2", "--master-port=29643", "train.py")
     assert [(r.rank, r.step, r.origin.cause) for r in done.reports] == [(0, 6, "other_rank"), (1, 6, "overflow")]
     assert (done.returncode, done.stdout) == (1, "True\nTrue\n"), done.stderr
+
+
+def test_threads_beside_the_training_and_inside_a_module(run):
+    done = run("""
+    import threading
+    def on_a_thread(function, *args):
+        results = []
+        thread = threading.Thread(target=lambda: results.append(function(*args)))
+        thread.start(), thread.join()
+        return results[0]
+
+    class Parallel(nn.Module):
+        def forward(self, x):
+            return x + on_a_thread(torch.no_grad()(nn.Tanh()), x.detach())
+
+    def loss_of(step):
+        stack = on_a_thread(lambda: (model.train(step % 2 == 0), torch._C._len_torch_function_stack())[1])
+        assert stack == 0
+        return Parallel()(model(batch(step == 6))).mean()
+    train(9, loss_of)
+    """)
+    assert (done.returncode, done.found) == (1, [(6, FAULT)]), done.stderr
+
+
+def test_ranks_that_read_bad_metrics_at_different_steps_stay_together(run):
+    done = run("""
+    import multiprocessing, os, torch.distributed as dist
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    def main(rank):
+        dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+        net = nn.parallel.DistributedDataParallel(model)
+        def loss_of(step):
+            out = net(batch())
+            hits = out.detach().abs().sum() * (step not in [(4, 5, 6, 9), (7, 9)][rank])
+            (hits / hits).item()
+            return out.mean()
+        train(12, loss_of)
+    ranks = [multiprocessing.get_context("fork").Process(target=main, args=[rank]) for rank in (0, 1)]
+    [rank.start() for rank in ranks], [rank.join() for rank in ranks]
+    """)
+    assert [(r.rank, r.step, r.origin.op) for r in done.reports] == [(0, 4, "div"), (1, 7, "div")], done.stderr
+    assert done.stderr.count("12 steps checked") == 2 and "alone" not in done.stderr

@@ -165,3 +165,73 @@ def test_an_earlier_runs_files_are_moved_aside(run, tmp_path):
     moved = sorted(path.parent for path in tmp_path.glob("nan-reports/earlier-*/step-000006.json"))
     assert [len(list(folder.iterdir())) for folder in moved] == [4, 4]
     assert nantrace.load(moved[0] / "step-000006.json").step == 6 and (tmp_path / "nan-reports" / "notes.txt").exists()
+
+
+def test_a_buffer_that_the_script_spoils_between_steps(run):
+    done = run("""
+    model.register_buffer("average", torch.zeros(()))
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    try:
+        for step in range(9):
+            train(1, optimizer=optimizer)
+            model.average.lerp_(torch.ones(0 if step == 5 else 2).mean(), 0.5)
+    finally:
+        print(model.average.isfinite().item())
+    """)
+    assert (done.stdout, done.found) == ("True\n", [(6, ("forward", None, "mean", "empty_reduction"))]), done.stderr
+
+
+def test_the_buffers_of_a_model_that_is_never_called_are_put_back_however_they_are_written(run):
+    done = run("""
+    model.register_buffer("centre", torch.zeros(()))
+    model.register_buffer("codebook", torch.zeros(100_000))
+    def loss_of(step):
+        out = model.head(model.log(batch(step == 6)))
+        model.centre.add_(out.detach().mean() * 0 + 1)
+        model.codebook.data += 1
+        return out.mean()
+    try:
+        train(9, loss_of)
+    finally:
+        print(model.centre.item(), model.codebook[0].item())
+    """)
+    assert (done.stdout, done.found) == ("6.0 6.0\n", [(6, FAULT)]), done.stderr
+
+
+def test_spoilt_weights_do_not_replace_a_sound_checkpoint_on_the_way_out(run):
+    done = run("""
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    torch.save(model.state_dict(), "last.pt")
+    try:
+        for step in range(9):
+            optimizer.param_groups[0]["lr"] = float("nan") if step == 6 else 1e-3
+            train(1, optimizer=optimizer)
+    finally:
+        torch.save(model.state_dict(), "last.pt")
+    """)
+    assert done.found == [(6, ("optimizer", "head", None, "hyperparameter"))] and "kept from saving" in done.stderr
+    assert all(weight.isfinite().all() for weight in torch.load(done.folder / "last.pt").values())
+
+
+@pytest.mark.parametrize("steps, found_at", [(12, 11), (40, 33)])
+def test_an_overflow_in_the_optimizers_state_is_reported_and_stops_nothing(run, steps, found_at):
+    done = run(f"""
+    def main():
+        net = nn.Sequential(nn.Linear(4, 1))
+        optimizer = torch.optim.Adam(net.parameters())
+        train({steps}, lambda step: net(batch()).mean() * (1e25 if step == 9 else 1), net, optimizer)
+        net.state_dict()
+    main()
+    """)
+    [report] = done.reports
+    assert (done.returncode, report.step, report.origin.module) == (0, found_at, "0")
+    assert report.origin.tensor == "weight.exp_avg_sq"
+
+
+def test_a_validation_whose_nan_outputs_only_lower_the_accuracy(run):
+    done = run("""
+    with torch.no_grad():
+        print((model(batch(bad=True)).argmax(1) == 1).float().mean().item())
+    train(6)
+    """)
+    assert (done.returncode, done.found) == (0, [(0, FAULT)]), done.stderr

@@ -6,7 +6,7 @@ from .meter import Meter
 from .questions import Asking, Task, answer_all
 from .reading import Reading, merge
 from .tally import Tallier
-from .transfer import to_host
+from .transfer import Streams, to_host
 
-__all__ = ["Asking", "Meter", "Reading", "Tallier", "Task", "answer_all"]
+__all__ = ["Asking", "Meter", "Reading", "Streams", "Tallier", "Task", "answer_all"]
 __all__ += ["count_true", "is_finite", "kind_masks", "merge", "probe", "to_host"]

@@ -30,7 +30,9 @@ class Checkup(NamedTuple):
     bad_elsewhere: bool  # another optimizer's
     bad_buffers: bool  # one that was finite when the step began no longer is
     bad_update: bool  # the step before this one spoilt the weights
-    bad_number: bool  # the script read one, or a module that needed no gradient returned one
+    bad_state: bool  # an optimizer's
+    bad_number: bool  # the script read one, or met an exception that may have come of one
+    bad_output: bool  # of a module that ran with no gradient
     uncleared: bool  # the gradients were bad before the last backward pass
 
     @property
@@ -57,15 +59,19 @@ class Subject(NamedTuple):
 class Checker:
     def __init__(self) -> None:
         self.update: list[Tensor] = []  # a probe of the weights, taken after the last update
+        self.state: list[Tensor] = []  # and of the optimizer's state, now and then
         self.untouched: list[Tensor] | None = None  # of the gradients, taken before the script could change them
-        self.arrived: list[Tensor] | None = None  # of gradients that do not stay in `.grad`
+        self.arrived: list[Tensor] = []  # of gradients that do not stay in `.grad`
+        self.had_bad_buffers = False  # at the last step
+        self.has_an_engine = False  # with DeepSpeed, none does
         self.uncleared: list[Tensor] = []  # weights whose gradients were still bad as a backward pass began
+        self.sound_buffers: dict[tuple[int, str], Saved] = {}  # as the last step that left them finite found them
         self._suspects: list[Tensor] = []
         self._mask_buffers: set[tuple[int, str]] = set()  # those that were not finite when a step began
         self._mask_weights: weakref.WeakKeyDictionary[Any, tuple[int, set[int]]] = weakref.WeakKeyDictionary()
 
     def probe_on_arrival(self, gradient: Tensor) -> None:
-        if self.arrived is not None and not in_rerun():
+        if not in_rerun():
             with private.Quiet():
                 self.arrived += probe([gradient])
 
@@ -88,6 +94,10 @@ class Checker:
     def probe_update(self, weights: list[Tensor]) -> None:
         with private.Quiet():
             self.update += probe(map(own_part, weights))
+
+    def probe_state(self, optimizer: Any) -> None:
+        with private.Quiet():
+            self.state += probe(tensor for _, _, tensor in state_of(optimizer))
 
     def before_backward(self) -> None:
         """A replay starts from clean gradients, so it would not see any that were never cleared."""
@@ -112,9 +122,11 @@ class Checker:
             "bad_gradients": gradients,
             "bad_earlier": earlier,
             "bad_elsewhere": elsewhere and not self.uncleared,
-            "bad_buffers": _is_bad(found["buffers"]) and self._were_finite(buffers),
+            "bad_buffers": _is_bad(found["buffers"]) and self._are_spoilt(buffers),
             "bad_update": _is_bad(found["update"]),
-            "bad_number": subject.read_a_bad_number or not all(peak < math.inf for peak in found["outputs"]),
+            "bad_state": _is_bad(found["state"]),
+            "bad_number": subject.read_a_bad_number,
+            "bad_output": not all(peak < math.inf for peak in found["outputs"]),
             "uncleared": uncleared,
         }
         scale = found["scale"][0] if found["scale"] else None
@@ -131,23 +143,26 @@ class Checker:
                 "others": probe(map(gradient_of, subject.others)),
                 "buffers": probe(each.table[each.name] for each in buffers),
                 "update": self.update if subject.updated else [],
+                "state": self.state if subject.updated else [],
                 "outputs": subject.output_peaks,
                 "scale": [scale] if isinstance(scale, Tensor) else [],
             }
             fetched = iter(to_host([figure for group in groups.values() for figure in group]))
             found = {name: [next(fetched)[0] for _ in group] for name, group in groups.items()}
-        self.untouched, self.update = None, [] if subject.updated else self.update
+        self.untouched = None
+        if subject.updated:
+            self.update, self.state = [], []
         return found | {"scale": [scale]} if isinstance(scale, float) else found
 
     def _probe_step(self, weights: list[Tensor]) -> list[Tensor]:
-        if self.arrived is None or not weights:
-            return probe(map(gradient_of, weights))
+        if not weights:
+            return []
         arrived, self.arrived = self.arrived, []
-        return probe(arrived)
+        return probe(arrived if self.has_an_engine else [*arrived, *map(gradient_of, weights)])
 
     def _follow_bad_gradients(self, weights: list[Tensor]) -> bool:
         """Whether they are the same that were bad at an earlier check."""
-        if self.arrived is not None:
+        if self.has_an_engine:
             return False
         uncleared = not set(map(id, self.uncleared)).isdisjoint(map(id, weights))
         if not uncleared:
@@ -156,19 +171,37 @@ class Checker:
 
     def _is_checked(self, buffer: Saved) -> bool:
         is_there = buffer.name in buffer.table
-        return is_there and buffer.before.is_floating_point() and buffer.key not in self._mask_buffers
+        return is_there and buffer.tensor.is_floating_point() and buffer.key not in self._mask_buffers
 
-    def _were_finite(self, buffers: list[Saved]) -> bool:
-        """Whether any of the bad ones was. The others are masks, and are left out from now on."""
+    def _are_spoilt(self, buffers: list[Saved]) -> bool:
+        """Of those that are not finite. The ones that never were are masks, and are left out from now on."""
         with private.Quiet():
             bad = [each for each in buffers if not is_finite([each.table[each.name]])]
-            masks = [each.key for each in bad if not is_finite([each.before])]
+            masks = [each.key for each in bad if not self._was_finite(each)]
         self._mask_buffers.update(masks)
         return len(masks) < len(bad)
+
+    def _was_finite(self, buffer: Saved) -> bool:
+        """A script may reset a running minimum to inf between steps, but has no use for a NaN."""
+        if buffer.before is not None and is_finite([buffer.before]):
+            return True
+        is_news = buffer.key in self.sound_buffers and not self.had_bad_buffers
+        return is_news and bool(buffer.table[buffer.name].isnan().any())
+
+    def last_sound(self, buffer: Saved) -> Saved:
+        """The script may have spoilt it before this step had saved it."""
+        earlier = self.sound_buffers.get(buffer.key, buffer)
+        return earlier if earlier.tensor is buffer.tensor and not is_finite([buffer.before]) else buffer
 
 
 def _is_bad(values: list[float]) -> bool:
     return not all(map(math.isfinite, values))
+
+
+def state_of(optimizer: Any) -> list[tuple[Tensor, str, Tensor]]:
+    """Each of its tensors, with the weight that it belongs to and its name."""
+    states = [(weight, state) for weight, state in getattr(optimizer, "state", {}).items() if isinstance(state, dict)]
+    return [(w, name, value) for w, state in states for name, value in state.items() if isinstance(value, Tensor)]
 
 
 def non_finite(weights: list[Tensor]) -> list[Tensor]:

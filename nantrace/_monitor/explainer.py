@@ -3,6 +3,7 @@
 import dataclasses
 import threading
 from collections.abc import Iterable
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +26,8 @@ from .._wording import describe, runs
 from .ranks import Ranks
 
 _one_at_a_time = threading.RLock()  # a replay's patches are the whole process's
-_FROM_OUTSIDE = ("input", "outside", "python")
+_PATIENCE = 30.0  # seconds. The replay that holds it may be waiting for this very thread.
+_FROM_OUTSIDE = ("input", "outside", "python", "unseen")
 
 
 class Explanation(NamedTuple):
@@ -70,6 +72,10 @@ class Request(NamedTuple):
     scale: float | None = None  # if the scaler is about to skip the step
     in_training: bool = True  # a loss, a gradient or a buffer is bad, and not only a number that was read
     error: BaseException | None = None  # which has ended the step
+    only_evaluation: bool = False  # leave out the training that stands beside it
+
+    def entries(self) -> list[Entry]:
+        return self.outline.evaluation() if self.only_evaluation else self.outline.to_play()
 
 
 class Explainer:
@@ -100,13 +106,16 @@ class Explainer:
 
     def explain(self, request: Request) -> Explanation:
         """Every rank that votes comes here together."""
-        ranks, outline = request.ranks, request.outline
-        units = sum(entry.unit is not None for entry in outline.to_play())
+        ranks = request.ranks
+        units = sum(entry.unit is not None for entry in request.entries())
         (is_blocked,) = ranks.any(self._obstacle(request) is not None)
         if is_blocked:
             return self.unexplained(self._obstacle(request) or "another rank could not replay it", request)
         together = ranks.agree_on(units) and ranks.many
-        with _one_at_a_time:
+        if not _one_at_a_time.acquire(timeout=-1 if ranks.many else _PATIENCE):
+            return self.unexplained("another thread was replaying a step of its own", request)
+        with ExitStack() as undo:
+            undo.callback(_one_at_a_time.release)
             explanation, compiled = self._eager_or_compiled(request, together)
             # An overflow that the scale caused can stand in front of one that it did not.
             if ranks.any(_may_be_the_scale(explanation))[0] and request.scale:
@@ -152,7 +161,7 @@ class Explainer:
     ) -> Explanation:
         outline, scaler = request.outline, request.scaler if divisor == 1 else None
         with Attempt() as attempt:
-            entries = outline.to_play()
+            entries = request.entries()
             with torch.inference_mode(False), self._rerun(entries, together) as rerun:
                 if world_size() > 1 and not together and rerun.index.is_sharded():
                     return self.unexplained("its weights are sharded, and one rank cannot replay alone", request)
@@ -221,6 +230,12 @@ class Explainer:
             return Explanation(runs.left_in_gradients(Label("gradient", owner, f"{name}.grad")))
         return Explanation(runs.from_another_rank("backward"))
 
+    def state_damage(self, spoilt: list[tuple[Tensor, str]], since: int, step: int) -> Diagnosis:
+        """Each is a weight, and the name of a tensor in its state."""
+        owner, name = self.name_of(spoilt[0][0])
+        origin = Origin("optimizer", owner, None, "unknown", f"{name}.{spoilt[0][1]}")
+        return runs.describe_state_damage(origin, len(spoilt), since, step, self.command)
+
     def optimizer_damage(self, ruined: list[Tensor], optimizer: Any, setting: str | None, step: int) -> Diagnosis:
         """The update cannot be replayed, since the weights that it began with are gone."""
         if not ruined:
@@ -259,10 +274,12 @@ def _doubt_about(explanation: Explanation, player: Player, request: Request) -> 
         return None
     event = found.culprits[0].event
     if event.source is not None and event.source.role in _FROM_OUTSIDE:
-        if outline.gap or event.stats.kinds & player.in_the_unseen:
+        if (outline.gap and event.between is None) or event.stats.kinds & player.in_the_unseen:
             return f"it was made out of sight: {outline.gap or 'before the part of the step that was noted'}"
         if event.source.role == "outside" and not event.stats.kinds & player.in_data:
             return "the replay met it in state of the model's that the step itself may have spoilt"
+    if found.culprits[0].origin.phase == "parameter" and player.writes_a_spoilt_weight:
+        return "the replay met it in a weight that the step writes to, and so may itself have spoilt"
     if explanation.differs:
         return "the replay gave another loss than the step had: the step may use state that was not noted"
     if outline.changed_by_a_hook and found.culprits[0].origin.phase == "backward":

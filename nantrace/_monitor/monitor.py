@@ -1,6 +1,7 @@
 """Follows the steps of one thread: has each noted, checks it before its update, and has a bad one explained."""
 
 import dataclasses
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -18,11 +19,13 @@ from .._torch.deepspeed import Engine, on_each_gradient
 from .._torch.model import bad_setting, rank, world_size
 from .._wording import runs
 from . import hooks
-from .checker import Checker, Checkup, Subject, non_finite
+from .checker import Checker, Checkup, Subject, non_finite, state_of
 from .explainer import Explainer, Explanation, Request
 from .outcomes import Attachments, Outcomes
 from .ranks import Ranks
 from .triage import Triage
+
+_STATE_EVERY = 32  # steps
 
 
 class Verdict(NamedTuple):
@@ -44,11 +47,6 @@ class Step:
     explanation: Explanation | None = None  # of what an earlier stretch left in the gradients or the buffers
     spoilt_buffers: bool = False
     report: Report | None = None
-
-    def restore_buffers(self) -> None:
-        with private.Quiet():
-            for saved in self.buffers.values():
-                saved.restore()
 
 
 class Update(NamedTuple):
@@ -85,6 +83,11 @@ class Monitor:
         self.update: Update | None = None  # the last, until its weights have been checked
         self.ranks = Ranks()
         self._sound_update: Update | None = None  # the one that is being made
+        # For each optimizer, the last step at which its state was known to be finite, and the last that probed it.
+        self._state_checks: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
+        self.with_spoilt_state: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.last_trained: object = None  # the optimizer and the model, held for the check when the run ends
+        self._updated_by: set[int] = set()  # the optimizers that have had their turn in the last step
         self._last_explanation: Explanation | None = None  # for a second optimizer on the same gradients
         self._may_be_ruined = False  # a bad step has been applied, and none since has been sound
         self._uncleared_across_steps = self.is_ending_a_step = False
@@ -157,7 +160,7 @@ class Monitor:
     def follow_engine(self, engine: Engine, undo: ExitStack) -> None:
         """DeepSpeed has its own gradients, scaler and steps."""
         engine.around_updates(undo, partial(hooks.around_update, engine.engine))
-        self.engine, self.scaler, self.checker.arrived = engine, self.scaler or engine.scaler, []
+        self.engine, self.scaler, self.checker.has_an_engine = engine, self.scaler or engine.scaler, True
         for weight in engine.engine.parameters():
             if weight.requires_grad:
                 undo.callback(on_each_gradient(weight, self.checker.probe_on_arrival).remove)
@@ -167,7 +170,7 @@ class Monitor:
     @contextmanager
     def judging(self, what: str) -> Iterator[None]:
         """A replay is no part of the step, so it is not noted."""
-        with self.recorder.left_out(), self.triage.lock, self.guard(what):
+        with self.recorder.left_out(), self.guard(what):
             yield
 
     def end_step(self, optimizer: Any, weights: list[Tensor], counts: bool = True) -> None:
@@ -185,23 +188,32 @@ class Monitor:
 
     def _judge_step(self, optimizer: Any, weights: list[Tensor], counts: bool) -> Verdict | None:
         triage, self._sound_update = self.triage, None
-        is_new = counts and bool(self.step.passes or self.outline.called)
+        # A second optimizer on the same gradients makes no second step.
+        has_begun = self.step.passes or self.outline.called or not triage.steps or id(optimizer) in self._updated_by
+        is_new = counts and bool(has_begun)
         number = triage.steps if is_new else max(triage.steps - 1, 0)
         ranks = self.find_ranks()
         checkup = self._check(weights, self.weights_beside(weights), ranks)
         skipped = checkup.bad_gradients and checkup.scale is not None
         triage.note_attempt(id(optimizer), checkup, skipped)
         if is_new:
+            self._updated_by.clear()
             triage.note_step(self.loss_of(self.step.losses, checkup.scale), checkup.scale, skipped)
         else:
             self.step.explanation = self.step.explanation or self._last_explanation
+        if checkup.bad_state and not checkup.bad_update:
+            self.check_optimizer_state()
         report = self._judge_update(checkup.bad_update)
         report = report or self._judge(checkup, number, ranks, repeats=not is_new) or self.step.report
         self._uncleared_across_steps = True
+        self.checker.had_bad_buffers = checkup.bad_buffers
+        if self.step.buffers and not checkup.bad_buffers:
+            self.checker.sound_buffers = self.step.buffers
         self._may_be_ruined = checkup.bad_update or (checkup.bad_step and (self._may_be_ruined or not skipped))
         if checkup.bad_step or checkup.bad_update:  # it is not the next update that spoils them
             self.checker.forget_masks()
         if optimizer is not None and not (checkup.bad_gradients or checkup.bad_update):
+            self.last_trained = (optimizer, self.outline.state.modules)
             self.checker.note_masks(optimizer, weights)
             sound = self.checker.sound_before(optimizer, weights)
             self._sound_update = Update(number, optimizer, sound, attachments=self.keep_for_the_update())
@@ -212,11 +224,32 @@ class Monitor:
         return self._sound_update is not None
 
     def after_update(self, optimizer: Any) -> None:
+        self._updated_by.add(id(optimizer))
         update, self._sound_update = self._sound_update, None
         if update is not None and update.optimizer is optimizer:
             with self.guard("check an update"):
                 self.checker.probe_update(update.weights)
+                self._probe_state_if_due(optimizer, update.step)
                 self.update = update._replace(bad_setting=bad_setting(optimizer) if self.engine is None else None)
+
+    def _probe_state_if_due(self, optimizer: Any, step: int) -> None:
+        """An inf in a second moment freezes its weight for good, and makes no NaN. It stays, so a rare look will do."""
+        _, probed_at = self._state_checks.setdefault(optimizer, (step, step))
+        if step - probed_at >= _STATE_EVERY:
+            self._state_checks[optimizer] = (probed_at, step)
+            self.checker.probe_state(optimizer)
+
+    def check_optimizer_state(self) -> None:
+        """It does not stop a run, whose other weights go on learning."""
+        with self.judging("check an optimizer's state"):
+            for optimizer, (since, _) in list(self._state_checks.items()):
+                state = state_of(optimizer)
+                bad = set(map(id, non_finite([tensor for _, _, tensor in state])))
+                spoilt = [(weight, name) for weight, name, tensor in state if id(tensor) in bad]
+                if spoilt and optimizer not in self.with_spoilt_state and not non_finite([spoilt[0][0]]):
+                    self.with_spoilt_state.add(optimizer)
+                    step = max(self.triage.steps - 1, 0)
+                    self.publish(self.explainer.state_damage(spoilt, since, step), step, Attachments())
 
     def end_stretch(self, error: BaseException | None = None) -> Report | None:
         """Check what has been noted, and forget it. The step goes on, unless `error` has ended it."""
@@ -256,6 +289,11 @@ class Monitor:
                 return self._judge_update(self.checker.spoilt_the_weights(ranks))
         return None
 
+    def restore_buffers(self, step: Step) -> None:
+        with private.Quiet():
+            for saved in step.buffers.values():
+                self.checker.last_sound(saved).restore()
+
     def find_ranks(self) -> Ranks:
         if self.outline.called and world_size() > 1:
             self.ranks = Ranks(self.outline.state.modules.values(), self.guard.note)
@@ -265,9 +303,10 @@ class Monitor:
         outline, step = self.outline, self.step
         for saved in outline.state.buffers:
             step.buffers.setdefault(saved.key, saved)
-        peaks = outline.output_peaks if self.sees_numbers and not step.passes else []
+        peaks = outline.output_peaks if self.sees_numbers else []
         has_read = self.sees_numbers and bool(outline.bad_reads or outline.raised_at)
         subject = Subject(self.losses, self.scaler, updated, others, list(step.buffers.values()), peaks, has_read)
+        outline.streams.wait()
         checkup = self.checker.check(subject, ranks)
         step.losses += checkup.losses
         return checkup
@@ -277,8 +316,8 @@ class Monitor:
     def _judge(self, checkup: Checkup, number: int, ranks: Ranks, repeats: bool = False) -> Report | None:
         if checkup.bad_step:
             return self._judge_training(checkup, number, ranks, repeats)
-        if checkup.bad_number:
-            self.judge_numbers(Request(self.outline, number, ranks, self.scaler, in_training=False))
+        if checkup.bad_number or checkup.bad_output:
+            self.judge_numbers(Request(self.outline, number, ranks, self.scaler, in_training=False), checkup)
         return None
 
     def _judge_update(self, is_bad: bool) -> Report | None:
@@ -338,7 +377,7 @@ class Monitor:
         is_finite = explanation.found is not None and not explanation.found.culprits
         return world_size() > 1 and not self.ranks.many and shares and is_finite and not explanation.differs
 
-    def judge_numbers(self, request: Request) -> None:
+    def judge_numbers(self, request: Request, checkup: Checkup) -> None:
         """The step itself is sound, so this ends nothing."""
 
     def judge_error(self, error: BaseException) -> Report | None:

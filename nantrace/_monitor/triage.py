@@ -1,7 +1,6 @@
 """Decides what a checked step calls for: nothing, a count, or a replay and a report. It also keeps the run's tally."""
 
 import math
-import threading
 from collections import Counter, deque
 from collections.abc import Hashable
 
@@ -19,7 +18,6 @@ class Triage:
     """One for a run, whichever threads it trains on."""
 
     def __init__(self, first_step: int = 0) -> None:
-        self.lock = threading.RLock()
         self.steps = first_step  # the number of the next
         self.failed, self._last_failed = 0, -1
         self.history: deque[Moment] = deque(maxlen=HISTORY)

@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._measure import Streams
 from .._rerun import RandomSources, in_rerun
 from .._torch import private
 from .._torch.frames import Place, user_place
 from .._torch.tensors import plain_storage
 from .entries import UNITS, Entry, Modes, Outside, Role, Slot, behind
-from .state import ModuleState
+from .state import ModuleState, survey
 from .templates import template_of, tensors_within
 
 MAX_SIZE, MAX_BYTES = (
@@ -27,6 +28,7 @@ _OVERDUE = 4  # at so many times those, it is cut anywhere
 CHEAP_BYTES = 256 << 10  # data that is copied wherever it is used
 _RANDOM_STATE_BYTES = 5 << 10
 _STRETCHES_SPANNED = 3
+_BETWEEN = (Role.COMPUTES, Role.WRITES, Role.WRITES_A_WEIGHT, Role.COLLECTIVE)
 _COMPUTED = Slot()  # in the table: the script made this tensor, but no entry that we still have tells how
 
 
@@ -35,6 +37,8 @@ class Outline:
         self.number = 0
         self.earlier: list[Entry] = []  # of earlier stretches: what went into tensors that are still in use
         self.random = RandomSources()
+        self.model_around: Callable[[nn.Module], nn.Module] = lambda module: module
+        self.streams = Streams()  # on which `output_peaks` were taken
         self.clock: Callable[[], int] | None = None  # of a live trace
         self._slots: dict[int, tuple[weakref.ref[Tensor], Slot]] = {}
         self._begin()
@@ -42,7 +46,7 @@ class Outline:
     def _begin(self) -> None:
         self.entries: list[Entry] = []
         self.state = ModuleState()
-        self.called: dict[int, int] = {}  # the size of each unit, which its entries keep alive
+        self.called: dict[int, tuple[int, bool]] = {}  # by unit: its size, and whether it has code of the user's
         self.loose_weights: dict[int, Tensor] = {}  # those that calls were given as operands
         self.size = self.nbytes = 0
         self.bad_reads: list[Place] = []  # where the script met a unit's number that is not finite
@@ -52,7 +56,6 @@ class Outline:
         self.obstacle: str | None = None  # why it must not be played
         self.changed_by_a_hook = False
         self._graph: Callable[[], Any] | None = None
-        self._drawn: set[int] = set()
 
     @property
     def is_full(self) -> bool:
@@ -69,7 +72,6 @@ class Outline:
 
     def note_backward(self) -> None:
         self._graph = None
-        self._drawn.clear()
 
     def weights(self) -> list[Tensor]:
         found = {id(weight): weight for weight in self.state.parameters if weight is not None}
@@ -179,19 +181,19 @@ class Outline:
     def enter_unit(self, entry: Entry, unit: object, modules: list[nn.Module]) -> None:
         """Note what the unit begins with."""
         if id(unit) not in self.called:
+            self.called[id(unit)] = survey(modules) if entry.role is Role.MODULE else (survey(modules)[0], True)
             with private.unobserved():
-                self.called[id(unit)] = sum(map(self.state.save, modules))
+                for module in modules:
+                    self.state.save(self.model_around(module))
         entry.unit, entry.modules = unit, modules
-        entry.size += self.called[id(unit)]
-        self.size += self.called[id(unit)]
-        # Python's and NumPy's states are large, so a unit that is called in a loop has them saved only once.
-        entry.random = self.random.save(of_python=id(unit) not in self._drawn)
-        self._drawn.add(id(unit))
+        size, is_foreign = self.called[id(unit)]
+        entry.size += size
+        self.size += size
+        entry.random = self.random.save(of_python=is_foreign)
         self.nbytes += _RANDOM_STATE_BYTES
 
     def start_afresh(self) -> None:
         """Data from outside may have been changed by now, in ways that its version does not show."""
-        self._drawn.clear()
         for key in [key for key, (_, slot) in self._slots.items() if type(slot) is Outside] if self.entries else ():
             del self._slots[key]
 
@@ -219,8 +221,17 @@ class Outline:
         return entries[len(entries) - count :]
 
     def to_play(self) -> list[Entry]:
-        needed = (slot for entry in self.entries for slot in entry.slots())
-        return _playable([*behind(self.earlier, needed), *self.entries])
+        """This stretch's entries, after those of earlier ones that its units, backward passes and reads need."""
+        needed = (slot for entry in self.entries if entry.role not in _BETWEEN for slot in entry.slots())
+        earlier = [entry for entry in behind([*self.earlier, *self.entries], needed) if entry.stretch != self.number]
+        return _playable([*earlier, *self.entries])
+
+    def evaluation(self) -> list[Entry]:
+        """Less the backward passes, and the units that lead to them."""
+        entries = self.to_play()
+        passes = [entry for entry in entries if entry.role is Role.BACKWARD]
+        trained = {e for e in behind(entries, (slot for each in passes for slot in each.slots())) if e.role in UNITS}
+        return _playable([entry for entry in entries if entry not in trained and entry.role is not Role.BACKWARD])
 
     def has_lost_a_unit(self) -> bool:
         """Whether one cannot be played, since its data is gone."""
@@ -236,6 +247,12 @@ class Outline:
     def take_back(self, entry: Entry) -> None:
         if self.entries and self.entries[-1] is entry:
             self.entries.pop()
+
+    def let_go_of(self, tensor: Tensor) -> None:
+        """Of every weak reference to it. The entries hold those too, so all of them go."""
+        if id(tensor) in self._slots:
+            self.cut(None)
+            self.gap = "it swapped two tensors"
 
     def forget_earlier(self) -> None:
         """Just after a cut."""

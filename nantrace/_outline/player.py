@@ -1,5 +1,6 @@
 """Plays an outline's entries again. None of the script's own code runs, other than what is inside a unit."""
 
+import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -8,7 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._capture import Capture
 from .._data.failures import Attempt, InternalError
@@ -91,7 +92,7 @@ class Player(Tensors):
         super().__init__(entries)
         self.entries, self.rerun, self.divisor, self.rewritten = entries, rerun, divisor, rewritten
         self.error: Exception | None = None  # the last that an entry raised, as it had in the step
-        self.drew = False
+        self.drew = self.writes_a_spoilt_weight = False
         self.in_data = self.in_the_unseen = 0  # the kinds of non-finite value that came from outside
         self._checks: list[tuple[Tensor | float, Tensor]] = []
         self._recent: deque[Any] = deque(maxlen=_RECENT if self._may_need_twins() else 0)
@@ -111,14 +112,17 @@ class Player(Tensors):
         """Before the trace starts, put back what the step began with."""
         state.restore(self.rerun)
         for saved in state.tensors:
-            self.in_data |= _kinds_in(saved.before)
+            self.in_data |= _kinds_in(saved.tensor)
         restored = {id(saved.tensor) for saved in state.buffers}
+        before_any_unit = itertools.takewhile(lambda entry: entry.role not in UNITS, self.entries)
+        older = {slot for entry in before_any_unit for slot in entry.slots()}  # than what the state has
         buffers = {id(buffer) for _, buffer in self.rerun.index.buffers()}
         for slot in reversed(self._outsides()):
             original = slot.original() if slot.original else None
             if original is not None and id(original) in buffers:  # it goes by its name in the model
                 self.values[slot] = original
-                if id(original) not in restored and slot.is_copy and slot.value.shape == original.shape:
+                is_earliest = slot in older or id(original) not in restored
+                if is_earliest and slot.is_copy and slot.value.shape == original.shape:
                     self.rerun.keep(original)
                     original.data.copy_(slot.value)
         for operand in (operand for entry in self.entries for operand in entry.operands):
@@ -129,6 +133,16 @@ class Player(Tensors):
             weight.data.nan_to_num_(1.0, 1.0, 1.0)
 
     def play(self, capture: Capture) -> None:
+        with private.Quiet():  # before a write through `.data` gives them other memory
+            weights = [
+                weight.detach() for _, _, weight in self.rerun.index.parameters() if type(weight) is nn.Parameter
+            ]
+            spoilt = [] if self.rewritten or is_finite(weights) else [each for each in weights if not is_finite([each])]
+        self._play_all(capture)
+        with private.Quiet():
+            self.writes_a_spoilt_weight = any(map(self.rerun.has_written, spoilt))
+
+    def _play_all(self, capture: Capture) -> None:
         modes: Modes | None = None
         with ExitStack() as undo, ExitStack() as in_modes:
             patch(undo, *private.ENGINE, self._backward)

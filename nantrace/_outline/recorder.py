@@ -7,6 +7,7 @@ would turn attention's fast paths off and make the compiler start again.
 
 import math
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from operator import methodcaller
@@ -17,7 +18,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .._data.failures import Guard
-from .._torch import private
+from .._rerun import in_rerun
+from .._torch import compiler, private
 from .._torch.frames import frames_of
 from .._torch.tensors import PLAIN, REDUCIBLE
 from .entries import Entry, Role
@@ -50,10 +52,11 @@ class Recorder(TorchFunctionMode):
         self.outline, self.listener, self.guard = outline, listener, guard
         self.on = self.inside = self._stacked = False
         self.unit: Entry | None = None  # the one that is running
+        self._thread: int | None = None
         self._tested: Tensor | None = None
 
     def resume(self) -> None:
-        self.on = True
+        self.on, self._thread = True, threading.get_ident()
         if not self.inside:
             self.step_out()
 
@@ -139,6 +142,7 @@ class Recorder(TorchFunctionMode):
             if type(tensor) is Tensor and tensor.dtype in REDUCIBLE and nbytes_of(tensor) and not tensor.is_nested:
                 with private.Quiet():
                     self.outline.output_peaks.append(tensor.amax())
+                    self.outline.streams.note(tensor.device)
 
     def call_unit(
         self,
@@ -182,7 +186,9 @@ class Recorder(TorchFunctionMode):
         is_saved = id(module) in outline.state.modules
         if is_saved:
             outline.state.before_setting(module, name)
-        if not self.inside and (is_saved or outline.was_made_here(value)) and not private.current_node():
+        if self.inside or self._thread != threading.get_ident() or private.current_node():
+            return
+        if is_saved or outline.was_made_here(value):
             with self.left_out(), self.guard("note an attribute"):
                 outline.add(Role.SETS, setattr, (module, name, value), {})
 
@@ -197,12 +203,14 @@ class Recorder(TorchFunctionMode):
             traits = traits_of(function)
             if traits.role is None or self._is_out_of_reach():
                 return function(*args, **kwargs)
+            if compiler.are_patches_lifted():
+                self.outline.obstacle = "compiled code ran on another thread meanwhile, which hid this one's modules"
             if self.outline.is_overdue:
                 self.listener.when_overdue()
             if traits.touches_gradient:
                 self.listener.before_gradients_change()
             if traits.adds_hook:
-                return function(args[0], self._watching(args[1]))
+                return function(args[0], self._watching(args[1], args[0].is_leaf))
             if traits.role is Role.READS:
                 return self._read(function, args, kwargs)
             if traits.role is Role.COMPUTES and kwargs.get("out") is None and not kwargs.get("inplace"):
@@ -318,11 +326,11 @@ class Recorder(TorchFunctionMode):
         return result
 
     def note_number(self, tensor: Tensor, number: float) -> None:
-        if not self.outline.was_made_here(tensor) and math.isfinite(number):
+        if math.isfinite(number):
             return
         entry = self._note_read(_ITEM, tensor)
         entry.expected = number
-        if not math.isfinite(number) and not self.outline.bad_reads and self.outline.comes_from_a_unit(entry):
+        if not self.outline.bad_reads and self.outline.comes_from_a_unit(entry):
             self.outline.bad_reads.append(entry.place)
 
     def _note_read(self, function: Callable[..., Any], tensor: Tensor) -> Entry:
@@ -330,14 +338,21 @@ class Recorder(TorchFunctionMode):
         entry.frames = frames_of(sys._getframe())
         return entry
 
-    def _watching(self, hook: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
-        """A replay leaves the script's hook out, which matters only if it changes the gradient."""
-        outline = self.outline
+    def _watching(self, hook: Callable[[Tensor], Any], is_on_a_leaf: bool) -> Callable[[Tensor], Any]:
+        """A replay leaves the script's hook out, which matters only if it changes the gradient.
+
+        A leaf is the same tensor in a replay, so there such a hook can run.
+        """
+        outline, changes = self.outline, False
 
         def watched(gradient: Tensor) -> Any:
+            nonlocal changes
+            if in_rerun():
+                return hook(gradient) if changes else None
             changed = hook(gradient)
             if changed is not None and changed is not gradient:
-                outline.changed_by_a_hook = True
+                changes = True
+                outline.changed_by_a_hook = outline.changed_by_a_hook or not is_on_a_leaf
             return changed
 
         return watched

@@ -1,16 +1,17 @@
 """What modules held before a step changed it: buffers, attributes, small containers and generators."""
 
+import operator
 from collections import deque
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from .._rerun import SMALL, RandomState, Rerun, source_of
 from .._torch import private
 from .._torch.containers import ATOMS
+from .._torch.frames import runs_foreign_code
 from .._torch.tensors import PLAIN, is_readable
 
 _ABSENT: Any = object()
@@ -18,7 +19,7 @@ _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _CONTAINERS = (list, dict, deque, set)
 _MAX_ITEMS = 4096
 _MAX_ATTRIBUTE_BYTES = 16 << 20  # a larger tensor is an activation that the module keeps for show
-_large_copies: WeakIdKeyDictionary = WeakIdKeyDictionary()  # by buffer: its version, and a copy
+MAX_BUFFER_BYTES = 256 << 20  # of large buffers that are copied. Those beyond are checked, but cannot be put back.
 
 
 class Saved(NamedTuple):
@@ -27,7 +28,7 @@ class Saved(NamedTuple):
     table: Any
     name: str
     tensor: Tensor
-    before: Tensor
+    before: Tensor | None
 
     @property
     def key(self) -> tuple[int, str]:
@@ -41,6 +42,8 @@ class Saved(NamedTuple):
                 rerun.put(table, name, tensor)
             else:
                 table[name] = tensor
+        if before is None:
+            return
         if (tensor.shape, tensor.dtype, tensor.device) != (before.shape, before.dtype, before.device):
             tensor.data = before.clone()
         elif tensor.layout == torch.strided and not tensor.is_meta and not torch.equal(tensor, before):
@@ -51,7 +54,7 @@ class Saved(NamedTuple):
 
 
 class ModuleState:
-    """Each module is saved when it, or one that holds it, is first called."""
+    """A model is saved when a part of it is first called."""
 
     def __init__(self) -> None:
         self.modules: dict[int, nn.Module] = {}
@@ -62,9 +65,10 @@ class ModuleState:
         self._containers: list[tuple[Any, Any]] = []
         self._generators: list[RandomState] = []
 
-    def save(self, root: nn.Module) -> int:
-        """Returns how many modules were new."""
-        modules, pending, known = self.modules, [root], len(self.modules)
+    def save(self, root: nn.Module) -> None:
+        if id(root) in self.modules:
+            return
+        modules, pending = self.modules, [root]
         buffers: list[tuple[Any, str, Tensor]] = []
         tensors: list[tuple[Any, str, Tensor]] = []
         for module in pending:
@@ -84,7 +88,6 @@ class ModuleState:
                     self._save_object(value, kind)
         self.buffers += _copies(buffers)
         self.tensors += _copies(each for each in tensors if _is_state(each[2]))
-        return len(modules) - known
 
     def _save_object(self, value: Any, kind: type) -> None:
         if kind in _CONTAINERS:
@@ -102,16 +105,16 @@ class ModuleState:
             self._attributes.setdefault((id(module), name), (vars(module), value))
 
     def restore(self, rerun: Rerun) -> None:
-        """The rerun undoes all of this, since it has noted the Python state of the same modules."""
+        """Until the end of that rerun."""
         for (_, name), (attributes, value) in self._attributes.items():
-            if value is _ABSENT:
-                attributes.pop(name, None)
-            else:
-                attributes[name] = value
+            rerun.on_exit(_put_attribute, attributes, name, attributes.get(name, _ABSENT))
+            _put_attribute(attributes, name, value)
         for container, before in reversed(self._containers):
-            container.clear()
-            (container.update if isinstance(container, (dict, set)) else container.extend)(before)
+            if len(container) != len(before) or not all(map(operator.is_, _items(container), _items(before))):
+                rerun.on_exit(_put_items, container, container.copy())
+                _put_items(container, before)
         for generator in reversed(self._generators):
+            rerun.on_exit(RandomState(generator.sources).restore)
             generator.restore()
         for saved in reversed([*self.buffers, *self.tensors]):
             saved.restore(rerun)
@@ -119,6 +122,34 @@ class ModuleState:
 
 _PLAIN_VALUES = frozenset({*ATOMS, tuple})
 _no_generators: set[type] = set()
+
+
+def _put_attribute(attributes: dict[str, Any], name: str, value: Any) -> None:
+    if value is _ABSENT:
+        attributes.pop(name, None)
+    else:
+        attributes[name] = value
+
+
+def _items(container: Any) -> Iterable[Any]:
+    return (*container, *container.values()) if isinstance(container, dict) else container
+
+
+def _put_items(container: Any, items: Any) -> None:
+    container.clear()
+    if isinstance(container, (dict, set)):
+        container.update(items)
+    else:
+        container.extend(items)
+
+
+def survey(roots: list[nn.Module]) -> tuple[int, bool]:
+    """How many modules a call of these may call, and whether any has code other than torch's."""
+    found = roots[:]
+    for module in found:
+        if module is not None:
+            found += private.children_of(module).values()
+    return len(found), any(module is not None and runs_foreign_code(module) for module in found)
 
 
 def _is_state(tensor: Tensor) -> bool:
@@ -133,20 +164,21 @@ def copies_of(modules: Iterable[nn.Module]) -> list[Saved]:
 
 
 def _copies(found: Iterable[tuple[Any, str, Tensor]]) -> list[Saved]:
-    """Small tensors are copied together. A large one is copied only if it has changed since its last copy.
-
-    Batch norm writes without raising the version, but its buffers are small.
-    """
-    small, large = [], []
+    """Small tensors are copied together. A large one of integers is a mask or a quantised weight, and is not."""
+    small, large, room = [], [], MAX_BUFFER_BYTES
     for table, name, tensor in found:
-        if tensor.layout is torch.strided and tensor.numel() <= SMALL:
-            small.append(Saved(table, name, tensor, torch.empty_like(tensor)))
-            continue
-        version, before = _large_copies.get(tensor, (None, None))
-        if version != private.version_of(tensor):
-            version, before = _large_copies[tensor] = private.version_of(tensor), tensor.detach().clone()
-        large.append(Saved(table, name, tensor, before))
-    if small:
+        if tensor.layout is not torch.strided:
+            large.append(Saved(table, name, tensor, None))
+        elif tensor.numel() <= SMALL:
+            small.append((table, name, tensor))
+        elif tensor.is_floating_point() and tensor.nbytes <= room and is_readable(tensor):
+            room -= tensor.nbytes
+            large.append(Saved(table, name, tensor, tensor.detach().clone()))
+        else:
+            large.append(Saved(table, name, tensor, None))
+    tensors = [tensor for _, _, tensor in small]
+    copies = list(map(torch.empty_like, tensors))
+    if copies:
         with torch.no_grad():
-            private.copy_all([each.before for each in small], [each.tensor for each in small])
-    return small + large
+            private.copy_all(copies, tensors)
+    return [Saved(*place, copy) for place, copy in zip(small, copies)] + large

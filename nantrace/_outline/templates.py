@@ -14,10 +14,12 @@ from torch import Tensor, nn
 
 from .._torch.containers import ATOMS, attributes_of
 
-_CONSTANTS = frozenset({*ATOMS, complex, slice, range, type(...), torch.dtype, torch.device, torch.Size})
+_TORCH_CONSTANTS = (torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format)
+_CONSTANTS = frozenset({*ATOMS, complex, slice, range, type(...), *_TORCH_CONSTANTS})
+_DEFINED_IN_PYTHON = 1 << 9  # among a type's flags
 _CLOSED = (type, ModuleType, FunctionType, MethodType, nn.Module, enum.Enum, torch.optim.Optimizer)
 _CONTAINERS = (OrderedDict, dict, list, tuple)
-_MAX_DEPTH = 16
+_MAX_DEPTH = 24
 _MAX_ITEMS = 4096  # looked at in one object. A larger one is no batch, but something like a trainer.
 
 
@@ -30,29 +32,30 @@ class _Object(NamedTuple):
 
 
 class _Kept(NamedTuple):
-    """A container that lies too deep to be opened."""
+    """A container that lies too deep to be opened, or within itself."""
 
     value: Any
 
 
-def template_of(value: Any, replace: Callable[[Any], Any], depth: int = _MAX_DEPTH) -> Any:
-    """`replace` is given each tensor, and each object that is not opened."""
+def template_of(value: Any, replace: Callable[[Any], Any], within: tuple[int, ...] = ()) -> Any:
+    """`replace` is given each tensor, and each object that is not opened. `within` are the containers around it."""
     kind = type(value)
     if kind in _CONSTANTS:
         return value
     if issubclass(kind, Tensor):
         return replace(value)
-    if not depth:
+    if len(within) > _MAX_DEPTH or id(value) in within:
         return _Kept(value)
     if kind is tuple or kind is list:
-        if len(value) > 8 and _CONSTANTS.issuperset(map(type, value)):  # as given to `torch.tensor`
+        if _CONSTANTS.issuperset(map(type, value)):
             return value[:]
-        return kind([template_of(item, replace, depth - 1) for item in value])
+        return kind([template_of(item, replace, (*within, id(value))) for item in value])
     if kind is dict:
-        return {key: template_of(item, replace, depth - 1) for key, item in value.items()}
-    if not (_can_be_rebuilt(kind) and tensors_within(value)):
+        return {key: template_of(item, replace, (*within, id(value))) for key, item in value.items()}
+    # Even one with no tensor is opened, since a cache that the unit fills begins empty.
+    if not _can_be_rebuilt(kind) or _walk(value) is None:
         return replace(value)
-    items, attributes = template_of((_items_of(value), attributes_of(value)), replace, depth)
+    items, attributes = template_of((_items_of(value), attributes_of(value)), replace, (*within, id(value)))
     return _Object(kind, items, attributes)
 
 
@@ -74,6 +77,10 @@ def tensors_within(value: Any) -> list[Tensor]:
     """In an order that depends only on the structure. None are found in an object that is too large to be a batch."""
     if issubclass(type(value), Tensor):
         return [value]
+    return _walk(value) or []
+
+
+def _walk(value: Any) -> list[Tensor] | None:
     found, pending, seen = [], [value], set()
     for each in pending:
         kind = type(each)
@@ -87,7 +94,7 @@ def tensors_within(value: Any) -> list[Tensor]:
             if kind not in _CONTAINERS:
                 pending += attributes_of(each).values()
             if len(pending) > _MAX_ITEMS and type(value) not in (tuple, list):
-                return []
+                return None
     return found
 
 
@@ -103,7 +110,10 @@ def _items_of(value: Any) -> Any:
 def _can_be_rebuilt(kind: type) -> bool:
     if issubclass(kind, _CLOSED) or hasattr(kind, "__del__"):  # the twin's end would be taken for the original's
         return False
-    return issubclass(kind, (*_CONTAINERS, SimpleNamespace)) or kind.__new__ is object.__new__
+    if issubclass(kind, (*_CONTAINERS, SimpleNamespace)):
+        return True
+    is_plain = all(base.__flags__ & _DEFINED_IN_PYTHON for base in kind.__mro__[:-1])
+    return is_plain and kind is not object and kind.__new__ is object.__new__
 
 
 def _rebuilt(kind: Any, items: Any, attributes: dict[str, Any]) -> Any:

@@ -8,7 +8,8 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from .._rerun import in_rerun, modules_within_reach
 from .._torch import compiler, private
@@ -64,10 +65,11 @@ def _install(undo: ExitStack) -> None:
     patch_unseen(undo, *private.FUNCTIONAL_CALL, _call_as_a_unit)
     for kind in private.script_function_types():
         patch_unseen(undo, kind, "__call__", _call_script_function)
+    patch(undo, torch.utils, "swap_tensors", _swap_tensors)
     for kind in _WITH_A_FAST_PATH:
         patch_unseen(undo, kind, "forward", _call_as_a_unit)
-    for owner, name in private.script_compilers():
-        patch(undo, owner, name, _compile_to_script)
+    for owner, name in (*private.script_compilers(), (torch.export, "export")):
+        patch(undo, owner, name, _without_our_patches)
     for owner, name in private.LOADER_INTERNALS:
         patch_unseen(undo, owner, name, leave_out)
     loaders.follow(undo)
@@ -125,8 +127,9 @@ def _call_script_function(original: Callable[..., Any], function: Any, /, *args:
     return recorder.call_unit(run, Role.UNIT, function, [], function, args, kwargs)
 
 
-def _compile_to_script(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with compiler.unpatched():  # it reads the source of `forward`
+def _without_our_patches(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """For what reads or traces a module's code."""
+    with compiler.unpatched():
         return leave_out(original, *args, **kwargs)
 
 
@@ -145,6 +148,15 @@ def _next_batch(original: Callable[..., Any], iterator: Any) -> Any:
     return leave_out(original, iterator)
 
 
+def _swap_tensors(original: Callable[..., Any], *args: Tensor, **kwargs: Tensor) -> Any:
+    """It refuses a tensor that is referred to weakly."""
+    for reference in _recorders[:]:
+        if (recorder := reference()) is not None:
+            for tensor in (*args, *kwargs.values()):
+                recorder.outline.let_go_of(tensor)
+    return leave_out(original, *args, **kwargs)
+
+
 def _set_attribute(original: Callable[..., Any], module: nn.Module, name: str, value: Any) -> None:
     if module.__dict__.get(name, _ABSENT) is not value and not isinstance(value, (nn.Parameter, nn.Module)):
         for reference in _recorders[:]:
@@ -161,7 +173,7 @@ class _CompiledFunctions:
         recorder.step_in()
         with recorder.guard("note a compiled function"):
             function, compile, args, kwargs = compiler.call_in(frame)
-            modules = [arg for arg in args if isinstance(arg, nn.Module)] + _modules_of(function)
+            modules = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, nn.Module)] + _modules_of(function)
             recorder.begin_unit(Role.UNIT, function, modules, partial(_play_compiled, function, compile), args, kwargs)
 
     def leave_region(self, frame: FrameType) -> None:

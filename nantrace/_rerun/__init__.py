@@ -3,7 +3,7 @@
 from .autocast import autocast_as, current_autocast
 from .fix import find_fix
 from .fp32 import keep_fp32
-from .isolation import SMALL, Refused, Rerun, check_loss_function, in_rerun, loss_in, single_loss
+from .isolation import SMALL, Refused, Rerun, check_loss_function, in_rerun, is_any_rerun_running, loss_in, single_loss
 from .randomness import RandomSources, RandomState, source_of
 from .reachable import PythonState, modules_within_reach
 from .replay import replay
@@ -23,6 +23,7 @@ __all__ = [
     "current_autocast",
     "find_fix",
     "in_rerun",
+    "is_any_rerun_running",
     "keep_fp32",
     "loss_in",
     "modules_within_reach",

@@ -27,6 +27,10 @@ _current = threading.local()
 _running: list[Rerun] = []
 
 
+def is_any_rerun_running() -> bool:
+    return bool(_running)
+
+
 def in_rerun() -> bool:
     """On this thread, or in the backward pass that it has started on a device's own thread."""
     return getattr(_current, "rerun", None) is not None or (bool(_running) and private.current_node() is not None)
@@ -167,6 +171,9 @@ class Rerun:
                 if id(weight) in twins:
                     self.put(table, name, twins[id(weight)])
 
+    def on_exit(self, undo: Callable[..., Any], *args: Any) -> None:
+        self._undo.callback(undo, *args)
+
     def put(self, table: Any, name: str, value: Any) -> None:
         self._undo.callback(table.__setitem__, name, table[name])
         table[name] = value
@@ -232,10 +239,20 @@ class Rerun:
             with private.Quiet():
                 self._keep_random(RandomState({"": source}))
         for tensor in older:
+            self._note_written(tensor)
             self._before_rebinding(tensor) if op.view else self.keep(tensor)
+
+    def _note_written(self, tensor: Tensor) -> None:
+        with private.Quiet():
+            if (inner := local(tensor)) is not None:
+                self._is_new("written", inner.untyped_storage())
+
+    def has_written(self, tensor: Tensor) -> bool:
+        return (inner := local(tensor)) is not None and ("written", id(inner.untyped_storage())) in self._kept
 
     def _before_rebinding_here(self, tensor: Tensor) -> None:
         if getattr(_current, "rerun", None) is self and not torch.nn.parameter.is_lazy(tensor):
+            self._note_written(tensor)
             self._before_rebinding(tensor)
 
     def _before_rebinding(self, tensor: Tensor) -> None:

@@ -91,6 +91,7 @@ class RandomSources:
         self._found_with: tuple[bool, bool] | None = None
         self._of_torch: dict[str, Source] = {}
         self._all: dict[str, Source] = {}
+        self._python: Any = None
 
     def save(self, generator: Any = None, of_python: bool = False) -> RandomState:
         """Of that generator, or else of torch's own; on request, of Python's and NumPy's too."""
@@ -100,7 +101,12 @@ class RandomSources:
             self._found_with, self._all = in_use, global_sources(_accelerators())
             self._of_torch = {name: each for name, each in self._all.items() if name not in ("python", "numpy")}
         with private.unobserved():
-            return RandomState(self._all if of_python else self._of_torch)
+            state = RandomState(self._all if of_python else self._of_torch)
+        if of_python:  # Python's takes 20 kB, and seldom changes
+            if state.states["python"] != self._python:
+                self._python = state.states["python"]
+            state.states["python"] = self._python
+        return state
 
 
 def _accelerators() -> list[torch.device]:

@@ -30,7 +30,7 @@ class CallState(NamedTuple):
     """What a call of the watched function began with."""
 
     random: RandomState
-    buffers: list[tuple[Any, str, Tensor, Tensor]]  # the table, the name, the buffer and a copy of it
+    buffers: list[tuple[Any, str, Tensor, Tensor | None]]  # the table, the name, the buffer and a copy of it
     training: dict[int, bool]  # by the module's id
     autocast: dict[str, torch.dtype]
 
@@ -53,7 +53,7 @@ class Archive:
         left_out = {
             key: list(value.shape) for key, value in state.items() if self.trainable_only and id(value) in frozen
         }
-        before = {id(table[name]): copy for table, name, _, copy in call.buffers if name in table}
+        before = {id(table[name]): copy for table, name, _, copy in call.buffers if name in table and copy is not None}
         listed = set(map(id, state.values()))
         others = {
             ".".join(filter(None, label[1:])): buffer for label, buffer in index.buffers() if id(buffer) not in listed

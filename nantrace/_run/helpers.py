@@ -1,10 +1,13 @@
-"""Patches on torch's helpers that touch every weight or every gradient.
+"""Patches on the helpers through which a script makes, clears, clips, saves and frees things.
 
-Noted call by call, those would cost more than all the rest of a step's outline. Each is one entry instead, or none.
+Noted call by call, those that touch every gradient would cost more than all the rest of a step's outline. Each is one
+entry instead, or none.
 """
 
 from __future__ import annotations
 
+import gc
+import threading
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -27,7 +30,7 @@ if TYPE_CHECKING:
 
 def follow_helpers(undo: ExitStack, training: Training) -> None:
     helpers = _Helpers(undo, training)
-    for owner, name, replacement in [
+    patches: list[Any] = [
         (torch.optim.Optimizer, "add_param_group", helpers.note_optimizer),
         (torch.optim.Optimizer, "__setstate__", helpers.note_optimizer),
         (torch.optim.Optimizer, "zero_grad", helpers.clear),
@@ -39,7 +42,11 @@ def follow_helpers(undo: ExitStack, training: Training) -> None:
         (nn.Module, "state_dict", helpers.save_weights),
         (nn.Module, "load_state_dict", helpers.replace_weights),
         (*private.MODULE_CONVERSION, helpers.replace_weights),
-    ]:
+        (gc, "collect", helpers.free_memory),
+        (torch.cuda, "empty_cache", helpers.free_memory),
+        (threading.Thread, "start", helpers.start_thread),
+    ]
+    for owner, name, replacement in patches:
         patch_unseen(undo, owner, name, replacement)
     undo.enter_context(nn.modules.module.register_module_module_registration_hook(helpers.add_child))
     undo.enter_context(nn.modules.module.register_module_parameter_registration_hook(helpers.add_weight))
@@ -92,13 +99,15 @@ class _Helpers:
         return monitor.recorder.call_helper(partial(original, scaler, optimizer), partial(_unscale, scaler, optimizer))
 
     def add_child(self, owner: nn.Module, name: str, child: nn.Module | None) -> None:
-        self.training.finder.note(owner)
+        self.training.finder.note_child(owner, child)
 
     def add_weight(self, owner: nn.Module, name: str, weight: Any) -> None:
         self._note_new(owner)
 
     def copy_module(self, original: Callable[..., Any], module: nn.Module, state: Any) -> Any:
         result = original(module, state)
+        for child in private.children_of(module).values() if private.is_built(module) else ():
+            self.training.finder.note_child(module, child)
         self._note_new(module)
         return result
 
@@ -112,7 +121,18 @@ class _Helpers:
             leave_out(monitor.let_go, False)
         return leave_out(original, *args, **kwargs)
 
+    def free_memory(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The script may just have dropped its model."""
+        if (monitor := self.training.between_units()) is not None:
+            leave_out(monitor.let_go, True)
+        return original(*args, **kwargs)
+
+    def start_thread(self, original: Callable[..., Any], thread: threading.Thread) -> Any:
+        self.training.note_thread(thread)
+        return original(thread)
+
     def save_weights(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.training.refuse_spoilt_weights()
         if (monitor := self.training.between_units()) is not None:
             leave_out(monitor.before_saving)
         return leave_out(original, *args, **kwargs)

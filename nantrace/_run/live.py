@@ -33,9 +33,9 @@ class LiveTrace:
         if self.capture is not None or not self._can_change_modes() or (is_first and torch.is_inference_mode_enabled()):
             return
         self._uninstall()
-        self.capture = self._installed = Capture(self.finder, hosted=True, compiled=True)
-        self.is_whole = is_whole
-        self.capture.start()
+        capture = Capture(self.finder, hosted=True, compiled=True)
+        capture.start()
+        self.capture, self._installed, self.is_whole = capture, capture, is_whole
         self._stay_on_top(self._undo)
 
     def finish(self, error: BaseException | None = None) -> Record | None:

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from .._data.diagnosis import Diagnosis
+from .._data.failures import Guard
 from .._data.record import Record
-from .._monitor import Attachments, Explanation, Monitor, Ranks, Request, Step, Verdict, hooks, weights_of
+from .._monitor import Attachments, Checkup, Explanation, Monitor, Ranks, Request, Step, Verdict, hooks, weights_of
 from .._outline import ExpectedBackward, Role, batch_of, leave_out, micro_batch_at, this_thread
 from .._report import Report
 from .._rerun import save_batch
@@ -40,10 +41,12 @@ class ScriptMonitor(Monitor):
     sees_numbers = True
 
     def __init__(self, training: Training) -> None:
-        super().__init__(training.explainer, training.triage, training.outcomes, training.guard)
+        super().__init__(training.explainer, training.triage, training.outcomes, Guard(training.notes.note))
+        self.outline.model_around = training.finder.model_around
         self.training, self.stops = training, not training.settings.keep_going
         self.live, self.numbers = LiveTrace(training.finder, training.stay_on_top), Numbers(self)
         self.in_backward = self.has_stopped = self._updated_in_backward = self._is_closed = False
+        self.spoilt_the_weights = False
         self._thread = threading.get_ident()
         self._too_long_to_trace = -1  # a step that began with a long evaluation
         self._for_the_engine = self.undo.enter_context(ExitStack())
@@ -66,6 +69,7 @@ class ScriptMonitor(Monitor):
             self.recorder.step_in()
             self.stops = False
             self.check_last_update(Ranks())
+            self.check_optimizer_state()
             self.numbers.conclude(error)
         self.close()
 
@@ -96,7 +100,7 @@ class ScriptMonitor(Monitor):
             if not (self._is_closed or self.has_stopped) and (
                 self._is_traced_whole() or (is_early and at_a_forward_pass)
             ):
-                self._start_live(is_whole=not self.outline.entries)
+                self._start_live(is_whole=not (self.outline.entries or self.outline.gap))
             self.live.tidy()
 
     def _start_live(self, is_whole: bool) -> None:
@@ -166,7 +170,12 @@ class ScriptMonitor(Monitor):
     def let_go(self, of_the_model: bool) -> None:
         """Weights are about to be replaced or moved. Or new ones are being made, in room that the old may have left."""
         outline = self.outline
-        if self.step.passes or outline.awaits_backward or not (outline.called or outline.earlier or self.update):
+        if self.step.passes or outline.awaits_backward:
+            return
+        if of_the_model and self.last_trained is not None:
+            self.check_optimizer_state()
+            self.last_trained = None
+        if not (outline.called or outline.earlier or self.update):
             return
         if not self.ranks.many:
             self.before_saving()
@@ -174,11 +183,12 @@ class ScriptMonitor(Monitor):
         self.end_stretch()
         if of_the_model:
             outline.forget_earlier()
-            self.step = Step()
+            self.step, self.checker.sound_buffers = Step(), {}
 
     def before_saving(self) -> None:
         """Spoilt weights must not be written over a good checkpoint."""
         if not self.ranks.many and self.check_last_update(self.ranks) is not None and self.stops:
+            self.spoilt_the_weights = True
             self._stop(Step())
 
     def before_gradients_change(self) -> None:
@@ -204,8 +214,8 @@ class ScriptMonitor(Monitor):
         """They are what backward was called on, so scaled, and already divided among the micro-batches."""
         return sum(losses) / (scale or 1.0) if losses else math.nan
 
-    def judge_numbers(self, request: Request) -> None:
-        self.numbers.judge(request)
+    def judge_numbers(self, request: Request, checkup: Checkup) -> None:
+        self.numbers.judge(request, checkup)
 
     # Backward passes and updates
 
@@ -269,7 +279,6 @@ class ScriptMonitor(Monitor):
     def _note_update_in_backward(self, optimizer: Any) -> None:
         self._updated_in_backward = True
         self.outline.obstacle = "the weights were updated inside the backward pass"
-        self.checker.arrived = self.checker.arrived or []
         for weight in weights_of(optimizer):
             if (gradient := gradient_of(weight)) is not None:
                 self.checker.probe_on_arrival(gradient)
@@ -288,7 +297,8 @@ class ScriptMonitor(Monitor):
 
     def after_step(self, optimizer: Any) -> None:
         if self._is_here() and self.live.capture is not None:
-            self.live.capture.stored.after_step(optimizer)
+            with self.guard("trace an update"):
+                self.live.capture.stored.after_step(optimizer)
 
     def after_update(self, optimizer: Any) -> None:
         if not self._is_here() or self.in_backward or private.is_capturing():
@@ -314,6 +324,7 @@ class ScriptMonitor(Monitor):
             if spoilt_weights:  # the ranks act on that together
                 self.update = update._replace(diagnosis=diagnosis)
             else:
+                self.with_spoilt_state.add(update.optimizer)
                 self.publish(diagnosis, update.step, Attachments())
 
     # What is done about a bad step
@@ -338,12 +349,13 @@ class ScriptMonitor(Monitor):
     def act_on(self, verdict: Verdict | None, step: Step, optimizer: Any) -> None:
         self.training.keep_the_ledger()
         if verdict is not None and verdict.checkup.would_last and self.stops:
+            self.spoilt_the_weights = verdict.checkup.bad_update
             self._stop(step)
 
     def _stop(self, step: Step) -> None:
         self.has_stopped = True
         with self.guard("put the buffers back"):
-            step.restore_buffers()
+            self.restore_buffers(step)
         self._stop_noting()
         self.training.settings.tell("stopped")
         log.error("nantrace stopped the script. With --keep-going it would have gone on.")

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._data.diagnosis import Diagnosis
 from .._measure import is_finite
-from .._monitor import Attachments, Explanation, Request
+from .._monitor import Attachments, Checkup, Explanation, Request
 from .._outline import Role
 from .._torch import private
 from .._torch.tensors import plain_storage
@@ -41,14 +41,15 @@ class Numbers:
                 outline.add(Role.READS, _read_total, (tensor,), {})
                 _read_total(tensor)  # for a live trace
 
-    def judge(self, request: Request) -> None:
+    def judge(self, request: Request, checkup: Checkup) -> None:
         monitor, outline = self.monitor, request.outline
+        request = request._replace(only_evaluation=not checkup.bad_number)
         places = {place and place[:2] for place in (*outline.bad_reads, *outline.raised_at)} or {None}
-        if not monitor.triage.spend_on_numbers(set(places)):
+        if not request.ranks.any(monitor.triage.spend_on_numbers(set(places)))[0]:
             return
         explanation = monitor.explain(request)
         if explanation.origin is None:
-            self._judge_unexplained(explanation, request)
+            self._judge_unexplained(explanation, request, checkup.bad_output)
         elif explanation.blames_the_scale:
             return
         elif outline.bad_reads or _harmed(explanation) != {"metric"}:
@@ -56,13 +57,14 @@ class Numbers:
         else:
             self._suspected = monitor.attach_to(explanation)
 
-    def _judge_unexplained(self, explanation: Explanation, request: Request) -> None:
+    def _judge_unexplained(self, explanation: Explanation, request: Request, bad_output: bool) -> None:
         monitor = self.monitor
-        if explanation.is_the_step or not request.outline.bad_reads:
+        if explanation.is_the_step or not (request.outline.bad_reads or bad_output):
             return
         if self._suspected is not None:
-            self._publish(*self._suspected, request.step)
-            self._suspected = None
+            if request.outline.bad_reads:
+                self._publish(*self._suspected, request.step)
+                self._suspected = None
         elif not monitor.outcomes.reports and not monitor.triage.skipped_in_a_row:  # or it is left from that step
             self._publish(*monitor.attach_to(explanation), request.step)
 

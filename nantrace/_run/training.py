@@ -17,7 +17,7 @@ from .._data.formats import printable
 from .._data.record import Record
 from .._monitor import Explainer, Outcomes, Triage
 from .._outline import Recorder, follow_compiled_functions, follow_module_calls, follow_new_threads, leave_out
-from .._rerun import in_rerun
+from .._rerun import in_rerun, is_any_rerun_running
 from .._torch import compiler, private
 from .._torch.containers import tensors_in
 from .._torch.finder import Finder
@@ -29,6 +29,7 @@ from .helpers import follow_helpers
 from .importing import after_import
 from .monitor import ScriptMonitor
 from .settings import Settings
+from .stopping import stop
 
 _MAX_FIRST_UPDATES = 16  # a meta-learner makes an optimizer for each task
 
@@ -57,7 +58,8 @@ class Training:
 
     def _begin(self) -> None:
         """All that a forked child does not inherit."""
-        self.guard = Guard(lambda note: log.error("nantrace %s.", note))
+        self.notes = Guard(lambda note: log.error("nantrace %s.", note))
+        self._within_units: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self.triage, self.outcomes = Triage(), Outcomes(Folder(self.settings.folder), log)
         self._thread, self._monitors = _Thread(), list[ScriptMonitor]()
         self._updated: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -82,15 +84,33 @@ class Training:
         return monitor
 
     def _follow_thread(self) -> Recorder | None:
-        if self._thread.monitor is not None or self.has_stood_down or private.current_node() or in_rerun():
+        if self._thread.monitor is not None or self.has_stood_down or private.current_node() or is_any_rerun_running():
             return None
-        return None if torch.utils.data.get_worker_info() else self._start_monitor(is_late=True).recorder
+        if torch.utils.data.get_worker_info() or threading.current_thread() in self._within_units:
+            return None
+        return self._start_monitor(is_late=True).recorder
+
+    def note_thread(self, thread: threading.Thread) -> None:
+        """One that a unit starts does that unit's work."""
+        monitor = self._thread.monitor
+        if monitor is not None and monitor.recorder.unit is not None:
+            self._within_units.add(thread)
+
+    def refuse_spoilt_weights(self) -> None:
+        """A checkpoint written on the way out would replace a sound one."""
+        monitor = self._thread.monitor
+        if monitor is not None and monitor.has_stopped and monitor.spoilt_the_weights:
+            log.error("nantrace: The update has spoilt the weights, so the script was kept from saving them.")
+            stop()
 
     def end_thread(self, error: BaseException | None) -> None:
         if (monitor := self._thread.monitor) is not None and monitor in self._monitors:
             self._monitors.remove(monitor)
-            with self.guard("check the last step"):
-                monitor.close() if self.has_stood_down else monitor.finish(error)
+            with monitor.guard("check the last step"):
+                if self.has_stood_down:
+                    monitor.close()
+                else:
+                    monitor.finish(error)
             monitor.recorder.step_out()
 
     def _after_fork(self) -> None:
@@ -99,9 +119,9 @@ class Training:
         inherited = self._thread.monitor
         for monitor in self._monitors:
             monitor.live.forget()
-            monitor.guard = Guard()  # another thread may have held its lock
-        for monitor in self._monitors:
-            monitor.close() if monitor is inherited else monitor.undo.close()
+            monitor.undo.close()
+        if inherited is not None:
+            inherited.close()
         self._begin()
         if inherited is None or not inherited.recorder.inside:  # as it is in a loader's worker
             self._start_monitor(is_late=False)
@@ -116,7 +136,7 @@ class Training:
     def _follow_compiler(self) -> None:
         """Every optimizer imports it, and our hooks on those need it."""
         if not self.has_stood_down:
-            with self.guard("follow the optimizers"):
+            with self.notes("follow the optimizers"):
                 self._has_compiler = True
                 follow_compiled_functions(self._undo)
                 for monitor in self._monitors:
@@ -181,6 +201,6 @@ class Training:
     def summary(self, failed_elsewhere: bool = False) -> str:
         self.outcomes.close()
         reported = [report.step or 0 for report in self.outcomes.reports]
-        is_whole = not self.guard.notes and not failed_elsewhere
+        is_whole = not self.notes.notes and not failed_elsewhere
         text = runs.summarise_run(self.triage.steps, self.triage.failed, reported, self._nearest, is_whole)
         return text if rank() is None else f"Rank {rank()}: {text}"

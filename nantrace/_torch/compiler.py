@@ -13,7 +13,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple, Protocol
 
 from . import private
-from .patching import PATCHED_CODE, Shared, lift, patch
+from .patching import PATCHED_CODES, Shared, lift, patch
 
 MODULE = "torch._dynamo.eval_frame"
 
@@ -65,6 +65,10 @@ def unpatched() -> Iterator[None]:
         yield
 
 
+def are_patches_lifted() -> bool:
+    return _lifting.is_in_use
+
+
 def listen(undo: ExitStack, listener: Listener) -> None:
     with unpatched():  # on its import, the compiler notes how a module is called
         importlib.import_module(MODULE)
@@ -97,7 +101,8 @@ def result_in(frame: FrameType) -> Any:
 def _install(undo: ExitStack) -> None:
     frames = sys.modules[MODULE]
     if hasattr(frames, "FrameExecStrategy"):
-        never_compile(PATCHED_CODE)
+        for code in PATCHED_CODES:
+            never_compile(code)
     patch(undo, frames, "_callback_from_stance", _enter)
     patch(undo, frames, "_maybe_set_eval_frame", _leave)
     patch(undo, frames.OptimizedModule, "_initialize", _initialize)
@@ -109,12 +114,15 @@ _hooks = Shared(_install)
 def _enter(original: Callable[..., Any], callback: Any) -> Any:
     frame = sys._getframe(2)
     if callback is not None and "fn" in frame.f_code.co_freevars and not private.is_being_traced():
-        _thread.frames += [frame, frame]  # it sets the callback on its way in, and again on its way out
-        if len(_thread.frames) == 2:
+        _thread.frames.append(frame)  # until it restores the callback on its way out, even if we are interrupted here
+        if len(_thread.frames) == 1:
             for listener in _listeners[:]:
                 listener.enter_region(frame)
             _hooks.use(_thread.lifted)  # the last listener may go before the region ends
             _lifting.use(_thread.lifted)
+        callback = original(callback)
+        _thread.frames.append(frame)  # and until it has set the callback on its way in
+        return callback
     return original(callback)
 
 

@@ -26,12 +26,28 @@ class Finder:
     def __init__(self, is_told_of_all: bool = False) -> None:
         """Unless every module is `note`d as it is made, they are searched for on the heap."""
         self._modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self._owners: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._roots: dict[int, _Root] = {}
         self._wrapped: dict[int, tuple[int, str]] = {}  # former roots: the root that holds each now, and where
         self._count, self._is_told_of_all, self._searched = 0, is_told_of_all, False
 
     def note(self, module: nn.Module) -> None:
         self._modules[id(module)] = module
+
+    def note_child(self, owner: nn.Module, child: nn.Module | None) -> None:
+        self.note(owner)
+        if child is not None:
+            self._owners.setdefault(id(child), owner)
+
+    def model_around(self, module: nn.Module) -> nn.Module:
+        """A quick guess at its root: by the first owner that each module was given."""
+        passed = {id(module)}
+        while (owner := self._owners.get(id(module))) is not None and id(owner) not in passed:
+            if not any(child is module for child in private.children_of(owner).values()):
+                del self._owners[id(module)]  # it has been replaced, or its id is another's by now
+                break
+            passed.add(id(module := owner))
+        return module
 
     def root_of(self, module: nn.Module) -> nn.Module:
         """Its outermost owner, which may never be called; of several, the one with most parameters."""

@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
-from types import ClassMethodDescriptorType, FunctionType
+from types import ClassMethodDescriptorType, FunctionType, ModuleType
 from typing import Any
 
 _ABSENT: Any = object()
@@ -33,19 +33,26 @@ def patch(undo: ExitStack, owner: Any, name: str, replacement: Callable[..., Any
     def patched(*args: Any, **kwargs: Any) -> Any:
         return replacement(original, *args, **kwargs) if live else original(*args, **kwargs)
 
+    def patched_call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Torch's profiler knows a module's call by this code, and crashes unless it finds the module in `self`."""
+        return replacement(original, self, *args, **kwargs) if live else original(self, *args, **kwargs)
+
     def remove() -> None:
         nonlocal live
         live, _retired[installed] = False, earlier
         _drop_retired(owner, name)
 
-    functools.update_wrapper(patched, original, updated=())
-    installed = _ClassMethod(patched) if takes_class else patched
+    wrapper = patched_call if name == "__call__" and hasattr(owner, "forward") else patched
+    functools.update_wrapper(wrapper, original, updated=())
+    if isinstance(owner, ModuleType):  # where pickle will look for it
+        wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
+    installed = _ClassMethod(wrapper) if takes_class else wrapper
     _below[installed] = earlier
     undo.callback(remove)
     setattr(owner, name, installed)
 
 
-PATCHED_CODE = next(code for code in patch.__code__.co_consts if getattr(code, "co_name", "") == "patched")
+PATCHED_CODES = [code for code in patch.__code__.co_consts if getattr(code, "co_name", "").startswith("patched")]
 
 
 def _drop_retired(owner: Any, name: str) -> None:
@@ -77,6 +84,10 @@ class Shared:
     def __init__(self, install: Callable[[ExitStack], None]) -> None:
         self._install, self._undo = install, ExitStack()
         self._users, self._lock = 0, threading.RLock()
+
+    @property
+    def is_in_use(self) -> bool:
+        return self._users > 0
 
     def use(self, undo: ExitStack) -> None:
         """Until `undo` closes."""

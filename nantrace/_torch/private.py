@@ -500,9 +500,9 @@ def is_top_mode(mode: Any) -> bool:
 
 
 def insert_function_mode(mode: Any) -> None:
-    """Below the script's own modes, which come off from the top. Torch insists that a default device is lowest."""
+    """Below the script's own modes, which come off from the top. Only `set_default_device`'s must stay lowest."""
     others = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())][::-1]
-    devices = [other for other in others[:1] if isinstance(other, _device.DeviceContext)]
+    devices = [other for other in others[:1] if hasattr(other, "old_device")]
     for each in (*devices, mode, *others[len(devices) :]):
         _C._push_on_torch_function_stack(each)
 
@@ -515,7 +515,10 @@ def remove_function_mode(mode: Any) -> None:
 
 def default_device() -> torch.device | None:
     """As set by `torch.set_default_device` or `with torch.device(...)`."""
-    return _device.CURRENT_DEVICE
+    for at in reversed(range(_C._len_torch_function_stack())):
+        if isinstance(mode := _C._get_function_stack_at(at), _device.DeviceContext):
+            return mode.device
+    return None
 
 
 is_transforming: Callable[[], bool] = _C._are_functorch_transforms_active

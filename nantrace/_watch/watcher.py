@@ -125,9 +125,10 @@ class Watcher(Monitor):
             self._end_step(None)
         if in_step or alone:
             self.check_last_update(self.ranks)
+        self.check_optimizer_state()
         self.undo.close()
         self.cut(None)
-        self.step, self.update, self._weights = Step(), None, []
+        self.step, self.update, self.last_trained, self._weights = Step(), None, None, []
         self.outcomes.close()
         self._tell_listeners()
 
@@ -177,6 +178,9 @@ class Watcher(Monitor):
     def _begin_call(self, args: Any, kwargs: Any) -> _Call | None:
         with self.guard("remember a call, so it is not watched"):
             self.outline.start_afresh()
+            with private.unobserved():  # the function may use the model's state without calling it
+                for root in self._roots():
+                    self.outline.state.save(root)
             arguments = self.outline.add(Role.ARGUMENTS, self.function, args, kwargs)
             for slot in arguments.slots():
                 if isinstance(slot, Outside):  # the batch is data, whatever made it
@@ -186,9 +190,11 @@ class Watcher(Monitor):
             return self._calls[-1]
         return None
 
+    def _roots(self) -> list[torch.nn.Module]:
+        return [self.model] if isinstance(self.model, torch.nn.Module) else list(self.model.values())
+
     def _state(self) -> CallState:
-        roots = [self.model] if isinstance(self.model, torch.nn.Module) else self.model.values()
-        modules = [module for root in roots for module in root.modules()]
+        modules = [module for root in self._roots() for module in root.modules()]
         with private.unobserved():
             buffers = copies_of(modules)
         training = {id(module): module.training for module in modules}
@@ -345,7 +351,7 @@ class Watcher(Monitor):
             checkup.would_last or checkup.bad_elsewhere or self._trained_on_a_bad_loss(checkup)
         ):
             return True
-        step.restore_buffers()
+        self.restore_buffers(step)
         for weight in (*self._weights, *weights_of(optimizer)):
             weight.grad = None  # an optimizer does nothing to such a weight
         if self.scaler:

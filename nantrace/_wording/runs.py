@@ -114,6 +114,17 @@ def left_in_gradients(gradient: Label) -> Diagnosis:
     return Diagnosis("non_finite", headline, lines, origin=origin)
 
 
+def describe_state_damage(origin: Origin, count: int, since: int, step: int, command: str | None) -> Diagnosis:
+    why = f"{counted(count, 'tensor')} of its state went non-finite between steps {since} and {step}. "
+    why += "The weights are finite, but an infinite second moment stops a weight for good."
+    restart = f"Go back to a checkpoint from step {since} or earlier" if since else "Start again"
+    fix = f"{restart}, and clip the gradients."
+    if command is not None:
+        fix += f" To find the op: {_from_step(since, command)}"
+    headline = f"inf/NaN in the optimizer's state: {'.'.join(filter(None, (origin.module, origin.tensor)))}"
+    return Diagnosis("non_finite", headline, (("why", why), ("fix", fix)), origin=origin)
+
+
 def describe_optimizer_damage(
     origin: Origin, ruined: int, dtype: str, eps: float | None, setting: str | None, step: int, command: str | None
 ) -> Diagnosis:
