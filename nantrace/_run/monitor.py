@@ -358,6 +358,7 @@ class ScriptMonitor(Monitor):
             self.restore_buffers(step)
         self._stop_noting()
         self.training.settings.tell("stopped")
-        log.error("nantrace stopped the script. With --keep-going it would have gone on.")
+        when = "" if self.spoilt_the_weights else " before the update, and put the buffers back"
+        log.error("nantrace stopped the script%s. With --keep-going it would have gone on.", when)
         self.ranks.wait_before_ending()
         stop()
