@@ -1,5 +1,6 @@
 """Small pieces that the tests build their steps from."""
 
+import re
 from collections import OrderedDict
 
 import torch
@@ -49,6 +50,11 @@ def traced(model, *inputs, loss=lambda output: output.float().sum(), autocast=Fa
 def verdict(report):
     """The printed report on one line."""
     return " ".join(str(report).split())
+
+
+def prose(report):
+    """The same without the source lines that it quotes, which may hold the very words that a test looks for."""
+    return " ".join(re.sub(r"(?ms)^  (where|from|used) .*?(?=^  \w)", "", str(report)).split())
 
 
 def blamed(report):

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from helpers import Apply, chain, half_autocast, hostile_report, linear, traced, verdict
+from helpers import Apply, chain, half_autocast, hostile_report, linear, prose, traced, verdict
 from torch import nn
 
 import nantrace
@@ -47,7 +47,7 @@ def test_an_overflow_in_masked_padding():
         return torch.where(ONES.triu() > 0, (y + 100 * ONES.tril(-1)).exp(), 0.0).sum()
 
     text = verdict(traced(linear(1.0), ONES, loss=loss))
-    assert "Mask or clamp this op's argument" in text and "learning rate" not in text
+    assert "Mask this op's argument" in text and "learning rate" not in text
 
 
 def test_a_mask_that_bfloat16_rounds_to_infinity():
@@ -72,7 +72,7 @@ def test_a_module_outside_the_model_is_named():
 
 def test_repeated_eigenvalues():
     report = traced(linear(0.0), torch.eye(4), loss=lambda y: torch.linalg.eigh(y + torch.eye(4))[1].sin().sum())
-    assert "two of them are equal" in verdict(report) and "add an eps" not in verdict(report)
+    assert "one of those is 0" in verdict(report) and "add an eps" not in verdict(report)
 
 
 def test_the_stack_and_the_users_own_line():
@@ -117,3 +117,99 @@ def test_paths_and_consoles(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "stdout", console := io.TextIOWrapper(io.BytesIO(), "ascii"))
     print(report, flush=True)
     assert rb"\u5c42" in console.buffer.getvalue()
+
+
+def weights_and(loss_of):
+    """The verdict on a loss of a layer's output, which is 4 everywhere."""
+    return prose(traced(linear(1.0), ONES, loss=lambda y: loss_of(y).sum()))
+
+
+@pytest.mark.parametrize(
+    ("loss_of", "said", "unsaid"),
+    [
+        (lambda y: y / (y - 4), "Find why the divisor is 0", "Add an eps"),
+        (lambda y: (y - 4) / (y - 4), "turns 0/0 into 0", "huge"),
+        (lambda y: (y - 7).sqrt(), "reaches -3, and may not be below 0", "Clamp the"),
+        (lambda y: (y / 4 + 1e-6).acos(), "Clamp the argument", "hide"),
+        (lambda y: (y / 4).acos(), "Clamp the input of acos", "add an eps"),
+        (lambda y: (y - 4).sqrt(), "slope of sqrt is infinite", "second"),
+        (lambda y: torch.atan2(y * 1e-21, y * 1e-21), "almost zero", "Bound the values"),
+        (lambda y: torch.complex(y * 1e-25, y * 1e-25).angle(), "square underflows", "infinite"),
+        (lambda y: y[:, :1].var(1), "too few values", "label"),
+        (lambda y: y[:, :0].mean(), "an empty tensor", "variance"),
+        (lambda y: nn.functional.cross_entropy(y, torch.tensor([7, 7]), ignore_index=7), "Every label is 7", "empty t"),
+        (lambda y: nn.functional.cross_entropy(y, torch.tensor([0, 0]), torch.arange(4.0)), "weights of its", "Every"),
+        (
+            lambda y: nn.functional.cross_entropy(y, torch.full((2,), -100), reduction="none").sum() / torch.tensor(0),
+            "Every label is -100",
+            "count of 0",
+        ),
+        (lambda y: (y * 1e5).to(torch.float8_e5m2).float(), "Scale the values", "keep_fp32"),
+        (lambda y: (y * 1e3).to(torch.float8_e4m3fn).float(), "up to 4,000 to 448", "keep_fp32"),
+        (lambda y: (y * 112).to(torch.float8_e4m3fn).float(), "Healthy", "clipped"),
+    ],
+)
+def test_each_clause_comes_from_a_fact(loss_of, said, unsaid, either_way):
+    text = weights_and(loss_of)
+    assert said in text and unsaid not in text, text
+
+
+def test_a_second_derivative_is_told_from_the_first():
+    def penalty(y):
+        return torch.autograd.grad((y - 4).norm(dim=1).sum(), y, create_graph=True)[0] * y
+
+    assert "second derivative of linalg_vector_norm" in weights_and(penalty)
+
+
+@pytest.mark.parametrize("eps", [0.0, None])
+def test_the_optimizers_eps_is_named_only_if_it_has_one(eps):
+    class Normalised(torch.optim.Optimizer):
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                weight.data -= weight.grad / weight.grad.abs()
+
+    model = chain(layer=linear(1.0))
+    optimizer = Normalised(model.parameters(), {}) if eps is None else torch.optim.Adam(model.parameters(), eps=eps)
+    with nantrace.trace(model) as report:
+        model(ONES * 0).sum().backward()
+        optimizer.step()
+    assert "optimizer's update" in verdict(report) and ("optimizer's eps" in verdict(report)) == (eps is not None)
+
+
+def test_a_cast_after_the_update_is_not_the_optimizers_doing():
+    model = chain(layer=linear(1e5))
+    with nantrace.trace(model) as report:
+        model(ONES).sum().backward()
+        torch.optim.SGD(model.parameters(), lr=0.0).step()
+        model.half()
+    assert "after the backward pass" in verdict(report) and "optimizer" not in prose(report)
+
+
+def test_a_parameter_is_shown_as_it_was_when_the_op_failed(either_way):
+    model = Apply(lambda self, x: (x + self.shift).exp(), shift=nn.Parameter(torch.tensor(1.0)))
+    with nantrace.trace(model) as report:
+        for _ in range(2):
+            model(ONES * 0).mean().neg().backward()
+            torch.optim.SGD(model.parameters(), lr=100 / math.e).step()
+    assert "shift 101 (fp32)" in verdict(report) and "lower the learning rate" in verdict(report)
+
+
+def test_a_step_in_bfloat16_is_not_told_to_use_bfloat16():
+    model = chain(first=linear(100.0), narrow=Apply(lambda x: x.half().square().bfloat16())).bfloat16()
+    text = verdict(traced(model, ONES.bfloat16()))
+    assert "make it bf16 too" in text and "use bfloat16" not in text
+
+
+def test_a_prediction_is_told_nothing_about_training():
+    model = chain(layer=linear(3e4)).half()
+    with nantrace.trace(model) as report, torch.no_grad():
+        model(ONES.half())
+    assert report.origin.cause == "overflow" and not re.search("loss|gradient|train", verdict(report))
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_bad_rows_of_an_embedding_are_named_by_their_token_ids(frozen, either_way):
+    model = chain(table=nn.Embedding(50, 4).requires_grad_(not frozen), head=linear(1.0))
+    model.table.weight.data[[41, 47]] = math.nan
+    text = verdict(traced(model, torch.tensor([[3, 41]])))
+    assert "token ids 41, 47" in text and ("It is frozen" in text) == frozen

@@ -105,9 +105,9 @@ def test_the_magnitude_is_the_value_that_did_not_fit():
         "80,000",
         "22% over",
         "input [2, 4] 4 (fp16); large.weight [4, 4] 5,000 (fp16) damage",
-        "loss scale cannot help",
     ):
         assert phrase in verdict(report)
+    assert "loss scale cannot" not in verdict(report)  # it has none
 
 
 def test_the_magnitude_of_an_in_place_op_uses_the_overwritten_operand():
@@ -131,7 +131,7 @@ def test_says_when_the_zero_came_from_fp16(function, phrase):
 
 def test_a_true_zero_is_not_put_down_to_fp16():
     text = verdict(traced(*around(lambda x: x / (x - 1), torch.float16)))
-    assert "came from fp16" not in text and "add an eps" in text and "keep_fp32" not in text
+    assert "came from fp16" not in text and "Find why the divisor is 0" in text and "keep_fp32" not in text
 
 
 def test_counts_the_calls_of_a_module():

@@ -468,3 +468,26 @@ def test_a_saved_step_is_compared_through_replay(tmp_path):
     watched.close()
     broken = False
     assert nantrace.compare(nantrace.replay(next(tmp_path.glob("*.json")), model, loss), model).origin.module == "head"
+
+
+@pytest.mark.parametrize(("rates", "status"), [([0.913, 0.377], "imprecise"), ([0.75, 0.25], "healthy")])
+def test_a_buffer_that_was_rounded_before_the_step(rates, status):
+    turn = Apply(lambda self, x: x * (torch.arange(0, 4000, 500.0)[:, None] * self.rates.float()).cos().to(x), no=None)
+    turn.register_buffer("rates", torch.tensor(rates))
+    model, x = chain(first=nn.Linear(4, 2), turn=turn, head=nn.Linear(2, 3)).bfloat16(), torch.randn(8, 4).bfloat16()
+    report = nantrace.compare(lambda: model(x).float().square().mean(), model)
+    assert (report.status, report.origin and report.origin.tensor) == (status, None if status == "healthy" else "rates")
+
+
+def test_a_choice_that_only_a_buffer_depends_on():
+    def balance(self, x):
+        load = (torch.tensor([40950, 40920, 40880, 40990]) + self.load).float()
+        self.bias += (load.mean() - load).sign()
+        return x
+
+    router = Apply(balance, no=None)
+    router.register_buffer("load", torch.zeros(4).bfloat16())
+    router.register_buffer("bias", torch.zeros(4))
+    model = chain(first=nn.Linear(4, 4).bfloat16(), router=router)
+    report = nantrace.compare(lambda: model(torch.ones(2, 4).bfloat16()).float().sum(), model)
+    assert (report.status, report.origin.module) == ("imprecise", "router")

@@ -207,11 +207,11 @@ def test_with_no_model_named_and_at_module_boundaries():
     assert traced(model, ops=False).status == "non_finite"
 
 
-def test_a_healthy_eager_verdict_points_to_the_option():
+def test_a_finite_eager_step_is_not_vouched_for_and_points_to_the_option():
     model = torch.compile(blocks(1.0))
     with pytest.warns(UserWarning, match="eagerly"), nantrace.trace(model) as report:
         step(model)
-    assert report.status == "healthy" and "compiled=True" in verdict(report)
+    assert report.status == "incomplete" and "compiled=True" in verdict(report)
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,9 @@ def without_read_outs(record: Record) -> Record:
 def _gap(record: Record) -> Gap | None:
     if record.cut_short or not (record.layers or (record.any_model and record.passes) or record.compiled):
         return "cut short" if record.cut_short else "never ran"
-    return "unseen" if record.unseen else None
+    if record.unseen:
+        return "unseen"
+    return "eager" if record.eager else None
 
 
 def _damage(record: Record, blame: Blame, culprits: list[Culprit], modules: tuple[Module, ...]) -> Damage:
@@ -42,7 +44,8 @@ def _damage(record: Record, blame: Blame, culprits: list[Culprit], modules: tupl
     victims = {m.name for m in modules if m.layer.risk == "downstream" and m.name and m.name not in parents}
     start = next(index for index, event in enumerate(record.events) if event is culprits[0].event)
     reached = [record.events[index] for index in fed_by(record, start)]
-    first = next((event.site.module for event in reached if event.site.module in victims), None)
+    in_forward = (event.site.module for event in reached if event.phase == "forward")
+    first = next((module for module in in_forward if module in victims), None)
     return Damage(
         {role: roles.count(role) for role in set(roles)},
         sum(sighting.label.role == "output" and not sighting.label.name for sighting in record.sightings),

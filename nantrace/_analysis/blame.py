@@ -19,6 +19,7 @@ class Suspect(NamedTuple):
     event: int
     kind: int
     doubt: int = SURE
+    is_a_guess: bool = False  # its values may have been among those that an op dropped
 
 
 def only_moves(event: Event) -> bool:
@@ -55,7 +56,7 @@ class Blame:
         for link in event.links:
             for suspect in self.suspects((link.event,), link.routes[slot]):
                 if (kept := self._passing(suspect, event, kind)) is not None:
-                    found.add(kept)
+                    found.add(kept._replace(is_a_guess=True) if event.drops_unsorted else kept)
         if kind == NAN and not found and not only_moves(event):
             found.add(Suspect(event.order, index, NAN))  # it made a NaN from a deliberate infinity
         return frozenset(sorted(found)[:_KEPT] if len(found) > _KEPT else found)
@@ -69,9 +70,9 @@ class Blame:
         if suspect.doubt != UNUSED or only_moves(event):
             return suspect
         if base in ops.APPLIES_MASK or base in ops.TAKES_MASK or event.kernel is None:
-            if _is_mask(born):
+            if _is_mask(born) and not _leaves_nothing(born, event):
                 return None
-            if born.stats.kinds == NEG:
+            if born.stats.kinds == NEG and (event.stats.kinds == NEG or not _leaves_nothing(born, event)):
                 return suspect._replace(doubt=LIKE_A_MASK)
         # It becomes a fault only here, so a true origin before this point comes first.
         return suspect._replace(doubt=SURE, order=max(suspect.order, event.order))
@@ -88,9 +89,10 @@ class Blame:
         if label.role == "output":
             if self.record.passes or self.record.raised or feeds_a_module(self.record.flow, sighting.flow):
                 return set()
-        if label.role in ("output", "checked") or (label.role == "metric" and found):
+        is_a_number = label.role in ("metric", "skipped")
+        if label.role in ("output", "checked") or (is_a_number and found):
             return {suspect for suspect in found if not self._is_mask_in_output(suspect, sighting)}
-        if label.role == "metric":  # the least of some masked scores is no fault, but their mean is
+        if is_a_number:  # the least of some masked scores is no fault, but their mean is
             path = {self.events[index].base for index in self.path_of_infinity(sighting.events[0])}
             return self._where_a_mask_did_harm(sighting) if path & (ops.SUMS | ops.AVERAGES) else set()
         updated = label.role == "parameter" and any(self.events[e].phase == "optimizer" for e in sighting.events)
@@ -149,6 +151,12 @@ def _is_mask(event: Event) -> bool:
     """Nothing but 0 and infinity. Only a buffer is trusted with +inf, as a range observer's is."""
     stats, role = event.stats, event.source.role if event.source else None
     return stats.peak == 0 and (stats.kinds == NEG or role == "buffer")
+
+
+def _leaves_nothing(stored: Event, use: Event) -> bool:
+    """A mask keeps some values. An infinity that takes them all is a running minimum that was never updated."""
+    is_arithmetic = use.base in ops.APPLIES_MASK and use.base not in ops.CLAMPS | ops.RANKS
+    return is_arithmetic and stored.stats.low is None and use.stats.bad == use.stats.size
 
 
 def fed_by(record: Record, start: int, phase: str | None = None) -> list[int]:

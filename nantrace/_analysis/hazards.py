@@ -14,7 +14,9 @@ from .underflow import find_underflow
 def find_hazards(record: Record, blame: Blame, scale: SafeScale | None) -> tuple[Hazard, ...]:
     failed = any(harm.label.role in ("loss", "gradient") for harm, _ in blame.harms)
     underflow = () if failed else find_underflow(record, scale)
-    return (*_absorbed(record, blame), *underflow, *_poisoned(record, blame), *_loop_mistakes(record))
+    clipped = {each.site.module: each for each in reversed(record.clippings)}
+    hidden: tuple[Hazard, ...] = (*_absorbed(record, blame), *reversed(clipped.values()))
+    return (*hidden, *underflow, *_poisoned(record, blame), *_loop_mistakes(record))
 
 
 def _absorbed(record: Record, blame: Blame) -> list[AbsorbedOverflow]:
@@ -59,6 +61,6 @@ def _loop_mistakes(record: Record) -> Iterator[LoopMistake]:
     if threshold is not None and scale is not None and threshold < min(2 * scale**0.5, scale) and scale > 1:
         yield LoopMistake("clipped while scaled", scale)
     if scale is None and any(each.fits for each in record.passes):
-        yield LoopMistake("no scaler")
+        yield LoopMistake("partly fp16" if "bfloat16" in record.formats else "no scaler")
     if record.reused_gradient is not None:
         yield LoopMistake("leftover gradients", gradient=record.reused_gradient)

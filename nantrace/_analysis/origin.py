@@ -18,10 +18,25 @@ def find_culprits(record: Record, blame: Blame) -> list[Culprit]:
     reached: dict[int, tuple[Suspect, list[Sighting]]] = {}
     for sighting, suspects in blame.harms:
         for suspect in sorted(suspects):
-            reached.setdefault(suspect.event, (suspect, []))[1].append(sighting)
+            known, harms = reached.get(suspect.event, (suspect, []))
+            reached[suspect.event] = (known._replace(is_a_guess=known.is_a_guess and suspect.is_a_guess), harms)
+            harms.append(sighting)
     # A rank's own fault outranks the copy of it that came back from the others.
     ranked = sorted(reached.values(), key=lambda entry: (_is_remote(record.events[entry[0].event]), entry[0]))
-    return [_describe(record, blame, suspect, harms) for suspect, harms in ranked[:_MOST]]
+    culprits = [_describe(record, blame, suspect, harms) for suspect, harms in ranked[:_MOST]]
+    # An overflow is a fault even where it is dropped, but a log(0) in padding is not.
+    guesses = [each for each, (suspect, _) in zip(culprits, ranked) if suspect.is_a_guess]
+    if not guesses or guesses[0] is not culprits[0] or culprits[0].origin.cause in ("overflow", "loss_scale"):
+        return culprits
+    certain = [each for each, (suspect, _) in zip(culprits, ranked) if not suspect.is_a_guess]
+    return certain or [_one_of(guesses)]
+
+
+def _one_of(guesses: list[Culprit]) -> Culprit:
+    first, sites = guesses[0], tuple(each.event.site for each in guesses)
+    if len(guesses) == 1:
+        return first
+    return Culprit(Origin(first.origin.phase, None, None, "unknown"), first.event, first.kind, None, None, rivals=sites)
 
 
 def _is_remote(event: Event) -> bool:
@@ -39,7 +54,9 @@ def _describe(record: Record, blame: Blame, suspect: Suspect, harms: list[Sighti
     origin = Origin(phase, site.module, site.op, cause, tensor, site.call, site.file, site.line, magnitude)
     samples = None if phase in ("parameter", "optimizer") or cause == "loss_scale" else event.samples
     origin = dataclasses.replace(origin, samples=samples, stack=site.stack)
-    return Culprit(origin, event, suspect.kind, event.evidence(suspect.kind), scale)
+    updates = (each for each in record.updates if phase == "optimizer" and each.start <= event.order <= each.end)
+    is_recomputed = phase == "forward" and any(each.order < event.order <= each.end for each in record.passes)
+    return Culprit(origin, event, suspect.kind, event.evidence(suspect.kind), scale, next(updates, None), is_recomputed)
 
 
 def _place(record: Record, suspect: Suspect, harms: list[Sighting]) -> tuple[str, Site, str | None]:

@@ -59,6 +59,8 @@ def collect(
             cut_short=cut_short,
             raised=raised,
             unseen=tuple(context.guard.notes),
+            updates=tuple(log.updates),
+            clippings=tuple(log.clippings),
         )
 
     return build
@@ -80,7 +82,6 @@ def _layer(context: Context, tracker: Tracker, name: str, kind: str) -> LayerRec
         layer.any_peak,
         tuple(event for seen in layer.activations if seen.reading.counts for event in tracker.events(seen)),
         tuple(Tally(*counts, seen.was_flushed()) for *counts, seen in tallies),  # type: ignore[call-arg]
-        tuple((key, reading.freeze()) for key, value in log.parameters.get(name, ()) if (reading := value.reading)),
     )
 
 
@@ -103,7 +104,7 @@ def _pass(backward: BackwardPass) -> Pass:
         factor = None  # a weight on the loss, not a scale
     peak = max((reading.peak for reading in backward.narrow_gradients), default=0.0)
     fits = FP16.largest / peak if peak else math.inf if backward.narrow_gradients else None
-    return Pass(backward.order, loss, factor, fits, backward.in_autocast)
+    return Pass(backward.order, loss, factor, fits, backward.in_autocast, backward.end)
 
 
 def amended(build: Callable[[], Record], amend: Callable[[Record], Record]) -> Record:

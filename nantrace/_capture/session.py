@@ -19,7 +19,8 @@ from .._torch import private
 from .._torch.compiler import patch_unseen
 from .._torch.deepspeed import Engine
 from .._torch.finder import Finder
-from .._torch.frames import Frames, Place
+from .._torch.frames import Frames, Place, release_guards
+from .._torch.linalg import keep_linalg_exact
 from .._torch.model import Model, ModelIndex, active_scaler
 from .._torch.patching import patch
 from .._torch.tensors import dtype_name
@@ -35,6 +36,7 @@ from .intercept import (
     OpsAndKernels,
     StoredState,
     Supervisor,
+    keep_control_flow_working,
 )
 from .per_module import ModuleTracker
 from .per_op import OpTracker
@@ -66,11 +68,6 @@ def step_in() -> None:
         give_way()
 
 
-def _branch(cond: Any, pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
-    """What `torch.cond` means. The real one needs the compiler, which is off in the block."""
-    return true_fn(*operands) if pred else false_fn(*operands)
-
-
 class Capture:
     def __init__(
         self,
@@ -99,6 +96,7 @@ class Capture:
         self.scaler, self.compiled = active_scaler(scaler), compiled
 
     def start(self) -> None:
+        self._thread_state = private.ThreadState()
         self._warned = bool(self.supervisor or self.hosted or self.compiled)
         if self.context.index.compiled and not self._warned:
             warnings.warn(_EAGER, stacklevel=3)
@@ -151,7 +149,10 @@ class Capture:
             undo.enter_context(register_optimizer_step_pre_hook(hide(self.stored.before_step)))
             undo.enter_context(register_optimizer_step_post_hook(hide(self.stored.after_step)))
         self.adapters.follow_triton()
+        if not self.regions:
+            keep_control_flow_working(undo, mode)
         if mode:
+            keep_linalg_exact(undo)
             undo.enter_context(private.higher_order_support(mode))
             undo.enter_context(mode)
 
@@ -161,7 +162,6 @@ class Capture:
         if not self.regions:
             # Without this, a compiled model that meets a dispatch mode stays uncompiled for good.
             undo.enter_context(private.eager_stance())
-            patch(undo, torch, "cond", _branch)
 
     def _follow_engine(self, engine: Engine, index: ModelIndex) -> None:
         self.stored.take_on_arrival(index)
@@ -218,7 +218,12 @@ class Capture:
 
     def finish(self, error: BaseException | None = None) -> Callable[[], Record]:
         """Let go of the step and of every tensor. The record is put together when it is asked for."""
-        self.uninstall()
+        if error is None or isinstance(error, Exception):
+            self.uninstall()
+        else:
+            release_guards(error)
+            self.uninstall()
+            self._thread_state.restore()
         return self.conclude(error)
 
     def conclude(self, error: BaseException | None = None) -> Callable[[], Record]:
@@ -232,6 +237,8 @@ class Capture:
         with context.guard("tell why the block raised"):
             if self.exits:
                 self.exits.close(error)
+                if error is None and not self.hosted:  # a monitor follows those beyond the end of a trace
+                    self.exits.note_skipped_losses()
         if context.meter.missed and not context.log.stopped:
             context.guard.note(f"{context.meter.missed:,} of the tensors could not be measured")
         context.meter.abandon()

@@ -45,10 +45,18 @@ class Gradient:
         for label, taped in take.gradients.items():
             self.owners[taped.window].add(label.module)
         self.plan = Plan(take.recorder.tape, {window: window for window in (*self.owners, take.loss.window)})
+        # A choice that no gradient depends on still matters if it is stored, as a router's balancing bias is.
+        stored = [taped.window for taped in take.after.values()]
+        self._with_state = Plan(
+            take.recorder.tape, {window: window for window in (*self.owners, take.loss.window, *stored)}
+        )
         self.flips: dict[Site, tuple[int, int]] = {}  # how many choices differ from the true ones, and of how many
         player = Player(Rounding())
         player.on_choice = self._count_flips
-        self.truth = self._all_of(player)
+        wanted = {*self.owners, take.loss.window}
+        self.truth = {
+            window: true for window, true in self._all_of(player, self._with_state).items() if window in wanted
+        }
         self.losses = float(take.loss.value), float(self.truth.pop(take.loss.window))
         self.kept_narrow = player.kept_narrow
         self._sizes = {window: _norm(true) for window, true in self.truth.items()}
@@ -80,8 +88,8 @@ class Gradient:
         return self.plan.ops, lambda how: self._against(self.truth, self._sizes, Player(how)).of(symptom.module)
 
     def _flip_gauge(self, site: Site) -> Gauge:
-        choosing = [step.op for step in self.plan.steps if step.chooses and step.op.site == site]
-        plan = Plan(self.plan.ops, {window: window for op in choosing for window in op.pins})
+        choosing = [step.op for step in self._with_state.steps if step.chooses and step.op.site == site]
+        plan = Plan(self._with_state.ops, {window: window for op in choosing for window in op.pins})
 
         def choices(rounding: Rounding) -> dict[Op, Choice]:
             self.tick()
@@ -109,7 +117,7 @@ class Gradient:
         if max(shares.values()) < INEVITABLE:
             return {}
         nearby = self._nudged(NUDGE, 1 - NUDGE)
-        truth = self._all_of(Player(Rounding(), nearby))
+        truth = self._all_of(Player(Rounding(), nearby), self.plan)
         sizes = {window: _norm(truth[window]) for window in self.truth}
         there, found = self._against(truth, sizes, Player(Rounding(lambda op: True), nearby)), {}
         for symptom, share in shares.items():
@@ -118,6 +126,13 @@ class Gradient:
             if is_tiny and error < max(symptom.limit * GROWTH, symptom.size / GROWTH):
                 found[symptom] = Convergence(growth, error)
         return found
+
+    def with_altered(self, altered: dict[Slot, Callable[[Tensor], None]]) -> float:
+        """How far the true gradient moves when those tensors start from other values."""
+        return self._against(self.truth, self._sizes, Player(Rounding(), altered)).of(None)
+
+    def with_rounded_weights(self, dtype: str) -> float:
+        return self.with_altered(self._nudged(format_of(dtype).step_at(1) * _RMS_ROUNDING))
 
     def _nudged(self, share: float, mean: float = 1.0) -> dict[Slot, Callable[[Tensor], None]]:
         """Each weight is multiplied by `mean`, give or take `share`."""
@@ -131,10 +146,10 @@ class Gradient:
 
         return dict.fromkeys((window.slot for window in self.weights), nudge)
 
-    def _all_of(self, player: Player) -> dict[Window, Tensor]:
+    def _all_of(self, player: Player, plan: Plan) -> dict[Window, Tensor]:
         self.tick()
         truth: dict[Window, Tensor] = {}
-        player.play(self.plan, truth.__setitem__)
+        player.play(plan, truth.__setitem__)
         return truth
 
     def _against(self, truth: dict[Window, Tensor], sizes: dict[Window, Tensor], player: Player) -> Errors:

@@ -15,6 +15,7 @@ from .._rerun import Rerun, keep_fp32, single_loss
 from .._torch import private
 from .._torch.model import Model, ModelIndex, is_within
 from .._torch.tensors import dtype_name
+from .constants import find_rounded_buffer
 from .gradient import Gradient
 from .search import Search
 from .step import Take, parameters_in, take_step
@@ -60,6 +61,9 @@ class Inquiry:
         if isinstance(moves, Findings):
             return moves
         self.result, gradient = self._measure(take, self.scale, moves)
+        if gradient:
+            with self.guard("weigh the rounding of the buffers"):
+                self.result = self.result._replace(rounded=find_rounded_buffer(take, gradient))
         del take
         if gradient and self.result.symptom:
             with self.guard("find what is to blame"):

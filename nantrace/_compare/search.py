@@ -128,7 +128,8 @@ class Search:
         seen: dict[bool, list[tuple[float, Values, Site]]] = {False: [], True: []}
 
         def witness(op: Op, values: Tensor, dtype: torch.dtype) -> None:
-            seen[op.backward] += [(*entry, op.site) for entry in _described(values, dtype)]
+            adds_up = self.how.in_kernels and not (op.info.pointwise or op.info.moves)
+            seen[op.backward] += [(*entry, op.site) for entry in _described(values, dtype, by_the_peak=adds_up)]
 
         def is_in(backward: bool, op: Op) -> bool:
             return op.site in sites and op.backward == backward
@@ -144,8 +145,11 @@ class Search:
         return (backward, worst[2], worst[1]) if worst else (backward, None, None)
 
 
-def _described(values: Tensor, dtype: torch.dtype) -> list[tuple[float, Values]]:
-    """With how large the rounding is beside the differences between them. Masks and zeros are left out."""
+def _described(values: Tensor, dtype: torch.dtype, by_the_peak: bool = False) -> list[tuple[float, Values]]:
+    """With how large the rounding is beside the differences between them. Masks and zeros are left out.
+
+    `by_the_peak`: they are running totals, and it is the largest that stop growing.
+    """
     dense = values.coalesce().values() if values.is_sparse else values
     if not dense.numel():
         return []
@@ -157,7 +161,7 @@ def _described(values: Tensor, dtype: torch.dtype) -> list[tuple[float, Values]]
         return []
     rounded, name = sample.to(dtype).float(), dtype_name(dtype)
     median, peak = float(sample.median()), float(sample[sample.abs().argmax()])
-    is_typical, spread = abs(median) > abs(peak) / 4, float(sample.std(correction=0))
+    is_typical, spread = abs(median) > abs(peak) / 4 and not by_the_peak, float(sample.std(correction=0))
     if rows.shape[1] >= _SHORT_ROW and usable.all():  # each row may have an offset of its own
         spread = min(float(rows.std(1, correction=0).median()) or spread, spread)
     size, flushed = median if is_typical else peak, float((rounded == 0).float().mean())

@@ -58,8 +58,9 @@ def parameters_in(index: ModelIndex) -> list[tuple[Label, Tensor]]:
     return [(Label("parameter", owner, name), parameter) for owner, name, parameter in index.parameters()]
 
 
-def _in_half(index: ModelIndex) -> list[tuple[Label, Tensor]]:
-    return [(label, tensor) for label, tensor in (*parameters_in(index), *index.buffers()) if tensor.dtype in HALF]
+def _half_weights_and_buffers(index: ModelIndex) -> list[tuple[Label, Tensor]]:
+    weights = [(label, weight) for label, weight in parameters_in(index) if weight.dtype in HALF]
+    return weights + [(label, buffer) for label, buffer in index.buffers() if buffer.is_floating_point()]
 
 
 def take_step(compute_loss: Callable[[], Any], model: Model, scale: float | None, scaler: Any = None) -> Take:
@@ -72,7 +73,7 @@ def take_step(compute_loss: Callable[[], Any], model: Model, scale: float | None
             if loss.requires_grad:
                 rerun.backward(loss if scale is None else loss.float() * scale)
 
-        take.record(rerun, step, _in_half, scaler)
+        take.record(rerun, step, _half_weights_and_buffers, scaler)
         if take.found.origin is not None:
             return take
         if not take.found.record.layers:

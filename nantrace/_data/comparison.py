@@ -72,6 +72,15 @@ class LostUpdate(NamedTuple):
     overshoot: float | None = None  # for optimizer state, how many times too far the weights move because of it
 
 
+class RoundedBuffer(NamedTuple):
+    """`effect` is how far an error of that size in the half-precision buffers moves the gradient."""
+
+    label: Label  # the one that matters most
+    dtype: str
+    effect: float
+    is_alone: bool
+
+
 class Convergence(NamedTuple):
     """With the weights nudged: how much larger the true gradient is, and its error there."""
 
@@ -100,6 +109,7 @@ class Comparison(NamedTuple):
     convergence: Convergence | None = None
     unexplained: bool = False  # putting the rounding back does not bring the error back
     lost: tuple[LostUpdate, ...] = ()  # the worst first
+    rounded: RoundedBuffer | None = None
     untried_update: bool = False  # there are half-precision weights, and no optimizer was given
     cure: Cure | None = None
     dropped_dropout: bool = False
@@ -111,6 +121,6 @@ class Comparison(NamedTuple):
 
     @property
     def status(self) -> str:
-        if self.is_off or self.lost:
+        if self.is_off or self.lost or self.rounded:
             return "imprecise"
         return "incomplete" if self.symptom or self.gaps or self.found.gap or self.error is None else "healthy"

@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple
 
 from .diagnosis import Module, Origin
-from .record import Event, Evidence, Label, Record, Site
+from .record import Clipping, Event, Evidence, Label, OptimizerStep, Record, Site
 
 
 class Culprit(NamedTuple):
@@ -14,6 +14,9 @@ class Culprit(NamedTuple):
     kind: int
     evidence: Evidence | None
     scale: float | None
+    update: OptimizerStep | None = None  # in which it was born
+    is_recomputed: bool = False  # a forward op that ran inside a backward pass
+    rivals: tuple[Site, ...] = ()  # if it may be any of these, and no op can be blamed
 
 
 class SafeScale(NamedTuple):
@@ -49,7 +52,7 @@ class PoisonedState(NamedTuple):
 
 
 class LoopMistake(NamedTuple):
-    mistake: Literal["backward in autocast", "clipped while scaled", "no scaler", "leftover gradients"]
+    mistake: Literal["backward in autocast", "clipped while scaled", "no scaler", "partly fp16", "leftover gradients"]
     scale: float | None = None
     gradient: Label = Label("gradient")
 
@@ -70,8 +73,8 @@ class Climb(NamedTuple):
 
 
 # Something that is wrong although the step may be finite. Each becomes a warning.
-Hazard = AbsorbedOverflow | Underflow | PoisonedState | LoopMistake | Climb
-Gap = Literal["cut short", "never ran", "unseen"]
+Hazard = AbsorbedOverflow | Clipping | Underflow | PoisonedState | LoopMistake | Climb
+Gap = Literal["cut short", "never ran", "unseen", "eager"]
 
 
 class Findings(NamedTuple):
@@ -88,9 +91,17 @@ class Findings(NamedTuple):
     def status(self) -> str:
         return "non_finite" if self.culprits else "incomplete" if self.gap else "healthy"
 
+    def reached(self, role: str) -> bool:
+        """Whether the harm includes a tensor of that role, as in `Label`."""
+        return self.damage is not None and role in self.damage.harmed
+
     @property
     def raised_on_it(self) -> bool:
-        return self.damage is not None and "checked" in self.damage.harmed
+        return self.reached("checked")
+
+    @property
+    def formats(self) -> frozenset[str]:
+        return self.record.formats
 
     @property
     def origin(self) -> Origin | None:
@@ -111,6 +122,7 @@ class Proof(NamedTuple):
     reruns: int
     at_limit: bool  # the search was cut short
     draws: int  # how many random draws it held under; 0 if the step makes none
+    ran_eagerly: bool  # though it has compiled code
 
     @property
     def changes(self) -> bool:

@@ -45,6 +45,10 @@ def is_narrow(dtype: str) -> bool:
     return format_of(dtype).largest < _NARROW_BELOW
 
 
+def is_fp8(dtype: str) -> bool:
+    return format_of(dtype).largest < FP16.largest
+
+
 def power_below(value: float) -> float:
     """The largest power of two that is at most `value`."""
     return math.ldexp(0.5, math.frexp(value)[1])

@@ -1,5 +1,7 @@
 """Families of ATen ops, by base name: what capture and analysis need to know beyond an op's schema."""
 
+from math import inf
+
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -8,6 +10,11 @@ def _names(text: str) -> frozenset[str]:
 def base_name(name: str) -> str:
     """`add` for `add`, `add_` and `_foreach_add_`."""
     return name.removeprefix("_foreach_").removesuffix("_")
+
+
+def divisor_position(base: str) -> int:
+    """Among the arguments of one of DIVISIONS."""
+    return {"reciprocal": 0, "addcdiv": 2}.get(base, 1)
 
 
 # Each output element is a copy of an input element, of a scalar argument, or 0.
@@ -22,6 +29,9 @@ MOVES = _names("""
 """)
 # No output is larger than the largest input or scalar argument.
 SHRINKS = MOVES | _names("neg abs relu clamp clamp_min clamp_max hardtanh threshold_backward silu gelu tanh sin")
+CASTS = _names("_to_copy to")
+# These may leave some elements of an operand out.
+SELECTS = _names("index index_select gather take masked_select embedding where masked_fill index_put triu tril")
 UNINITIALISED = _names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
 # The first argument gives only a shape, or only a destination.
 TAKES_SHAPE = _names("""
@@ -50,6 +60,17 @@ POLES = DIVISIONS | LOGS | _names("rsqrt atanh logit logit_backward xlogy specia
 POLES |= _names("erfinv special_ndtri")
 # An infinity from finite operands can only be an overflow, unless it is a pole.
 GROWS = MATMULS | DIVISIONS | EXPONENTIALS | _names("pow mul add sub addcmul lerp ldexp sum prod cumsum cumprod")
+HAS_A_LOG_FORM = EXPONENTIALS | _names("pow prod cumprod")
+# The slope of these is infinite somewhere. That of the others is finite, but is worked out from a square.
+STEEP = POLES | _names("sqrt pow acos asin acosh")
+DIVIDES_BY_SIZE = _names("angle atan2 hypot")
+# The lowest and the highest first argument.
+DOMAINS = {
+    **dict.fromkeys(_names("sqrt rsqrt log log2 log10"), (0.0, inf)),
+    **dict.fromkeys(_names("acos asin atanh erfinv"), (-1.0, 1.0)),
+    **{"pow": (0.0, inf), "log1p": (-1.0, inf), "acosh": (1.0, inf), "logit": (0.0, 1.0)},
+}
+DETERMINANTS = _names("_linalg_slogdet")
 SUMS = _names("sum nansum count_nonzero nll_loss_forward nll_loss2d_forward")
 READS = _names("_local_scalar_dense item is_nonzero equal allclose")
 EIGEN = _names("_linalg_eigh linalg_eig _linalg_svd")
@@ -105,6 +126,11 @@ PER_SAMPLE = _names("""
 LAYER_NORMS = _names("native_layer_norm layer_norm _fused_rms_norm")
 RECURRENT = _names("mkldnn_rnn_layer _cudnn_rnn miopen_rnn")
 
+# A NaN in one operand, times a gradient of 0, is still a NaN in the gradient of another.
+MULTIPLIES = (
+    MATMULS | CONVOLUTIONS | LAYER_NORMS | BATCH_NORMS | RECURRENT | ATTENTION | _names("mul native_group_norm")
+)
+MULTIPLIES |= _names("convolution_backward")
 # For `compare`. These return positions, stair steps or decisions; KINKS have one in their second argument.
 RANKS = _names("argmax argmin max min topk sort kthvalue median nanmedian")
 STAIRS = _names("round floor ceil trunc floor_divide sign sgn heaviside")

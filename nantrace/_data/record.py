@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from .kinds import KINDS, NAN, kinds_present
-from .ops import base_name
+from .ops import UNINITIALISED, base_name
 
 STORED = ("parameter", "buffer", "gradient", "state")  # the roles of tensors that outlast a step
 
@@ -42,13 +42,15 @@ class Site(NamedTuple):
     line: int | None = None
     stack: tuple[tuple[str, int, str], ...] = ()
     outsider: str | None = None  # the module that ran it, if that is no part of the model
+    is_second_derivative: bool = False
 
 
 class Label(NamedTuple):
     """What a tensor is to the user.
 
-    Roles: parameter, buffer, gradient, state, setting, input, loss, output, metric (read as one number), checked (the
-    block raised on it). For a tensor without a name: literal (deliberate), python (made in Python or NumPy), outside
+    Roles: parameter, buffer, gradient, state, setting, input, loss, output, metric (read as one number), skipped (a
+    loss with no backward pass), checked (the block raised on it).
+    For a tensor without a name: literal (deliberate), python (made in Python or NumPy), outside
     (older than the block), remote (from a collective) or unseen (written out of sight).
     """
 
@@ -85,7 +87,8 @@ class Evidence(NamedTuple):
     magnitude: float | None = None
     sample: tuple[float | None, ...] = ()
     rounding: Rounding | None = None
-    name: str | None = None  # of the optimizer's setting that is to blame
+    name: str | None = None  # of the optimizer's setting that is to blame, or of the op that answers NaN
+    ignore_index: int | None = None  # of a loss whose labels are all that
 
 
 class Argument(NamedTuple):
@@ -124,6 +127,14 @@ class Event(NamedTuple):
     fused: tuple[tuple[str, str, int], ...] = ()  # the ops that inductor made it from, with their files and lines
     between: tuple[str | None, ...] | None = None  # if it was overwritten: the modules that made it and that found it
     or_made_by: str | None = None  # unless it was this op's operand that was overwritten, before either was measured
+    parameters: tuple[tuple[str, Stats], ...] = ()  # a few of its module's, as they were then
+    is_frozen: bool = False  # it is a parameter that gets no gradient
+    bad_tokens: tuple[int, ...] = ()  # of an embedding table in which only those rows are not finite
+    drops_unsorted: bool = False  # it kept only some of a mixture of origins that could not be told apart
+
+    @property
+    def is_uninitialised(self) -> bool:
+        return self.source is not None and self.source.role == "unseen" and self.site.op in UNINITIALISED
 
     @property
     def base(self) -> str:
@@ -151,6 +162,22 @@ class Absorption(NamedTuple):
     flow: int | None
 
 
+class Clipping(NamedTuple):
+    """A cast to a format with no infinity, which gave its largest value in place of larger ones."""
+
+    site: Site
+    dtype: str
+    peak: float
+
+
+class OptimizerStep(NamedTuple):
+    """The ops whose order is above `start` and up to `end`."""
+
+    start: int
+    end: float
+    eps: float | None  # the least among its groups, if it has such a setting
+
+
 class Pass(NamedTuple):
     """One backward pass. `fits` is the factor by which its finite narrow gradients could grow."""
 
@@ -159,6 +186,7 @@ class Pass(NamedTuple):
     scale: float | None
     fits: float | None
     in_autocast: bool = False
+    end: float = 0  # the order of its last op
 
 
 class Tally(NamedTuple):
@@ -189,7 +217,6 @@ class LayerRecord(NamedTuple):
     any_peak: float  # and of all of them
     activation_events: tuple[int, ...] = ()
     tallies: tuple[Tally, ...] = ()
-    parameters: tuple[tuple[str, Stats], ...] = ()
 
 
 class Scaler(NamedTuple):
@@ -221,8 +248,16 @@ class Record(NamedTuple):
     cut_short: str | None
     raised: bool
     unseen: tuple[str, ...]
+    updates: tuple[OptimizerStep, ...] = ()
+    clippings: tuple[Clipping, ...] = ()
     compiled: bool = False  # compiled code ran as compiled
     any_model: bool = False  # none was named, so a step with no module in it is complete
+
+    @property
+    def formats(self) -> frozenset[str]:
+        """Of the layers' outputs and of their gradients."""
+        both = (stats for layer in self.layers for stats in (layer.activation, layer.gradient))
+        return frozenset(stats.dtype for stats in both if stats)
 
     @property
     def scale_used(self) -> float | None:

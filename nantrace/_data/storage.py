@@ -5,10 +5,12 @@ import functools
 import json
 import math
 import os
+import re
 import types
 import typing
 import uuid
 from collections.abc import Callable
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -16,6 +18,8 @@ from .diagnosis import Diagnosis
 
 FORMAT, VERSION = "nantrace-report", 1
 MAX_BYTES = 128 << 20
+_MARK = re.compile(rf'"format"\s*:\s*"{FORMAT}"')
+_ALWAYS_PARSED = 1 << 20  # bytes
 _SAVE_AGAIN = "Save it again with report.save('name.json')."
 
 
@@ -58,9 +62,10 @@ def read(path: Path) -> Diagnosis:
         too_large = path.stat().st_size > MAX_BYTES or len(content := file.read(MAX_BYTES + 1)) > MAX_BYTES
     if too_large:
         raise ValueError(f"{name} is too large: the limit for a report is {MAX_BYTES >> 20} MiB. Is it the right file?")
-    document = _parse(content, name)
+    is_foreign = len(content) > _ALWAYS_PARSED and not _has_one_mark(content)
+    document = None if is_foreign else _parse(content, name)
     if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise ValueError(f"{name} is JSON, but not a nantrace report. Give a file that report.save('name.json') wrote.")
+        raise ValueError(f"{name} is not a nantrace report. Give a file that report.save('name.json') wrote.")
     version = document.get("version")
     if type(version) is int and version > VERSION:
         raise ValueError(
@@ -75,6 +80,12 @@ def read(path: Path) -> Diagnosis:
     except (ValueError, OverflowError) as error:
         raise ValueError(f"{name} is a damaged report: {error}. {_SAVE_AGAIN}") from None
     return diagnosis
+
+
+def _has_one_mark(content: bytes) -> bool:
+    """To parse a large file takes seconds, and ten times its size in memory."""
+    text = content.decode(json.detect_encoding(content), "replace")
+    return len(list(islice(_MARK.finditer(text), 2))) == 1
 
 
 def _parse(content: bytes, name: str) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._data.diagnosis import Origin
 from .._data.failures import Attempt
 from .._data.findings import Items
-from .._rerun import RandomState
+from .._torch.randomness import RandomState
 from .entries import UNITS, Entry, Outside, Role, Slot, behind
 from .functions import traits_of
 from .loaders import items_in

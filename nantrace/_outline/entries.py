@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._rerun import RandomState, autocast_as, current_autocast
+from .._rerun import autocast_as, current_autocast
 from .._torch import private
 from .._torch.frames import Frames, Place
+from .._torch.randomness import RandomState
 
 
 class Role(enum.Enum):

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from .._measure import Streams
-from .._rerun import RandomSources, in_rerun
+from .._rerun import in_rerun
 from .._torch import private
 from .._torch.frames import Place, user_place
+from .._torch.randomness import RandomSources
 from .._torch.tensors import plain_storage
 from .entries import UNITS, Entry, Modes, Outside, Role, Slot, behind
 from .state import ModuleState, survey

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._rerun import SMALL, RandomState, Rerun, source_of
+from .._rerun import SMALL, Rerun
 from .._torch import private
 from .._torch.containers import ATOMS
 from .._torch.frames import runs_foreign_code
+from .._torch.randomness import RandomState, source_of
 from .._torch.tensors import PLAIN, is_readable
 
 _ABSENT: Any = object()

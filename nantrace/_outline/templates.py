@@ -4,19 +4,19 @@ No code of the user's classes is run, either to make a template or to fill it in
 """
 
 import enum
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable
-from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .._torch.containers import ATOMS, attributes_of
+from .._torch.containers import ATOMS
+from .._torch.objects import attributes_of, built, can_be_built
 
 _TORCH_CONSTANTS = (torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format)
 _CONSTANTS = frozenset({*ATOMS, complex, slice, range, type(...), *_TORCH_CONSTANTS})
-_DEFINED_IN_PYTHON = 1 << 9  # among a type's flags
 _CLOSED = (type, ModuleType, FunctionType, MethodType, nn.Module, enum.Enum, torch.optim.Optimizer)
 _CONTAINERS = (OrderedDict, dict, list, tuple)
 _MAX_DEPTH = 24
@@ -69,7 +69,7 @@ def filled(template: Any, resolve: Callable[[Any], Any]) -> Any:
     if kind is dict:
         return {key: filled(item, resolve) for key, item in template.items()}
     if kind is _Object:
-        return _rebuilt(template.kind, filled(template.items, resolve), filled(template.attributes, resolve))
+        return built(template.kind, filled(template.items, resolve), filled(template.attributes, resolve))
     return template.value if kind is _Kept else resolve(template)
 
 
@@ -108,25 +108,4 @@ def _items_of(value: Any) -> Any:
 
 
 def _can_be_rebuilt(kind: type) -> bool:
-    if issubclass(kind, _CLOSED) or hasattr(kind, "__del__"):  # the twin's end would be taken for the original's
-        return False
-    if issubclass(kind, (*_CONTAINERS, SimpleNamespace)):
-        return True
-    is_plain = all(base.__flags__ & _DEFINED_IN_PYTHON for base in kind.__mro__[:-1])
-    return is_plain and kind is not object and kind.__new__ is object.__new__
-
-
-def _rebuilt(kind: Any, items: Any, attributes: dict[str, Any]) -> Any:
-    base: Any = next((base for base in (*_CONTAINERS, SimpleNamespace) if issubclass(kind, base)), object)
-    if base is tuple:
-        made = kind(items) if hasattr(kind, "n_fields") else tuple.__new__(kind, items)  # as `torch.max` returns
-    else:
-        made = base.__new__(kind)
-    if base is list:
-        list.extend(made, items)
-    elif issubclass(base, dict):
-        for key, item in items.items():
-            base.__setitem__(made, key, item)
-    for name, item in attributes.items():
-        object.__setattr__(made, name, item)
-    return made
+    return can_be_built(kind) and not issubclass(kind, (*_CLOSED, deque, set, frozenset))

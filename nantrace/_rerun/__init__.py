@@ -4,7 +4,6 @@ from .autocast import autocast_as, current_autocast
 from .fix import find_fix
 from .fp32 import keep_fp32
 from .isolation import SMALL, Refused, Rerun, check_loss_function, in_rerun, is_any_rerun_running, loss_in, single_loss
-from .randomness import RandomSources, RandomState, source_of
 from .reachable import PythonState, modules_within_reach
 from .replay import replay
 from .saving import Archive, CallState, save_batch
@@ -14,8 +13,6 @@ __all__ = [
     "Archive",
     "CallState",
     "PythonState",
-    "RandomSources",
-    "RandomState",
     "Refused",
     "Rerun",
     "autocast_as",
@@ -30,5 +27,4 @@ __all__ = [
     "replay",
     "save_batch",
     "single_loss",
-    "source_of",
 ]

@@ -63,7 +63,8 @@ class _Trial:
 
     @property
     def sound(self) -> bool:
-        return self.found.status == "healthy" and not self.absorbed and math.isfinite(self.loss)
+        is_finite = not self.found.culprits and self.found.gap in (None, "eager") and math.isfinite(self.loss)
+        return is_finite and not self.absorbed
 
 
 class _Search:
@@ -131,9 +132,8 @@ class _Search:
         order = {layer.name: position for position, layer in enumerate(reference.found.record.layers)}
         modules.sort(key=lambda name: order.get(name, 0))
         weights = [parameter for _, _, parameter in ModelIndex(self.model).parameters()]
-        proof = Proof(
-            modules, scale, current_scale, trial.loss, reference.loss, len(self.trials), at_limit, held * random
-        )
+        effort = (len(self.trials), at_limit, held if random else 0)
+        proof = Proof(modules, scale, current_scale, trial.loss, reference.loss, *effort, trial.found.record.eager)
         half = any(weight.dtype is torch.float16 and weight.requires_grad for weight in weights)
         text = describe_fix(proof, None if half else weights[0].device.type if weights else "cpu")
         return Fix(modules, scale, False, proof.changes or not half, text)

@@ -2,33 +2,20 @@
 
 from __future__ import annotations
 
+import copy
 import difflib
 import inspect
-import threading
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from .._torch import private
-from .._torch.containers import map_tensors
 from .._torch.model import Model, ModelIndex
-
-HALF = (torch.float16, torch.bfloat16)
-# Functions that refuse a mixture of fp32 and half operands. Any other is given one more try if it does so.
-_NORMS = frozenset({"layer_norm", "group_norm", "batch_norm", "instance_norm", "rms_norm"})
-_STRICT = _NORMS | frozenset(
-    """linear bilinear matmul __matmul__ mm bmm mv dot addmm baddbmm einsum conv1d conv2d conv3d conv_transpose1d
-    conv_transpose2d conv_transpose3d prelu
-    scaled_dot_product_attention multi_head_attention_forward lstm_cell gru_cell""".split()
-)
-# The compiler cannot read a builtin's name.
-_NAMES = {getattr(o, name): name for o in (torch, nn.functional, Tensor) for name in _STRICT if hasattr(o, name)}
-_scope = threading.local()
+from .mixed_operands import HALF, MixedOperands, cast, one_mode
 
 
 def keep_fp32(model: Model, names: str | Iterable[str]) -> Handle:
@@ -44,12 +31,16 @@ def keep_fp32(model: Model, names: str | Iterable[str]) -> Handle:
     kept: dict[int, nn.Module] = {}
     for name in [names] if isinstance(names, str) else names:
         kept.update((id(module), module) for module in _find(index, name).modules())
-    has_half = any(parameter.dtype in HALF for _, _, parameter in index.parameters())
-    handle = Handle()
-    # Every module is wrapped, not only the outermost, because a checkpoint calls inner ones by themselves.
-    for module in {**{id(m): m for m in index.modules.values() if has_half and kept}, **kept}.values():
-        if not isinstance(module, torch.jit.ScriptModule):
-            handle._install(_Forward(module, id(module) in kept, has_half))
+    handle = Handle(list(index.roots().values()))
+    for module in kept.values():
+        _cover(module, handle._use, is_wide=True)
+    for name, module in index.modules.items():
+        parent = index.parents[name] if id(module) in kept else None
+        while parent is not None and parent in index.modules:
+            _follow_conversions(index.modules[parent], handle._use)
+            parent = index.parents[parent]
+    if kept:
+        _cover_if_half(handle._roots, handle._use)
     return handle
 
 
@@ -71,18 +62,27 @@ def _find(index: ModelIndex, name: str) -> nn.Module:
     raise ValueError(f"The model has no module named {name!r}. {hint}")
 
 
-class Handle:
-    def __init__(self) -> None:
-        self._forwards: list[_Forward] = []
+@dataclass(eq=False)
+class _Use:
+    """One call of `keep_fp32`. Its stand-ins may lie under another's when it ends, and then they only pass calls on."""
 
-    def _install(self, forward: _Forward) -> None:
-        self._forwards.append(forward)
-        forward.install()
+    is_live: bool = True
+
+
+class Handle:
+    """What `keep_fp32` returns. It is also a context manager."""
+
+    def __init__(self, roots: list[nn.Module]) -> None:
+        self._roots, self._use = roots, _Use()
 
     def remove(self) -> None:
         """Undo `keep_fp32`. A second call does nothing."""
-        while self._forwards:
-            self._forwards.pop().remove()
+        self._use.is_live = False
+        for module in _modules_in(self._roots):
+            for stand_in in _stand_ins_of(module, self._use):
+                stand_in.narrow_buffers()
+            for name in list(vars(module)):
+                _drop_idle(module, name)
 
     def __enter__(self) -> Handle:
         return self
@@ -91,41 +91,40 @@ class Handle:
         self.remove()
 
 
-class _Forward:
-    """Stands in for one module's `forward`. An object, not a closure, so that a copy of the model gets its own."""
+class _StandIn:
+    """Takes the place of one method of one module. An object, not a closure, so that a copy gets its own."""
 
-    def __init__(self, module: nn.Module, wide: bool, has_half: bool) -> None:
-        self.module, self.wide, self.has_half = module, wide, has_half
-        self.name = private.innermost_forward(module)
-        self.earlier: Any = vars(module).get(self.name)
-        self.buffers: dict[str, Tensor] = {}
+    def __init__(self, module: nn.Module, name: str, use: _Use, is_wide: bool = False) -> None:
+        self.module, self.name, self.use = module, name, use
+        self.is_wide, self.has_half = is_wide, False
+        self.earlier: Any = vars(module).get(name)
+        self.half_buffers: dict[str, Tensor] = {}
 
-    def install(self) -> None:
-        buffers = private.buffers_of(self.module)
-        if self.wide:
-            self.buffers = {name: buffer for name, buffer in buffers.items() if _is_half(buffer)}
-            buffers.update({name: buffer.float() for name, buffer in self.buffers.items()})
-        setattr(self.module, self.name, _Installed(_run, self))
-
-    def remove(self) -> None:
-        buffers = private.buffers_of(self.module)
-        for name, buffer in self.buffers.items():
-            now = buffers[name]
-            fits = now.shape == buffer.shape and now.device == buffer.device
-            buffers[name] = buffer if fits else now.to(buffer.dtype)
-            buffers[name].data.copy_(now)
-        self.wide = self.has_half = False  # it may lie under another, and then it stays, doing nothing
-        while isinstance(top := vars(self.module).get(self.name), _Installed) and top.args[0].is_idle():
-            earlier = top.args[0].earlier
-            delattr(self.module, self.name) if earlier is None else setattr(self.module, self.name, earlier)
-
-    def is_idle(self) -> bool:
-        return not (self.wide or self.has_half)
+    def install(self, run: Callable[..., Any]) -> None:
+        vars(self.module)[self.name] = _Installed(run, self)
 
     def original(self, *args: Any, **kwargs: Any) -> Any:
         if self.earlier is None:
-            return type(self.module).forward(self.module, *args, **kwargs)
+            return getattr(type(self.module), self.name)(self.module, *args, **kwargs)
         return self.earlier(*args, **kwargs)
+
+    def widen_buffers(self, exact: dict[str, Tensor]) -> None:
+        """`exact` are their values from before a conversion rounded them."""
+        buffers = private.buffers_of(self.module)
+        for name, buffer in buffers.items():
+            if _is_half(buffer):
+                self.half_buffers[name] = buffer
+                source = exact[name] if name in exact and not exact[name].is_meta else buffer
+                buffers[name] = source.to(buffer.device, torch.float32)
+
+    def narrow_buffers(self) -> None:
+        buffers = private.buffers_of(self.module)
+        while self.half_buffers:
+            name, half = self.half_buffers.popitem()
+            now = buffers[name]
+            fits = now.shape == half.shape and now.device == half.device
+            buffers[name] = half if fits else now.to(half.dtype)
+            buffers[name].data.copy_(now)
 
 
 class _Installed(partial[Any]):
@@ -133,96 +132,128 @@ class _Installed(partial[Any]):
 
     @property
     def __signature__(self) -> inspect.Signature:
-        forward = self.args[0]
-        return inspect.signature(forward.earlier or type(forward.module).forward.__get__(forward.module))
+        stand_in = self.args[0]
+        unbound = getattr(type(stand_in.module), stand_in.name, None)
+        return inspect.signature(stand_in.earlier or unbound.__get__(stand_in.module))  # type: ignore[union-attr]
 
 
-def _run(forward: _Forward, /, *args: Any, **kwargs: Any) -> Any:
+def _modules_in(roots: list[nn.Module]) -> list[nn.Module]:
+    modules = (module for root in roots for module in root.modules())
+    return [module for module in modules if not isinstance(module, private.wrapper_types())]
+
+
+def _stand_ins_of(module: nn.Module, use: _Use) -> list[_StandIn]:
+    found = []
+    for method in vars(module).values():
+        while isinstance(method, _Installed):
+            if method.args[0].use is use:
+                found.append(method.args[0])
+            method = method.args[0].earlier
+    return found
+
+
+def _forward_of(module: nn.Module, use: _Use) -> _StandIn | None:
+    others = (private.CONVERT, private.REPLICATE)
+    return next((stand_in for stand_in in _stand_ins_of(module, use) if stand_in.name not in others), None)
+
+
+def _drop_idle(module: nn.Module, name: str) -> None:
+    while isinstance(top := vars(module).get(name), _Installed) and not top.args[0].use.is_live:
+        if (earlier := top.args[0].earlier) is None:
+            del vars(module)[name]
+        else:
+            vars(module)[name] = earlier
+
+
+def _cover(module: nn.Module, use: _Use, is_wide: bool) -> _StandIn | None:
+    """Every module is covered, not only the outermost, because a checkpoint calls inner ones by themselves."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return None
+    forward = _StandIn(module, private.innermost_forward(module), use, is_wide)
+    forward.install(_run)
+    _follow_conversions(module, use)
+    if is_wide:
+        forward.widen_buffers({})
+    return forward
+
+
+def _follow_conversions(module: nn.Module, use: _Use) -> None:
+    is_followed = any(stand_in.name == private.CONVERT for stand_in in _stand_ins_of(module, use))
+    if not is_followed and not isinstance(module, torch.jit.ScriptModule):
+        _StandIn(module, private.CONVERT, use).install(_convert)
+        _StandIn(module, private.REPLICATE, use).install(_replicate)
+
+
+def _cover_if_half(roots: list[nn.Module], use: _Use) -> None:
+    """Half-precision weights need the other layers to cast, which autocast would otherwise do."""
+    if any(weight.dtype in HALF for root in roots for weight in root.parameters()):
+        for module in _modules_in(roots):
+            if (forward := _forward_of(module, use) or _cover(module, use, is_wide=False)) is not None:
+                forward.has_half = True
+
+
+def _convert(stand_in: _StandIn, /, *args: Any, **kwargs: Any) -> Any:
+    """Behind `.half()` and `.to()`."""
+    module, use = stand_in.module, stand_in.use
+    exact = {name: buffer for name, buffer in private.buffers_of(module).items() if buffer is not None}
+    result = stand_in.original(*args, **kwargs)
+    if use.is_live:
+        if (forward := _forward_of(module, use)) is not None and forward.is_wide:
+            forward.widen_buffers(exact)
+        _cover_if_half([module], use)
+    return result
+
+
+def _replicate(stand_in: _StandIn) -> nn.Module:
+    """`nn.DataParallel` copies a module's attributes, and ours would still run the original."""
+    replica: nn.Module = stand_in.original()
+    for name, method in list(vars(replica).items()):
+        vars(replica)[name] = _moved_to(replica, method)
+    return replica
+
+
+def _moved_to(replica: nn.Module, method: Any) -> Any:
+    if not isinstance(method, _Installed):
+        return method
+    twin = copy.copy(method.args[0])
+    twin.module, twin.earlier, twin.half_buffers = replica, _moved_to(replica, twin.earlier), {}
+    return _Installed(method.func, twin)
+
+
+def _run(forward: _StandIn, /, *args: Any, **kwargs: Any) -> Any:
     module = forward.module
-    if forward.wide:
+    if not forward.use.is_live:
+        return forward.original(*args, **kwargs)
+    if forward.is_wide:
         args, kwargs = cast((args, kwargs), HALF, torch.float32)
     if not forward.has_half:
         return _compute(forward, args, kwargs)
-    if isinstance(module, nn.RNNBase) and not forward.wide and _is_half(weight := next(module.parameters())):
+    if isinstance(module, nn.RNNBase) and not forward.is_wide and _is_half(weight := next(module.parameters())):
         args, kwargs = cast((args, kwargs), (torch.float32,), weight.dtype)  # it checks its input's dtype in Python
-    tables = [private.parameters_of(inner) for inner in module.modules()] if forward.wide else []
+    tables = [private.parameters_of(inner) for inner in module.modules()] if forward.is_wide else []
     halves = [(table, name, weight) for table in tables for name, weight in table.items() if _is_half(weight)]
     for table, name, weight in halves:
         table[name] = weight.float()
     try:
         if torch.compiler.is_compiling():
-            with _MixedOperands(forward.wide):
+            with MixedOperands(forward.is_wide):
                 return _compute(forward, args, kwargs)
-        with _one_mode(forward.wide):
+        with one_mode(forward.is_wide):
             return _compute(forward, args, kwargs)
     finally:
         for table, name, weight in halves:
             table[name] = weight
 
 
-def _compute(forward: _Forward, args: Any, kwargs: Any) -> Any:
-    for device in private.AUTOCAST_DEVICES if forward.wide else ():
-        if torch.is_autocast_enabled(device):
-            with torch.autocast(device, enabled=False):
-                return _compute(forward, args, kwargs)
+def _compute(forward: _StandIn, args: Any, kwargs: Any) -> Any:
+    if forward.is_wide:
+        for device in private.AUTOCAST_DEVICES:
+            if torch.is_autocast_enabled(device):
+                with torch.autocast(device, enabled=False):
+                    return _compute(forward, args, kwargs)
     return forward.original(*args, **kwargs)
 
 
 def _is_half(tensor: Tensor | None) -> bool:
     """An offloaded one is a meta tensor, and is widened only once its module has loaded it."""
     return tensor is not None and tensor.dtype in HALF and not tensor.is_meta
-
-
-@contextmanager
-def _one_mode(wide: bool) -> Iterator[None]:
-    """One for each module that is running would cost every op as many detours."""
-    with ExitStack() as stack:
-        mode = getattr(_scope, "mode", None)
-        if mode is None:
-            stack.callback(setattr, _scope, "mode", None)
-            mode = _scope.mode = stack.enter_context(_MixedOperands(wide))
-        stack.callback(setattr, mode, "wide", mode.wide)
-        mode.wide = mode.wide or wide
-        yield
-
-
-class _MixedOperands(TorchFunctionMode):
-    """Reconciles fp32 and half operands: upwards inside a kept module, downwards outside."""
-
-    def __init__(self, wide: bool) -> None:
-        self.wide = wide
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        name = _NAMES.get(func, "") if torch.compiler.is_compiling() else getattr(func, "__name__", "")
-        if name not in _STRICT:
-            if torch.compiler.is_compiling():
-                return func(*args, **kwargs)
-            try:
-                return func(*args, **kwargs)
-            except RuntimeError:
-                if _half_beside_fp32(args, kwargs) is None:
-                    raise
-        half = _half_beside_fp32(args, kwargs)
-        if name in _NORMS and args and args[0].dtype is half and not self.wide:
-            half = None  # fp32 weights with a half input are a mixture that norms support
-        if half is not None:
-            sources: tuple[torch.dtype, ...]
-            sources, target = (HALF, torch.float32) if self.wide else ((torch.float32,), half)
-            # An op that writes to its first argument must get that very tensor.
-            if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
-                sources, target = (torch.float32, *HALF), args[0].dtype
-            args, kwargs = cast((args, kwargs), sources, target)
-        return func(*args, **kwargs)
-
-
-def _half_beside_fp32(args: Any, kwargs: Any) -> torch.dtype | None:
-    dtypes = [arg.dtype for arg in private.pytree_leaves((args, kwargs)) if isinstance(arg, Tensor)]
-    halves = [dtype for dtype in HALF if dtype in dtypes]
-    return halves[0] if halves and torch.float32 in dtypes else None
-
-
-def cast(value: Any, sources: tuple[torch.dtype, ...], target: torch.dtype) -> Any:
-    """Containers with nothing to cast stay the same objects, since the module may fill them in."""
-    walk = private.pytree_map if torch.compiler.is_compiling() else map_tensors
-    return walk(value, lambda tensor: tensor.to(target) if tensor.dtype in sources else tensor)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -18,8 +19,8 @@ from .._torch.containers import map_tensors, tensors_in
 from .._torch.model import Model, ModelIndex, is_parallel, world_size
 from .._torch.opinfo import OpInfo
 from .._torch.patching import patch
+from .._torch.randomness import RandomState, devices_of, global_sources, source_of
 from .._torch.tensors import autograd_nodes, is_readable, local
-from .randomness import RandomState, devices_of, global_sources, source_of
 from .reachable import PythonState
 
 SMALL = 1 << 16  # elements
@@ -96,6 +97,7 @@ class Rerun:
         self.draw, self.drew = draw, False
         self._undo = ExitStack()
         self._kept: dict[tuple[str, int], Any] = {}  # what is already being looked after, and in which way
+        self._bytes_copied: Counter[int] = Counter()  # by the id of their storage
         self._only: set[int] | None = None  # in a sharded model, the storages that are ours to look after
 
     def __enter__(self) -> Rerun:
@@ -137,6 +139,7 @@ class Rerun:
     def __exit__(self, *error: object) -> None:
         self._undo.close()
         self._kept.clear()
+        self._bytes_copied.clear()
         self._older.clear()
 
     def was_within_reach(self, tensor: Tensor) -> bool:
@@ -178,7 +181,7 @@ class Rerun:
         self._undo.callback(table.__setitem__, name, table[name])
         table[name] = value
 
-    def keep(self, tensor: Tensor) -> None:
+    def keep(self, tensor: Tensor, whole_storage: bool = False) -> None:
         """It is about to be written. The copy waits on the host, since the device may be full."""
         inner = local(tensor)
         if inner is None or not is_readable(inner):
@@ -187,10 +190,24 @@ class Rerun:
         if self._only is not None and id(storage) not in self._only:
             return
         with private.Quiet():
-            if self._is_new("contents", storage):
-                self._undo.callback(_put_bytes, inner.detach(), _bytes_of(inner).to("cpu", copy=True))
+            self._keep_bytes(inner, whole_storage)
             if self._is_new("history", tensor):
                 self._undo.callback(private.history_keeper(tensor))
+
+    def _keep_bytes(self, tensor: Tensor, whole_storage: bool) -> None:
+        """Only its own, since it may be a few rows of a data set; until that would cost as much as the whole."""
+        storage = tensor.untyped_storage()
+        copied = self._bytes_copied[id(storage)]
+        if copied >= storage.nbytes():
+            return
+        is_expanded = any(step == 0 and size > 1 for size, step in zip(tensor.shape, tensor.stride()))
+        if whole_storage or is_expanded or copied + tensor.nbytes >= storage.nbytes():
+            part = _all_bytes_of(tensor)
+        else:
+            part = _own_bytes_of(tensor)
+        if self._is_new(f"bytes {part.storage_offset(), part.shape, part.stride()}", storage):
+            self._bytes_copied[id(storage)] += part.nbytes
+            self._undo.callback(_put_bytes, part, storage.nbytes(), part.to("cpu", copy=True))
 
     def set_gradient_aside(self, leaf: Tensor) -> None:
         if leaf.is_leaf and self._is_new("gradient", leaf):
@@ -240,7 +257,10 @@ class Rerun:
                 self._keep_random(RandomState({"": source}))
         for tensor in older:
             self._note_written(tensor)
-            self._before_rebinding(tensor) if op.view else self.keep(tensor)
+            if op.view:
+                self._before_rebinding(tensor)
+            else:
+                self.keep(tensor, whole_storage=bool(op.opaque))  # a kernel has only a pointer
 
     def _note_written(self, tensor: Tensor) -> None:
         with private.Quiet():
@@ -275,12 +295,18 @@ def _silence_logging(undo: ExitStack, module: nn.Module) -> None:
             patch(undo, logger, "log_metrics", lambda *args, **kwargs: None)
 
 
-def _bytes_of(tensor: Tensor) -> Tensor:
+def _all_bytes_of(tensor: Tensor) -> Tensor:
     return tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
 
 
-def _put_bytes(tensor: Tensor, saved: Tensor) -> None:
+def _own_bytes_of(tensor: Tensor) -> Tensor:
+    width = tensor.element_size()
+    strides = [step * width for step in tensor.stride()]
+    return _all_bytes_of(tensor).as_strided((*tensor.shape, width), (*strides, 1), tensor.storage_offset() * width)
+
+
+def _put_bytes(part: Tensor, storage_size: int, saved: Tensor) -> None:
     with private.Quiet():
-        now = _bytes_of(tensor)[: len(saved)]
-        if len(now) == len(saved) and not (now.is_cpu and torch.equal(now, saved)):  # it may be a read-only map
-            now.copy_(saved)
+        was_freed = part.untyped_storage().nbytes() < storage_size
+        if not was_freed and not (part.is_cpu and torch.equal(part, saved)):  # it may be a read-only map
+            part.copy_(saved)

@@ -17,9 +17,10 @@ import torch
 from torch import Tensor, nn
 
 from .._data.formats import is_library
-from .._torch.containers import ATOMS, attributes_of
+from .._torch.containers import ATOMS
 from .._torch.deepspeed import own_part
-from .randomness import Source, source_of
+from .._torch.objects import attributes_of
+from .._torch.randomness import Source, source_of
 
 MAX_DEPTH = 8  # references, from a root or from the nearest module
 MAX_OBJECTS = 200_000

@@ -3,6 +3,7 @@
 import inspect
 import os
 import warnings
+import zipfile
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -15,16 +16,17 @@ from torch import Tensor, nn
 from .._data import storage
 from .._data.diagnosis import Diagnosis
 from .._data.failures import Attempt
+from .._data.formats import FORMATS
 from .._torch import private
 from .._torch.containers import map_tensors
 from .._torch.model import Model, ModelIndex
 from .._torch.patching import patch
+from .._torch.randomness import RandomState, devices_of, global_sources
 from .._torch.tensors import local
 from .autocast import autocast_as
 from .isolation import Rerun, drawing_from, loss_in
-from .packing import Unpacker
-from .randomness import RandomState, devices_of, global_sources
 from .saving import state_of
+from .unpacking import Unpacker
 
 _HALVES = ("float16", "bfloat16")
 
@@ -63,10 +65,21 @@ def _load(path: Path, what: str, key: str, remedy: str) -> dict[str, Any]:
     if not path.is_file():
         raise FileNotFoundError(f"This step has no {what}: there is no file {str(path)!r}. {remedy}")
     with Attempt():
+        _check_sums(path)
         content: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
         if key in content:
             return content
     raise ValueError(f"{str(path)!r} is damaged, or is not a {what} that nantrace.watch wrote. Copy it again.")
+
+
+def _check_sums(path: Path) -> None:
+    """`torch.load` does not. A sum of 0 is what torch writes when it is told to compute none."""
+    with zipfile.ZipFile(path) as archive:
+        for member in archive.infolist():
+            if member.CRC:
+                with archive.open(member) as file:
+                    while file.read(1 << 24):  # it raises at the end, if the sum is wrong
+                        pass
 
 
 def _check_match(snapshot: dict[str, Any], index: ModelIndex, path: Path) -> None:
@@ -117,7 +130,7 @@ class _Step:
             warnings.warn(f"The replayed batch lacks {'; '.join(sorted(self.unpacker.lacking))}.", stacklevel=3)
         dtypes = snapshot.get("autocast", {}) | ({} if function else snapshot.get("trainer_autocast", {}))
         dtype = dtypes.get(self.device.type) or next(iter(dtypes.values()), None)  # it may have run on another device
-        self.autocast = {self.device.type: getattr(torch, dtype)} if dtype else {}
+        self.autocast = {self.device.type: getattr(torch, dtype)} if dtype in FORMATS else {}
         self.random = _random_state(snapshot, index)
         self.buffers: list[tuple[Any, str, Tensor]] = []
 

@@ -12,17 +12,17 @@ from torch import Tensor
 
 from .._data.storage import write_atomically
 from .._torch.model import Model, ModelIndex
+from .._torch.randomness import RandomState
 from .._torch.tensors import dtype_name
 from .autocast import current_autocast
 from .packing import Packer
-from .randomness import RandomState
 
 
 def save_batch(arguments: tuple[Any, Any], more: dict[str, Any], path: Path) -> set[str]:
     packer = Packer()
     (args, kwargs), form = packer.pack(arguments)
     content = {"args": args, "kwargs": kwargs, "form": form, **packer.pack(more)[0]}
-    write_atomically(path, lambda file: torch.save(content, file))
+    _save(content, path)
     return packer.dropped
 
 
@@ -75,7 +75,7 @@ class Archive:
                 "trainer_autocast": {device: dtype_name(dtype) for device, dtype in self._trainer_autocast.items()},
             }
         )
-        write_atomically(path, lambda file: torch.save(content, file))
+        _save(content, path)
         return packer.dropped
 
 
@@ -84,3 +84,13 @@ def state_of(index: ModelIndex) -> dict[str, Any]:
     for name, root in index.roots().items():
         state.update(root.state_dict(prefix=f"{name}." * bool(name), keep_vars=True))
     return state
+
+
+def _save(content: Any, path: Path) -> None:
+    """With check sums, whatever the script has chosen for its own files."""
+    chosen = torch.serialization.get_crc32_options()
+    torch.serialization.set_crc32_options(True)
+    try:
+        write_atomically(path, lambda file: torch.save(content, file))
+    finally:
+        torch.serialization.set_crc32_options(chosen)

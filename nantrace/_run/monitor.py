@@ -139,6 +139,7 @@ class ScriptMonitor(Monitor):
         if self.training.has_stood_down:
             self.close()
             return
+        self.training.has_called_a_model = True
         if isinstance(unit, private.engine_types()) and (self.engine is None or self.engine.engine is not unit):
             with self.guard("follow DeepSpeed"):
                 self._follow_deepspeed(unit)

@@ -64,6 +64,7 @@ class Training:
         self._thread, self._monitors = _Thread(), list[ScriptMonitor]()
         self._updated: weakref.WeakSet[Any] = weakref.WeakSet()
         self._first_updates = 0
+        self.has_called_a_model = self._has_run_backward = False
         self._warned: set[str] = set()
         self._told: set[str] = set()
         self._nearest: tuple[float, str] | None = None
@@ -166,6 +167,7 @@ class Training:
         is_followed = monitor is not None and not monitor.in_backward and not monitor.has_stopped and not in_rerun()
         if monitor is None or not is_followed or private.is_recording_a_graph() or not kwargs.get("accumulate_grad"):
             return leave_out(original, roots, *args, **kwargs)
+        self._has_run_backward = True
         return monitor.around_backward(tensors_in(roots), lambda: original(roots, *args, **kwargs))
 
     def is_first_update(self, optimizer: Any) -> bool:
@@ -202,5 +204,7 @@ class Training:
         self.outcomes.close()
         reported = [report.step or 0 for report in self.outcomes.reports]
         is_whole = not self.notes.notes and not failed_elsewhere
-        text = runs.summarise_run(self.triage.steps, self.triage.failed, reported, self._nearest, is_whole)
+        steps, failed = self.triage.steps, self.triage.failed
+        only_predicted = self.has_called_a_model and not (steps or self._has_run_backward)
+        text = runs.summarise_run(steps, failed, reported, self._nearest, is_whole, only_predicted)
         return text if rank() is None else f"Rank {rank()}: {text}"

@@ -8,9 +8,12 @@ __all__ = [
     "deepspeed",
     "finder",
     "frames",
+    "linalg",
     "model",
+    "objects",
     "opinfo",
     "patching",
     "private",
+    "randomness",
     "tensors",
 ]

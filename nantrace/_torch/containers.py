@@ -3,14 +3,14 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from contextlib import suppress
 from functools import partial
-from types import MemberDescriptorType, ModuleType
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor, nn
 
 from . import private
+from .objects import attributes_of
 
 MAX_DEPTH = 12
 ATOMS = (type(None), bool, int, float, str, bytes)
@@ -85,19 +85,3 @@ def tensors_in_objects(value: Any, depth: int = 4) -> Iterator[Tensor]:
         children = container[0] if (container := opened(value)) else attributes_of(value).items()
         for _, child in children:
             yield from tensors_in_objects(child, depth - 1)
-
-
-def attributes_of(value: Any) -> dict[str, Any]:
-    """Its `__dict__` and its slots, read without running any code of its class."""
-    found = {}
-    with suppress(AttributeError):
-        found.update(object.__getattribute__(value, "__dict__"))
-    for name, slot in _slots_of(type(value)):
-        with suppress(AttributeError):
-            found[name] = slot.__get__(value)
-    return found
-
-
-def _slots_of(kind: type) -> list[tuple[str, Any]]:
-    tables = [vars(base) for base in kind.__mro__ if "__slots__" in vars(base)]
-    return [item for table in tables for item in table.items() if isinstance(item[1], MemberDescriptorType)]

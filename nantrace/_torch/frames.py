@@ -3,6 +3,8 @@
 import functools
 import os
 import runpy
+import traceback
+from contextlib import suppress
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
@@ -50,6 +52,14 @@ def frames_of(frame: FrameType | None) -> Frames:
             found.append((id(frame), frame.f_code, frame.f_lasti))
         frame = frame.f_back
     return found
+
+
+def release_guards(error: BaseException) -> None:
+    """An interrupted frame may hold a guard of torch's, which sets the thread's state whenever it is freed."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if HIDDEN[frame.f_code.co_filename]:
+            with suppress(RuntimeError):  # it is still running
+                frame.clear()
 
 
 def runs_foreign_code(module: torch.nn.Module) -> bool:

@@ -150,6 +150,11 @@ def active_scaler(scaler: Any) -> Any:
     return scaler if scaler.is_enabled() else None
 
 
+def least_eps(optimizer: Any) -> float | None:
+    settings = (group.get("eps") for group in optimizer.param_groups)
+    return min((float(eps) for eps in settings if isinstance(eps, Real)), default=None)
+
+
 def bad_setting(optimizer: Any) -> str | None:
     """The first of its numbers that is inf or NaN, as "lr = nan". A limit may well be infinite; a rate may not."""
     found = []

@@ -82,7 +82,7 @@ class OpInfo:
         self.leaves_notes = aten and base in ops.LEAVES_NOTES
         self.attention = aten and base in ops.ATTENTION | ops.ATTENTION_BACKWARD
         self.moves = aten and base in ops.MOVES
-        self.cast = aten and base in ("_to_copy", "to")
+        self.cast = aten and base in ops.CASTS
         self.copies = self.moves and not self.cast and base != "copy"  # so that nothing can overflow
         reduces = base in ("norm", "max", "powsum")
         self.pointwise = aten and (
@@ -114,6 +114,7 @@ class OpInfo:
         # As an index of the arguments. Those after them are only dimensions, shapes and the like.
         positional = (key for key in self.numbers if isinstance(key, int) and not arguments[key].kwarg_only)
         self.operands = 0 if self.joins else slice(1 + max(positional, default=-1))
+        self.picks_target = aten and base in ops.PICKS_TARGET
         self.reads = aten and base in ops.READS
         self.sums = SUMMED * (aten and base in ops.SUMS)
         self.keeps_sum = SUMMED * (self.cast or (aten and base in ("neg", "clone", "mul", "add")))
@@ -128,7 +129,7 @@ class OpInfo:
             and self.writes in (set(), {0, "self"})
             and (not self.autocast_by or (self.pointwise and private.has_kernel(func.name(), "CPU")))
             and not (self.uninitialised or self.literal or self.per_tensor or self.batch_norm)
-            and not (self.ignored & {0} or self.complex_inside or self.asserts)
+            and not (self.ignored & {0} or self.complex_inside or self.asserts or self.picks_target)
             and base != "_efficientzerotensor"
         )
 

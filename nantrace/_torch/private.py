@@ -83,6 +83,29 @@ class Quiet:
         self._functions.__exit__(None, None, None)
 
 
+class ThreadState:
+    """What our guards and torch's change on a thread. Ctrl-C can strike between a guard's entry and its block."""
+
+    def __init__(self) -> None:
+        self._included, self._excluded = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+        self._grad, self._functions = torch.is_grad_enabled(), NoTorchFunction()
+        with self._functions:  # it remembers what it found, and each exit brings that back
+            pass
+
+    def restore(self) -> None:
+        self._functions.__exit__(None, None, None)
+        torch.set_grad_enabled(self._grad)
+        for key in _every_dispatch_key():
+            _C._dispatch_tls_set_dispatch_key_included(key, self._included.has(key))
+            _C._dispatch_tls_set_dispatch_key_excluded(key, self._excluded.has(key))
+
+
+def _every_dispatch_key() -> Iterator[Any]:
+    """Those that stand for a functionality, and not for one backend's part of it."""
+    last = int(_C._dispatch_key_parse("PythonDispatcher"))
+    return map(_Key, range(1, last + 1))
+
+
 _NO_GUARD = nullcontext()
 
 
@@ -215,7 +238,8 @@ OUTER_MODULE_CALL = (torch.nn.Module, "__call__")
 # `Function.apply` ends here, even when it was bound to a name before our patch.
 FUNCTION_APPLY = (torch.autograd.function._SingleLevelFunction, "apply")
 FUNCTIONAL_CALL = (stateless, "_functional_call")
-MODULE_CONVERSION = (torch.nn.Module, "_apply")  # behind `to`, `half` and the like
+CONVERT, REPLICATE = "_apply", "_replicate_for_data_parallel"  # behind `to` and `half`; and `nn.DataParallel`
+MODULE_CONVERSION = (torch.nn.Module, CONVERT)
 LOADER_NEXT = (dataloader._BaseDataLoaderIter, "__next__")
 LOADER_NEXT_INDEX = (dataloader._BaseDataLoaderIter, "_next_index")
 LOADER_RESET = (dataloader._BaseDataLoaderIter, "_reset")
@@ -359,6 +383,20 @@ def no_autocast() -> Iterator[None]:
         for device in filter(torch.is_autocast_enabled, AUTOCAST_DEVICES):
             stack.enter_context(torch.autocast(device, enabled=False))
         yield
+
+
+scoped_library: Callable[[str, str], Any] = torch.library._scoped_library
+VALUES_ONLY: dict[str, Any] = {
+    "linalg_svdvals": lambda matrix, driver=None: torch.ops.aten._linalg_svd(matrix, False, False, driver=driver)[1],
+    "linalg_eigvalsh": lambda matrix, UPLO="L": torch.ops.aten._linalg_eigh(matrix, UPLO, False)[0],
+    "linalg_eigvals": lambda matrix: torch.ops.aten._linalg_eigvals(matrix),
+}
+
+
+def control_flow_compiler() -> tuple[Any, str] | None:
+    """The function by which `cond`, `scan` and the like compile their bodies, in the releases that have it."""
+    module = sys.modules.get("torch._higher_order_ops.utils")
+    return (module, "_hop_compile_and_call") if hasattr(module, "_hop_compile_and_call") else None
 
 
 def is_linalg(name: str) -> bool:

@@ -23,6 +23,7 @@ from .._monitor import (
     Explanation,
     Monitor,
     Outcomes,
+    Ranks,
     Step,
     Triage,
     Verdict,
@@ -123,8 +124,7 @@ class Watcher(Monitor):
         alone = not self.find_ranks().many
         if self._calls and alone and not self._by_hand:
             self._end_step(None)
-        if in_step or alone:
-            self.check_last_update(self.ranks)
+        self.check_last_update(self.ranks if in_step else Ranks())
         self.check_optimizer_state()
         self.undo.close()
         self.cut(None)
@@ -161,6 +161,8 @@ class Watcher(Monitor):
             self.outcomes.folder.begin_run(logger)
         if self._thread is None or not self._thread.is_alive():
             self._thread = threading.current_thread()
+        if self._thread is not threading.current_thread():
+            self.guard.note("does not check the calls that come from a second thread")
         return self._thread is threading.current_thread()
 
     def _before_call(self) -> None:

@@ -6,14 +6,14 @@ import os
 from collections.abc import Iterator
 
 from .._data import ops
-from .._data.comparison import MODULE, WHOLE, Blame, Comparison, LostUpdate
+from .._data.comparison import MODULE, WHOLE, Blame, Comparison, LostUpdate, RoundedBuffer
 from .._data.diagnosis import Diagnosis, Fix, Module, Origin
 from .._data.findings import AbsorbedOverflow
 from .._data.formats import format_of, number, percent, power
 from .._data.record import Site
 from .fixes import describe_cure
-from .phrases import counted, listed, module_name, tensor_name
-from .verdict import Line, notes_on, where_in_the_code
+from .phrases import counted, listed, module_name, sentences, tensor_name
+from .verdict import Line, notes_on, shown_in_the_stack, where_in_the_code
 from .warnings import warning_for
 
 
@@ -24,10 +24,12 @@ def describe_comparison(result: Comparison) -> Diagnosis:
     origin = _origin(result, site or Site())
     if result.is_off:
         headline, lines = _off(result)
+    elif lost:
+        headline, lines = _stuck(result.lost)
+    elif result.rounded:
+        headline, lines = _rounded(result.rounded)
     else:
-        headline, lines = (
-            _stuck(result.lost) if lost else _unsure(result) if result.status != "healthy" else _fine(result)
-        )
+        headline, lines = _fine(result) if result.status == "healthy" else _unsure(result)
     code = where_in_the_code(sources, origin) if origin else ()
     verdict = (*code, *lines, *_remarks(result), *notes_on(found))
     cure = result.cure
@@ -39,7 +41,7 @@ def describe_comparison(result: Comparison) -> Diagnosis:
         warnings=tuple(warning_for(hazard) for hazard in found.hazards if isinstance(hazard, AbsorbedOverflow)),
         max_loss_scale=found.safe_scale.largest if found.safe_scale else None,
         rank=found.record.rank,
-        stack_lines=tuple(sources[frame[:2]] for frame in (site.stack if site else ())),
+        stack_lines=shown_in_the_stack(sources, origin) if origin else (),
         error=result.error,
         fix=fix,
     )
@@ -51,7 +53,8 @@ def _origin(result: Comparison, site: Site) -> Origin | None:
         size = blame.values and abs(blame.values.size)
         return Origin(blame.phase, site.module, site.op, blame.cause, None, None, *place, size, stack=site.stack)
     if not result.lost:
-        return None
+        label = result.rounded.label if result.rounded else None
+        return None if label is None else Origin("parameter", label.module, None, "rounding", label.name)
     (_, module, name), size = result.lost[0].label, result.lost[0].size
     phase = "forward" if result.lost[0].site else "optimizer"
     return Origin(phase, module, site.op, "lost_update", name, None, *place, size, stack=site.stack)
@@ -175,7 +178,8 @@ def _remedy(result: Comparison, blame: Blame) -> str:
             return f"{text} `print(report.fix)` gives the lines to paste."
         return f"{by_hand} Or: {text}" if site and not site.module else text
     if site is None and blame.cause == "underflow":
-        return "No loss scale that was tried cures it. Use bf16, which has fp32's range."
+        tried = blame.phase == "backward" and "No loss scale that was tried cures it."
+        return sentences(tried, "Use bf16, which has fp32's range.")
     finer = "fp16 with a GradScaler, which has 8 times finer steps, or " * ("bfloat16" in result.formats)
     return by_hand or f"It lies in too many ops to mend one by one. If it trains worse than in fp32, use {finer}fp32."
 
@@ -201,6 +205,16 @@ def _stuck(lost: tuple[LostUpdate, ...]) -> tuple[str, list[Line]]:
     return headline, [("why", why), *more, ("fix", remedy)]
 
 
+def _rounded(buffer: RoundedBuffer) -> tuple[str, list[Line]]:
+    name, short = tensor_name(buffer.label), format_of(buffer.dtype).short
+    which = name if buffer.is_alone else f"{name}, like other buffers,"
+    why = f"If it was rounded to {short}, as a cast of the whole model does, that moves the gradient by about "
+    why += f"{percent(buffer.effect)}. Its true values are gone, so the figure comes from moving it by a typical error."
+    fix = "Keep that buffer in fp32: build the model in its dtype instead of casting it, or compute the buffer again "
+    fix += "in fp32 after the cast. Widening the rounded values brings nothing back."
+    return f"Imprecise: {which} is stored in {short}, and needs more digits than that", [("why", why), ("fix", fix)]
+
+
 def _unsure(result: Comparison) -> tuple[str, list[Line]]:
     if near := result.convergence:
         why = (
@@ -216,6 +230,8 @@ def _unsure(result: Comparison) -> tuple[str, list[Line]]:
         return f"Incomplete: {_symptom(result)}, but rounding does not explain it.", [("why", why), _measured(result)]
     if result.error is None:
         return "Incomplete: the step is finite, but could not be compared with fp32.", []
+    if result.found.gap == "eager" and not result.gaps:
+        return "Incomplete: nothing is off in eager mode, but the compiled code was not compared.", [_measured(result)]
     return "Incomplete: nothing is off in what was compared, but that was not the whole step.", [_measured(result)]
 
 
@@ -233,6 +249,9 @@ def _remarks(result: Comparison) -> Iterator[Line]:
         yield "also", f"Most of the update is lost in {counted(len(result.lost), 'place')}: {names}."
     elif result.lost and result.cure:
         yield "proof", f"With `nantrace.keep_fp32(model, {result.cure.modules!r})` it moves, verified by a rerun."
+    if result.rounded and (result.is_off or result.lost):
+        name, effect = tensor_name(result.rounded.label), percent(result.rounded.effect)
+        yield "also", f"If {name} was rounded by a cast, that moves the gradient by about {effect}. Keep it in fp32."
     if result.untried_update:
         yield "note", "The weights are in half precision. Pass `optimizer=` to see whether its updates move them."
     if result.dropped_dropout:

@@ -3,6 +3,7 @@
 from .._data.comparison import Cure
 from .._data.findings import MAX_SCALE, Findings, Proof
 from .._data.formats import power, printable
+from .advice import advise
 from .verdict import describe
 
 
@@ -12,8 +13,10 @@ def describe_no_fix(last: Findings, reruns: int | None, other_draw: bool) -> str
     if reruns:
         opening = f"It is finite in fp32, but {reruns} reruns found no set of modules that cures it."
     opening += " That is under other random numbers than the step's own." * other_draw
-    diagnosis = describe(last)
-    return "\n  ".join(map(printable, filter(None, (opening, diagnosis.headline, dict(diagnosis.verdict).get("fix")))))
+    lines = [opening, describe(last).headline]
+    if last.culprits and not reruns:
+        lines.append(advise(last, last.culprits[0]).fix)
+    return "\n  ".join(map(printable, lines))
 
 
 def describe_fix(proof: Proof, scaler_device: str | None) -> str:
@@ -26,6 +29,8 @@ def describe_fix(proof: Proof, scaler_device: str | None) -> str:
     lines = [f"# {opening}. Loss {proof.loss:.5g}, against {proof.fp32_loss:.5g} in fp32 ({proof.reruns} reruns)."]
     if not proof.changes:
         lines.append("# The optimizer was not run. If the run fails all the same, trace a step with its update.")
+        if proof.ran_eagerly:
+            lines.append("# Compiled code ran eagerly. If it fails only when compiled, trace it with compiled=True.")
         if scaler_device is None:
             lines.append("# These weights are fp16, where an optimizer's eps and squares vanish: keep them in fp32.")
     if proof.at_limit:

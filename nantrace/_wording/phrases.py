@@ -1,10 +1,44 @@
 """Phrases that the verdict and the warnings share."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
+from .._data import ops
 from .._data.findings import Culprit, Findings
 from .._data.formats import format_of, is_narrow, number
 from .._data.record import Label, Stats
+
+ASK_FIND_FIX = "`nantrace.find_fix` tells whether it also fails in fp32, and so whether it is precision or a bug."
+DROPPED = "The loss is finite, but the backward pass uses this value too, so it reaches the gradients."
+
+
+class Advice(NamedTuple):
+    why: str
+    fix: str
+    further: str = ""  # another of our tools to turn to. What that tool prints leaves it out.
+
+
+def sentences(*parts: str | bool | None) -> str:
+    """Each may be written as `fact and "sentence"`, and is then left out where the fact is absent."""
+    return " ".join(part for part in parts if isinstance(part, str) and part)
+
+
+def was_dropped(found: Findings, culprit: Culprit) -> bool:
+    """The loss did without it, and yet it reached the gradients."""
+    is_forward = culprit.origin.phase == "forward" and not culprit.is_recomputed
+    return is_forward and found.reached("gradient") and not (found.reached("loss") or found.reached("checked"))
+
+
+def mask_the_argument(harmless: float) -> str:
+    return f"Mask this op's argument, not its result: at the positions that are dropped, give it {harmless:g}."
+
+
+def kernel_name(culprit: Culprit) -> str:
+    origin, kernel = culprit.origin, culprit.event.kernel or "it"
+    if origin.phase == "backward" and origin.op not in (kernel, None):
+        derivative = "second derivative" if culprit.event.site.is_second_derivative else "gradient"
+        return f"{kernel}, in the {derivative} of {origin.op},"
+    return "The cast" if culprit.event.base in ops.CASTS and culprit.origin.magnitude else kernel
 
 
 def module_name(name: str | None) -> str:
@@ -36,6 +70,12 @@ def bad_values(stats: Stats) -> str:
     return ", ".join(f"{count:,} {kind}" for count, kind in counts if count)
 
 
+def bad_among_all(stats: Stats) -> str:
+    """The two parts of a complex number are counted apart."""
+    size = 2 * stats.size if stats.dtype.startswith("complex") else stats.size
+    return f"{bad_values(stats)} of {counted(size, 'value')}"
+
+
 def span(stats: Stats) -> str:
     finite = "" if stats.low is None else number(stats.low)
     if stats.high != stats.low:
@@ -56,6 +96,7 @@ def place_name(culprit: Culprit) -> str:
 
 
 def has_half_precision(found: Findings, culprit: Culprit | None = None) -> bool:
-    seen = [layer.activation for layer in found.record.layers]
-    seen += [culprit.event.stats, *(operand.stats for operand in culprit.event.operands)] if culprit else []
-    return any(stats.dtype == "bfloat16" or is_narrow(stats.dtype) for stats in seen if stats)
+    formats = found.formats
+    if culprit is not None:
+        formats |= {culprit.event.stats.dtype, *(operand.stats.dtype for operand in culprit.event.operands)}
+    return any(dtype == "bfloat16" or is_narrow(dtype) for dtype in formats)

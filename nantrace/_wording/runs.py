@@ -6,8 +6,9 @@ from .._data.diagnosis import Diagnosis, Origin
 from .._data.findings import Items
 from .._data.formats import FP16, format_of, number, power, printable
 from .._data.record import Label
-from .advice import bad_setting
+from .arithmetic import raise_the_optimizers_eps
 from .phrases import counted, in_rows, listed, module_name, tensor_name
+from .sources import bad_setting
 
 
 def with_line(diagnosis: Diagnosis, label: str, text: str) -> Diagnosis:
@@ -36,10 +37,17 @@ def with_collapse(diagnosis: Diagnosis, scale: float | None, skipped: int) -> Di
 
 
 def summarise_run(
-    checked: int, failed: int, reported: list[int], nearest: tuple[float, str] | None, is_whole: bool
+    checked: int,
+    failed: int,
+    reported: list[int],
+    nearest: tuple[float, str] | None,
+    is_whole: bool,
+    only_predicted: bool,
 ) -> str:
     """`reported` are the steps that have reports. `nearest` is from the steps that were traced live."""
-    if not checked:
+    if not checked and only_predicted:
+        text = "The model's outputs were checked, and no backward pass ran."
+    elif not checked:
         text = "No training step was checked: no backward pass reached an update."
     elif failed:
         text = f"{counted(checked, 'step')} checked, and {failed:,} failed."
@@ -47,7 +55,9 @@ def summarise_run(
         text = f"{counted(checked, 'step')} checked."
     else:
         text = f"{counted(checked, 'step')} checked, and none failed."
-    if reported:
+    if reported and only_predicted:
+        text += " An inf or NaN was reported."
+    elif reported:
         steps = [str(step) for step in dict.fromkeys(reported)]
         text += f" An inf or NaN was reported at {'step' if len(steps) == 1 else 'steps'} {listed(steps, 8)}."
     if nearest is None:
@@ -108,7 +118,7 @@ def from_another_rank(phase: str) -> Diagnosis:
 
 def left_in_gradients(gradient: Label) -> Diagnosis:
     why = "The gradients of an earlier bad step were never cleared, so every later step fails at any loss scale."
-    lines = (("why", why), ("fix", "Call model.zero_grad() before each step, after skipped steps too."))
+    lines = (("why", why), ("fix", "Call `model.zero_grad()` before each step, after skipped steps too."))
     origin = Origin("parameter", gradient.module, None, "already_non_finite", gradient.name)
     headline = f"inf/NaN was already in {tensor_name(gradient)} before the step"
     return Diagnosis("non_finite", headline, lines, origin=origin)
@@ -116,7 +126,7 @@ def left_in_gradients(gradient: Label) -> Diagnosis:
 
 def describe_state_damage(origin: Origin, count: int, since: int, step: int, command: str | None) -> Diagnosis:
     why = f"{counted(count, 'tensor')} of its state went non-finite between steps {since} and {step}. "
-    why += "The weights are finite, but an infinite second moment stops a weight for good."
+    why += "The weights are finite, but one whose update is divided by an infinity never moves again."
     restart = f"Go back to a checkpoint from step {since} or earlier" if since else "Start again"
     fix = f"{restart}, and clip the gradients."
     if command is not None:
@@ -131,10 +141,10 @@ def describe_optimizer_damage(
     why = ""
     fix = "Restore a checkpoint, and wrap that optimizer step in nantrace.trace to find the op."
     if origin.cause == "division_by_zero":
-        why = f"Its eps of {eps:g} is 0 in {format_of(dtype).short}, so it divides by zero."
-        fix = "Keep the weights in fp32 and use autocast, or raise eps to 1e-4."
+        why = f"Its eps of {eps:g} is 0 in {format_of(dtype).short}, so nothing keeps its divisor off zero."
+        fix = raise_the_optimizers_eps(dtype)
     elif origin.cause == "hyperparameter":
-        why, fix = bad_setting(setting)
+        why, fix, _ = bad_setting(setting)
     if command is not None:
         to_trace = f"To find the op, trace that step as it runs: {_from_step(step, command)}"
         fix = to_trace if origin.cause == "unknown" else f"{fix} {to_trace}"

@@ -5,19 +5,21 @@ import os
 from collections.abc import Iterator
 
 from .._data.diagnosis import Diagnosis, Module, Origin, is_bad, peak_of
-from .._data.findings import Culprit, Damage, Findings
+from .._data.findings import AbsorbedOverflow, Culprit, Damage, Findings
 from .._data.formats import NEAR, Format, format_of, is_library, number, power
 from .._data.kinds import NAN
-from .._data.record import Argument, Record
-from .advice import about_the_scale, explain
+from .._data.record import Argument, Clipping, Record
+from .advice import advise
+from .overflow import about_the_scale
 from .phrases import (
-    bad_values,
+    bad_among_all,
     counted,
     has_half_precision,
     in_rows,
     listed,
     module_name,
     place_name,
+    sentences,
     span,
     tensor_name,
 )
@@ -37,11 +39,19 @@ _CAUSES = {
     "hyperparameter": "a setting that is not finite",
     "outside_torch": "a value from Python or NumPy",
 }
+_HARMS = {
+    "loss": "the loss",
+    "skipped": "a loss or metric that had no backward pass",
+    "metric": "a number that was read out",
+    "checked": "the check that raised",
+}
 _GAPS = {
     "never ran": "the model never ran inside the block. Call the module that you passed to trace there, as model(x), "
     "on the thread that entered the block",
     "unseen": "not all of the step could be checked",
+    "eager": "compiled code ran uncompiled, so this is not the step that you run",
 }
+_LONGEST_CODE = 240  # characters of a source line. A report holds no more of it than it prints.
 
 
 def describe(found: Findings) -> Diagnosis:
@@ -51,7 +61,7 @@ def describe(found: Findings) -> Diagnosis:
     verdict, warnings = (*lines, *notes_on(found)), tuple(map(warning_for, found.hazards))
     model = (found.origin, tuple(_annotated(record, module) for module in found.modules), record.flow, flow)
     scale = found.safe_scale.largest if found.safe_scale else None
-    code = tuple(record.sources.get(frame[:2], "") for frame in first.origin.stack) if first else ()
+    code = shown_in_the_stack(record.sources, first.origin) if first else ()
     return Diagnosis(
         found.status, headline, verdict, record.dtype, *model, warnings, scale, record.rank, stack_lines=code
     )
@@ -65,9 +75,12 @@ def _reassure(found: Findings) -> str:
         return f"Incomplete: no harmful inf/NaN was seen, but {_GAPS.get(found.gap, record.cut_short)}."
     over = sum(module.layer.risk == "over" for module in found.modules)
     more = f", but {counted(over, 'layer')} would not fit {format_of(record.dtype).short}" if over else ""
-    if any(layer.activation and layer.activation.dtype == record.dtype for layer in record.layers):
+    if record.dtype in found.formats:
         more = ""  # the step ran in that format, so those layers are wider on purpose, or get a warning
-    return f"Healthy: no inf/NaN reached the loss, the gradients or the weights{more}."
+    if any(isinstance(hazard, (AbsorbedOverflow, Clipping)) for hazard in found.hazards):
+        more = ", but a value that did not fit was hidden"
+    checked = "the loss, the gradients or the weights" if record.passes else "the model's outputs"
+    return f"Healthy: no inf/NaN reached {checked}{more}."
 
 
 def _blame(culprit: Culprit) -> str:
@@ -75,6 +88,10 @@ def _blame(culprit: Culprit) -> str:
     victim = ".".join(filter(None, (origin.module, origin.tensor)))
     if origin.cause == "other_rank":
         return f"{what} came from another rank."
+    if culprit.rivals:
+        return f"{what} born in one of {len(culprit.rivals)} places, which could not be told apart"
+    if culprit.event.is_uninitialised:
+        return f"{what} came from memory that no op had filled, allocated in {place_name(culprit)}"
     if origin.phase == "input":
         return f"{what} came in with the data{f': {origin.tensor}' if origin.tensor else ''}"
     if origin.phase == "parameter" and culprit.event.between is not None:
@@ -85,58 +102,90 @@ def _blame(culprit: Culprit) -> str:
     if culprit.event.opaque and origin.cause == "unknown":
         cause = "made"
     cause += f" in {origin.op}" if origin.op and origin.cause not in ("hyperparameter", "outside_torch") else ""
-    if origin.phase == "optimizer":
+    if culprit.update is not None:
         return f"{what} born in the optimizer's update of {victim}: {cause}"
+    if origin.phase == "optimizer":
+        return f"{what} born after the backward pass, on its way into {victim}: {cause}"
     return f"{what} born in {place_name(culprit)} ({origin.phase}): {cause}"
+
+
+def _source_text(sources: Sources, file: str, line: int) -> str:
+    text = sources.get((file, line), "")
+    return text if len(text) <= _LONGEST_CODE else f"{text[:_LONGEST_CODE]} ..."
 
 
 def _code(sources: Sources, file: str | None, line: int | None, label: str) -> Iterator[Line]:
     if file and line:
-        yield label, f"{os.path.basename(file)}:{line}  {sources.get((file, line), '')}".rstrip()
+        yield label, f"{os.path.basename(file)}:{line}  {_source_text(sources, file, line)}".rstrip()
+
+
+def _places_shown(origin: Origin) -> dict[str, tuple[str, int]]:
+    """The origin's line; and if that is a library's, the innermost of the user's own."""
+    if not (origin.file and origin.line):
+        return {}
+    own = [(file, line) for file, line, _ in origin.stack if not is_library(file)]
+    if own and is_library(origin.file):
+        return {"where": (origin.file, origin.line), "from": own[-1]}
+    return {"where": (origin.file, origin.line)}
 
 
 def where_in_the_code(sources: Sources, origin: Origin) -> Iterator[Line]:
-    yield from _code(sources, origin.file, origin.line, "where")
-    own = [(file, line) for file, line, _ in origin.stack if not is_library(file)]
-    if own and origin.file and is_library(origin.file):
-        yield from _code(sources, *own[-1], "from")
+    for label, (file, line) in _places_shown(origin).items():
+        yield from _code(sources, file, line, label)
+
+
+def shown_in_the_stack(sources: Sources, origin: Origin) -> tuple[str, ...]:
+    """Other frames get no text: a caller's line can hold a secret, and reports are passed on unread."""
+    shown = _places_shown(origin).values()
+    return tuple(_source_text(sources, file, line) if (file, line) in shown else "" for file, line, _ in origin.stack)
 
 
 def _failure(found: Findings, culprit: Culprit) -> Iterator[Line]:
-    record, origin = found.record, culprit.origin
-    why, fix = explain(found, culprit)
-    yield from where_in_the_code(record.sources, origin)
-    if origin.file is None and origin.tensor is None and found.damage and (use := found.damage.first_use):
-        yield from _code(record.sources, use.file, use.line, "used")
-    if inner := culprit.event.inner:
-        yield from _code(record.sources, inner.file, inner.line, "inside")
-    if fused := culprit.event.fused:
-        places: dict[str, list[str]] = {}
-        for op, file, line in fused:
-            places.setdefault(f"{os.path.basename(file)}:{line}", []).append(op)
-        yield "fused", listed([f"{place} ({', '.join(names)})" for place, names in places.items()], 6)
-    calls = next((module.layer.calls for module in found.modules if module.name == origin.module), 1)
-    if origin.call is not None and calls > 1:
-        why += f" This was call {origin.call} of that module's {calls}, counting from 0."
-    yield "why", why
-    if values := _values(record, culprit):
+    origin, advice = culprit.origin, advise(found, culprit)
+    if not culprit.rivals:
+        yield from _places(found, culprit)
+    yield "why", sentences(advice.why, _which_call(found, culprit))
+    if not culprit.rivals and (values := _values(culprit)):
         yield "values", values
     if origin.samples:
         yield "samples", in_rows(origin.samples)
     if found.damage:
-        yield "damage", _damage(found, culprit, found.damage)
+        yield "damage", sentences(_reach(found, culprit, found.damage), *_on_the_way(found, culprit, found.damage))
     if scale := about_the_scale(found):
         yield "scale", scale
-    yield "fix", fix
+    yield "fix", sentences(advice.fix, advice.further)
 
 
-def _values(record: Record, culprit: Culprit) -> str:
-    operands, origin = culprit.event.operands[:3], culprit.origin
+def _places(found: Findings, culprit: Culprit) -> Iterator[Line]:
+    sources, origin, event = found.record.sources, culprit.origin, culprit.event
+    yield from where_in_the_code(sources, origin)
+    use = found.damage.first_use if found.damage else None
+    if use and (event.is_uninitialised or (origin.file is None and origin.tensor is None)):
+        yield from _code(sources, use.file, use.line, "used")
+    if event.inner:
+        yield from _code(sources, event.inner.file, event.inner.line, "inside")
+    if event.fused:
+        places: dict[str, list[str]] = {}
+        for op, file, line in event.fused:
+            places.setdefault(f"{os.path.basename(file)}:{line}", []).append(op)
+        yield "fused", listed([f"{place} ({', '.join(names)})" for place, names in places.items()], 6)
+
+
+def _which_call(found: Findings, culprit: Culprit) -> str | None:
+    origin = culprit.origin
+    if culprit.is_recomputed:
+        return "This was when the op was run again, during the backward pass."
+    calls = next((module.layer.calls for module in found.modules if module.name == origin.module), 1)
+    if origin.call is None or calls < 2:
+        return None
+    return f"This was call {origin.call} of that module's {calls}, counting from 0."
+
+
+def _values(culprit: Culprit) -> str:
+    operands = culprit.event.operands[:3]
     parts = [f"{_operand_name(operand)} {_shape(operand.shape)} {span(operand.stats)}" for operand in operands]
     named = {operand.label.name for operand in operands if operand.label}
-    for layer in record.layers:
-        if layer.name == origin.module and origin.phase in ("forward", "backward"):
-            parts += [f"{name} {span(stats)}" for name, stats in layer.parameters[:2] if name not in named]
+    parts += [f"{name} {span(stats)}" for name, stats in culprit.event.parameters if name not in named]
     return "; ".join(dict.fromkeys(parts))
 
 
@@ -150,30 +199,31 @@ def _shape(shape: tuple[int, ...]) -> str:
     return f"[{', '.join(map(str, shape))}]" if shape else "[scalar]"
 
 
-def _damage(found: Findings, culprit: Culprit, damage: Damage) -> str:
-    origin, stats, outputs = culprit.origin, culprit.event.stats, found.record.outputs
-    singles = {"loss": "the loss", "metric": "a number that was read out", "checked": "the check that raised"}
-    parts = [text for role, text in singles.items() if role in damage.harmed]
-    if damage.bad_outputs and origin.phase != "backward":
+def _reach(found: Findings, culprit: Culprit, damage: Damage) -> str:
+    stats, outputs = culprit.event.stats, found.record.outputs
+    parts = [text for role, text in _HARMS.items() if role in damage.harmed]
+    if damage.bad_outputs and culprit.origin.phase != "backward":
         parts.insert(0, f"{damage.bad_outputs} of {outputs} outputs" if outputs > 1 else "the output")
     elif "output" in damage.harmed:
         parts.insert(0, "the output")
     nouns = {"gradient": "gradient", "parameter": "parameter", "buffer": "buffer", "state": "optimizer tensor"}
     parts += [counted(damage.harmed[role], noun) for role, noun in nouns.items() if role in damage.harmed]
-    text = f"{bad_values(stats)} of {counted(stats.size, 'value')}, " if culprit.event.source is None else ""
-    text += f"{'reaching' if text else 'It reached'} {', '.join(parts)}."
-    if origin.phase not in ("forward", "backward") or origin.cause == "other_rank":
-        return text
+    if culprit.event.source is not None or culprit.rivals:
+        return f"It reached {', '.join(parts)}."
+    return f"{bad_among_all(stats)}, reaching {', '.join(parts)}."
+
+
+def _on_the_way(found: Findings, culprit: Culprit, damage: Damage) -> Iterator[str]:
+    origin, passes = culprit.origin, ("forward", "backward")
+    if origin.phase not in passes or origin.cause == "other_rank" or culprit.rivals:
+        return
     if damage.first_victim is not None:
-        text += f" The next layer, {damage.first_victim}, only passed it on."
-    if 0 < damage.bad_outputs < outputs and origin.phase == "forward":
-        text += " The other outputs are finite because it does not feed them."
-    later = [each for each in found.culprits if each.origin.phase in ("forward", "backward")]
-    if elsewhere := dict.fromkeys(place_name(c) for c in later if c.origin.module != origin.module):
-        text += f" More was born later, in {listed(list(elsewhere), 1)}."
+        yield f"The next layer, {damage.first_victim}, only passed it on."
+    later = [each for each in found.culprits if each.origin.phase in passes and each.origin.module != origin.module]
+    if later:
+        yield f"More was born later, in {listed(list(dict.fromkeys(map(place_name, later))), 1)}."
     if damage.detour and damage.detour.file:
-        text += f" On the way it left torch, at {os.path.basename(damage.detour.file)}:{damage.detour.line}."
-    return text
+        yield f"On the way it left torch, at {os.path.basename(damage.detour.file)}:{damage.detour.line}."
 
 
 def _outlook(found: Findings) -> Iterator[Line]:
@@ -191,14 +241,12 @@ def _outlook(found: Findings) -> Iterator[Line]:
             yield risk, f"{text}: {listed(names)}.{more * bool(others)}"
     if by_peak and (top := by_peak[0]).layer.risk == "ok":
         yield "peak", f"Activations reach {_room(top.peak or 1, top.name, limits)}.{_gradient_peak(found)}"
-    in_bf16 = any(layer.activation and layer.activation.dtype == "bfloat16" for layer in found.record.layers)
+    in_bf16 = "bfloat16" in found.formats
     if safe is not None:
         fit = f"The gradients {'would fit' if safe.predicted else 'fit'} {limits.short}"
         if not (safe.predicted and in_bf16):
             yield "scale", f"{fit} up to a loss scale of {power(safe.largest)}; this step used {power(safe.used)}."
-    elif found.modules and not found.record.passes and not found.record.raised:
-        yield "note", "No backward pass ran, so the model's outputs stood for the loss."
-    if found.status == "healthy" and has_half_precision(found):
+    if found.status == "healthy" and found.record.passes and has_half_precision(found):
         yield (
             "next",
             "Finite is not yet precise. If it trains worse than in fp32: `nantrace.compare(compute_loss, model)`.",

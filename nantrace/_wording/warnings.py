@@ -4,18 +4,22 @@ from functools import singledispatch
 
 from .._data.diagnosis import StepWarning
 from .._data.findings import AbsorbedOverflow, Climb, LoopMistake, PoisonedState, Underflow
-from .._data.formats import FP16, format_of, number, power
+from .._data.formats import FP16, format_of, is_narrow, number, power
+from .._data.record import Clipping
+from .overflow import scale_for_fp8
 from .phrases import listed, module_name, tensor_name
 
 _MISTAKES = {
     "backward in autocast": "backward was called inside autocast, which can put fp32 gradient ops in low precision. "
     "End the autocast block after the loss.",
     "clipped while scaled": "Gradients were clipped while still scaled by {scale}, so the threshold was that much too "
-    "tight. Call scaler.unscale_(optimizer), or divide by the scale, before clipping.",
+    "tight. Call `scaler.unscale_(optimizer)`, or divide by the scale, before clipping.",
     "no scaler": "Gradients are fp16 with no loss scaler, so small ones round to zero. "
-    "Use torch.amp.GradScaler with fp32 weights and autocast, or use bfloat16.",
+    "Use `torch.amp.GradScaler` with fp32 weights and autocast, or use bfloat16.",
+    "partly fp16": "Some gradients of this bf16 step are fp16, with no loss scaler, so small ones round to zero. "
+    "Make that part bf16 too.",
     "leftover gradients": "An optimizer step applied gradients left over from the previous step ({gradient}). "
-    "Call zero_grad() between steps.",
+    "Call `zero_grad()` between steps.",
 }
 
 
@@ -29,12 +33,24 @@ def _(found: AbsorbedOverflow) -> StepWarning:
     site, absorber = found.event.site, found.absorber
     needed = f"reached {number(found.magnitude)} and " if found.magnitude else ""
     later = f" So did {listed(list(map(module_name, found.later)), 1)} after it." if found.later else ""
+    fix = "Keep it in fp32: `nantrace.find_fix` lists the modules."
+    if not is_narrow(found.event.stats.dtype):
+        fix = "Bound the values that feed it."
     message = (
         f"{site.op} in {module_name(site.module)} {needed}overflowed {format_of(found.event.stats.dtype).short}; "
-        f"{absorber.op} in {module_name(absorber.module)} hid that, so the result is finite but wrong.{later} "
-        "Keep it in fp32: nantrace.find_fix lists the modules."
+        f"{absorber.op} in {module_name(absorber.module)} hid that, so the result is finite but wrong.{later} {fix}"
     )
     return StepWarning("absorbed_overflow", site.module, message)
+
+
+@warning_for.register
+def _(found: Clipping) -> StepWarning:
+    limits, module = format_of(found.dtype), found.site.module
+    message = (
+        f"A cast to {limits.short} in {module_name(module)} clipped values of up to {number(found.peak)} to "
+        f"{number(limits.largest)}, so the result is finite but wrong. {scale_for_fp8(found.dtype)}"
+    )
+    return StepWarning("absorbed_overflow", module, message)
 
 
 @warning_for.register
@@ -53,7 +69,7 @@ def _(found: PoisonedState) -> StepWarning:
     if found.labels[0].role == "buffer":
         noun, remedy = (
             "Buffers",
-            "Skipping the step does not undo this, and eval mode will use them: restore or reset them.",
+            "They stay so, even if the step is skipped: restore or reset them.",
         )
     names = listed(list(map(tensor_name, found.labels)), 2)
     return StepWarning("poisoned_state", found.labels[0].module, f"{noun} left non-finite: {names}. {remedy}")
@@ -71,7 +87,7 @@ def _(found: Climb) -> StepWarning:
     message = (
         f"Step {step}: the peak of {module_name(found.module)} has climbed from {number(before)} to {number(now)} in "
         f"{step - then} steps. At that rate it passes fp16's limit, {number(FP16.largest)}, in about "
-        f"{found.steps_left:,.0f} more. Keep it in fp32 or use bfloat16, or slow its growth with a norm or "
+        f"{found.steps_left:,.0f} more. If it runs in fp16, keep it in fp32; or slow its growth with a norm or "
         "weight decay."
     )
     return StepWarning("climbing", found.module, message)

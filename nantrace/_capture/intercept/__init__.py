@@ -1,6 +1,7 @@
 """Sees what happens, and tells a tracker: module calls, ops, backward passes, optimizer steps."""
 
 from .backward import BackwardInterceptor
+from .control_flow import keep_control_flow_working
 from .dispatch import Observer, Supervisor
 from .exits import ExitInterceptor
 from .gradients import GradientHook
@@ -21,4 +22,5 @@ __all__ = [
     "OpsAndKernels",
     "StoredState",
     "Supervisor",
+    "keep_control_flow_working",
 ]

@@ -57,6 +57,8 @@ class BackwardInterceptor:
                 position.after_backward = saved[0] is None and (accumulates or not position.creates_graph)
             return result
         finally:
+            if not nested and position.backward is not None:
+                position.backward.end = position.order
             position.current.call, position.backward, position.creates_graph = saved
 
     def _start(self, backward: BackwardPass, losses: list[Tensor], gradients: list[Tensor], accumulates: bool) -> None:

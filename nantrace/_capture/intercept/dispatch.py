@@ -180,6 +180,11 @@ class OpInterceptor(private.Mode):
             if node.name() in _MODE_SENSITIVE_NODES or (mark and mark[0].func is torch.ops.aten.masked_fill_.Tensor):
                 self._step_aside(node)
 
+    def follow_unseen(self, operands: Any, results: Any) -> None:
+        """What ran without the mode counts as one op."""
+        with self.context.guard("follow what ran out of sight"), private.Quiet():
+            self.follower.follow_whole_node(operands, results)
+
     def _step_aside(self, node: Any) -> None:
         popped = []
 
@@ -188,8 +193,7 @@ class OpInterceptor(private.Mode):
 
         def after(results: Any, gradients: Any) -> None:
             if popped and popped.pop():
-                with self.context.guard("follow a backward node"), private.Quiet():
-                    self.follower.follow_whole_node(gradients, results)
+                self.follow_unseen(gradients, results)
                 private.push_mode(self)
 
         self.context.hooks += [node.register_prehook(before), node.register_hook(after)]

@@ -14,13 +14,14 @@ from ..._torch import private
 from ..._torch.containers import map_tensors, tensors_in
 from ..._torch.frames import Frames, frames_of
 from ..._torch.opinfo import OpInfo
+from ..._torch.randomness import undrawn
 from ..._torch.tensors import local
 from ..state import Context, Exit, ValueTracker
 from .raising import Read, was_raised_on
 
 _RECENT = 12  # reads. Those that come after a failed check only serve its message.
 _CHAINED = 4  # exceptions, each raised while handling the next
-_CHECKED = Label("checked")
+_CHECKED, _SKIPPED = Label("checked"), Label("skipped")
 
 
 class ExitInterceptor:
@@ -29,6 +30,7 @@ class ExitInterceptor:
         self._recent: deque[tuple[Read, Callable[[], list[Any]]] | None] = deque(maxlen=_RECENT)
         self._refused: tuple[type, str, list[Any]] | None = None  # an op's error, and the operands that caused it
         self._asserted: list[Any] = []
+        self._tests: list[tuple[int, Callable[[], list[Any]]]] = []  # flags read about the model's outputs
         self.frames: Frames | None = None  # in a replay, those from which the script made this read
 
     def convert(self, original: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -48,6 +50,8 @@ class ExitInterceptor:
                 self.log.exits.append(Exit(position.order, left.seen, single, position.here()))
                 if single and left.from_outputs:
                     self.log.watched.append((Label("metric"), left.seen, False))
+            if left.doubtful and left.seen is None and left.from_outputs and type(result) is bool:
+                self._tests.append((position.order if torch.is_grad_enabled() else -1, left.evidence))
             if left.doubtful:
                 read = Read(self.frames or frames_of(sys._getframe()), position.order, not single)
                 self._recent.append((read, left.evidence))
@@ -89,6 +93,17 @@ class ExitInterceptor:
         self.log.watched += [(_CHECKED, seen, False) for seen in found]
         self._recent.clear()
 
+    def note_skipped_losses(self) -> None:
+        """A loss that failed the loop's own test is harm. A larger tensor is so if a training step then gave up."""
+        last_pass = self.log.passes[-1].order if self.log.passes else -1
+        skipped = self.tracker.unused_losses()
+        for order, evidence in self._tests:
+            skipped += [seen for seen in evidence() if seen.reading.size == 1 or order > last_pass]
+        read_out = {
+            id(seen.reading) for label, seen, _ in self.log.watched if label.role in ("metric", "output", "loss")
+        }
+        self.log.watched += [(_SKIPPED, seen, False) for seen in skipped if id(seen.reading) not in read_out]
+
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
     for _ in range(_CHAINED):
@@ -109,7 +124,7 @@ def _fails_only_with(op: OpInfo, args: Any, kwargs: dict[str, Any], is_doubtful:
                 return copy
             return copy.nan_to_num(0.5, 0.5, 0.5) if copy.is_floating_point() else torch.zeros_like(copy)
 
-        with Attempt() as attempt, torch.random.fork_rng([]):
+        with Attempt() as attempt, undrawn([]):
             op.func(
                 *map_tensors(args, copied),
                 **map_tensors(kwargs | ({"generator": None} if "generator" in kwargs else {}), copied),

@@ -4,15 +4,16 @@ import weakref
 from collections.abc import Callable
 from functools import partial
 from itertools import islice
+from math import inf
 from typing import Any
 
 from torch import Tensor
 
-from ..._data.record import Label
+from ..._data.record import Label, OptimizerStep
 from ..._measure import Reading
 from ..._torch import private
 from ..._torch.deepspeed import on_each_gradient, own_part
-from ..._torch.model import ModelIndex, bad_setting, gradient_of
+from ..._torch.model import ModelIndex, bad_setting, gradient_of, least_eps
 from ..._torch.tensors import local
 from ..state import Context, Observation, Tracker
 
@@ -110,12 +111,15 @@ class StoredState:
         if not position.on_our_thread() or self.context.stands_aside() or id(optimizer) in position.optimizers:
             return
         position.after_backward = True
+        if not position.optimizers:  # one may step others
+            self.log.updates.append(OptimizerStep(position.order, inf, least_eps(optimizer)))
         position.optimizers.append(id(optimizer))
         with self.context.guard("read the optimizer's state"), private.Quiet():
-            for label, parameter, applied, readings in self._applied.pop(id(optimizer), ()):
-                if readings and applied() is parameter.grad:
-                    self.log.reapplied.append((label, readings))
             parameters = self._parameters_of(optimizer)
+            held = {id(weight) for _, _, weight in parameters}
+            for label, parameter, applied, readings in self._applied.pop(id(optimizer), ()):
+                if readings and applied() is parameter.grad and id(parameter) in held:
+                    self.log.reapplied.append((label, readings))
             older = [(weight, Label("parameter", None, name)) for owner, name, weight in parameters if owner is None]
             older += _state_of(optimizer, parameters)
             position.bad_setting = bad_setting(optimizer)
@@ -146,6 +150,8 @@ class StoredState:
             self._stepped_at = self.position.order
             self._just_seen = {id(tensor) for _, _, weight in parameters for tensor in (weight, weight.grad)}
         self.position.optimizers.remove(id(optimizer))
+        if not self.position.optimizers:
+            self.log.updates[-1] = self.log.updates[-1]._replace(end=self.position.order)
         self.position.bad_setting = None
 
 

@@ -14,6 +14,7 @@ from ..._torch.containers import tensors_in
 from ..._torch.opinfo import OpInfo, info_for
 from ..._torch.tensors import local, local_float
 from ..state import Context, Spot
+from .checks import Labels
 from .inherit import SAFE_IN, Clipping, bound_of, flags_of, rows_of
 from .invocation import Invocation, Operand, returned, split
 from .recompute import mask_of
@@ -50,6 +51,8 @@ class OpFollower:
                 targets += [(operand, False) for operand in invocation.inputs]
             if op.collective or op.literal:
                 continue
+            if op.picks_target:
+                self.window.lineage.last_labels = Labels.of(invocation)
             if op.base == "copy" and invocation.targets and invocation.targets[0][0].value.source is REMOTE:
                 self._finish_collective(invocation)
             first_readings += [self.read(o) for o in invocation.inputs if o.floating and o.value.flags & Flag.UNKNOWN]
@@ -110,9 +113,11 @@ class OpFollower:
         return bool(value.flags & Flag.DIRTY) or (risky and not (wide_update and size > _COPY_LIMIT >> 8))
 
     def is_older(self, tensor: Tensor) -> bool:
-        """Whether no op in the block has made or written its storage."""
-        inner = local(tensor)
-        return inner is not None and ((value := self.table.known(inner)) is None or value.writer is None)
+        """Whether its storage holds anything that no op in the block has made or written."""
+        if (inner := local(tensor)) is None:
+            return False
+        value = self.table.known(inner)
+        return value is None or value.writer is None or value.is_partly_older
 
     def has_content(self, tensor: Tensor, loaded: bool, partly_stored: bool) -> bool:
         """Whether what this destination holds may go into a kernel's result. Garbage does not."""
@@ -175,9 +180,12 @@ class OpFollower:
             value.cast_from = source.value.label(source.span)
         if op.uninitialised or op.literal:
             value.flags, value.source = Flag.UNKNOWN * output.floating, PYTHON if op.literal else UNSEEN
+            value.allocation = invocation.spot if op.uninitialised else None
             return
         if before is not None and output.span is not None:
             value.flags |= before.value.flags & (Flag.UNKNOWN | Flag.SCALED)
+            value.allocation = before.value.allocation
+            value.is_partly_older = before.value.is_partly_older or before.value.writer is None
             value.source, value.flow = before.value.source, self.log.flow.join((value.flow, before.value.flow))
         if invocation.phase == "optimizer" and not self.position.optimizers:
             self.clipping.note(invocation, output)

@@ -43,8 +43,6 @@ class OpTracker(ValueTracker):
                 value, span = self.table.find(inner), span_of(inner)
                 if not value.labels or (span is not None and value.label(span) is None):
                     value.labels += ((span, label),)
-                if label.role == "parameter" and label.module is not None and span is None:
-                    self.log.parameters[label.module].append((label.name, value))
                 # On a device, one by one at their first use would cost a kernel each.
                 unread = value.flags & Flag.UNKNOWN and label.role != "input" and self.meter.defers(inner)
                 if unread and span is None and is_float(inner) and is_readable(inner):
@@ -121,6 +119,17 @@ class OpTracker(ValueTracker):
 
         doubtful = seen is not None or not (calm or is_float(inner))
         return Leaving(seen, doubtful, bool(value.flags & Flag.FROM_OUTPUTS), evidence)
+
+    def unused_losses(self) -> list[Observation]:
+        """A loop may skip a NaN loss after a test of it, or leave it to be read after the block."""
+        since = self.log.passes[-1].order if self.log.passes else -1
+        found: list[Observation] = []
+        for value in self.table.values() if self.log.events else ():
+            reading, writer = value.reading, value.writer
+            is_held = value.flags & Flag.FROM_OUTPUTS and value() is not None
+            if is_held and reading and reading.counts and reading.size == 1 and writer and writer.order > since:
+                found.append(ObservedValue(value, reading, None, value.flow))
+        return found
 
     def is_doubtful(self, tensor: Tensor) -> bool:
         value = self.table.known(tensor)
@@ -234,7 +243,7 @@ class OpTracker(ValueTracker):
     def settle(self) -> None:
         self.window.close()
         self.context.fetch()
-        self.window.lineage.masks.clear()
+        self.window.lineage.let_go()
 
     def events(self, observation: ObservedValue) -> tuple[int, ...]:
         return self.window.lineage.events_behind(observation.value, observation.reading, observation.span)

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from ..._data.formats import is_narrow
-from ..._data.kinds import NAN
 from ..._data.record import Label, Rounding
 from ..._measure import Reading
 from ..._torch import opinfo
@@ -66,6 +65,8 @@ class Value(weakref.ref):
     tested: tuple[Any, ...] = ()  # if it is tainted, observations of the values that were not finite
     rounding: Rounding | None = None
     after_step: Reading | None = None  # how an optimizer left it
+    allocation: Spot | None = None  # while parts of it may never have been written
+    is_partly_older = False  # than the block, although an op has written to other parts
     met = 0  # for a storage older than the block, when it was first read
     # Only while ops that used it wait to be examined.
     of_views: tuple[Reading, ...] = ()  # readings whose kernels may not have been launched
@@ -82,9 +83,6 @@ class Value(weakref.ref):
         """It was taken to be finite, and this reading shows otherwise."""
         self.flags, self.peak = self.flags | Flag.DIRTY, inf
         self.reading = reading if span is None else None
-
-    def has_nan(self) -> bool:
-        return bool(self.dirt and self.reading and self.reading.kinds & NAN)
 
     def readings(self) -> tuple[Reading, ...]:
         return (self.reading, *self.of_views) if self.reading else self.of_views
@@ -131,16 +129,14 @@ class ObservedValue(Observation):
 
 
 def pass_on(operands: list[Value], output: Value, span: Span | None = None) -> None:
-    """The output of an op that was given a NaN which has spread shares its operands' events."""
+    """The output of an op that was given a NaN which has spread shares that operand's events.
+
+    Another operand's NaN is left out. It may be harmless, while one that has spread is sure to do harm.
+    """
     dirt: tuple[tuple[int, Span | None], ...] = ()
     for value in operands:
-        if value.dirt and value.dirt is not dirt and (value.flags & Flag.SPREAD or value.has_nan()):
-            if (
-                not dirt
-                and span is None
-                and value.flags & Flag.SPREAD
-                and value.dirt[-1][1] is value.dirt[0][1] is None
-            ):
+        if value.flags & Flag.SPREAD and value.dirt and value.dirt is not dirt:
+            if not dirt and span is None and value.dirt[-1][1] is value.dirt[0][1] is None:
                 dirt = value.dirt
             elif value.dirt != dirt:
                 dirt = tuple((event, span) for event in sorted({e for e, _ in dirt + value.dirt})[:_MOST_SHARED])

@@ -127,5 +127,8 @@ class ValueTracker(Tracker, Protocol):
 
     def is_doubtful(self, tensor: Tensor) -> bool: ...
 
+    def unused_losses(self) -> list[Observation]:
+        """Single numbers that are not finite, come from the model's outputs, and have had no backward pass."""
+
     def catch_up(self) -> None:
         """Examine every op so far."""

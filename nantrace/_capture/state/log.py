@@ -3,9 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from math import inf
 from typing import Any, NamedTuple
 
-from ..._data.record import Absorption, Event, Label
+from ..._data.record import Absorption, Clipping, Event, Label, OptimizerStep
 from ..._measure import Reading
 from .sites import Call, Spot
 
@@ -23,6 +24,7 @@ class BackwardPass:
     scales: list[Reading | float | None] = field(default_factory=list)  # one for each term of the loss
     seed: Reading | None = None  # the gradient that it began with, if there is no scaler
     narrow_gradients: list[Reading] = field(default_factory=list)
+    end: float = inf  # the order of its last op
 
     def __post_init__(self) -> None:
         self.spot = Spot("backward", self.order + 1)  # stands for those of its ops, as a Call's does
@@ -72,8 +74,7 @@ class Log:
     def __init__(self) -> None:
         self.flow = FlowGraph()
         self.layers: dict[str, LayerLog] = {}
-        # By owner, which need not have been called. A parameter is a name, and whatever holds its first reading.
-        self.parameters: defaultdict[str, list[tuple[Any, Any]]] = defaultdict(list)
+        # By owner, which need not have been called.
         self.parameter_gradients: defaultdict[str, list[Reading]] = defaultdict(list)
         self.parameter_tallies: defaultdict[str, list[Any]] = defaultdict(list)
         self.foreign_calls: list[Call] = []
@@ -82,6 +83,8 @@ class Log:
         self.watched: list[tuple[Label, Any, bool]] = []  # observations in which an inf or NaN would be harm
         self.exits: list[Exit] = []
         self.rows_are_samples = True  # until the first dimension of the input is seen to be something else
+        self.updates: list[OptimizerStep] = []
+        self.clippings: list[Clipping] = []
         self.absorptions: list[Absorption] = []
         self.reapplied: list[tuple[Label, list[Reading]]] = []  # gradients that an optimizer had applied before
         self.clipped_while_scaled: float | None = None  # the threshold, or 0 if that was not seen

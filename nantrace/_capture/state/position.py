@@ -61,12 +61,11 @@ class Position:
 
     def _mark_outside_the_model(self, number: int, op: Any) -> None:
         node = private.current_node() if self.backward else None
-        mark, call, place = node and self.marks.find(node), None, None
-        if mark and self.creates_graph:  # a second derivative belongs to the same forward op as the first
-            op, call, place, _ = mark
-        elif mark:
-            call = mark[1]
-        self.marks.add(number, op, call or self.current.outsider, place or self.maker())
+        mark = node and self.marks.find(node)
+        if mark and self.creates_graph:
+            self.marks.add_derivative(number, mark)
+        else:
+            self.marks.add(number, op, (mark[1] if mark else None) or self.current.outsider, self.maker())
 
     def maker(self) -> Place:
         """The place that makes a node. With grad off it is a custom Function's: the line that led to its `forward`."""
@@ -112,4 +111,5 @@ class Position:
             return Spot(phase, order, call, op.name, self.here())
         if (function := private.function_class(node)) is not None:
             return Spot(phase, order, call, function.__name__, place, Spot(phase, order, call, op.name, self.here()))
-        return Spot(phase, order, call, forward.name if forward else node.name(), place)
+        name = forward.name if forward else node.name()
+        return Spot(phase, order, call, name, place, None, self.marks.is_of_a_gradient(mark))

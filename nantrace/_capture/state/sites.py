@@ -35,7 +35,10 @@ class Call:
 
     def callers(self) -> list[Call]:
         """From the outermost, and ending with itself."""
-        return [*self.parent.callers(), self] if self.parent else [self]
+        calls = [self]
+        while (parent := calls[-1].parent) is not None:
+            calls.append(parent)
+        return calls[::-1]
 
     @staticmethod
     def around(calls: list[Call | None]) -> Call | None:
@@ -54,6 +57,7 @@ class Spot(NamedTuple):
     op: str | None = None
     place: Place = None
     inner: Spot | None = None  # the line inside a hand-written backward
+    is_second_derivative: bool = False
 
     @property
     def module(self) -> str | None:
@@ -66,7 +70,9 @@ class Spot(NamedTuple):
             stack.append((code.co_filename, _line_of(code, offset), code.co_name))
         file, line, _ = stack[0] if stack else (None, None, None)
         index, outsider = (self.call.index, self.call.outsider) if self.call else (None, None)
-        return Site(self.module, index, self.op, file, line, tuple(reversed(stack)), outsider)
+        return Site(
+            self.module, index, self.op, file, line, tuple(reversed(stack)), outsider, self.is_second_derivative
+        )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -93,6 +99,7 @@ class Marks:
     def __init__(self) -> None:
         self.latest = private.sequence_nr()
         self._marks: dict[int, Mark] = {}
+        self._of_gradients: set[int] = set()  # the ids of marks that were made in a backward pass with a graph
         self._rivals: dict[int, list[Mark]] = {}  # numbers restart on each thread
 
     def add(self, number: int, op: Any, call: Call | None, place: Place) -> None:
@@ -100,6 +107,14 @@ class Marks:
         self.latest, mark = number, (op, call, place, threading.get_ident())
         if (first := self._marks.setdefault(number - 1, mark)) is not mark and first[3] != mark[3]:
             self._rivals.setdefault(number - 1, []).append(mark)
+
+    def add_derivative(self, number: int, of: Mark) -> None:
+        """A second derivative belongs to the same forward op as the first."""
+        self.add(number, *of[:3])
+        self._of_gradients.add(id(self._rivals.get(number - 1, [self._marks[number - 1]])[-1]))
+
+    def is_of_a_gradient(self, mark: Mark | None) -> bool:
+        return id(mark) in self._of_gradients
 
     def find(self, node: Any) -> Mark | None:
         number, name = private.node_number(node), node.name()

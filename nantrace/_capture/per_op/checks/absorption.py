@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ...._data import ops
-from ...._data.formats import format_of
+from ...._data.formats import format_of, is_fp8
 from ...._data.kinds import INF
-from ...._data.record import Absorption
+from ...._data.record import Absorption, Clipping
 from ...._measure import Asking
 from ...._torch.tensors import dtype_name
 from ..invocation import Invocation, Operand
@@ -39,6 +39,35 @@ def find_absorption(lineage: Lineage, invocation: Invocation, output: Operand) -
             if changed:
                 lineage.context.log.absorptions.append(Absorption(event, invocation.spot.site(), output.value.flow))
                 return
+
+
+def find_tie(lineage: Lineage, invocation: Invocation, output: Operand) -> Asking[None]:
+    """Of a ranking op. Two values that overflow are equal afterwards, whichever was the larger."""
+    if invocation.phase != "forward" or invocation.op.base not in ops.RANKS or not invocation.inputs:
+        return
+    scores = invocation.inputs[0]
+    event = next((each for each in scores.value.events(scores.span) if each in lineage.overflows), None)
+    if event is None or lineage.events[event].stats.positive_infs < 2 or (values := comparable(scores)) is None:
+        return
+    dim = (invocation.op.defaults | invocation.named).get("dim")
+    if (yield [(values.isposinf().sum(dim) > 1).any()])[0]:
+        lineage.context.log.absorptions.append(Absorption(event, invocation.spot.site(), output.value.flow))
+
+
+def may_be_clipped(invocation: Invocation, output: Operand) -> bool:
+    reading, dtype = output.reading, dtype_name(output.dtype)
+    is_at_the_limit = reading is not None and is_fp8(dtype) and reading.peak == format_of(dtype).largest
+    return is_at_the_limit and invocation.op.moves and not invocation.incoming & Flag.EXTREME
+
+
+def find_clipping(lineage: Lineage, invocation: Invocation, output: Operand) -> Asking[None]:
+    """A cast to a format with no infinity may give its largest value instead."""
+    sources, dtype = invocation.feeding(output), dtype_name(output.dtype)
+    yield from lineage.read(sources)
+    peak = max((reading.peak for source in sources if (reading := source.known())), default=0.0)
+    limits = format_of(dtype)
+    if peak > limits.largest + limits.step_at(limits.largest):
+        lineage.context.log.clippings.append(Clipping(invocation.spot.site(), dtype, peak))
 
 
 def _changed_the_result(overflowed: Operand, magnitude: float, exponential: bool, part: Part) -> Asking[bool]:

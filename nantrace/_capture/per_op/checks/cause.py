@@ -116,7 +116,7 @@ def _has_no_alignment(birth: Birth) -> bool:
 def _meets_a_pole(birth: Birth) -> bool:
     base, sample, infinite = birth.event.base, birth.sample, birth.kind != NAN
     if sample and base in ops.DIVISIONS:
-        divisor = sample[{"reciprocal": 0, "addcdiv": 2}.get(base, 1)]
+        divisor = sample[ops.divisor_position(base)]
         return divisor == 0 or (divisor is None and infinite)
     if sample and base == "pow":
         return infinite and (sample[0] == 0 or (sample[0] is None and (sample[1] or 0) < 0))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from math import inf
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -17,9 +18,22 @@ from ..values import LITERAL, OUTSIDE, PYTHON, UNSEEN, Flag, Table, Value
 from .entry import enter_tensor
 
 _MOST_ROOTS = 16
-# For how many ops a NaN is followed element by element. A harmless one is dropped within a few. One that goes further
-# spoils the weights' gradients; but with no gradient it may stay in padding to the end, beside a true fault.
-PATIENCE, _PATIENCE_WITH_NO_GRADIENT = 24, 512
+# A NaN is followed element by element until it is sure to do harm, and for at least so many ops. Or else, since it
+# may stay in padding to the end, beside a true fault, until it has gone much further and fills its tensor.
+PATIENCE, _PATIENCE_WHILE_HARMLESS = 24, 512
+
+
+class Labels(NamedTuple):
+    """Of a loss that picks classes."""
+
+    target: Operand
+    ignore_index: int
+    flow: int | None
+
+    @staticmethod
+    def of(loss: Invocation) -> "Labels | None":
+        named = loss.op.defaults | loss.named
+        return Labels(named["target"], named["ignore_index"], loss.flow) if named["target"] else None
 
 
 class Lineage:
@@ -31,6 +45,9 @@ class Lineage:
         self.masks: dict[int, Tensor] = {}  # over the storage, for an event that shares its tensor with others
         self.masked_elements = 0
         self.ages: dict[int, int] = {}  # how many ops lie between each event and its oldest root
+        self.unsorted: set[int] = set()  # events with several origins whose elements could not be told apart
+        self.last_labels: Labels | None = None
+        self._doomed: set[int] = set()  # events whose NaNs are sure to reach a gradient
         self._last_finite: dict[int, Spot] = {}  # for each overwriting that nothing has run into yet
 
     def add(self, event: Event, is_mask: bool = False) -> int:
@@ -40,6 +57,9 @@ class Lineage:
             roots |= {index}
         self.roots[index] = roots if len(roots) <= _MOST_ROOTS else frozenset(sorted(roots)[:_MOST_ROOTS])
         self.ages[index] = max((self.ages[link.event] + 1 for link in event.links), default=0) if roots else 0
+        for inherited in (self.unsorted, self._doomed):
+            if any(link.event in inherited for link in event.links):
+                inherited.add(index)
         overflows = [self.overflows[link.event] for link in event.links if link.event in self.overflows]
         if event.inf_evidence and event.inf_evidence.magnitude:
             overflows.append((event.inf_evidence.magnitude, event.base in ops.EXPONENTIALS))
@@ -92,7 +112,7 @@ class Lineage:
             self.events[index] = self.events[index]._replace(site=site, between=(since.module, found_at.module))
 
     def _add_source(self, value: Value, reading: Reading, label: Label) -> int:
-        spot, stats = value.writer or Spot("input", value.met), reading.freeze()
+        spot, stats = value.allocation or value.writer or Spot("input", value.met), reading.freeze()
         if label.module is not None and label.role != "input":
             spot = spot._replace(order=0)  # it was there before the step began
         elif label is OUTSIDE and self.context.position.other_threads:
@@ -116,15 +136,31 @@ class Lineage:
 
     def spread_if_old(self, invocation: Invocation, events: list[int]) -> bool:
         """Whether these NaNs have gone so far that they will do harm, whatever else is born beside them."""
-        doomed = invocation.phase != "forward" or any(operand.view.requires_grad for operand in invocation.inputs)
-        passes = self.context.log.passes
-        harmed = invocation.phase != "forward" and passes and passes[-1].loss and passes[-1].loss.counts
-        patience = 1 if harmed else PATIENCE if doomed else _PATIENCE_WITH_NO_GRADIENT
-        if not any(self.ages[index] >= patience and self.events[index].stats.nans for index in events):
+        with_nans = [index for index in events if self.events[index].stats.nans]
+        if _spoils_a_gradient(invocation):
+            self._doomed.update(with_nans)
+        if not with_nans or any(self.ages[index] < self._patience(invocation, index) for index in with_nans):
             return False
         for index in events:
             self.events[index] = self.events[index]._replace(spread=True)
         return True
+
+    def _patience(self, invocation: Invocation, index: int) -> float:
+        passes, stats = self.context.log.passes, self.events[index].stats
+        if invocation.phase == "forward":
+            has_a_graph = any(o.view.requires_grad for o in invocation.inputs if o.value.flags & Flag.DIRTY)
+            is_doomed = index in self._doomed and has_a_graph
+        elif passes and passes[-1].loss and passes[-1].loss.counts:
+            return 1
+        else:
+            is_doomed = index in self._doomed or invocation.phase == "optimizer"
+        if is_doomed:
+            return PATIENCE
+        return _PATIENCE_WHILE_HARMLESS if stats.bad == stats.size else inf
+
+    def let_go(self) -> None:
+        self.masks.clear()
+        self.last_labels = None
 
     def read_if_free(self, operand: Operand) -> Reading | None:
         meter = self.context.meter
@@ -148,6 +184,16 @@ class Lineage:
                 counted.add(id(operand.reading))
         if meter.count(doubtful) or needs_fetch:
             yield ()
+
+
+def _spoils_a_gradient(invocation: Invocation) -> bool:
+    if invocation.op.base not in ops.MULTIPLIES:
+        return False
+    if invocation.phase != "forward":
+        return not invocation.op.pointwise
+    return sum(operand.view.requires_grad for operand in invocation.inputs) > 1 or any(
+        operand.view.requires_grad and not operand.value.flags & Flag.DIRTY for operand in invocation.inputs
+    )
 
 
 def _overwriting(spot: Spot, stats: Stats, between: tuple[str | None, ...]) -> Event:

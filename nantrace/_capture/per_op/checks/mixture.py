@@ -4,8 +4,6 @@ A target's harmless log(0) and a prediction's overflow meet in their difference,
 Flags on the whole tensor could not tell which of the two went on to the loss.
 """
 
-from contextlib import suppress
-
 import torch
 from torch import Tensor
 
@@ -41,20 +39,28 @@ def add_by_origin(
 ) -> Asking[list[int]]:
     """Record an op's event: as it is, or as one event for each origin that still shows in the output."""
     is_mask = bool(event.made and invocation.incoming & Flag.EXTREME)
-    indices = []
-    with suppress(torch.OutOfMemoryError):  # then the earliest origin in the tensor gets the blame
+    try:
         parts = yield from _separate(lineage, invocation, output, event, fresh)
-        stored = [mask.new_empty(mask.numel()) for _, mask in parts]
-        for (part, mask), flat in zip(parts, stored):
-            flat.as_strided(output.view.shape, output.view.stride()).copy_(mask)
-            indices.append(lineage.add(part, is_mask))
-            lineage.masks[indices[-1]] = flat
-    return indices or [lineage.add(event, is_mask)]
+        stored = [mask.new_empty(mask.numel()) for _, mask in parts or ()]
+    except torch.OutOfMemoryError:
+        parts = None
+    if not parts:
+        index = lineage.add(event, is_mask)
+        if parts is None:
+            lineage.unsorted.add(index)
+        return [index]
+    indices = []
+    for (part, mask), flat in zip(parts, stored):
+        flat.as_strided(output.view.shape, output.view.stride()).copy_(mask)
+        indices.append(lineage.add(part, is_mask))
+        lineage.masks[indices[-1]] = flat
+    return indices
 
 
 def _separate(
     lineage: Lineage, invocation: Invocation, output: Operand, event: Event, fresh: Tensor | None
-) -> Asking[list[tuple[Event, Tensor]]]:
+) -> Asking[list[tuple[Event, Tensor]] | None]:
+    """Each origin's event and its elements. Empty if there is nothing to tell apart; None if that cannot be done."""
     groups: list[tuple[frozenset[int], list[Link]]] = []
     for link in event.links:
         if roots := lineage.roots[link.event]:
@@ -62,22 +68,20 @@ def _separate(
             groups = [group for group in groups if not group[0] & roots]
             groups.append((roots.union(*(g[0] for g in kin)), [link, *(other for g in kin for other in g[1])]))
     count, size = len(groups) + (bool(event.made) and fresh is not None), event.stats.size
-    if (
-        not 1 < count <= _MOST
-        or size > min(_LARGEST, lineage.context.meter.room // 64)
-        or output.dtype.is_complex
-        or output.span is not None
-    ):
+    if count < 2:
         return []
+    is_too_much = count > _MOST or size > min(_LARGEST, lineage.context.meter.room // 64)
+    if is_too_much or output.dtype.is_complex or output.span is not None:
+        return None
     lineage.masked_elements += count * max(size, _LEAST)
     if lineage.masked_elements > _BUDGET or (result := comparable(output)) is None:
-        return []
+        return None
     kinds = kind_masks(result)
     bad = kinds.any(0)
     reached = [_reach(lineage, invocation, output, {link.event for link in links}, event) for _, links in groups]
     masks = [bad & mask for mask in reached if mask is not None]
     if len(masks) < len(groups):
-        return []
+        return None
     deliberate = tuple(link for link in event.links if not lineage.roots[link.event])
     passed_on = event._replace(made=0, nan_evidence=None, inf_evidence=None)
     parts = [passed_on._replace(links=(*links, *deliberate)) for _, links in groups]

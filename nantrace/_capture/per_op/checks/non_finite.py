@@ -1,9 +1,12 @@
 """Did this op make its infs and NaNs, or pass them on? The answer is an Event."""
 
+from contextlib import suppress
 from math import inf, nan
 
+import torch
 from torch import Tensor
 
+from ...._data import ops
 from ...._data.kinds import INF, NAN, kinds_among
 from ...._data.record import Argument, Event, Evidence, Link, Stats
 from ...._measure import Asking, Reading
@@ -14,6 +17,7 @@ from ..invocation import Invocation, Operand
 from ..recompute import Part, in_parts
 from ..values import Flag, ObservedValue, pass_on
 from .cause import gather_evidence, is_finite_when_run_again
+from .details import describe_weight, with_ignored_labels, with_parameters
 from .entry import enter_number
 from .lineage import Lineage
 from .mixture import add_by_origin, events_in
@@ -87,7 +91,17 @@ def _add_events(lineage: Lineage, invocation: Invocation, output: Operand, stats
         value.rows = value.rows or (rows_of(invocation, output) if invocation.phase == "backward" else None)
         samples = yield from find_samples(output, not event.made, fresh if event.made else None)
         event = event._replace(samples=samples)
-    return (yield from add_by_origin(lineage, invocation, output, event._replace(links=tuple(links)), fresh))
+    event = event._replace(links=tuple(links), drops_unsorted=_drops_unsorted(lineage, event, dirty))
+    return (yield from add_by_origin(lineage, invocation, output, event, fresh))
+
+
+def _drops_unsorted(lineage: Lineage, event: Event, dirty: dict[Operand, Reading]) -> bool:
+    for operand, reading in dirty.items() if lineage.unsorted else ():
+        kept = event.stats.bad if event.base in ops.SELECTS else sum(reading.counts or ())
+        for index in lineage.unsorted.intersection(operand.value.events(operand.span)):
+            if (event.base in ops.SELECTS or operand.span is not None) and kept < lineage.events[index].stats.bad:
+                return True
+    return False
 
 
 def _moved(operand: Operand) -> bool:
@@ -106,6 +120,9 @@ def _events_behind(lineage: Lineage, operand: Operand, reading: Reading, spot: S
     if is_new and operand.value.rows:
         samples = yield from find_samples(operand, bool(reading.kinds & NAN))
         lineage.events[events[0]] = lineage.events[events[0]]._replace(samples=samples)
+    if is_new:
+        with suppress(torch.OutOfMemoryError):
+            lineage.events[events[0]] = yield from describe_weight(lineage, operand, lineage.events[events[0]])
     return events
 
 
@@ -169,6 +186,7 @@ def _look_closely(
         if passage.made:
             seen = yield from _with_operands(lineage, invocation, output, event._replace(made=passage.made))
             seen = yield from gather_evidence(part.invocation, part.output, seen, passage.fresh, change)
+            seen = yield from with_ignored_labels(lineage, invocation, seen)
         return passage._replace(fresh=passage.fresh if part.invocation is invocation else None), seen
 
     found = yield from in_parts(lineage.context.meter, invocation, output, look, output)
@@ -181,6 +199,8 @@ def _look_closely(
             nan_evidence=_worse(event.nan_evidence, seen.nan_evidence),
             inf_evidence=_worse(event.inf_evidence, seen.inf_evidence),
         )
+    if event.made:
+        event = yield from with_parameters(lineage, invocation, event)
     return event, routes, found[0][0].fresh if len(found) == 1 else None
 
 

@@ -1,12 +1,12 @@
 """Examines a window of ops. The checks of a round run side by side on all of them, and share their fetches."""
 
-import torch
-
+from ...._data.formats import is_narrow
 from ...._data.kinds import NAN, kinds_among
 from ...._measure import Asking, Task, answer_all
+from ...._torch.tensors import dtype_name
 from ..invocation import Deferred, Invocation
 from ..values import PYTHON, Flag, Value, pass_on
-from .absorption import find_absorption
+from .absorption import find_absorption, find_clipping, find_tie, may_be_clipped
 from .lineage import PATIENCE, Lineage
 from .non_finite import explain, note_taint, read_what_explains
 from .ranges import note_operand_peaks, note_ranges
@@ -62,7 +62,8 @@ def _run_checks(lineage: Lineage, notable: list[Invocation], ops: list[Invocatio
     underflows = [find_underflow(lineage, i, o) for i in notable for o in i.outputs if may_underflow(i, o)]
     peaks = [note_operand_peaks(lineage, each) for each in notable if each.incoming & Flag.LARGE]
     dirty = [each for each in notable if each.incoming & _DOUBTFUL or any(v.flags & Flag.DIRTY for v in _written(each))]
-    first_round = [*underflows, *peaks, *([read_what_explains(lineage, dirty)] if dirty else ())]
+    clippings = [find_clipping(lineage, i, o) for i in notable for o in i.outputs if may_be_clipped(i, o)]
+    first_round = [*underflows, *peaks, *clippings, *([read_what_explains(lineage, dirty)] if dirty else ())]
     answer_all(list(map(Task, first_round)), context.meter, context.guard)
     for each in ops[1:] if underflows else ():
         if isinstance(each, Invocation):
@@ -87,7 +88,7 @@ def _run_checks(lineage: Lineage, notable: list[Invocation], ops: list[Invocatio
 def _needs_a_check(invocation: Invocation) -> bool:
     if invocation.incoming & (_DOUBTFUL | Flag.LARGE) or invocation.op.collective:
         return True
-    return any(o.value.flags & Flag.DIRTY or o.dtype is torch.float16 for o in invocation.outputs)
+    return any(o.value.flags & Flag.DIRTY or is_narrow(dtype_name(o.dtype)) for o in invocation.outputs)
 
 
 def _written(invocation: Invocation) -> list[Value]:
@@ -106,3 +107,4 @@ def _follow_the_dirt(lineage: Lineage, invocation: Invocation, earlier: list[Tas
             yield from find_absorption(lineage, invocation, output)
         elif output.value.flags & Flag.TAINTED:
             yield from note_taint(lineage, invocation, output)
+            yield from find_tie(lineage, invocation, output)

@@ -1,6 +1,7 @@
 """Runs one op again in a wider dtype, and lines its operands up with its result."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from ...._data import ops
 from ...._data.failures import Attempt
 from ...._data.formats import is_narrow
 from ...._torch import private
+from ...._torch.randomness import undrawn
 from ...._torch.tensors import dtype_name, is_float
 from ..invocation import Invocation, Operand, returned
 
@@ -46,7 +48,6 @@ def rerun(invocation: Invocation, output: Operand, dtype: torch.dtype, change: C
         copies[arg] = change(arg, tensor) if change and arg.floating else tensor
         return copies[arg]
 
-    kind = next((device.type for device in devices), "cuda")
     # If it has no kernel for that dtype, its decomposition may have; failing that, the cause stays unknown.
     for function in _forms_of(op.func):
         with Attempt() as attempt:
@@ -54,7 +55,7 @@ def rerun(invocation: Invocation, output: Operand, dtype: torch.dtype, change: C
             kwargs = {name: widen(arg) for name, arg in invocation.kwargs.items()}
             if op.base in ops.SOFTMAXES and args[-1] is True:
                 args[-1] = False  # half_to_float
-            with torch.random.fork_rng(devices, enabled=op.random or not op.aten, device_type=kind):
+            with undrawn(devices) if op.random or not op.aten else nullcontext():
                 result = function(*args, **kwargs)
             wider = copies[output.replaces] if output.replaces else returned(op, result)[int(output.key or 0)]
             return wider.view(output.view.shape) if wider.squeeze().shape == output.view.squeeze().shape else None

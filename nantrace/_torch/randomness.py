@@ -3,14 +3,15 @@
 import pickle
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from .._torch import private
-from .._torch.model import ModelIndex
+from . import private
+from .model import ModelIndex
 
 
 class Source(NamedTuple):
@@ -82,6 +83,16 @@ class RandomState:
     def reseed(self, draw: int) -> None:
         for at, source in enumerate(self.sources.values()):
             source.seed(draw << 16 | at)
+
+
+@contextmanager
+def undrawn(devices: Iterable[torch.device]) -> Iterator[None]:
+    """Whatever the block draws, from torch, Python or NumPy, is put back."""
+    state = RandomState(global_sources(list(devices)))
+    try:
+        yield
+    finally:
+        state.restore()
 
 
 class RandomSources:

@@ -1,0 +1,197 @@
+"""Advice on an op whose answer is undefined in any format: a pole, a domain, a mask, or a mean of nothing."""
+
+from math import inf
+
+from .._data import ops
+from .._data.findings import Culprit, Findings
+from .._data.formats import format_of, is_narrow, number
+from .._data.kinds import INF, NAN
+from .._data.record import Evidence, Rounding
+from .phrases import (
+    ASK_FIND_FIX,
+    DROPPED,
+    Advice,
+    has_half_precision,
+    kernel_name,
+    mask_the_argument,
+    module_name,
+    sentences,
+    was_dropped,
+)
+
+_WIDE = ("float32", "float64")
+_ROUNDING_ERROR = 0.01  # of the values' size. An argument that is further out of its domain was not rounded there.
+
+
+def _at_the_sample(culprit: Culprit) -> str:
+    sample = culprit.evidence.sample if culprit.evidence else ()
+    known = [number(value) for value in sample if value is not None]
+    return f": {culprit.event.base}({', '.join(known)})" if known else ""
+
+
+def _inside_the_domain(culprit: Culprit) -> float:
+    lowest, highest = ops.DOMAINS.get(culprit.event.base, (0.0, inf))
+    return lowest + 1 if highest == inf else (lowest + highest) / 2
+
+
+def division_by_zero(found: Findings, culprit: Culprit) -> Advice:
+    origin, update = culprit.origin, culprit.update
+    if origin.phase == "backward" and origin.op in ops.EIGEN:
+        return Advice(
+            f"The gradient of {origin.op} divides by the gaps between its values, and one of those is 0. The "
+            "vectors of a repeated value have no gradient.",
+            "Use only the values (eigvalsh, svdvals), or part them with a different small shift on each diagonal "
+            "entry. Adding eps times the identity leaves them equal.",
+        )
+    why = _what_met_the_zero(culprit)
+    if culprit.evidence and culprit.evidence.rounding:
+        rounded = _rounded_to_zero(culprit.evidence.rounding)
+        return Advice(f"{why} {rounded.why}", rounded.fix)
+    limits = format_of(culprit.event.stats.dtype)
+    if update is not None and update.eps is not None and update.eps <= limits.subnormal / 2:
+        why += f" The optimizer's eps, {update.eps:g}, is 0 in {limits.short}."
+        return Advice(why, raise_the_optimizers_eps(culprit.event.stats.dtype))
+    if was_dropped(found, culprit):
+        return Advice(f"{why} {DROPPED}", mask_the_argument(_inside_the_domain(culprit)))
+    fix, operands = _keep_off_the_zero(culprit), culprit.event.operands
+    if operands and all(each.label and not each.copied and each.stats.dtype in _WIDE for each in operands):
+        return Advice(f"{why} It was given that zero, so this is not precision.", fix)
+    if has_half_precision(found, culprit):
+        fix += " Do that in fp32, since half precision rounds small values away."
+        return Advice(f"{why} It may be a true zero or a rounded one.", fix, ASK_FIND_FIX)
+    return Advice(f"{why} No half precision is involved.", fix)
+
+
+def raise_the_optimizers_eps(dtype: str) -> str:
+    if is_narrow(dtype):
+        return "Keep the weights in fp32 and use autocast, or raise the optimizer's eps to 1e-4."
+    return "Raise the optimizer's eps to 1e-8."
+
+
+def _what_met_the_zero(culprit: Culprit) -> str:
+    op = culprit.origin.op
+    if culprit.origin.phase != "backward":
+        return f"{culprit.event.kernel} met an exact zero{_at_the_sample(culprit)}."
+    if culprit.event.site.is_second_derivative:
+        return f"The second derivative of {op}, which create_graph=True asked for, divides by zero at this input."
+    if ops.base_name(op or "") in ops.DIVIDES_BY_SIZE:
+        return f"The gradient of {op} divides by its input's size, which is 0 or so tiny that its square underflows."
+    if ops.base_name(op or "") in ops.STEEP:
+        return f"The slope of {op} is infinite at this input: its gradient divides by an exact zero."
+    return f"The gradient of {op} divides by zero at this input."
+
+
+def _keep_off_the_zero(culprit: Culprit) -> str:
+    event = culprit.event
+    if ops.DOMAINS.get(ops.base_name(culprit.origin.op or ""), (0, inf))[1] < inf:
+        return f"Clamp the input of {culprit.origin.op} a little inside its range."
+    if culprit.origin.phase == "backward":
+        return f"Keep the input of {culprit.origin.op} off that point: add an eps to it, or leave those positions out."
+    if event.base in ops.DIVISIONS and event.made & INF:
+        return (
+            "Find why the divisor is 0, and leave that case out or give it a formula of its own. What is divided "
+            "is not 0, so an eps would only turn the inf into a huge value."
+        )
+    if event.base in ops.DIVISIONS:
+        return "Add an eps to the divisor, which turns 0/0 into 0, or leave those positions out."
+    if event.base in ("rsqrt", "pow"):
+        return "Give the argument a floor, by an eps or a clamp. The smaller that floor, the larger the result."
+    return "Keep the argument off that point: add an eps before the op."
+
+
+def _rounded_to_zero(rounding: Rounding) -> Advice:
+    short = format_of(rounding.dtype).short
+    if rounding.constant is not None:
+        return Advice(
+            f"The zero came from {short} itself: an eps of {rounding.constant:g} rounds to 0 there.",
+            f"Raise that eps to {1e-4 if is_narrow(rounding.dtype) else 1e-12:g}, or do this step in a wider dtype.",
+        )
+    where = f"{rounding.op} in {module_name(rounding.module)}"
+    fix = sentences(
+        "Clamp it above 0." if rounding.dtype in _WIDE else f"Call `.float()` before {where}.",
+        ops.base_name(rounding.op) in ops.POSITIVE
+        and "Or use a log-space form: log_softmax, logsigmoid, a loss on logits.",
+    )
+    return Advice(f"The zero came from {short} itself: the result of {where} was rounded to the end of its range.", fix)
+
+
+def outside_the_domain(found: Findings, culprit: Culprit) -> Advice:
+    if culprit.evidence and culprit.evidence.name in ops.DETERMINANTS:
+        return Advice("logdet answers NaN for a negative determinant.", "Use slogdet, which gives the sign apart.")
+    if culprit.evidence and culprit.evidence.name:
+        why = "The function on this line answers NaN for an argument outside its domain."
+        return Advice(why, "Find why its argument is out of range.")
+    why = f"{kernel_name(culprit)} got an argument outside its domain{_at_the_sample(culprit)}."
+    if was_dropped(found, culprit):
+        return Advice(f"{why} {DROPPED}", mask_the_argument(_inside_the_domain(culprit)))
+    further = ASK_FIND_FIX if has_half_precision(found, culprit) else ""
+    worst = _furthest_outside(culprit)
+    if worst is None:
+        return Advice(why, "Find why the argument is out of range, and mend what feeds it.", further)
+    value, bound, size = worst
+    if abs(value - bound) <= _ROUNDING_ERROR * max(size, 1.0):
+        why += f" It is only {number(abs(value - bound))} outside, which rounding can do."
+        return Advice(why, "Clamp the argument into the domain before the op.", further)
+    side = "below" if value < bound else "above"
+    why += f" The argument reaches {number(value)}, and may not be {side} {number(bound)}."
+    return Advice(why, "Mend what feeds it. A clamp would only hide an error that large.", further)
+
+
+def _furthest_outside(culprit: Culprit) -> tuple[float, float, float] | None:
+    """The worst argument, the end of the domain that it lies beyond, and the size of the largest argument."""
+    domain, operands = ops.DOMAINS.get(culprit.event.base), culprit.event.operands
+    if domain is None or not operands or operands[0].name != "self" or culprit.origin.phase == "backward":
+        return None
+    stats, (lowest, highest) = operands[0].stats, domain
+    if stats.low is not None and stats.low < lowest:
+        return stats.low, lowest, stats.peak
+    if stats.high is not None and stats.high > highest:
+        return stats.high, highest, stats.peak
+    return None
+
+
+def masked_row(found: Findings, culprit: Culprit) -> Advice:
+    return Advice(
+        "A softmax met a row that is -inf throughout, which is 0/0. This is a masking bug, not precision.",
+        "Leave at least one position unmasked in every row, or mask with a large finite value and zero such rows.",
+    )
+
+
+def arithmetic_on_infinity(found: Findings, culprit: Culprit) -> Advice:
+    what = "met 0 or another infinity" if culprit.kind == NAN else "went into the result"
+    return Advice(
+        f"A deliberate infinity, such as a mask, {what}. This is a bug, not precision.",
+        "Replace the infinite entries before this op (masked_fill, torch.where), or mask with a large finite value.",
+    )
+
+
+def empty_reduction(found: Findings, culprit: Culprit) -> Advice:
+    evidence, base = culprit.evidence or Evidence(), culprit.event.base
+    skip = "Skip this term when it has nothing to average, or sum and divide by the count clamped to at least 1."
+    if evidence.ignore_index is not None:
+        return Advice(
+            f"Every label is {evidence.ignore_index}, the loss's ignore_index, so it has nothing to average.",
+            "Drop the samples that have no label left, or mend the masking or truncation that took them all.",
+        )
+    if base in ops.PICKS_TARGET:
+        return Advice("The weights of its labels add up to 0, so it has nothing to average.", skip)
+    if base in ops.DIVISIONS:
+        return Advice("It divides a total of 0 by a count of 0. This is the batch, not precision.", skip)
+    if any(not operand.stats.size for operand in culprit.event.operands) or base not in ops.VARIANCES:
+        return Advice("It averaged over an empty tensor. This is the batch, not precision.", skip)
+    return Advice(
+        "It took a variance over too few values: with one, the unbiased estimate is 0/0.",
+        "Skip this term when it has a single value, or pass correction=0.",
+    )
+
+
+def infeasible_target(found: Findings, culprit: Culprit) -> Advice:
+    if culprit.event.base in ops.CTC:
+        return Advice(
+            "CTC finds no alignment, as when a label is too long for its input, so the loss is infinite.",
+            "Drop such samples, downsample less, or pass zero_infinity=True.",
+        )
+    return Advice(
+        "The target is a class that is masked with -inf, so its loss is infinite.",
+        "Correct the label or the mask, or drop such samples.",
+    )

@@ -1,0 +1,165 @@
+"""Advice on a value that did not fit its format, and what the loss scale has to do with it."""
+
+from .._data import ops
+from .._data.findings import Culprit, Findings
+from .._data.formats import FP32, format_of, is_fp8, is_narrow, number, power
+from .phrases import (
+    ASK_FIND_FIX,
+    DROPPED,
+    Advice,
+    has_half_precision,
+    kernel_name,
+    mask_the_argument,
+    place_name,
+    sentences,
+    was_dropped,
+)
+
+_SHORT_INTERVAL = 500  # steps between a GradScaler's attempts to grow
+_ALMOST_ZERO = 1e-12
+
+
+def too_large_for_its_format(found: Findings, culprit: Culprit) -> Advice:
+    why, magnitude, dtype = _too_large(culprit), culprit.origin.magnitude, culprit.event.stats.dtype
+    if culprit.event.base in ops.MOVES and magnitude == FP32.largest:
+        why += " That is fp32's own limit, as masks use it, and the cast rounds it to infinity."
+        return Advice(
+            why, "Mask with `torch.finfo(dtype).min` of the narrow dtype, or with a modest value such as -1e4."
+        )
+    if is_fp8(dtype):
+        return Advice(why, scale_for_fp8(dtype))
+    if magnitude is None:
+        return _in_half_precision(found, culprit, why) if is_narrow(dtype) else _beyond_fp32(found, culprit, why)
+    if magnitude > FP32.largest:
+        return _beyond_fp32(found, culprit, why)
+    return _in_half_precision(found, culprit, f"{why} It fits fp32, so this is precision.")
+
+
+def scale_for_fp8(dtype: str) -> str:
+    limit = number(format_of(dtype).largest)
+    return f"Scale the values before they go into fp8: divide them by their peak over {limit}, and multiply back after."
+
+
+def _too_large(culprit: Culprit) -> str:
+    limits, magnitude = format_of(culprit.event.stats.dtype), culprit.origin.magnitude
+    limit = f"{limits.short}'s largest value, {number(limits.largest)}"
+    if magnitude is None:
+        return f"A value in {kernel_name(culprit)} went beyond {limit}."
+    ratio = magnitude / limits.largest
+    if ratio >= 2:
+        excess = f"{number(ratio)} times"
+    elif ratio >= 1.01:
+        excess = f"{ratio - 1:.0%} over"
+    else:
+        excess = "just over"
+    return f"{kernel_name(culprit)} needed {number(magnitude)}, which is {excess} {limit}."
+
+
+def _beyond_fp32(found: Findings, culprit: Culprit, why: str) -> Advice:
+    if was_dropped(found, culprit):
+        return Advice(f"{why} {DROPPED}", mask_the_argument(0))
+    divisor = _divisor(culprit)
+    if divisor is not None and abs(divisor) < _ALMOST_ZERO:
+        why += f" It divides by {number(divisor)}, which is almost zero."
+        what = f"the input of {culprit.origin.op}" if culprit.origin.phase == "backward" else "the divisor"
+        fix = f"Find why {what} is so close to zero, and leave those positions out before the op."
+    elif culprit.scale is not None:
+        fix = "Stop the gradient from growing through this op: initialise smaller, normalise, or truncate the "
+        fix += "recurrence. Clipping comes too late."
+    else:
+        fix = _bound_the_operands(found, culprit)
+    if has_half_precision(found, culprit):  # which may have rounded what feeds it
+        return Advice(f"{why} It does not fit fp32 either.", fix, ASK_FIND_FIX)
+    return Advice(f"{why} No half precision is involved.", fix)
+
+
+def _divisor(culprit: Culprit) -> float | None:
+    sample = culprit.evidence.sample if culprit.evidence else ()
+    return sample[ops.divisor_position(culprit.event.base)] if sample and culprit.event.base in ops.DIVISIONS else None
+
+
+def _bound_the_operands(found: Findings, culprit: Culprit) -> str:
+    follows_an_update = any(update.end <= culprit.event.order for update in found.record.updates)
+    return sentences(
+        "Bound the values that feed it: clamp or normalise them.",
+        culprit.event.base in ops.HAS_A_LOG_FORM and "Or work with their logarithms.",
+        follows_an_update and "If the update before it made them so large, lower the learning rate.",
+    )
+
+
+def _in_half_precision(found: Findings, culprit: Culprit, why: str) -> Advice:
+    origin, is_cast = culprit.origin, culprit.event.base in ops.CASTS
+    if culprit.update is not None:
+        return Advice(why, "Keep the weights and the optimizer's state in fp32, and get the speed from autocast.")
+    if "bfloat16" in found.formats and culprit.event.stats.dtype == "float16":
+        why += " Other parts of this step are in bf16, which has the range."
+        return Advice(why, "Find the cast or the autocast block that puts this op in fp16, and make it bf16 too.")
+    if culprit.event.inner is not None:
+        return Advice(why, f"Compute {origin.op}.backward in fp32: call `.float()` on its saved tensors.")
+    if is_cast and (origin.phase == "optimizer" or not origin.module):
+        return Advice(why, "Leave that tensor in fp32, with autocast off where it is used, or use bfloat16.")
+    if origin.phase == "optimizer" or not origin.module:
+        return Advice(why, "Call `.float()` on that op's inputs, with autocast off around it, or use bfloat16.")
+    fix = sentences(
+        f"`nantrace.keep_fp32(model, [{origin.module!r}])`, or use bfloat16.",
+        is_cast and origin.phase == "forward" and "If that line asks for fp16 by name, take the cast out too.",
+    )
+    return Advice(why, fix, "Later layers may overflow too: `nantrace.find_fix` finds the whole set and proves it.")
+
+
+def too_large_at_this_scale(found: Findings, culprit: Culprit) -> Advice:
+    why, scaler = _too_large(culprit), found.record.scaler
+    if any(other.origin.cause != "loss_scale" for other in found.culprits):
+        return Advice(why, "Mend the other origin first; a smaller loss scale cures only this one.")
+    exact = "`nantrace.find_fix` finds the largest scale that works."
+    if scaler is None:
+        return Advice(why, "Lower the loss scale, or let `torch.amp.GradScaler` choose it.", exact)
+    interval = scaler.growth_interval
+    fix = sentences(
+        "No fix is needed if the skips stop. To do without them, start lower.",
+        interval < _SHORT_INTERVAL
+        and f"growth_interval={interval} tries too large a scale that often: raise it to 2000.",
+    )
+    return Advice(why, fix, exact)
+
+
+def about_the_scale(found: Findings) -> str | None:
+    """Routine back-off, or a collapse that no scale will stop. Nothing, if the step has no loss scale."""
+    record, first = found.record, found.culprits[0]
+    if first.origin.phase == "optimizer" or first.origin.cause in ("other_rank", "unknown"):
+        return None
+    if found.safe_scale is not None:
+        return _back_off(found.safe_scale.used, found.safe_scale.largest, record.scaler is not None)
+    stubborn = next((culprit for culprit in found.culprits if culprit.origin.cause != "loss_scale"), None)
+    if stubborn is None:
+        return None
+    overflows_in_backward = stubborn is first and first.scale is not None and first.origin.cause == "overflow"
+    if record.scaler is None and (record.scale_used or 0) <= 1:
+        if overflows_in_backward and record.scale_used is None and is_narrow(first.event.stats.dtype):
+            return "No loss scale was seen, so lowering one cannot help. If the loss is scaled, pass scaler= to trace."
+        return None
+    if stubborn is not first:
+        text = f"A smaller loss scale cures that, but not what is born in {place_name(stubborn)}."
+    elif overflows_in_backward:
+        text = "Lowering the loss scale cannot help: this gradient overflows even at scale 1."
+    else:
+        text = "Lowering the loss scale cannot help: this value does not depend on it."
+    return sentences(text, _what_the_scaler_does(found))
+
+
+def _back_off(used: float, largest: float, has_a_scaler: bool) -> str:
+    bound = f"{power(largest)} or lower; perhaps far lower, since this overflow hides the layers behind it."
+    if not has_a_scaler:
+        return f"The loss scale, {power(used)}, is too large. It has to be {bound}"
+    return (
+        f"A routine GradScaler back-off from {power(used)}: this step is skipped, so the loss stays flat, "
+        f"and so are the next until the scale fits. That is at {bound}"
+    )
+
+
+def _what_the_scaler_does(found: Findings) -> str | None:
+    if found.record.scaler is None or not found.record.passes:
+        return None
+    if not found.reached("gradient"):
+        return "The gradients are finite, so the scaler does not skip this step."
+    return "While this recurs, the scaler skips each step and the scale collapses towards 0."
