@@ -21,7 +21,7 @@ from .._torch.deepspeed import Engine
 from .._torch.finder import Finder
 from .._torch.frames import Frames, Place, release_guards
 from .._torch.linalg import keep_linalg_exact
-from .._torch.model import Model, ModelIndex, active_scaler
+from .._torch.model import Model, ModelIndex, active_scaler, scaler_types
 from .._torch.patching import patch
 from .._torch.tensors import dtype_name
 from .adapters import Adapters
@@ -141,7 +141,8 @@ class Capture:
         patch(undo, *private.ENGINE, self._backward.run)
         if self.finder:
             self.modules.adopt = self.adopt
-            patch_unseen(undo, torch.amp.GradScaler, "scale", self._note_scaler)
+            for scaler_type in scaler_types("scale"):
+                patch_unseen(undo, scaler_type, "scale", self._note_scaler)
         patch(undo, torch.nn.DataParallel, "parallel_apply", self.modules.apply_replicas)
         # A rerun has no optimizer, and may itself be running inside one of these hooks.
         if not (supervisor or self.hosted):

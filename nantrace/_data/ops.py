@@ -50,6 +50,12 @@ BATCH_NORMS = _names("""
     native_batch_norm cudnn_batch_norm miopen_batch_norm _native_batch_norm_legit batch_norm
     _native_batch_norm_legit_no_training _batch_norm_with_update _batch_norm_no_update
 """)
+STATISTICS = ("running_mean", "running_var")  # the arguments by which any form of batch norm is known
+READS_STATISTICS = _names("_native_batch_norm_legit_no_training _batch_norm_no_update instance_norm")
+# Arguments that an op writes, although its schema does not say so: the statistics, if it has a momentum; and the
+# generator that cuDNN's recurrent layers keep for their dropout.
+MOMENTUMS = ("momentum", "exponential_average_factor")
+HIDDEN_GENERATOR, SEEDS_HIDDEN_GENERATOR = "dropout_state", "_cudnn_init_dropout_state"
 MATMULS = _names("mm bmm mv dot addmm baddbmm addmv addbmm matmul linear")
 SOFTMAXES = _names("_softmax _log_softmax _safe_softmax softmax log_softmax _masked_softmax")
 EXPONENTIALS = _names("exp exp2 expm1 cosh sinh")

@@ -32,7 +32,9 @@ def is_finite(tensors: Iterable[Tensor | None]) -> bool:
 
 
 def _reduce(tensors: list[Tensor]) -> Tensor:
-    if not tensors[0].is_cpu:
+    if not tensors[0].is_cpu and not tensors[0].is_cuda:  # its maximum may not be one that keeps a NaN
+        return torch.where(torch.stack([tensor.isfinite().all() for tensor in tensors]).all(), 0.0, torch.nan)
+    if tensors[0].is_cuda:
         return torch.stack(private.norms([tensor for tensor in tensors if tensor.numel()] or [tensors[0].sum()])).amax()
     # A sum is the cheapest pass, but in half precision it can overflow by itself.
     if tensors[0].element_size() > 2:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._torch import private
+from .._torch.devices import widest_float
 
 
 class Streams:
@@ -33,7 +34,7 @@ def to_host(tensors: Sequence[Tensor]) -> list[list[float]]:
         groups.setdefault(tensor.device, {}).setdefault((tensor.dtype, tensor.dim()), []).append(index)
     found: list[list[float]] = [[]] * len(tensors)
     for device, alike in groups.items():
-        wide = torch.float32 if device.type == "mps" else torch.float64
+        wide = widest_float(device)
         indices = [index for group in alike.values() for index in group]
         try:
             joined = (

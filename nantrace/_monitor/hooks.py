@@ -14,6 +14,7 @@ from .._outline import UpdateReached
 from .._rerun import in_rerun
 from .._torch import private
 from .._torch.compiler import patch_unseen
+from .._torch.model import scaler_types
 from .._torch.patching import Shared
 
 
@@ -56,7 +57,8 @@ def follow_scaler(undo: ExitStack, kind: type) -> None:
 def _install(undo: ExitStack) -> None:
     undo.enter_context(register_optimizer_step_pre_hook(torch.compiler.disable(_before_step)))
     undo.enter_context(register_optimizer_step_post_hook(torch.compiler.disable(_after_step)))
-    follow_scaler(undo, torch.amp.GradScaler)
+    for kind in dict.fromkeys(scaler_types("step") + scaler_types("update")):
+        follow_scaler(undo, kind)
 
 
 _hooks = Shared(_install)

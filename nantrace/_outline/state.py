@@ -13,7 +13,7 @@ from .._torch import private
 from .._torch.containers import ATOMS
 from .._torch.frames import runs_foreign_code
 from .._torch.randomness import RandomState, source_of
-from .._torch.tensors import PLAIN, is_readable
+from .._torch.tensors import PLAIN, is_packed, is_readable
 
 _ABSENT: Any = object()
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
@@ -168,7 +168,7 @@ def _copies(found: Iterable[tuple[Any, str, Tensor]]) -> list[Saved]:
     """Small tensors are copied together. A large one of integers is a mask or a quantised weight, and is not."""
     small, large, room = [], [], MAX_BUFFER_BYTES
     for table, name, tensor in found:
-        if tensor.layout is not torch.strided:
+        if tensor.layout is not torch.strided or is_packed(tensor.dtype):
             large.append(Saved(table, name, tensor, None))
         elif tensor.numel() <= SMALL:
             small.append((table, name, tensor))

@@ -13,13 +13,15 @@ from torch import Tensor, nn
 
 from .._analysis import analyse
 from .._capture import Capture
+from .._data import ops
 from .._data.findings import Findings
 from .._torch import private
 from .._torch.containers import map_tensors, tensors_in
+from .._torch.devices import wait_for
 from .._torch.model import Model, ModelIndex, is_parallel, world_size
 from .._torch.opinfo import OpInfo
 from .._torch.patching import patch
-from .._torch.randomness import RandomState, devices_of, global_sources, source_of
+from .._torch.randomness import RandomState, devices_of, global_sources, reseed_recurrent_layers, source_of
 from .._torch.tensors import autograd_nodes, is_readable, local
 from .reachable import PythonState
 
@@ -116,7 +118,9 @@ class Rerun:
             else:
                 undo.enter_context(private.before_data_is_rebound(self._before_rebinding_here))
             own = {f"own {at}": source for at, source in enumerate(state.generators)}
-            self._keep_random(RandomState(global_sources(devices_of(self.index)) | own))
+            self._devices = devices_of(self.index)
+            wait_for(self._devices)  # the step's copies of its data may have been made on any stream
+            self._keep_random(RandomState(global_sources(self._devices) | own))
             # Casts cached by an enclosing autocast block belong to a graph that is gone, and ours soon will.
             torch.clear_autocast_cache()
             undo.callback(torch.clear_autocast_cache)
@@ -252,6 +256,8 @@ class Rerun:
     def before_op(self, op: OpInfo, older: list[Tensor], generator: Any) -> None:
         if op.collective and not self.together and not (self.index.engine and world_size() == 1):
             raise Refused(f"it calls the collective {op.name}, which the other ranks would not join")
+        if op.name == ops.SEEDS_HIDDEN_GENERATOR:  # the script's next call would have done this
+            self.on_exit(reseed_recurrent_layers, self._devices)
         if (source := source_of(generator)) and self._is_new("generator", generator):
             with private.Quiet():
                 self._keep_random(RandomState({"": source}))
@@ -271,7 +277,7 @@ class Rerun:
         return (inner := local(tensor)) is not None and ("written", id(inner.untyped_storage())) in self._kept
 
     def _before_rebinding_here(self, tensor: Tensor) -> None:
-        if getattr(_current, "rerun", None) is self and not torch.nn.parameter.is_lazy(tensor):
+        if in_rerun() and _running[-1] is self and not torch.nn.parameter.is_lazy(tensor):
             self._note_written(tensor)
             self._before_rebinding(tensor)
 

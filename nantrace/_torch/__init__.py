@@ -6,6 +6,7 @@ __all__ = [
     "compiler",
     "containers",
     "deepspeed",
+    "devices",
     "finder",
     "frames",
     "linalg",

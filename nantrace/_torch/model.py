@@ -7,6 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.amp import GradScaler
 
 from .._data.record import Label
 from . import private
@@ -148,6 +149,14 @@ def active_scaler(scaler: Any) -> Any:
             "If you multiply the loss by a constant yourself, leave scaler out: the scale is inferred."
         )
     return scaler if scaler.is_enabled() else None
+
+
+def scaler_types(method: str) -> list[type]:
+    """GradScaler, and each subclass that has its own form of that method, which need not call its base's."""
+    kinds: list[type] = [GradScaler]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    return [kind for kind in dict.fromkeys(kinds) if method in vars(kind)]
 
 
 def least_eps(optimizer: Any) -> float | None:

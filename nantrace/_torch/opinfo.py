@@ -76,7 +76,11 @@ class OpInfo:
         has_result = not schema or any("Tensor" in str(r.type) for r in schema.returns)
         self.silent = not (has_result or self.writes or self.collective)
         self.uninitialised = aten and base in ops.UNINITIALISED
-        self.batch_norm = aten and base in ops.BATCH_NORMS | {f"{name}_backward" for name in ops.BATCH_NORMS}
+        self.batch_norm = aten and "running_var" in self.argument_names
+        hidden = [ops.HIDDEN_GENERATOR]
+        if self.batch_norm and not self.writes and any(name in self.argument_names for name in ops.MOMENTUMS):
+            hidden += ops.STATISTICS
+        self.undeclared_writes = {at for at, name in enumerate(self.argument_names) if aten and name in hidden}
         foreach = self.name.removesuffix("_") != base
         self.per_tensor = aten and (foreach or base in ops.FUSED_OPTIMIZERS or base == ops.UNSCALE)
         self.leaves_notes = aten and base in ops.LEAVES_NOTES
@@ -129,6 +133,7 @@ class OpInfo:
             and self.writes in (set(), {0, "self"})
             and (not self.autocast_by or (self.pointwise and private.has_kernel(func.name(), "CPU")))
             and not (self.uninitialised or self.literal or self.per_tensor or self.batch_norm)
+            and not self.undeclared_writes
             and not (self.ignored & {0} or self.complex_inside or self.asserts or self.picks_target)
             and base != "_efficientzerotensor"
         )
@@ -145,7 +150,7 @@ def info_for(func: Any) -> OpInfo:
 
 
 def written_by(op: OpInfo, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    """All that the op may write, with what collectives and batch norm write without declaring it."""
+    """All that the op may write, with what collectives, batch norm and cuDNN write without declaring it."""
     named = dict(zip(op.argument_names, args), **kwargs)
-    undeclared = ("running_mean", "running_var") if op.batch_norm else ()
+    undeclared = [op.argument_names[position] for position in op.undeclared_writes]
     return tensors_in([arg for name, arg in named.items() if op.collective or name in op.writes or name in undeclared])

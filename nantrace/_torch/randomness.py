@@ -4,7 +4,7 @@ import pickle
 import random
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -34,7 +34,7 @@ def source_of(value: Any) -> Source | None:
     """If it is a generator whose state can be had."""
     kind, numpy = type(value), sys.modules.get("numpy.random")
     if issubclass(kind, torch.Generator):
-        return Source(value.get_state, value.set_state, value.manual_seed)
+        return _behind(value)
     if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
         return Source(value.getstate, value.setstate, value.seed)
     if numpy and issubclass(kind, numpy.RandomState):
@@ -62,10 +62,32 @@ def global_sources(devices: list[torch.device]) -> dict[str, Source]:
 def _on(device: torch.device) -> Source:
     module = torch.get_device_module(device)
     if generators := getattr(module, "default_generators", ()):
-        generator = generators[device.index]
-        return Source(generator.get_state, generator.set_state, generator.manual_seed)
+        return _behind(generators[device.index])
     get, put = partial(module.get_rng_state, device), partial(module.set_rng_state, device=device)
     return Source(get, put, module.manual_seed)
+
+
+def _behind(generator: torch.Generator) -> Source:
+    return Source(
+        generator.get_state,
+        lambda state: _second_handle(generator).set_state(state),
+        lambda seed: _second_handle(generator).manual_seed(seed),
+    )
+
+
+def _second_handle(generator: torch.Generator) -> torch.Generator:
+    """On the same state. To set a CUDA generator itself makes cuDNN's recurrent layers reseed, with one more draw."""
+    with suppress(NotImplementedError, AttributeError):  # only CUDA's has such a thing
+        return generator.graphsafe_get_state()
+    return generator
+
+
+def reseed_recurrent_layers(devices: list[torch.device]) -> None:
+    """Have cuDNN seed its own dropout at its next use, as it does after the script has set a seed."""
+    for device in devices:
+        if device.type == "cuda":
+            generator = torch.cuda.default_generators[device.index]
+            generator.set_state(generator.get_state())
 
 
 class RandomState:

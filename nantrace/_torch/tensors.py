@@ -34,7 +34,13 @@ def local(tensor: Tensor) -> Tensor | None:
         return tensor.values()
     if tensor.layout is not torch.strided:
         return None if tensor.is_mkldnn else private.sparse_values(tensor)
-    return None if tensor.is_quantized or private.is_zero_tensor(tensor) else tensor
+    return None if tensor.is_quantized or is_packed(tensor.dtype) or private.is_zero_tensor(tensor) else tensor
+
+
+@functools.cache
+def is_packed(dtype: torch.dtype) -> bool:
+    """A float format, such as fp4, that cannot be cast. On a GPU, to try is a device-side assert."""
+    return dtype.is_floating_point and dtype not in REDUCIBLE and not dtype_name(dtype).startswith("float8")
 
 
 def plain_storage(tensor: Tensor) -> torch.UntypedStorage | None:

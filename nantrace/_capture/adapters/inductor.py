@@ -22,7 +22,8 @@ from ..state import Context
 from .provenance import GraphRun, Origins
 
 _CPP_KERNEL = re.compile(r"^(\w+) = async_compile\.cpp_pybinding\(.*?\bvoid\s+\w+\((.*?)\)(.*?)'''\)", re.M | re.S)
-_MASK = re.compile(r"\btmp\d+ = (-std::numeric_limits<\w+>::infinity\(\)|float\(.-inf.\))")  # no running maximum
+# A constant of -inf, in C++ or in Triton. A running maximum's name begins otherwise.
+_MASK = re.compile(r"\btmp\d+ = (-std::numeric_limits<\w+>::infinity\(\)|(tl\.full\(\[[^\]]*\], )?float\(.-inf.\))")
 _LOGARITHM = re.compile(rf"\b({'|'.join(sorted(ops.LOGS))})\(")
 _ALLOCATORS = ("empty_strided_cpu", "empty_strided_cuda", "empty_strided_xpu")
 

@@ -11,6 +11,7 @@ from torch.overrides import has_torch_function
 from ..._torch import private
 from ..._torch.containers import tensors_in
 from ..._torch.opinfo import KNOWN, OpInfo, info_for, written_by
+from ..._torch.randomness import source_of
 from ..._torch.tensors import autograd_nodes
 from ..state import Context, Spot
 from .exits import ExitInterceptor
@@ -118,23 +119,25 @@ class OpInterceptor(private.Mode):
 
     def _on_a_device(self, op: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         """If the op runs out of memory while we hold some, we let go of it and the op is tried again."""
-        self.context.stands_aside()
+        if self.context.stands_aside():  # older releases refuse to give a generator's state while a graph is captured
+            return self._follow(op, args, kwargs)
         if op.writes and not op.aten:  # it could not be tried again, since it may have written half
             if self.follower.holds_much():
                 self._release("make room")
             return self._follow(op, args, kwargs)
         generator = (kwargs.get("generator") or private.default_generator(args, kwargs)) if op.random else None
-        with private.Quiet() if generator else _NOTHING:
-            state = generator.get_state() if generator else None
+        source = source_of(generator) if generator else None
+        with private.Quiet() if source else _NOTHING:
+            state = source.get() if source else None
         try:
             return self._follow(op, args, kwargs)
         except torch.OutOfMemoryError:
             if self.log.stopped:
                 raise
         self._release("make room")
-        if generator:
+        if source:
             with private.Quiet():
-                generator.set_state(state)
+                source.set(state)
         return self._follow(op, args, kwargs)
 
     def _release(self, why: str) -> None:
@@ -154,7 +157,7 @@ class OpInterceptor(private.Mode):
 
     def _in_general(self, op: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         follower, supervisor = self.follower, self.supervisor
-        if supervisor and (op.collective or op.writes or op.batch_norm or op.random):
+        if supervisor and (op.collective or op.writes or op.undeclared_writes or op.random):
             self.show_supervisor(supervisor, op, args, kwargs)
         if self.meter.devices and not self.log.stopped and follower.may_kill_the_device(op, args):
             # The statistics are fetched first. A rerun need not go through with it.

@@ -90,6 +90,8 @@ class ExitInterceptor:
             for read, evidence in filter(None, reversed(self._recent)):
                 if not found and was_raised_on(each, read, self.context.position.order):
                     found += evidence()
+        if self.log.device_failed and not found:
+            found = self._asserted
         self.log.watched += [(_CHECKED, seen, False) for seen in found]
         self._recent.clear()
 

@@ -55,7 +55,8 @@ class OpFollower:
                 self.window.lineage.last_labels = Labels.of(invocation)
             if op.base == "copy" and invocation.targets and invocation.targets[0][0].value.source is REMOTE:
                 self._finish_collective(invocation)
-            first_readings += [self.read(o) for o in invocation.inputs if o.floating and o.value.flags & Flag.UNKNOWN]
+            unread = [o for o in invocation.inputs if o.floating and o.value.flags & Flag.UNKNOWN]
+            first_readings += [self.read(operand) for operand in unread if not operand.value.is_arriving]
             targets += [(target, self._is_worth_saving(invocation, target)) for target, _ in invocation.targets]
         if self.window.active:
             self.meter.launch(first_readings)  # we would not see their owner overwrite them
@@ -122,12 +123,16 @@ class OpFollower:
     def has_content(self, tensor: Tensor, loaded: bool, partly_stored: bool) -> bool:
         """Whether what this destination holds may go into a kernel's result. Garbage does not."""
         value = self.table.known(tensor)
-        if value is not None and value.source is UNSEEN and value.flags & Flag.UNKNOWN:
-            return False
-        return loaded or (partly_stored and value is not None and bool(value.labels or value.writer))
+        if value is None or value.is_blank:
+            return value is None and loaded
+        may_hold_garbage = value.source is UNSEEN and value.flags & Flag.UNKNOWN
+        return loaded or (partly_stored and not may_hold_garbage and bool(value.labels or value.writer))
 
     def note_blank(self, tensor: Tensor) -> None:
-        self.table.replace(tensor).flags = Flag.UNKNOWN * tensor.is_floating_point()
+        value = self.table.replace(tensor)
+        value.is_blank = True
+        if tensor.is_floating_point():
+            value.flags = Flag.UNKNOWN
 
     def holds_much(self) -> bool:
         return self.window.bytes > self.meter.room // 8
@@ -166,12 +171,16 @@ class OpFollower:
             return  # a view, though the schema did not promise one
         invocation.ordinary = invocation.ordinary and tensor is result
         in_place = before is not None and before.value() is tensor.untyped_storage()
-        value = self._replace(before) if before and in_place else self.table.replace(tensor)
+        siblings = [o for o in invocation.outputs if o.value() is tensor.untyped_storage() and before is None]
+        if siblings:
+            value = siblings[0].value
+        else:
+            value = self._replace(before) if before and in_place else self.table.replace(tensor)
         # Autograd takes a gradient over, rather than copy it, only if nothing else refers to that very tensor.
         output = Operand(
             tensor.detach() if self.window.active and invocation.phase == "backward" else tensor, value, key
         )
-        output.replaces = before
+        output.replaces, output.is_sibling = before, bool(siblings)
         value.flags = flags_of(invocation, output, bool(self.position.optimizers))
         value.flow, value.writer = invocation.flow, invocation.spot
         if not self.position.optimizers and not value.flags & Flag.SCALED:
@@ -180,7 +189,7 @@ class OpFollower:
             value.cast_from = source.value.label(source.span)
         if op.uninitialised or op.literal:
             value.flags, value.source = Flag.UNKNOWN * output.floating, PYTHON if op.literal else UNSEEN
-            value.allocation = invocation.spot if op.uninitialised else None
+            value.allocation, value.is_blank = invocation.spot if op.uninitialised else None, op.uninitialised
             return
         if before is not None and output.span is not None:
             value.flags |= before.value.flags & (Flag.UNKNOWN | Flag.SCALED)
@@ -189,7 +198,9 @@ class OpFollower:
             value.source, value.flow = before.value.source, self.log.flow.join((value.flow, before.value.flow))
         if invocation.phase == "optimizer" and not self.position.optimizers:
             self.clipping.note(invocation, output)
-        if (key and op.leaves_notes) or _is_still_arriving(invocation, tensor):  # so it is read only if it is used
+        if _is_still_arriving(invocation, tensor):
+            self.window.note_arriving(value)
+        if (key and op.leaves_notes) or value.is_arriving:  # so it is read only if it is used
             value.flags, value.source = value.flags | Flag.UNKNOWN * output.floating, LITERAL if key else UNSEEN
             invocation.handovers.append((value, [o.value for o in invocation.inputs if o is not mask_of(invocation)]))
             return

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ..._data import ops
 from ..._measure import Reading
 from ..._torch.axes import Axes, axes_of
 from ..._torch.opinfo import OpInfo
@@ -14,19 +15,18 @@ from ..._torch.tensors import is_float, local, span_of
 from ..state import Spot
 from .values import Value
 
-_RUNNING_STATS = ("running_mean", "running_var")
-
 
 class Operand:
     """A view of a Value. `span` is None if it is the whole storage; `reading` covers exactly this view."""
 
-    __slots__ = ("view", "value", "reading", "span", "floating", "dtype", "key", "replaces", "fixed")
+    __slots__ = ("view", "value", "reading", "span", "floating", "dtype", "key", "replaces", "fixed", "is_sibling")
 
     def __init__(self, view: Tensor, value: Value, key: int | str | None = None) -> None:
         self.view, self.value, self.key = view, value, key
         self.dtype, self.floating, self.span = view.dtype, is_float(view), span_of(view)
         self.reading: Reading | None = None
         self.replaces: Operand | None = None  # for a write, the same view before it
+        self.is_sibling = False  # an earlier output of the same op lies in the same storage
         self.fixed: bool | None = None  # for a slice or a copy, whether `view` has the values
 
     def get(self) -> Tensor | None:
@@ -70,7 +70,9 @@ class Invocation:
                 return None
             operand = Operand(tensor, find(tensor), key)
             self.operands.append(operand)
-            if key not in op.ignored:
+            # What a custom op's destination held before is garbage, which its schema cannot tell.
+            is_destination = not op.aten and key in op.writes and operand.value.is_blank
+            if key not in op.ignored and not is_destination:
                 self.inputs.append(operand)
             if key in op.writes and (listed or not op.per_tensor):
                 self.targets.append((operand, arg))
@@ -83,12 +85,11 @@ class Invocation:
 
     def _running_stats(self, args: Any) -> tuple[Operand, ...]:
         """In training, batch norm writes its running statistics without declaring it, and does not use them."""
-        op, given = self.op, dict(zip(self.op.argument_names, zip(self.args, args)))
-        flag = given.get("training") or given.get("train")
-        training = flag[0] if flag else op.base in ("_batch_norm_with_update", "batch_norm_backward")
-        stats = [given[name] for name in _RUNNING_STATS if training and given.get(name, (None,))[0] is not None]
-        if not op.writes and "momentum" in given:
-            self.targets.extend(stats)
+        op, named = self.op, self.named
+        if not named.get("training", named.get("train", op.base not in ops.READS_STATISTICS)):
+            return ()
+        stats = [(named[name], args[op.argument_names.index(name)]) for name in ops.STATISTICS if named.get(name)]
+        self.targets += [pair for pair in stats if pair[0].key in op.undeclared_writes]
         return tuple(operand for operand, _ in stats)
 
     def argument_of(self, output: Operand) -> int | None:

@@ -146,7 +146,7 @@ def make_shortcut(follower: OpFollower) -> Callable[[OpInfo, Any, Any], Any]:
         return result
 
     def read_first(tensor: Tensor, value: Value) -> None:
-        if tensor.is_cpu and not tensor.is_nested and covers_storage(tensor):
+        if tensor.is_cpu and not value.is_arriving and not tensor.is_nested and covers_storage(tensor):
             follower.read_whole(tensor, value)
 
     # Each says whether that is all the output needs.

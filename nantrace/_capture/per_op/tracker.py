@@ -199,6 +199,8 @@ class OpTracker(ValueTracker):
         return reading
 
     def _read_in_a_window(self, operand: Operand, label: Label | None, again: bool) -> Reading:
+        if operand.value.is_arriving:
+            self.window.close()
         value, reading = operand.value, operand.known()
         if again and (value.peak < inf if reading is None else reading.tensor is None and not reading.counts):
             reading = self.follower.queue_view(operand, True)  # what is known of it is from earlier

@@ -66,6 +66,8 @@ class Value(weakref.ref):
     rounding: Rounding | None = None
     after_step: Reading | None = None  # how an optimizer left it
     allocation: Spot | None = None  # while parts of it may never have been written
+    is_blank = False  # allocated, and nothing has written to it
+    is_arriving = False  # on its way from a device, so that it cannot be read before the next fetch
     is_partly_older = False  # than the block, although an op has written to other parts
     met = 0  # for a storage older than the block, when it was first read
     # Only while ops that used it wait to be examined.

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from ..._measure import Reading
+from ..._torch.devices import wait_for
 from ..state import Context
 from .checks import Lineage, examine, take_in
 from .invocation import Deferred, Invocation, Operand
@@ -23,6 +24,7 @@ class Window:
         self.bytes = 0
         self._first_readings: list[tuple[Value, Reading]] = []
         self._overwritten: list[Value] = []
+        self._arriving: list[Value] = []
 
     def notice(self, tensor: Tensor) -> None:
         if not (tensor.is_cpu or tensor.is_meta):
@@ -49,6 +51,11 @@ class Window:
             if reading.tensor is not None:
                 reading.tensor = before.value.recover(reading.tensor)
 
+    def note_arriving(self, value: Value) -> None:
+        """A copy to the host that does not block has landed only after the next sync."""
+        value.is_arriving = True
+        self._arriving.append(value)
+
     def add_first_reading(self, value: Value, reading: Reading) -> None:
         if self.active:
             self._first_readings.append((value, reading))
@@ -66,6 +73,10 @@ class Window:
             if self.active:
                 self.meter.survey()
                 self.context.fetch()
+            if self._arriving:
+                wait_for(self.meter.devices)
+            while self._arriving:
+                self._arriving.pop().is_arriving = False
             for value, reading in first_readings:
                 take_in(value, reading, self.context.floor)
             examine(self.lineage, ops)

@@ -25,6 +25,7 @@ class _DeviceGuard(Guard):
 
     def is_ours(self, error: Exception) -> bool:
         if private.is_device_failure(error):
+            self.log.device_failed = True
             self.log.stopped = self.log.stopped or "the device failed, and the last ops' statistics were lost with it"
             return False
         return not isinstance(error, torch.OutOfMemoryError)

@@ -89,6 +89,7 @@ class Log:
         self.reapplied: list[tuple[Label, list[Reading]]] = []  # gradients that an optimizer had applied before
         self.clipped_while_scaled: float | None = None  # the threshold, or 0 if that was not seen
         self.stopped: str | None = None
+        self.device_failed = False  # one of our own calls met that, so the block itself may raise nothing
 
     def add_event(self, event: Event) -> int:
         self.events.append(event)

@@ -46,13 +46,16 @@ def shows(cause: str) -> Callable[[Check], None]:
 @shows("overflow")
 def _fits_at_a_smaller_scale(birth: Birth) -> Asking[bool]:
     """A backward kernel that cannot be widened is still linear in its gradients."""
-    invocation, largest = birth.invocation, format_of(birth.event.stats.dtype).largest
-    for factor in _SMALLER if invocation.op.opaque and invocation.phase == "backward" else ():
+    invocation, output, largest = birth.invocation, birth.output, format_of(birth.event.stats.dtype).largest
+    if invocation.phase != "backward" or birth.wider is not None:
+        return False
+    for factor in _SMALLER:
 
         def lower(operand: Operand, tensor: Tensor, factor: float = factor) -> Tensor:
             return tensor / factor if operand.value.flags & Flag.SCALED else tensor
 
-        if (again := relaunch(invocation, birth.output, lower)) is None:
+        again = relaunch(invocation, output, lower) if invocation.op.opaque else rerun(invocation, output, None, lower)
+        if again is None:
             break
         (peak,) = yield [again.float().abs().amax()]
         if largest / 2 < peak * factor < float("inf"):

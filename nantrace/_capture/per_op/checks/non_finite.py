@@ -45,7 +45,7 @@ def read_what_explains(lineage: Lineage, invocations: list[Invocation]) -> Askin
 def explain(lineage: Lineage, invocation: Invocation, output: Operand) -> Asking[None]:
     value, reading = output.value, output.reading
     if reading is not None and reading.counts:
-        feeding = invocation.feeding(output)
+        feeding, of_siblings = invocation.feeding(output), value.dirt if output.is_sibling else ()
         if any(o.value.flags & Flag.SPREAD for o in feeding) and (reading.kinds & NAN or invocation.op.moves):
             pass_on([operand.value for operand in feeding], value, output.span)
         else:
@@ -53,6 +53,7 @@ def explain(lineage: Lineage, invocation: Invocation, output: Operand) -> Asking
             events = yield from _add_events(lineage, invocation, output, reading.freeze())
             value.dirt = tuple((event, output.span) for event in events)
             value.flags |= Flag.SPREAD * lineage.spread_if_old(invocation, events)
+        value.dirt = of_siblings + value.dirt
     if output.span is not None and output.replaces is not None:  # the rest of the storage stays as it was
         replaced = output.span if output.view.is_contiguous() else ()
         kept = tuple(entry for entry in output.replaces.value.dirt if entry[1] != replaced)

@@ -55,16 +55,16 @@ def _note_range(lineage: Lineage, invocation: Invocation, output: Operand) -> No
     if reading is None or reading.missing:
         value.flags |= Flag.UNKNOWN * (reading is not None)
         return
-    value.peak = reading.peak
+    value.peak = max(value.peak, reading.peak) if output.is_sibling else reading.peak
     if output.span is None:
         value.reading = reading
-    if value.peak >= lineage.context.floor and invocation.phase == "forward":
+    if reading.peak >= lineage.context.floor and invocation.phase == "forward":
         value.flags |= Flag.LARGE
         if _is_deliberate(lineage, invocation):
             value.flags |= Flag.EXTREME
         else:
             narrow = is_narrow(dtype_name(output.dtype)) and not invocation.op.moves
-            _note_peak(lineage, invocation, value.peak, narrow or value.flags & Flag.WIDTH == Flag.NARROW)
+            _note_peak(lineage, invocation, reading.peak, narrow or value.flags & Flag.WIDTH == Flag.NARROW)
     if reading.counts:
         value.peak, value.flags = inf, value.flags | Flag.DIRTY
 

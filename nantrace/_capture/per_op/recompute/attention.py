@@ -9,6 +9,7 @@ from torch import Tensor
 from ...._data import ops
 from ...._data.formats import FP32, format_of
 from ...._measure import Asking
+from ...._torch.devices import widest_float
 from ...._torch.tensors import dtype_name
 from ..invocation import Invocation, Operand
 
@@ -34,7 +35,7 @@ def look_inside(invocation: Invocation, output: Operand) -> Asking[Inside | None
     query, key, value, result, mask, gradient = tensors
     batch, heads, length, width = query.shape
     groups, scale = key.size(1), named.get("scale") or width**-0.5
-    wide = torch.float32 if query.device.type == "mps" else torch.float64
+    wide = widest_float(query.device)
 
     by_group = result.unflatten(1, (groups, -1)) if result.size(1) % groups == 0 else result[:, None]
     guilt = ~(by_group.amax((2, 3, 4)).float() / 2 - by_group.amin((2, 3, 4)).float() / 2).isfinite()

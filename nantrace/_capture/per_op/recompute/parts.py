@@ -1,13 +1,18 @@
-"""Asks a question of an op that is too large to run again whole: on its guilty slices, and if need be on the host."""
+"""Asks a question of an op that is too large to run again whole: on its guilty slices.
+
+That is done on the host where the device is full, or has no fp64.
+"""
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from ...._measure import Asking, Meter
+from ...._torch.devices import widest_float
 from ...._torch.tensors import is_float, real
 from ..invocation import Invocation, Operand
 
@@ -42,11 +47,10 @@ def in_parts(
     answers = []
     try:
         for part in parts:
-            try:
-                answers.append((yield from check(part)))
-                continue
-            except torch.OutOfMemoryError:
-                pass
+            if widest_float(output.view.device) is torch.float64:
+                with suppress(torch.OutOfMemoryError):
+                    answers.append((yield from check(part)))
+                    continue
             answers.append((yield from check(_changed(part, lambda operand, tensor: tensor.cpu(), part.cut))))
     finally:
         meter.scratch -= need

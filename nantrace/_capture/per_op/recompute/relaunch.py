@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from ...._data.failures import Attempt
+from ...._torch.devices import as_current
 from ..invocation import Invocation, Operand
 from .wider import Change
 
@@ -12,7 +13,7 @@ def relaunch(invocation: Invocation, output: Operand, change: Change) -> Tensor 
     again, copies = invocation.kwargs.get("again"), {}
     if again is None or not invocation.ordinary or output.replaces is None:
         return None
-    with Attempt():
+    with Attempt(), as_current(output.view.device):
         for operand in invocation.operands:
             view, is_input = operand.view, operand in invocation.inputs
             tensor = operand.get() if is_input else view
