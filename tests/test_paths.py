@@ -100,7 +100,7 @@ def test_every_path_on_a_cpu_gives_the_shortcuts_report(path, monkeypatch):
     assert 20 < sum(report.status == "healthy" for report, _ in expected) < len(SEEDS) - 20
     assert {"near", "over"} <= {layer.risk for report, _ in expected for layer in report.layers.values()}
     if path == "general":
-        monkeypatch.setattr("nantrace._capture.per_op.follow.make_shortcut", lambda follower: lambda *call: None)
+        monkeypatch.setattr("nantrace._capture.per_op.shortcut.Shortcut.run", lambda *call: None)
     else:
         monkeypatch.setattr("nantrace._measure.meter.DEFER_ON_CPU", True)
     for seed, (report, state) in zip(SEEDS, expected):

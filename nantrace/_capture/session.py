@@ -5,14 +5,13 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from .._data.failures import Attempt
 from .._data.formats import FORMATS, NEAR
 from .._data.record import Record
 from .._torch import private
@@ -28,12 +27,11 @@ from .adapters import Adapters
 from .collect import amended, collect, with_final_names
 from .intercept import (
     BackwardInterceptor,
-    CompiledOps,
     ExitInterceptor,
+    Kernels,
     ModuleInterceptor,
-    ObservedOps,
     Observer,
-    OpsAndKernels,
+    OpMode,
     StoredState,
     Supervisor,
     keep_control_flow_working,
@@ -125,9 +123,9 @@ class Capture:
         self.mode = mode = self.exits = None
         if isinstance(tracker, OpTracker):
             self.exits = ExitInterceptor(context, tracker)
-            kind = ObservedOps if self.observer else CompiledOps if self.regions else OpsAndKernels
-            self.mode = mode = kind(context, tracker.follower, self.exits, supervisor)
-            mode.observer, self.adapters.mode = self.observer, mode
+            keeps_compiled = self.regions is not None
+            self.mode = mode = OpMode(context, tracker.follower, self.exits, supervisor, self.observer, keeps_compiled)
+            self.adapters.kernels = Kernels(mode)
             patch_unseen(undo, torch.Tensor, "numpy", self.exits.convert)
             patch_unseen(undo, torch.Tensor, "tolist", self.exits.convert)
         self.modules, self.stored = ModuleInterceptor(context, tracker, supervisor), StoredState(context, tracker)
@@ -175,8 +173,9 @@ class Capture:
                 self.stored.open(index)
             if engine := index.engine:
                 self.adapters.fit("DeepSpeed", lambda _: self._follow_engine(engine, index))
-        for module in (*index.modules.values(), *index.wrappers) if index.compiled and not self.regions else ():
-            private.uncompile(module, undo)
+        if index.compiled and not self.regions:
+            for module in (*index.modules.values(), *index.wrappers):
+                private.uncompile(module, undo)
 
     def adopt(self, module: torch.nn.Module, outermost: bool) -> None:
         """One that a known module builds on the fly, with no weights, is only a part of that module's work."""
@@ -189,7 +188,7 @@ class Capture:
                     self._open(index.adopt(self.finder.name_for(root), root), self._undo)
 
     def _adopt_owners(self, tensors: list[torch.Tensor]) -> None:
-        for tensor in tensors if self.finder else ():
+        for tensor in tensors:
             if self.finder and isinstance(tensor, torch.nn.Parameter) and not self.context.index.owner_of(tensor):
                 if (owner := self.finder.owner_of(tensor)) is not None:
                     self.adopt(owner, True)
@@ -258,7 +257,7 @@ class Capture:
 
     def abandon(self) -> None:
         self.context.log.stopped = "the process was forked"
-        with Attempt():  # the mode is not there, if another thread forked
+        with suppress(RuntimeError):  # the mode is not there, if another thread forked
             self._undo.close()
 
 

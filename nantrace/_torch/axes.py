@@ -51,11 +51,18 @@ def _along_dims(op: OpInfo, named: dict[str, Any], name: str, shape: Shape, out:
     if name == "index" and op.base == "gather":
         return range(len(shape))
     if op.base == "stack":
-        return [dim + (dim >= given % len(out)) for dim in range(len(shape))]
-    if len(out) == len(shape):
-        return [None if dim in dims else dim for dim in range(len(shape))]
-    kept = [dim for dim in range(len(shape)) if dim not in dims]
-    return [kept.index(dim) if dim in kept else None for dim in range(len(shape))] if len(out) == len(kept) else ()
+        return [dim + 1 if dim >= given % len(out) else dim for dim in range(len(shape))]
+    return _without(dims, len(shape), len(out))
+
+
+def _without(mixed: set[int], count: int, out_count: int) -> Found:
+    """Those dimensions either stay in the output, or are dropped."""
+    if out_count == count:
+        return [None if dim in mixed else dim for dim in range(count)]
+    kept = [dim for dim in range(count) if dim not in mixed]
+    if out_count != len(kept):
+        return ()
+    return [kept.index(dim) if dim in kept else None for dim in range(count)]
 
 
 def _matmul(op: OpInfo, named: dict[str, Any], name: str, shape: Shape, out: Shape) -> Found:

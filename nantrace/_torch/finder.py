@@ -77,7 +77,9 @@ class Finder:
 
     def _search(self) -> None:
         self._searched = True
-        for found in () if self._is_told_of_all else gc.get_objects():
+        if self._is_told_of_all:
+            return
+        for found in gc.get_objects():
             if issubclass(type(found), nn.Module) and private.is_built(found):
                 self.note(found)
 

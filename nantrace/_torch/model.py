@@ -169,8 +169,9 @@ def bad_setting(optimizer: Any) -> str | None:
     found = []
     for number, group in enumerate(optimizer.param_groups):
         for name, setting in group.items():
-            for value in () if name == "params" else setting if isinstance(setting, (tuple, list)) else [setting]:
-                if isinstance(value, Real) and not math.isfinite(value) and (value != value or name in _RATES):
-                    where = f" in param_groups[{number}]" * (len(optimizer.param_groups) > 1)
+            values = setting if isinstance(setting, (tuple, list)) and name != "params" else [setting]
+            for value in values:
+                if isinstance(value, Real) and not math.isfinite(value) and (math.isnan(value) or name in _RATES):
+                    where = f" in param_groups[{number}]" if len(optimizer.param_groups) > 1 else ""
                     found.append((name not in _RATES, f"{name} = {value}{where}"))
     return min(found, key=lambda entry: entry[0])[1] if found else None

@@ -1,4 +1,4 @@
-"""What the recorder needs to know about an op, worked out once from its schema."""
+"""What a trace needs to know about an op, worked out once from its schema and from the families in `ops.py`."""
 
 from typing import Any
 
@@ -12,6 +12,7 @@ from .containers import tensors_in
 
 NARROW, WIDE = 1, 2  # what CUDA autocast does with an op
 SUMMED = 1 << 13
+
 # Kernels built from other ops that autocast applies to, by the op that the user calls to reach them.
 _AUTOCAST_INSIDE = {"_trilinear": "aten::bilinear", "_euclidean_dist": "aten::cdist"}
 _GRIDS = ("affine_grid_generator", "affine_grid_generator_backward")
@@ -19,124 +20,159 @@ _COLLECTIVES = ("c10d", "c10d_functional", "_c10d_functional", "_c10d_functional
 _SLICEABLE = ops.MATMULS | ops.CONVOLUTIONS | ops.SOFTMAXES | ops.LAYER_NORMS | ops.VARIANCES
 _SLICEABLE |= {"sum", "mean", "cumsum", "logsumexp", "linalg_vector_norm", "_softmax_backward_data"}
 _SLICEABLE |= {"_log_softmax_backward_data"}
-_UNDECLARED_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "_reshape_alias"})
-_POINTWISE_KERNELS = frozenset({"_to_copy", "copy", "where", "masked_fill", "addcdiv", "addcmul", "lerp"})
-# Their backward formulas take another path while any mode is active; see `intercept/dispatch.py`.
-_MODE_SENSITIVE = frozenset({"prod", "cumprod", "masked_fill", "max", "min", "median", "nanmedian"})
+_UNDECLARED_VIEWS = {
+    "_unsafe_view",
+    "unsafe_split",
+    "unsafe_split_with_sizes",
+    "_reshape_alias",
+    "set",
+    "record_stream",
+}
+_POINTWISE_KERNELS = {"_to_copy", "copy", "where", "masked_fill", "addcdiv", "addcmul", "lerp"}
+_FOREACH_REDUCTIONS = {"norm", "max", "powsum"}
+_MODE_SENSITIVE = {"prod", "cumprod", "masked_fill", "max", "min", "median", "nanmedian"}
 
 
 class OpInfo:
+    """`name` is the op's own, such as `add_`; `base` is that of its family member, `add`."""
+
     opaque: str | None = None  # for a kernel that bypasses the dispatcher, what made it
     masks = 0  # the kinds of infinity that such a kernel writes on purpose
 
     def __init__(self, func: Any) -> None:
-        schema = private.schema_of(func)
-        self.func = func
-        self.call = private.kernel_of(func)
-        qualified: str = schema.name if schema else f"higher_order::{func.name()}"
+        self.func, self.call = func, private.kernel_of(func)
+        self._signature, self._tags = private.schema_of(func), getattr(func, "tags", ())
+        self.higher_order = self._signature is None
+        qualified: str = f"higher_order::{func.name()}" if self.higher_order else self._signature.name
         namespace, _, self.name = qualified.partition("::")
-        self.base = base = ops.base_name(self.name)
-        self.aten = aten = namespace == "aten"
-        self.higher_order = schema is None
-        self.collective = namespace in _COLLECTIVES
-        arguments = schema.arguments if schema else []
-        self.argument_names = [argument.name for argument in arguments]
-        self.defaults = {argument.name: argument.default_value for argument in arguments}
-        tags = getattr(func, "tags", ())
+        self.base = ops.base_name(self.name)
+        self.aten, self.collective = namespace == "aten", namespace in _COLLECTIVES
+        self._arguments = [] if self.higher_order else self._signature.arguments
+        self._returns = [] if self.higher_order else self._signature.returns
+        self._is_composite = not self.higher_order and private.has_kernel(func.name(), "CompositeImplicitAutograd")
+        self._find_families()
+        self._read_arguments()
+        self._find_hidden_uses()
+        self._find_shape_of_work()
+        self._find_aliasing()
+        self._find_inherited_flags()
+        self.autocast_by = self._op_that_autocast_sees()
+        self.simple = self._is_simple()
 
-        # Positions and keyword names alike.
+    def _is_in(self, family: Any) -> bool:
+        """A custom op is in no family, whatever its name."""
+        return self.aten and self.base in family
+
+    def _find_families(self) -> None:
+        is_in = self._is_in
+        self.literal = is_in({"lift_fresh", "lift_fresh_copy"})  # a tensor comes in from Python or NumPy
+        self.uninitialised = is_in(ops.UNINITIALISED)
+        self.leaves_notes = is_in(ops.LEAVES_NOTES)
+        self.attention = is_in(ops.ATTENTION | ops.ATTENTION_BACKWARD)
+        self.moves = is_in(ops.MOVES)
+        self.cast = is_in(ops.CASTS)
+        self.copies = is_in(ops.MOVES - ops.CASTS - {"copy"})  # so that nothing can overflow
+        self.indexes = is_in(ops.INDEXES)
+        self.positive = is_in(ops.POSITIVE)
+        self.keeps_zero = is_in(ops.KEEPS_ZERO | {"div", "mul"})
+        self.keeps_nan = is_in(ops.KEEPS_NAN)
+        self.complex_inside = is_in({"_fft_r2c", "_fft_c2c", "_fft_c2r"})
+        self.joins = is_in({"cat", "stack"})
+        self.picks_target = is_in(ops.PICKS_TARGET)
+        self.reads = is_in(ops.READS)
+        self.mode_sensitive = is_in(_MODE_SENSITIVE)  # see `intercept/sensitive_nodes.py`
+        self.bound = BOUNDS[self.base] if is_in(BOUNDS) else None
+        self.tiny = FP16.subnormal if is_in(ops.ADDS_EPS) else 0.0  # a number this small may be rounded away
+        self.random = torch.Tag.nondeterministic_seeded in self._tags
+
+    def _read_arguments(self) -> None:
+        """The sets hold positions and keyword names alike."""
+        self.argument_names = [argument.name for argument in self._arguments]
+        self.defaults = {argument.name: argument.default_value for argument in self._arguments}
         self.writes: set[int | str] = set()
-        self.ignored: set[int | str] = set()
-        self.numbers: set[int | str] = set()
-        for position, argument in enumerate(arguments):
+        self.ignored: set[int | str] = set()  # their values do not reach the result
+        self.numbers: set[int | str] = set()  # they may hold floats
+        count = 0  # of the positional arguments, less the dimensions, shapes and the like at the end
+        for position, argument in enumerate(self._arguments):
             keys = {position, argument.name}
-            if argument.alias_info is not None and argument.alias_info.is_write:
+            is_written = argument.alias_info is not None and argument.alias_info.is_write
+            if is_written:
                 self.writes |= keys
-                if argument.kwarg_only:
-                    self.ignored |= keys
+            if (is_written and argument.kwarg_only) or (self.aten and argument.name in ops.NOTE_ARGUMENTS):
+                self.ignored |= keys
             if any(word in str(argument.type) for word in ("Tensor", "number", "float")):
                 self.numbers |= keys
-            if aten and argument.name in ops.NOTE_ARGUMENTS:
-                self.ignored |= keys
-        if aten and (base in ops.TAKES_SHAPE or (base in ops.OVERWRITES and self.writes)):
+                count = count if argument.kwarg_only else position + 1
+        self.operands = 0 if self.joins else slice(count)  # as an index of the positional arguments
+
+    def _find_hidden_uses(self) -> None:
+        """What the schema does not tell of the arguments."""
+        names = self.argument_names
+        if self._is_in(ops.TAKES_SHAPE) or (self._is_in(ops.OVERWRITES) and self.writes):
             self.ignored.add(0)
-        if aten and base in ops.IGNORES_SECOND:
+        if self._is_in(ops.IGNORES_SECOND):
             self.ignored.add(1)
-
-        composite = bool(schema) and private.has_kernel(func.name(), "CompositeImplicitAutograd")
-        aliases = bool(schema) and any(r.alias_info is not None for r in schema.returns)
-        self.literal = aten and base in ("lift_fresh", "lift_fresh_copy")
-        self.view = aten and (
-            # A composite such as `reshape` arrives whole in inference mode, and may copy.
-            (aliases and not self.writes and not composite and not self.literal)
-            or torch.Tag.inplace_view in tags
-            or base in _UNDECLARED_VIEWS
-            or base in ("set", "record_stream")
-        )
-        has_result = not schema or any("Tensor" in str(r.type) for r in schema.returns)
-        self.silent = not (has_result or self.writes or self.collective)
-        self.uninitialised = aten and base in ops.UNINITIALISED
-        self.batch_norm = aten and "running_var" in self.argument_names
-        hidden = [ops.HIDDEN_GENERATOR]
-        if self.batch_norm and not self.writes and any(name in self.argument_names for name in ops.MOMENTUMS):
+        self.batch_norm = self.aten and "running_var" in names
+        hidden = [ops.HIDDEN_GENERATOR] if self.aten else []
+        if self.batch_norm and not self.writes and not set(names).isdisjoint(ops.MOMENTUMS):
             hidden += ops.STATISTICS
-        self.undeclared_writes = {at for at, name in enumerate(self.argument_names) if aten and name in hidden}
-        foreach = self.name.removesuffix("_") != base
-        self.per_tensor = aten and (foreach or base in ops.FUSED_OPTIMIZERS or base == ops.UNSCALE)
-        self.leaves_notes = aten and base in ops.LEAVES_NOTES
-        self.attention = aten and base in ops.ATTENTION | ops.ATTENTION_BACKWARD
-        self.moves = aten and base in ops.MOVES
-        self.cast = aten and base in ops.CASTS
-        self.copies = self.moves and not self.cast and base != "copy"  # so that nothing can overflow
-        reduces = base in ("norm", "max", "powsum")
-        self.pointwise = aten and (
-            torch.Tag.pointwise in tags or base in _POINTWISE_KERNELS or (foreach and not reduces)
-        )
-        self.sliceable = self.pointwise or (aten and base in _SLICEABLE)
+        self.undeclared_writes = {position for position, name in enumerate(names) if name in hidden}
         # The variants of a random op that take a tensor of parameters check it.
-        parameters = sum(str(argument.type) == "Tensor" for argument in arguments) - bool(self.writes)
-        self.asserts = aten and base in ops.ASSERTS and parameters > 0
-        self.indexes = aten and base in ops.INDEXES
-        self.reshapes_in_place = torch.Tag.inplace_view in tags and base not in ("detach", "squeeze", "unsqueeze")
-        self.rebinds = torch.Tag.inplace_view in tags and base != "detach" or (aten and base == "set")
-        self.random = torch.Tag.nondeterministic_seeded in tags
-        self.bound = BOUNDS.get(base) if aten else None
-        self.width = NARROW * (base in ops.AUTOCAST_NARROW) | WIDE * (base in ops.AUTOCAST_WIDE) if aten else 0
-        # A number this small may be an eps that the dtype rounds away.
-        self.tiny = FP16.subnormal if base in ops.ADDS_EPS else 0.0
-        self.positive = aten and base in ops.POSITIVE
-        self.keeps_zero = aten and (base in ops.KEEPS_ZERO or base in ("div", "mul"))
+        tensors = sum(str(argument.type) == "Tensor" for argument in self._arguments)
+        self.asserts = self._is_in(ops.ASSERTS) and tensors > (1 if self.writes else 0)
 
-        # Ops inside such a kernel need the dispatch keys that a mode turns off.
-        self.autocast_by: str | None = None
-        if aten and base in _AUTOCAST_INSIDE:
-            self.autocast_by = _AUTOCAST_INSIDE[base]
-        elif schema and not self.collective and (not aten or composite or private.is_linalg(base) or base in _GRIDS):
-            self.autocast_by = func.name()
-        self.complex_inside = aten and base in ("_fft_r2c", "_fft_c2c", "_fft_c2r")
-        self.joins = aten and base in ("cat", "stack")
-        # As an index of the arguments. Those after them are only dimensions, shapes and the like.
-        positional = (key for key in self.numbers if isinstance(key, int) and not arguments[key].kwarg_only)
-        self.operands = 0 if self.joins else slice(1 + max(positional, default=-1))
-        self.picks_target = aten and base in ops.PICKS_TARGET
-        self.reads = aten and base in ops.READS
-        self.sums = SUMMED * (aten and base in ops.SUMS)
-        self.keeps_sum = SUMMED * (self.cast or (aten and base in ("neg", "clone", "mul", "add")))
-        self.keeps_nan = aten and base in ops.KEEPS_NAN
-        self.mode_sensitive = aten and base in _MODE_SENSITIVE
-        # Its results are new tensors or its first argument, and need no special treatment.
-        results = [str(result.type) for result in schema.returns] if schema else []
-        self.several = len(results) > 1
-        self.simple = (
-            aten
-            and set(results) == {"Tensor"}
-            and self.writes in (set(), {0, "self"})
-            and (not self.autocast_by or (self.pointwise and private.has_kernel(func.name(), "CPU")))
-            and not (self.uninitialised or self.literal or self.per_tensor or self.batch_norm)
-            and not self.undeclared_writes
-            and not (self.ignored & {0} or self.complex_inside or self.asserts or self.picks_target)
-            and base != "_efficientzerotensor"
+    def _find_shape_of_work(self) -> None:
+        is_foreach = self.aten and self.name.removesuffix("_") != self.base
+        self.per_tensor = is_foreach or self._is_in(ops.FUSED_OPTIMIZERS | {ops.UNSCALE})
+        self.pointwise = (
+            (self.aten and torch.Tag.pointwise in self._tags)
+            or self._is_in(_POINTWISE_KERNELS)
+            or (is_foreach and self.base not in _FOREACH_REDUCTIONS)
         )
+        self.sliceable = self.pointwise or self._is_in(_SLICEABLE)
+        self.several = len(self._returns) > 1
+        has_result = self.higher_order or any("Tensor" in str(result.type) for result in self._returns)
+        self.silent = not (has_result or self.writes or self.collective)
+
+    def _find_aliasing(self) -> None:
+        changes_a_view = torch.Tag.inplace_view in self._tags
+        returns_an_alias = any(result.alias_info is not None for result in self._returns)
+        # A composite such as `reshape` arrives whole in inference mode, and may copy.
+        is_declared_view = returns_an_alias and not (self.writes or self._is_composite or self.literal)
+        self.view = self.aten and (is_declared_view or changes_a_view or self.base in _UNDECLARED_VIEWS)
+        self.reshapes_in_place = changes_a_view and self.base not in ("detach", "squeeze", "unsqueeze")
+        self.rebinds = (changes_a_view and self.base != "detach") or self._is_in({"set"})
+
+    def _find_inherited_flags(self) -> None:
+        """As bits, which the hot path joins to a value's flags without a branch."""
+        self.width = 0
+        if self._is_in(ops.AUTOCAST_NARROW):
+            self.width = NARROW
+        elif self._is_in(ops.AUTOCAST_WIDE):
+            self.width = WIDE
+        self.sums = SUMMED if self._is_in(ops.SUMS) else 0
+        self.keeps_sum = SUMMED if self._is_in(ops.CASTS | {"neg", "clone", "mul", "add"}) else 0
+
+    def _op_that_autocast_sees(self) -> str | None:
+        """Only for a kernel with ops inside it, which need the dispatch keys that a mode turns off."""
+        if self._is_in(_AUTOCAST_INSIDE):
+            return _AUTOCAST_INSIDE[self.base]
+        if self.higher_order or self.collective:
+            return None
+        has_ops_inside = not self.aten or self._is_composite or private.is_linalg(self.base) or self.base in _GRIDS
+        return self.func.name() if has_ops_inside else None
+
+    def _is_simple(self) -> bool:
+        """Whether its results are new tensors or its first argument, and need no special treatment."""
+        if not self.aten or {str(result.type) for result in self._returns} != {"Tensor"}:
+            return False
+        if self.writes not in (set(), {0, "self"}) or self.undeclared_writes or 0 in self.ignored:
+            return False
+        if self.autocast_by and not (self.pointwise and private.has_kernel(self.func.name(), "CPU")):
+            return False
+        special = [self.uninitialised, self.literal, self.per_tensor, self.batch_norm, self.complex_inside]
+        special += [self.asserts, self.picks_target, self.base == "_efficientzerotensor"]
+        return not any(special)
 
 
 # By the op's id, since hashing an op runs Python code. An OpInfo keeps its op alive, so the id stays valid.

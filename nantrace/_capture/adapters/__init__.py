@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._data.failures import Attempt
 from ..._data.record import Record
-from ..intercept import CompiledOps, OpsAndKernels
+from ..intercept import Kernels
 from ..state import Context
 from .dynamo import Regions
 from .inductor import Inductor
@@ -23,7 +23,7 @@ class Adapters:
 
     def __init__(self, context: Context, undo: ExitStack, meet_inputs: Callable[[list[Tensor]], None]) -> None:
         self.context, self._undo, self._meet_inputs = context, undo, meet_inputs
-        self.mode: OpsAndKernels | None = None
+        self.kernels: Kernels | None = None
         self._regions = Regions(context, self._follow_inductor)
         self._inductor: Inductor | None = None
         self._misfits: dict[str, str] = {}  # for each library that was tried, the reason, if any
@@ -41,13 +41,14 @@ class Adapters:
         return self._regions if self.fit("torch.compile", self._regions.install) else None
 
     def follow_triton(self) -> None:
-        if self.mode and "triton.runtime.jit" in sys.modules:
-            self.fit("Triton", partial(follow_triton, self.mode))
+        if self.kernels and "triton.runtime.jit" in sys.modules:
+            self.fit("Triton", partial(follow_triton, self.kernels))
 
     def _follow_inductor(self) -> None:
-        if isinstance(self.mode, CompiledOps):
-            self.mode.running_call = self._regions.running_call
-            self._inductor = self._inductor or Inductor(self.context, self.mode, self._meet_inputs)
+        if self.kernels:
+            self.kernels.mode.compiled_code = self._regions
+            self._inductor = self._inductor or Inductor(self.context, self.kernels, self._meet_inputs)
+            self._regions.before_op = self._inductor.note_line
             self._inductor.origins.note_state()
             self.fit("inductor", self._inductor.install)
             self.follow_triton()

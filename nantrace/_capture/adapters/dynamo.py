@@ -4,20 +4,22 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from types import FrameType
+from typing import Any
 
 from ..._torch import compiler, private
-from ..intercept import CompiledOps
+from ..intercept import OpMode
 from ..state import Call, Context, Spot
 
 
 class Regions:
     def __init__(self, context: Context, on_entry: Callable[[], None]) -> None:
         self.context, self.on_entry, self.entered = context, on_entry, False
+        self.before_op: Callable[[], None] = lambda: None
 
     def install(self, undo: ExitStack) -> None:
         private.Mode.ignore_compile_internals()  # a torch that lacks it compiles nothing under a mode
         compiler.listen(undo, self)
-        compiler.never_compile(CompiledOps.__torch_dispatch__.__code__)
+        compiler.never_compile(OpMode.__torch_dispatch__.__code__)
 
     def enter_region(self, frame: FrameType) -> None:
         if self.context.position.on_our_thread():
@@ -27,7 +29,18 @@ class Regions:
     def leave_region(self, frame: FrameType) -> None:
         pass
 
-    def running_call(self) -> Call | None:
+    def in_its_module(self, run: Callable[..., Any], *args: Any) -> Any:
+        position = self.context.position
+        outer = position.current.call
+        self.before_op()
+        if not position.in_backward_node():
+            position.current.call = self._running_call()
+        try:
+            return run(*args)
+        finally:
+            position.current.call = outer
+
+    def _running_call(self) -> Call | None:
         """In a region no module's call is seen, but each `forward` that is running has its module in its frame."""
         names, outer = self.context.index.names, self.context.position.current.call
         order, outermost = self.context.position.order, compiler.region_frame()

@@ -17,7 +17,7 @@ from ..._torch import private
 from ..._torch.containers import tensors_in
 from ..._torch.frames import HIDDEN
 from ..._torch.patching import patch
-from ..intercept import CompiledOps, Kernel
+from ..intercept import Kernel, Kernels
 from ..state import Context
 from .provenance import GraphRun, Origins
 
@@ -29,9 +29,10 @@ _ALLOCATORS = ("empty_strided_cpu", "empty_strided_cuda", "empty_strided_xpu")
 
 
 class Inductor:
-    def __init__(self, context: Context, mode: CompiledOps, meet: Callable[[list[Tensor]], None]) -> None:
+    def __init__(self, context: Context, kernels: Kernels, meet: Callable[[list[Tensor]], None]) -> None:
         """`meet` is shown the inputs of each graph."""
-        self.context, self.position, self.mode, self.meet = context, context.position, mode, meet
+        self.context, self.position, self.meet = context, context.position, meet
+        self.kernels, self.mode = kernels, kernels.mode
         self.origins = Origins(context.index)
         self._running: GraphRun | None = None
 
@@ -41,7 +42,6 @@ class Inductor:
         autotuner = importlib.import_module("torch._inductor.runtime.triton_heuristics").CachingAutotuner
         patch(undo, graph, "__call__", self._run_graph)
         patch(undo, autotuner, "run", self._run_triton)
-        self.mode.before_op = self._note_line
 
     def _run_graph(self, original: Callable[..., Any], graph: Any, inputs: Any) -> Any:
         if not private.has_mode(self.mode) or private.is_being_traced() or self.context.stands_aside():
@@ -60,7 +60,7 @@ class Inductor:
             else:
                 undo.callback(lambda: setattr(run, "end", self.position.order))
                 return original(graph, inputs)
-        return self.mode.run_whole(Kernel("compiled_graph", "inductor"), given, lambda: original(graph, inputs))
+        return self.kernels.run_whole(Kernel("compiled_graph", "inductor"), given, lambda: original(graph, inputs))
 
     @staticmethod
     def _is_visible(graph: Any) -> bool:
@@ -79,7 +79,7 @@ class Inductor:
         number = private.node_number(node) if backward and node else private.sequence_nr() - 1
         return self.origins.begin(modules[0].__file__, graph.source_code, backward, number, self.position.order)
 
-    def _note_line(self) -> None:
+    def note_line(self) -> None:
         """Of the generated code, for the op that is about to run."""
         frame: Any = sys._getframe(1) if self._running else None
         while frame is not None and frame.f_code.co_filename != self._running.file:  # type: ignore[union-attr]
@@ -89,14 +89,14 @@ class Inductor:
 
     def _allocate(self, allocate: Callable[..., Tensor], *args: Any) -> Tensor:
         tensor = allocate(*args)
-        self.mode.note_blank(tensor)
+        self.kernels.note_blank(tensor)
         return tensor
 
     def _launch(self, kernel: Kernel, parameters: Sequence[str], launch: Callable[..., Any], *args: Any) -> Any:
         """Inductor names each pointer by its use."""
         loads = {at for at, name in enumerate(parameters) if not name.startswith(("out_ptr", "ws_ptr"))}
         stores = {at for at, name in enumerate(parameters) if name.startswith(("out_ptr", "in_out_ptr"))}
-        return self.mode.run_kernel(kernel, launch, args, loads, stores)
+        return self.kernels.run_kernel(kernel, launch, args, loads, stores)
 
     def _run_triton(self, original: Callable[..., Any], autotuner: Any, *args: Any, **options: Any) -> Any:
         def launch(*given: Any) -> Any:
@@ -125,7 +125,7 @@ def _swap(undo: ExitStack, names: dict[str, Any], name: str, around: Callable[..
 
 def _masks(source: str) -> int:
     """Beside a logarithm, a -inf may as well be a fault."""
-    return NEG * bool(_MASK.search(source) and not _LOGARITHM.search(source))
+    return NEG if _MASK.search(source) and not _LOGARITHM.search(source) else 0
 
 
 @functools.lru_cache(maxsize=256)

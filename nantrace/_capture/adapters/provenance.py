@@ -11,6 +11,7 @@ import gc
 import importlib
 import re
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -108,38 +109,29 @@ class Origins:
             if at in behind and is_first:
                 with Attempt() as attempt:
                     events[at] = self._placed(event, run)
-                missed += [attempt.reason] * bool(attempt.kind)
+                if attempt.kind:
+                    missed.append(attempt.reason)
         notes = [f"a compiled kernel's own module and line could not be found ({reason})" for reason in missed[:1]]
         return record._replace(events=tuple(events), unseen=(*record.unseen, *notes))
 
     def _placed(self, event: Event, run: GraphRun) -> Event:
-        statement = run.source.splitlines()[run.lines[event.order] - 1].strip()
-        programs = _programs_of(run.backend_id or "", run.state)
-        kernel = next(program[statement] for program in programs if statement in program)
-        sources = kernel.get(_buffer_in(statement, event.argument)) or kernel[""]
-        sources = [source for source in sources if source.stack or source.modules]
-        if not event.opaque:  # a library call, beside the views and casts that fed it
-            sources = [source for source in sources if ops.base_name(source.op) == event.base] or sources
-        sources = [source for source in sources if ops.base_name(source.op) not in ops.SHRINKS] or sources
-        if run.backward and not (event.inf_evidence and event.inf_evidence.magnitude):  # those only join gradients
-            sources = [source for source in sources if source.op != "add"] or sources
-        sources.sort(key=lambda source: ops.base_name(source.op) not in _RISKY)
-        paths = [
-            [name for entry in source.modules if (name := self._name(run, *entry)) is not None] for source in sources
-        ]
+        sources = _suspects_in_kernel(event, run)
+        paths = [self._path_of(source, run) for source in sources]
         shared = [name for name in paths[0] if all(name in path for path in paths)]
         stack = sources[0].stack
         if any(path != paths[0] for path in paths):  # it spans modules, so only the line that calls them is sure
             depth = min(_common_depth(stack, source.stack) for source in sources)
             stack = stack[: depth + 1]
-        outer = event.site.stack
-        stack = (*outer[: len(outer) - bool(outer and stack and outer[-1][::2] == stack[0][::2])], *stack)
+        stack = _joined(event.site.stack, stack)
         module = shared[-1] if shared else event.site.module
         call = event.site.call if module == event.site.module else None
         file, line, _ = stack[-1] if stack else (None, None, None)
         site = Site(module, call, event.kernel, file, line, stack)
         fused = tuple(dict.fromkeys((source.op, *source.stack[-1][:2]) for source in sources if source.stack))
         return event._replace(site=site, fused=fused if event.opaque else ())
+
+    def _path_of(self, source: Source, run: GraphRun) -> list[str]:
+        return [name for entry in source.modules if (name := self._name(run, *entry)) is not None]
 
     def _name(self, run: GraphRun, key: str, path: str, kind: str) -> str | None:
         """Blocks of one class share their kernels, so the frame that ran knows better than the one that compiled."""
@@ -153,6 +145,32 @@ class Origins:
         return name if name is not None and self._classes.get(name) == kind else None
 
 
+def _suspects_in_kernel(event: Event, run: GraphRun) -> list[Source]:
+    """The ops that may have made the event's values, the likeliest first."""
+
+    def preferring(is_likely: Callable[[str], bool]) -> list[Source]:
+        return [source for source in sources if is_likely(ops.base_name(source.op))] or sources
+
+    statement = run.source.splitlines()[run.lines[event.order] - 1].strip()
+    programs = _programs_of(run.backend_id or "", run.state)
+    kernel = next(program[statement] for program in programs if statement in program)
+    sources = kernel.get(_buffer_in(statement, event.argument)) or kernel[""]
+    sources = [source for source in sources if source.stack or source.modules]
+    if not event.opaque:  # a library call, beside the views and casts that fed it
+        sources = preferring(lambda base: base == event.base)
+    sources = preferring(lambda base: base not in ops.SHRINKS)
+    if run.backward and not (event.inf_evidence and event.inf_evidence.magnitude):
+        sources = preferring(lambda base: base != "add")  # those only join gradients
+    return sorted(sources, key=lambda source: ops.base_name(source.op) not in _RISKY)
+
+
+def _joined(outer: tuple[Frame, ...], inner: tuple[Frame, ...]) -> tuple[Frame, ...]:
+    """The compiled function itself may be in both."""
+    if outer and inner and outer[-1][::2] == inner[0][::2]:
+        return (*outer[:-1], *inner)
+    return (*outer, *inner)
+
+
 def _out_of_other_backends(record: Record) -> Record:
     """Their generated Python is no line of the user's."""
     events = list(record.events)
@@ -163,7 +181,9 @@ def _out_of_other_backends(record: Record) -> Record:
             site = event.site._replace(op=event.kernel, file=file, line=line, stack=stack)
             events[at] = event._replace(site=site, inner=None)
     note = "with a backend other than inductor, modules and lines inside compiled code are not seen: trace it eagerly"
-    return record._replace(events=tuple(events), unseen=(*record.unseen, *[note] * (events != list(record.events))))
+    if events == list(record.events):
+        return record
+    return record._replace(events=tuple(events), unseen=(*record.unseen, note))
 
 
 def _behind_harm(record: Record) -> set[int]:

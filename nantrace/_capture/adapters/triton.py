@@ -14,7 +14,7 @@ from ..._data.failures import Attempt
 from ..._data.kinds import NEG
 from ..._torch import private
 from ..._torch.patching import patch
-from ..intercept import Kernel, OpsAndKernels
+from ..intercept import Kernel, Kernels
 
 _ATOMICS = {f"atomic_{name}" for name in ("add", "max", "min", "and", "or", "xor", "xchg", "cas")}
 
@@ -27,12 +27,12 @@ class Uses(NamedTuple):
     masks: bool
 
 
-def follow_triton(mode: OpsAndKernels, undo: ExitStack) -> None:
+def follow_triton(kernels: Kernels, undo: ExitStack) -> None:
     def index(original: Callable[..., Any], wrapped: Any, grid: Any) -> Any:
-        return functools.partial(_launch, mode, wrapped, original(wrapped, grid))
+        return functools.partial(_launch, kernels, wrapped, original(wrapped, grid))
 
     def run(original: Callable[..., Any], wrapped: Any, *args: Any, **kwargs: Any) -> Any:
-        return _launch(mode, wrapped, functools.partial(original, wrapped), *args, **kwargs)
+        return _launch(kernels, wrapped, functools.partial(original, wrapped), *args, **kwargs)
 
     interface = sys.modules["triton.runtime.jit"].KernelInterface
     # In older releases the interpreter's kernels are not of that class.
@@ -43,23 +43,23 @@ def follow_triton(mode: OpsAndKernels, undo: ExitStack) -> None:
                 patch(undo, kind, name, replacement)
 
 
-def _launch(mode: OpsAndKernels, wrapped: Any, launcher: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _launch(kernels: Kernels, wrapped: Any, launcher: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     # Inside a custom op, that op stands for it; and a launch that we are already following is quiet.
-    if not private.has_mode(mode) or private.is_being_traced() or private.is_quiet() or kwargs.get("warmup"):
+    if not private.has_mode(kernels.mode) or private.is_being_traced() or private.is_quiet() or kwargs.get("warmup"):
         return launcher(*args, **kwargs)
     with Attempt() as attempt:
         function = _function_of(wrapped)
         uses, names = _uses(function), [*list(inspect.signature(function).parameters)[: len(args)], *kwargs]
     if attempt.kind:
-        mode.context.guard.note(f"a Triton kernel was not seen ({attempt.reason})")
+        kernels.context.guard.note(f"a Triton kernel was not seen ({attempt.reason})")
         return launcher(*args, **kwargs)
 
     def launch(*given: Any) -> Any:
         return launcher(*given[: len(args)], **dict(zip(kwargs, given[len(args) :])))
 
     loads, stores = ({at for at, name in enumerate(names) if name in used} for used in uses[:2])
-    kernel = Kernel(function.__name__, "triton", NEG * uses.masks)
-    return mode.run_kernel(kernel, launch, (*args, *kwargs.values()), loads, stores)
+    kernel = Kernel(function.__name__, "triton", NEG if uses.masks else 0)
+    return kernels.run_kernel(kernel, launch, (*args, *kwargs.values()), loads, stores)
 
 
 def _function_of(wrapped: Any) -> Any:
@@ -69,47 +69,63 @@ def _function_of(wrapped: Any) -> Any:
     return wrapped
 
 
-@functools.lru_cache(maxsize=512)
-def _uses(function: Any) -> Uses:
-    """A kernel raises no tensor's version, so its source is read."""
-    tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
-    pointers = {name: {name} for name in inspect.signature(function).parameters}
+class _Pointers:
+    """For each name in a kernel, the parameters that it may point into."""
 
-    def behind(node: ast.AST) -> set[str]:
+    def __init__(self, function: Any, tree: ast.AST) -> None:
+        self._parameters = {name: {name} for name in inspect.signature(function).parameters}
+        assignments = [node for node in ast.walk(tree) if isinstance(node, (ast.Assign, ast.AugAssign, ast.AnnAssign))]
+        for node in assignments * 3:  # a loop may use a name before the line that gives it its pointer
+            for target in ast.walk(node.targets[0] if isinstance(node, ast.Assign) else node.target):
+                if isinstance(target, ast.Name) and node.value:
+                    self._parameters[target.id] = self.behind(target) | self.behind(node.value)
+
+    def behind(self, node: ast.AST) -> set[str]:
         if isinstance(node, ast.Call) and _called(node) == "load":
             return set()
         if isinstance(node, ast.Attribute) and node.attr in ("dtype", "type"):
             return set()
-        return (
-            set(pointers.get(node.id, ())) if isinstance(node, ast.Name) else _all(behind, ast.iter_child_nodes(node))
-        )
+        if isinstance(node, ast.Name):
+            return set(self._parameters.get(node.id, ()))
+        return set().union(*map(self.behind, ast.iter_child_nodes(node)))
 
-    assignments = [node for node in ast.walk(tree) if isinstance(node, (ast.Assign, ast.AugAssign, ast.AnnAssign))]
-    for node in assignments * 3:  # a loop may use a name before the line that gives it its pointer
-        for target in ast.walk(node.targets[0] if isinstance(node, ast.Assign) else node.target):
-            if isinstance(target, ast.Name) and node.value:
-                pointers[target.id] = pointers.get(target.id, set()) | behind(node.value)
-    loads, stores, masks = set[str](), set[str](), False
+    def accessed_by(self, call: ast.Call) -> set[str]:
+        """Of a load, a store or an atomic, which may be a method of its pointer."""
+        given = [keyword.value for keyword in call.keywords if keyword.arg == "pointer"] or _arguments_of(call)[:1]
+        if given and isinstance(call.func, ast.Attribute):
+            given.append(call.func.value)
+        return set().union(*map(self.behind, given))
+
+
+@functools.lru_cache(maxsize=512)
+def _uses(function: Any) -> Uses:
+    """A kernel raises no tensor's version, so its source is read."""
+    tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
+    pointers, loads, stores = _Pointers(function, tree), set[str](), set[str]()
     calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
     for call in calls:
-        name, given = _called(call), [*call.args, *(keyword.value for keyword in call.keywords)]
-        if name in _ATOMICS | {"load", "store"} and given:
-            first = next((keyword.value for keyword in call.keywords if keyword.arg == "pointer"), given[0])
-            pointer = behind(first) | (behind(call.func.value) if isinstance(call.func, ast.Attribute) else set())
-            loads |= pointer if name != "store" else set()
-            stores |= pointer if name != "load" else set()
-        elif helper := _helper(function, call):
-            inner, parameters = _uses(helper), list(inspect.signature(helper).parameters)
-            for parameter, argument in zip([*parameters[: len(call.args)], *(k.arg for k in call.keywords)], given):
-                loads |= behind(argument) if parameter in inner.loads else set()
-                stores |= behind(argument) if parameter in inner.stores else set()
-        masks = masks or (name == "where" and "'-inf'" in ast.unparse(call).replace("-float('inf')", "'-inf'"))
-    # Beside a logarithm, a -inf may as well be a fault.
-    return Uses(loads, stores, masks and not any(_called(call) in ops.LOGS for call in calls))
+        if _called(call) in _ATOMICS | {"load"}:
+            loads |= pointers.accessed_by(call)
+        if _called(call) in _ATOMICS | {"store"}:
+            stores |= pointers.accessed_by(call)
+        if helper := _helper(function, call):
+            positional = list(inspect.signature(helper).parameters)[: len(call.args)]
+            for parameter, argument in zip([*positional, *(k.arg for k in call.keywords)], _arguments_of(call)):
+                if parameter in _uses(helper).loads:
+                    loads |= pointers.behind(argument)
+                if parameter in _uses(helper).stores:
+                    stores |= pointers.behind(argument)
+    return Uses(loads, stores, _writes_a_mask(calls))
 
 
-def _all(find: Callable[[ast.AST], set[str]], nodes: Any) -> set[str]:
-    return set().union(*map(find, nodes))
+def _writes_a_mask(calls: list[ast.Call]) -> bool:
+    """Beside a logarithm, a -inf may as well be a fault."""
+    choices = (ast.unparse(call).replace("-float('inf')", "'-inf'") for call in calls if _called(call) == "where")
+    return any("'-inf'" in text for text in choices) and not any(_called(call) in ops.LOGS for call in calls)
+
+
+def _arguments_of(call: ast.Call) -> list[ast.expr]:
+    return [*call.args, *(keyword.value for keyword in call.keywords)]
 
 
 def _called(call: ast.Call) -> str:

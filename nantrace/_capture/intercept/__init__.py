@@ -2,24 +2,22 @@
 
 from .backward import BackwardInterceptor
 from .control_flow import keep_control_flow_working
-from .dispatch import Observer, Supervisor
+from .dispatch import Observer, OpMode, Supervisor
 from .exits import ExitInterceptor
 from .gradients import GradientHook
-from .kernels import Kernel, OpsAndKernels
+from .kernels import Kernel, Kernels
 from .modules import ModuleInterceptor
 from .stored import StoredState
-from .variants import CompiledOps, ObservedOps
 
 __all__ = [
     "BackwardInterceptor",
-    "CompiledOps",
     "ExitInterceptor",
     "GradientHook",
     "Kernel",
+    "Kernels",
     "ModuleInterceptor",
-    "ObservedOps",
     "Observer",
-    "OpsAndKernels",
+    "OpMode",
     "StoredState",
     "Supervisor",
     "keep_control_flow_working",

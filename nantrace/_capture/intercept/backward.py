@@ -15,7 +15,8 @@ from ..._torch.containers import tensors_in
 from ..._torch.model import gradient_of
 from ..._torch.tensors import autograd_nodes, local, local_float
 from ..state import BackwardPass, Context, Tracker
-from .dispatch import OpInterceptor
+from .dispatch import OpMode
+from .sensitive_nodes import step_aside_for_sensitive_nodes
 from .stored import StoredState
 
 
@@ -24,7 +25,7 @@ class BackwardInterceptor:
     context: Context
     tracker: Tracker
     stored: StoredState
-    ops: OpInterceptor | None
+    mode: OpMode | None
     scaler: Any
     any_leaf: bool  # no model was named, so weights outside every module count too
 
@@ -43,9 +44,9 @@ class BackwardInterceptor:
                 log.passes.append(position.backward)
                 with guard("read the loss"), private.Quiet():
                     self._start(log.passes[-1], tensors_in(roots), tensors_in(given.get("grad_tensors")), accumulates)
-            if self.ops:
+            if self.mode:
                 with guard("prepare the backward pass"), private.Quiet():
-                    self.ops.step_aside_where_needed(roots)
+                    step_aside_for_sensitive_nodes(self.mode, roots)
             position.current.call, loose = None, []
             if self.any_leaf and not nested and not log.stopped:
                 with guard("find the weights"):

@@ -8,10 +8,10 @@ import torch
 
 from ..._torch import private
 from ..._torch.patching import lift, patch
-from .dispatch import OpInterceptor
+from .dispatch import OpMode
 
 
-def keep_control_flow_working(undo: ExitStack, mode: OpInterceptor | None) -> None:
+def keep_control_flow_working(undo: ExitStack, mode: OpMode | None) -> None:
     def compile_and_call(original: Callable[..., Any], function: Any, args: Any, *more: Any) -> Any:
         """The compiler finds the tensors that a body closes over. Without it they would get no gradient."""
         if function.__module__ == torch.cond.__module__:

@@ -1,7 +1,10 @@
-"""The dispatch mode: runs each op exactly as it would have run, and shows it to a follower."""
+"""The one dispatch mode: runs each op exactly as it would have run, and shows it to a follower.
+
+What else a capture needs of it is attached as a hook: a Supervisor, an Observer, or CompiledCode.
+"""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -12,18 +15,12 @@ from ..._torch import private
 from ..._torch.containers import tensors_in
 from ..._torch.opinfo import KNOWN, OpInfo, info_for, written_by
 from ..._torch.randomness import source_of
-from ..._torch.tensors import autograd_nodes
 from ..state import Context, Spot
 from .exits import ExitInterceptor
 
 MAX_OPS = 1_000_000
+
 _sequence_nr = private.sequence_nr
-_NOTHING = nullcontext()
-# Their backward formulas take another path while any mode is active, with other bits or even NaNs.
-_MODE_SENSITIVE_NODES = frozenset(
-    {"ProdBackward0", "ProdBackward1", "CumprodBackward0", "MaskedFillBackward1"}
-    | {"MaxBackward1", "MinBackward1", "MedianBackward0", "NanmedianBackward0"}
-)
 
 
 class Supervisor(Protocol):
@@ -42,7 +39,14 @@ class Observer(Protocol):
         """Stands around every op, and returns `run(args, kwargs)`. After that, `spot(op)` tells where it ran."""
 
 
+class CompiledCode(Protocol):
+    def in_its_module(self, run: Callable[..., Any], *args: Any) -> Any:
+        """Returns `run(*args)`, which counts as made by the module that the compiled code stands for."""
+
+
 class Follower(Protocol):
+    """What `per_op/follow.py` does with an op."""
+
     aliases: dict[int, Any]
     shortcut: Callable[[OpInfo, Any, Any], Any]  # None if it did not run the op
 
@@ -67,27 +71,53 @@ class Follower(Protocol):
     def follow_whole_node(self, gradients: Any, results: Any) -> None: ...
 
 
-class OpInterceptor(private.Mode):
-    observer: Any = None
-
+class OpMode(private.Mode):
     def __init__(
-        self, context: Context, follower: Follower, exits: ExitInterceptor, supervisor: Supervisor | None
+        self,
+        context: Context,
+        follower: Follower,
+        exits: ExitInterceptor,
+        supervisor: Supervisor | None,
+        observer: Observer | None,
+        keeps_compiled: bool,
     ) -> None:
         super().__init__()
-        self.context, self.follower, self.supervisor = context, follower, supervisor
+        self.context, self.follower, self.exits = context, follower, exits
         self.position, self.log, self.meter = context.position, context.log, context.meter
-        self.exits, self.saw_sensitive_op = exits, False
+        self.supervisor, self.observer, self._keeps_compiled = supervisor, observer, keeps_compiled
+        self.compiled_code: CompiledCode | None = None  # once some has run
+        self.saw_sensitive_op = False
+
+    def ignore_compile_internals(self) -> bool:  # type: ignore[override]
+        """If so, compiled code stays compiled, and the mode sees the library calls in it."""
+        return self._keeps_compiled
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.compiled_code and private.is_being_traced():
+            return func(*args, **(kwargs or {}))
         op = KNOWN.get(id(func)) or info_for(func)
         if has_torch_function(args[0] if op.joins else args) and op.aten:
             with private.NoTorchFunction():  # it would not have been shown this op, so it must not see our call
-                return OpInterceptor.__torch_dispatch__(self, func, types, args, kwargs)
+                return self.__torch_dispatch__(func, types, args, kwargs)
+        if types and all(map(private.is_wrapper_subclass, types)):
+            self.note_new_node(op)
+            return NotImplemented  # a DTensor or its like goes first, and its local ops come back here
+        if self.observer:
+            return self.observer.observe(op, args, kwargs or {}, partial(self._run, op), self.position.spot)
+        if self.compiled_code:
+            return self.compiled_code.in_its_module(self._run, op, args, kwargs)
+        return self._run(op, args, kwargs)
+
+    def note_new_node(self, op: OpInfo) -> None:
+        """If autograd has just made a node for this op, a backward kernel can be traced to it."""
+        if (number := _sequence_nr()) != self.position.marks.latest and not self.log.stopped:
+            self.position.mark(number, op)
+
+    def _run(self, op: OpInfo, args: Any, kwargs: Any) -> Any:
         position = self.position
+        # `note_new_node`, written out since every op comes this way.
         if (number := _sequence_nr()) != position.marks.latest and not self.log.stopped:
             position.mark(number, op)
-        if types and all(map(private.is_wrapper_subclass, types)):
-            return NotImplemented  # a DTensor or its like goes first, and its local ops come back here
         position.order += 1
         if op.view:
             if op.rebinds:
@@ -102,22 +132,20 @@ class OpInterceptor(private.Mode):
             self.log.stop(f"{MAX_OPS:,} ops")
         try:
             if self.meter.devices:
-                return self._on_a_device(op, args, kwargs or {})
-            if op.simple and not self.log.stopped and not (self.supervisor and (op.writes or op.random)):
-                if (result := self.follower.shortcut(op, args, kwargs)) is not None:
-                    return result
-            return self._in_general(op, args, kwargs or {})
+                return self._follow_on_a_device(op, args, kwargs or {})
+            return self._follow(op, args, kwargs)
         except Exception as error:
             self.exits.op_failed(op, args, kwargs or {}, error)
             raise
 
-    def _before_rebinding(self, op: OpInfo, args: Any, kwargs: dict[str, Any]) -> None:
-        if self.supervisor:
-            self.show_supervisor(self.supervisor, op, args, kwargs)
-        if op.reshapes_in_place and self.meter.devices:
-            self._release(f"follow {op.name}")  # the window holds the very tensor that is about to change
+    def _follow(self, op: OpInfo, args: Any, kwargs: Any) -> Any:
+        needs_care = (op.writes and self.supervisor) or (op.random and (self.supervisor or self.meter.devices))
+        if op.simple and not needs_care and not self.log.stopped:
+            if (result := self.follower.shortcut(op, args, kwargs)) is not None:
+                return result
+        return self._follow_in_full(op, args, kwargs or {})
 
-    def _on_a_device(self, op: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _follow_on_a_device(self, op: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         """If the op runs out of memory while we hold some, we let go of it and the op is tried again."""
         if self.context.stands_aside():  # older releases refuse to give a generator's state while a graph is captured
             return self._follow(op, args, kwargs)
@@ -125,84 +153,75 @@ class OpInterceptor(private.Mode):
             if self.follower.holds_much():
                 self._release("make room")
             return self._follow(op, args, kwargs)
-        generator = (kwargs.get("generator") or private.default_generator(args, kwargs)) if op.random else None
-        source = source_of(generator) if generator else None
-        with private.Quiet() if source else _NOTHING:
-            state = source.get() if source else None
+        rewind = _rewinder(args, kwargs) if op.random else None
         try:
             return self._follow(op, args, kwargs)
         except torch.OutOfMemoryError:
             if self.log.stopped:
                 raise
         self._release("make room")
-        if source:
-            with private.Quiet():
-                source.set(state)
+        if rewind:
+            rewind()
         return self._follow(op, args, kwargs)
+
+    def _follow_in_full(self, op: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
+        if op.collective or op.writes or op.undeclared_writes or op.random:
+            self.show_supervisor(op, args, kwargs)
+        if self.meter.devices and not self.log.stopped and self.follower.may_kill_the_device(op, args):
+            is_given_a_nan = self.exits.before_assert(args)
+            if is_given_a_nan and op.asserts and self.supervisor:  # a rerun need not go through with it
+                raise RuntimeError(f"{op.name} was given a NaN")
+        if self.log.stopped or op.silent:
+            result = _call(op, args, kwargs)
+            if op.reads:
+                for tensor in tensors_in(args):
+                    self.exits.read(tensor, result, tensor.numel() == 1)
+            return result
+        invocations = []
+        with self.context.guard(f"read the operands of {op.name}"), private.Quiet():
+            invocations = self.follower.before(op, args, kwargs)
+        result = _call(op, args, kwargs)
+        with self.context.guard(f"follow {op.name}"), private.Quiet():
+            self.follower.after(invocations, result)
+        return result
+
+    def _before_rebinding(self, op: OpInfo, args: Any, kwargs: dict[str, Any]) -> None:
+        self.show_supervisor(op, args, kwargs)
+        if op.reshapes_in_place and self.meter.devices:
+            self._release(f"follow {op.name}")  # the window holds the very tensor that is about to change
 
     def _release(self, why: str) -> None:
         if not self.context.stands_aside():
             with self.context.guard(why), private.Quiet():
                 self.follower.release()
 
-    def _follow(self, op: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
-        quick = op.simple and not (self.log.stopped or op.random or (self.supervisor and op.writes))
-        result = self.follower.shortcut(op, args, kwargs) if quick else None
-        return self._in_general(op, args, kwargs) if result is None else result
-
-    def show_supervisor(self, supervisor: Supervisor, op: OpInfo, args: Any, kwargs: dict[str, Any]) -> None:
-        with private.Quiet():
-            older = list(filter(self.follower.is_older, written_by(op, args, kwargs)))
-        supervisor.before_op(op, older, dict(zip(op.argument_names, args), **kwargs).get("generator"))
-
-    def _in_general(self, op: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
-        follower, supervisor = self.follower, self.supervisor
-        if supervisor and (op.collective or op.writes or op.undeclared_writes or op.random):
-            self.show_supervisor(supervisor, op, args, kwargs)
-        if self.meter.devices and not self.log.stopped and follower.may_kill_the_device(op, args):
-            # The statistics are fetched first. A rerun need not go through with it.
-            if self.exits.before_assert(args) and supervisor and op.asserts:
-                raise RuntimeError(f"{op.name} was given a NaN")
-        if self.log.stopped or op.silent:
-            result = _run(op, args, kwargs)
-            for tensor in tensors_in(args) if op.reads else ():
-                self.exits.read(tensor, result, tensor.numel() == 1)
-            return result
-        invocations = []
-        with self.context.guard(f"read the operands of {op.name}"), private.Quiet():
-            invocations = follower.before(op, args, kwargs)
-        result = _run(op, args, kwargs)
-        with self.context.guard(f"follow {op.name}"), private.Quiet():
-            follower.after(invocations, result)
-        return result
-
-    def step_aside_where_needed(self, roots: Any) -> None:
-        """Have the mode-sensitive nodes of this backward pass run without the mode."""
-        for node in autograd_nodes(list(roots)) if self.saw_sensitive_op else ():
-            mark = self.position.marks.find(node) if node.name() == private.COPY_SLICES else None
-            if node.name() in _MODE_SENSITIVE_NODES or (mark and mark[0].func is torch.ops.aten.masked_fill_.Tensor):
-                self._step_aside(node)
+    def show_supervisor(self, op: OpInfo, args: Any, kwargs: dict[str, Any]) -> None:
+        if self.supervisor:
+            with private.Quiet():
+                older = list(filter(self.follower.is_older, written_by(op, args, kwargs)))
+            self.supervisor.before_op(op, older, dict(zip(op.argument_names, args), **kwargs).get("generator"))
 
     def follow_unseen(self, operands: Any, results: Any) -> None:
         """What ran without the mode counts as one op."""
         with self.context.guard("follow what ran out of sight"), private.Quiet():
             self.follower.follow_whole_node(operands, results)
 
-    def _step_aside(self, node: Any) -> None:
-        popped = []
 
-        def before(gradients: Any) -> None:
-            popped.append(private.pop_mode(self))
+def _rewinder(args: Any, kwargs: dict[str, Any]) -> Callable[[], None] | None:
+    """The function takes back what a random op has drawn."""
+    if (source := source_of(kwargs.get("generator") or private.default_generator(args, kwargs))) is None:
+        return None
+    with private.Quiet():
+        state = source.get()
 
-        def after(results: Any, gradients: Any) -> None:
-            if popped and popped.pop():
-                self.follow_unseen(gradients, results)
-                private.push_mode(self)
+    def rewind() -> None:
+        with private.Quiet():
+            source.set(state)
 
-        self.context.hooks += [node.register_prehook(before), node.register_hook(after)]
+    return rewind
 
 
-def _run(op: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
+def _call(op: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
     if op.autocast_by or op.complex_inside or any(tensor.is_complex() for tensor in tensors_in(args)):
         return private.call_as_if_untraced(op.func, args, kwargs, op.autocast_by)
     return op.call(*args, **kwargs)

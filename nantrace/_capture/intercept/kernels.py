@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..._torch import private
 from ..._torch.opinfo import OpInfo, info_for
-from .dispatch import OpInterceptor
+from .dispatch import OpMode
 
 Launch = Callable[..., Any]
 _ADDRESSES = (torch.int64, torch.uint64)
@@ -46,59 +46,76 @@ def relauncher(launch: Launch, args: Sequence[Any], positions: list[int]) -> Cal
     return again
 
 
-class OpsAndKernels(OpInterceptor):
-    """The dispatch mode, which adapters also tell of their kernels."""
+class Kernels:
+    """Adapters have their kernels launched through this."""
+
+    def __init__(self, mode: OpMode) -> None:
+        self.mode, self.context, self.follower = mode, mode.context, mode.follower
 
     def run_kernel(self, kernel: Kernel, launch: Launch, args: Any, loads: set[int], stores: set[int]) -> Any:
-        """One that bypasses the dispatcher. It may load from and store to the tensors at these positions of `args`."""
-        invocations, follower, what = [], self.follower, f"follow {kernel.name}"
-        if self._begin_kernel(op := op_for(kernel)):
+        """It may load from and store to the tensors at these positions of `args`."""
+        if self.mode.compiled_code:
+            return self.mode.compiled_code.in_its_module(self._run, kernel, launch, args, loads, stores)
+        return self._run(kernel, launch, args, loads, stores)
+
+    def _run(self, kernel: Kernel, launch: Launch, args: Any, loads: set[int], stores: set[int]) -> Any:
+        invocations, what = [], f"follow {kernel.name}"
+        if self._begin(op := op_for(kernel)):
             with self.context.guard(what), private.Quiet():
-                tensors = [at for at, arg in enumerate(args) if isinstance(arg, Tensor)]
-                written = [at for at in tensors if at in stores]
-                # A hand-written kernel may fill only a part of a tensor, and leave what the rest held.
-                both = [at for at in written if follower.has_content(args[at], at in loads, kernel.maker == "triton")]
-                groups = [at for at in tensors if at not in stores], [at for at in written if at not in both], both
+                groups = self._sort_tensors(kernel, args, loads, stores)
                 operands = [[args[at] for at in group] for group in groups]
-                # Integers may be addresses, through which a second launch would write to the user's own memory.
-                safe = kernel.maker == "inductor" or not any(args[at].dtype in _ADDRESSES for at in tensors)
                 positions = [at for group in groups for at in group]
-                again = relauncher(launch, args, positions) if safe else None
-                if self.supervisor:
-                    self.show_supervisor(self.supervisor, op, operands, {})
-                invocations = follower.before(op, operands, {"again": again, "positions": positions})
+                # Integers may be addresses, through which a second launch would write to the user's own memory.
+                is_safe = kernel.maker == "inductor" or not any(args[at].dtype in _ADDRESSES for at in positions)
+                again = relauncher(launch, args, positions) if is_safe else None
+                self.mode.show_supervisor(op, operands, {})
+                invocations = self.follower.before(op, operands, {"again": again, "positions": positions})
         with private.Quiet():
             result = launch(*args)
         with self.context.guard(what), private.Quiet():
-            follower.after(invocations, None)
+            self.follower.after(invocations, None)
         return result
+
+    def _sort_tensors(self, kernel: Kernel, args: Any, loads: set[int], stores: set[int]) -> list[list[int]]:
+        """Their positions, as `op_for` takes them."""
+        read, overwritten, both = [], [], []
+        for at, arg in enumerate(args):
+            if not isinstance(arg, Tensor):
+                continue
+            if at not in stores:
+                read.append(at)
+            # A hand-written kernel may fill only a part of a tensor, and leave what the rest held.
+            elif self.follower.has_content(arg, loaded=at in loads, partly_stored=kernel.maker == "triton"):
+                both.append(at)
+            else:
+                overwritten.append(at)
+        return [read, overwritten, both]
 
     def run_whole(self, kernel: Kernel, inputs: list[Tensor], launch: Callable[[], Any]) -> Any:
         """Kernels that cannot be told apart count as one op."""
         invocations, what = [], f"follow {kernel.name}"
-        if self._begin_kernel(op := op_for(kernel)):
+        if self._begin(op := op_for(kernel)):
             with self.context.guard(what), private.Quiet():
                 invocations = self.follower.before(op, [inputs], {})
                 self.follower.release()  # a CUDA graph's pool must hold nothing of ours
-        popped = private.pop_mode(self)
+        popped = private.pop_mode(self.mode)
         try:
             result = launch()
         finally:
             if popped:
-                private.push_mode(self)
+                private.push_mode(self.mode)
         with self.context.guard(what), private.Quiet():
             self.follower.after(invocations, result)
             self.follower.release()
         return result
 
-    def _begin_kernel(self, op: OpInfo) -> bool:
+    def _begin(self, op: OpInfo) -> bool:
         if self.context.stands_aside():
             return False
-        if self.observer:
+        if self.mode.observer:
             self.context.guard.note(f"the kernel {op.name} cannot be run in fp32")
-        if (number := private.sequence_nr()) != self.position.marks.latest:
-            self.position.mark(number, op)
-        self.position.order += 1
+        self.mode.note_new_node(op)
+        self.context.position.order += 1
         return True
 
     def note_blank(self, tensor: Tensor) -> None:

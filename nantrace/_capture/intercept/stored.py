@@ -116,24 +116,29 @@ class StoredState:
         position.optimizers.append(id(optimizer))
         with self.context.guard("read the optimizer's state"), private.Quiet():
             parameters = self._parameters_of(optimizer)
-            held = {id(weight) for _, _, weight in parameters}
-            for label, parameter, applied, readings in self._applied.pop(id(optimizer), ()):
-                if readings and applied() is parameter.grad and id(parameter) in held:
-                    self.log.reapplied.append((label, readings))
-            older = [(weight, Label("parameter", None, name)) for owner, name, weight in parameters if owner is None]
-            older += _state_of(optimizer, parameters)
             position.bad_setting = bad_setting(optimizer)
-            for group in optimizer.param_groups:
-                older += [
-                    (value, Label("setting", None, name)) for name, value in group.items() if isinstance(value, Tensor)
-                ]
-            self.tracker.introduce(older)
+            self._note_reapplied(optimizer, parameters)
+            self._introduce_optimizer(optimizer, parameters)
             gradients = [(owner, name, grad) for owner, name, weight in parameters if (grad := weight.grad) is not None]
             if position.backward is not None:
                 self.take_gradients(gradients)  # it steps inside backward, and then drops them
             else:
                 unknown = [each for each in gradients if not self.tracker.knows_finite(each[2])]
                 self.watch(self.tracker.doubtful(_as_gradients(unknown)))
+
+    def _note_reapplied(self, optimizer: Any, parameters: Owned) -> None:
+        held = {id(weight) for _, _, weight in parameters}
+        for label, parameter, applied, readings in self._applied.pop(id(optimizer), ()):
+            if readings and applied() is parameter.grad and id(parameter) in held:
+                self.log.reapplied.append((label, readings))
+
+    def _introduce_optimizer(self, optimizer: Any, parameters: Owned) -> None:
+        """Its tensors that are no part of the model."""
+        older = [(weight, Label("parameter", None, name)) for owner, name, weight in parameters if owner is None]
+        older += _state_of(optimizer, parameters)
+        for group in optimizer.param_groups:
+            older += [(v, Label("setting", None, name)) for name, v in group.items() if isinstance(v, Tensor)]
+        self.tracker.introduce(older)
 
     def after_step(self, optimizer: Any, *call: Any) -> None:
         if self.log.stopped or not self.position.on_our_thread() or id(optimizer) not in self.position.optimizers:
@@ -162,7 +167,7 @@ def _as_gradients(gradients: Owned) -> Named:
 def _state_of(optimizer: Any, parameters: Owned) -> Named:
     return [
         (value, Label("state", owner, f"{name}.{key}"))
-        for owner, name, parameter in (parameters if optimizer.state else ())
+        for owner, name, parameter in parameters
         for key, value in optimizer.state.get(parameter, {}).items()
         if isinstance(value, Tensor) and key != "step"
     ]

@@ -13,6 +13,7 @@ from ..._measure import Reading
 from ..._torch.model import is_within
 from ..state import Call, Log, Observation
 
+_MOST_CAUSES = 8
 _LOPSIDED = 100  # a range that reaches this much further down than up may be a mask's
 
 
@@ -109,7 +110,9 @@ class BoundaryHistory:
     ) -> Event:
         stats = item.reading.freeze()
         links = tuple(Link(events[cause], (NAN | INF, NAN | INF, NAN | INF)) for cause in causes if cause in events)
-        made = 0 if links else stats.kinds & ~(NEG * masked)
+        made = 0 if links else stats.kinds
+        if masked:
+            made &= ~NEG
         backward = getattr(item, "backward", None) if phase == "backward" and self.log.passes else None
         return Event(item.order, phase, site, stats, links=links, made=made, backward=backward, flow=item.flow)
 
@@ -164,28 +167,41 @@ class BoundaryHistory:
         if stored.phase is None:
             return Event(0, "parameter", Site(), stats, source=label)
         causes: list[Any] = [earlier] if (earlier := self._earlier.get(stored)) in events else []
-        owner, phase = label.module, stored.phase
-        while owner and owner not in self._by_module:  # never called: its parent used it
-            owner = owner.rpartition(".")[0]
-        crossings = self._by_module.get(owner, [])
+        if label.role == "gradient":
+            return self._stored_gradient(stored, stored.phase, causes, events)
         if label.role == "buffer":
-            phase = "forward"
+            _, crossings = self._user_of(label)
             causes = causes or [parent for crossing in crossings for parent in crossing.parents]
-        elif label.role == "gradient" and not self.log.passes:
-            return Event(stored.order, "backward", Site(), stats, source=Label("unseen"))
-        elif label.role == "gradient":
-            causes += self._gradients(crossings, stored.backward, events) or self._hidden_nans(crossings, events)
-            if not any(cause in events for cause in causes):
-                if phase == "optimizer" or self.distributed:
-                    # Clipping by norm, or a collective, spreads what another gradient holds.
-                    causes = [s for s in events if isinstance(s, StoredTensor) and s.label.role == "gradient"]
-                if self.distributed and not any(r.counts for name, r in self.local_gradients if name == owner):
-                    if not causes and not any(reading.counts for _, reading in self.local_gradients):
-                        return Event(stored.order, "backward", Site(), stats, source=Label("remote"))
-                    inert = Event(stored.order, phase, Site(), stats, "copy")  # a gradient further on gets the blame
-                    return self._event(stored, phase, Site(), causes[:1], events) if causes else inert
-        else:
-            phase = "optimizer"
-            causes += [other for other in self._state_of.get(label.module, ()) if other.label.role != "buffer"]
-        site = self._sure(Site(label.module)) if phase == "backward" else Site(label.module)
-        return self._event(stored, phase, site, causes[:8], events)
+            return self._event(stored, "forward", Site(label.module), causes[:_MOST_CAUSES], events)
+        causes += [other for other in self._state_of.get(label.module, ()) if other.label.role != "buffer"]
+        return self._event(stored, "optimizer", Site(label.module), causes[:_MOST_CAUSES], events)
+
+    def _user_of(self, label: Label) -> tuple[str | None, list[Crossing]]:
+        """Its module, or if that was never called, the parent that used it; and that one's crossings."""
+        owner = label.module
+        while owner and owner not in self._by_module:
+            owner = owner.rpartition(".")[0]
+        return owner, self._by_module.get(owner, [])
+
+    def _stored_gradient(self, stored: StoredTensor, phase: str, causes: list[Any], events: Any) -> Event:
+        if not self.log.passes:
+            return Event(stored.order, "backward", Site(), stored.reading.freeze(), source=Label("unseen"))
+        owner, crossings = self._user_of(stored.label)
+        causes += self._gradients(crossings, stored.backward, events) or self._hidden_nans(crossings, events)
+        if not any(cause in events for cause in causes):
+            if phase == "optimizer" or self.distributed:
+                # Clipping by norm, or a collective, spreads what another gradient holds.
+                causes = [s for s in events if isinstance(s, StoredTensor) and s.label.role == "gradient"]
+            if self.distributed and not any(r.counts for name, r in self.local_gradients if name == owner):
+                return self._spoilt_by_a_collective(stored, phase, causes, events)
+        site = Site(stored.label.module)
+        return self._event(
+            stored, phase, self._sure(site) if phase == "backward" else site, causes[:_MOST_CAUSES], events
+        )
+
+    def _spoilt_by_a_collective(self, stored: StoredTensor, phase: str, causes: list[Any], events: Any) -> Event:
+        if causes:
+            return self._event(stored, phase, Site(), causes[:1], events)
+        if any(reading.counts for _, reading in self.local_gradients):  # a gradient further on gets the blame
+            return Event(stored.order, phase, Site(), stored.reading.freeze(), "copy")
+        return Event(stored.order, "backward", Site(), stored.reading.freeze(), source=Label("remote"))

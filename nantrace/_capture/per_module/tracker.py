@@ -20,6 +20,7 @@ from .events import BoundaryHistory, Crossing, StoredTensor
 
 _GRADIENT = Label("gradient")
 _MASKS = ("MaskedFill", "Where", "ConstantPadNd", "IndexPut", "CopySlices", "Fill")
+_ADDS = ("Add", "Sub")
 # These hand a gradient on unchanged.
 _HARMLESS = ("Add", "View", "UnsafeView", "Transpose", "Permute", "Clone", "Cat", "Slice", "Select", "Alias")
 _MASK, _ADD, _PASSES, _ACCUMULATES = 1, 2, 4, 8
@@ -28,9 +29,11 @@ _traits: dict[type, int] = {}
 
 def _traits_of(node: Any) -> int:
     name = type(node).__name__.rstrip("0123456789").removesuffix("Backward")
-    traits = _MASK * (name in _MASKS) | _ADD * (name in ("Add", "Sub"))
-    _traits[type(node)] = traits | _PASSES * (name in _HARMLESS) | _ACCUMULATES * hasattr(node, "variable")
-    return _traits[type(node)]
+    traits = sum(trait for trait, names in ((_MASK, _MASKS), (_ADD, _ADDS), (_PASSES, _HARMLESS)) if name in names)
+    if hasattr(node, "variable"):
+        traits |= _ACCUMULATES
+    _traits[type(node)] = traits
+    return traits
 
 
 class ModuleTracker(Tracker):

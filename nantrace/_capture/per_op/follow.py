@@ -1,6 +1,7 @@
 """The general path: notes an op's operands before it runs, and gives each output a Value after it."""
 
 import weakref
+from collections.abc import Callable
 from functools import partial
 from math import inf
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._data.record import Label
 from ..._measure import Reading
 from ..._torch import private
 from ..._torch.containers import tensors_in
@@ -18,8 +20,8 @@ from .checks import Labels
 from .inherit import SAFE_IN, Clipping, bound_of, flags_of, rows_of
 from .invocation import Invocation, Operand, returned, split
 from .recompute import mask_of
-from .shortcut import make_shortcut
-from .values import LITERAL, OUTSIDE, PYTHON, REMOTE, UNSEEN, Flag, Table, Value
+from .shortcut import Shortcut
+from .values import LITERAL, OUTSIDE, PYTHON, REMOTE, UNSEEN, Flag, Table, Value, flags_among
 from .window import Window
 
 _COPY_LIMIT = 1 << 22  # elements of an operand that are worth saving before an in-place op destroys them
@@ -35,7 +37,7 @@ class OpFollower:
         # A module that returns a view of its input shares that storage, yet is a step in the dataflow.
         self.aliases: dict[int, tuple[weakref.ref[Tensor], Value, int]] = {}
         self._run: tuple[Any, int, OpInfo] | None = None  # the place and order of the last op, and the first op there
-        self.shortcut = make_shortcut(self)
+        self.shortcut: Callable[[OpInfo, Any, Any], Any] = Shortcut(self).run
 
     def before(self, op: OpInfo, args: Any, kwargs: dict[str, Any]) -> list[Invocation]:
         spot = self.position.spot(op)
@@ -49,20 +51,26 @@ class OpFollower:
                 invocation.flow = self.log.flow.join(self.flow_of(o.view, o.value) for o in invocation.inputs)
             if op.collective:
                 targets += [(operand, False) for operand in invocation.inputs]
-            if op.collective or op.literal:
-                continue
-            if op.picks_target:
-                self.window.lineage.last_labels = Labels.of(invocation)
-            if op.base == "copy" and invocation.targets and invocation.targets[0][0].value.source is REMOTE:
-                self._finish_collective(invocation)
-            unread = [o for o in invocation.inputs if o.floating and o.value.flags & Flag.UNKNOWN]
-            first_readings += [self.read(operand) for operand in unread if not operand.value.is_arriving]
-            targets += [(target, self._is_worth_saving(invocation, target)) for target, _ in invocation.targets]
+            elif not op.literal:
+                first_readings += self._read_operands(invocation)
+                targets += [(target, self._is_worth_saving(invocation, target)) for target, _ in invocation.targets]
         if self.window.active:
             self.meter.launch(first_readings)  # we would not see their owner overwrite them
         if targets:
             self.window.before_overwriting(targets)
         return invocations
+
+    def _read_operands(self, invocation: Invocation) -> list[Reading]:
+        """Those that no op of ours has measured."""
+        if invocation.op.picks_target:
+            self.window.lineage.last_labels = Labels.of(invocation)
+        if invocation.op.base == "copy" and invocation.targets and invocation.targets[0][0].value.source is REMOTE:
+            self._finish_collective(invocation)
+        readings = []
+        for operand in invocation.inputs:
+            if operand.floating and operand.value.flags & Flag.UNKNOWN and not operand.value.is_arriving:
+                readings.append(self.read(operand))
+        return readings
 
     def _first_of_this_call(self, op: OpInfo, spot: Spot) -> str | None:
         """One torch function may run several ops, with no Python between them."""
@@ -164,51 +172,73 @@ class OpFollower:
         return value
 
     def _add_output(self, invocation: Invocation, result: Tensor, before: Operand | None, key: int | None) -> None:
-        op, tensor = invocation.op, local(result)
-        if tensor is None:
+        """`before` is the operand that it overwrites, or else `key` is its position among the results."""
+        op = invocation.op
+        if (output := self._output_for(invocation, result, before, key)) is None:
             return
-        if before is None and not op.literal and any(o.value() is tensor.untyped_storage() for o in invocation.inputs):
-            return  # a view, though the schema did not promise one
-        invocation.ordinary = invocation.ordinary and tensor is result
-        in_place = before is not None and before.value() is tensor.untyped_storage()
-        siblings = [o for o in invocation.outputs if o.value() is tensor.untyped_storage() and before is None]
-        if siblings:
-            value = siblings[0].value
-        else:
-            value = self._replace(before) if before and in_place else self.table.replace(tensor)
-        # Autograd takes a gradient over, rather than copy it, only if nothing else refers to that very tensor.
-        output = Operand(
-            tensor.detach() if self.window.active and invocation.phase == "backward" else tensor, value, key
-        )
-        output.replaces, output.is_sibling = before, bool(siblings)
-        value.flags = flags_of(invocation, output, bool(self.position.optimizers))
-        value.flow, value.writer = invocation.flow, invocation.spot
-        if not self.position.optimizers and not value.flags & Flag.SCALED:
-            value.rows = rows_of(invocation, output)
-        if op.cast and invocation.inputs and (source := invocation.inputs[0]).value.labels:
-            value.cast_from = source.value.label(source.span)
+        self._inherit(invocation, output)
+        value = output.value
         if op.uninitialised or op.literal:
-            value.flags, value.source = Flag.UNKNOWN * output.floating, PYTHON if op.literal else UNSEEN
-            value.allocation, value.is_blank = invocation.spot if op.uninitialised else None, op.uninitialised
+            value.flags = 0
+            _leave_unread(output, PYTHON if op.literal else UNSEEN)
+            if op.uninitialised:
+                value.allocation, value.is_blank = invocation.spot, True
             return
         if before is not None and output.span is not None:
-            value.flags |= before.value.flags & (Flag.UNKNOWN | Flag.SCALED)
-            value.allocation = before.value.allocation
-            value.is_partly_older = before.value.is_partly_older or before.value.writer is None
-            value.source, value.flow = before.value.source, self.log.flow.join((value.flow, before.value.flow))
+            self._keep_the_rest(before.value, value)
         if invocation.phase == "optimizer" and not self.position.optimizers:
             self.clipping.note(invocation, output)
-        if _is_still_arriving(invocation, tensor):
+        if _is_still_arriving(invocation, output.view):
             self.window.note_arriving(value)
-        if (key and op.leaves_notes) or value.is_arriving:  # so it is read only if it is used
-            value.flags, value.source = value.flags | Flag.UNKNOWN * output.floating, LITERAL if key else UNSEEN
+        if (key and op.leaves_notes) or value.is_arriving:
+            _leave_unread(output, LITERAL if key else UNSEEN)
             invocation.handovers.append((value, [o.value for o in invocation.inputs if o is not mask_of(invocation)]))
             return
         invocation.outputs.append(output)
-        self.window.notice(tensor)
-        self.window.bytes += 0 if in_place else tensor.nbytes
+        self.window.notice(output.view)
         if output.floating:
             self._bound_or_measure(invocation, output)
+
+    def _output_for(
+        self, invocation: Invocation, result: Tensor, before: Operand | None, key: int | None
+    ) -> Operand | None:
+        """With a new Value for its storage. None if it has no new values that we can read."""
+        if (tensor := local(result)) is None:
+            return None
+        storage, sibling = tensor.untyped_storage(), None
+        if before is None:
+            if not invocation.op.literal and any(operand.value() is storage for operand in invocation.inputs):
+                return None  # a view, though the schema did not promise one
+            sibling = next((output.value for output in invocation.outputs if output.value() is storage), None)
+        if before is not None and before.value() is storage:
+            value = self._replace(before)
+        else:
+            value = self.table.replace(tensor) if sibling is None else sibling
+            self.window.bytes += 0 if invocation.op.uninitialised else tensor.nbytes
+        if tensor is not result:
+            invocation.ordinary = False
+        # Autograd takes a gradient over, rather than copy it, only if nothing else refers to that very tensor.
+        if self.window.active and invocation.phase == "backward":
+            tensor = tensor.detach()
+        output = Operand(tensor, value, key)
+        output.replaces, output.is_sibling = before, sibling is not None
+        return output
+
+    def _inherit(self, invocation: Invocation, output: Operand) -> None:
+        value, is_stepping = output.value, bool(self.position.optimizers)
+        value.flags = flags_of(invocation, output, is_stepping)
+        value.flow, value.writer = invocation.flow, invocation.spot
+        if not is_stepping and not value.flags & Flag.SCALED:
+            value.rows = rows_of(invocation, output)
+        if invocation.op.cast and invocation.inputs and (source := invocation.inputs[0]).value.labels:
+            value.cast_from = source.value.label(source.span)
+
+    def _keep_the_rest(self, before: Value, value: Value) -> None:
+        """An op has written only a part of the storage."""
+        value.flags |= before.flags & (Flag.UNKNOWN | Flag.SCALED)
+        value.allocation, value.source = before.allocation, before.source
+        value.is_partly_older = before.is_partly_older or before.writer is None
+        value.flow = self.log.flow.join((value.flow, before.flow))
 
     def _bound_or_measure(self, invocation: Invocation, output: Operand) -> None:
         op, value, half = invocation.op, output.value, output.dtype is torch.float16
@@ -230,7 +260,7 @@ class OpFollower:
         for tensor in map(local_float, [*(operand.view for operand in invocation.inputs), *results]):
             if tensor is not None:
                 value = self._replace(Operand(tensor, self.table.find(tensor)))
-                value.flags = Flag.UNKNOWN | any(other.flags & Flag.SCALED for other in sent) * Flag.SCALED
+                value.flags = Flag.UNKNOWN | flags_among(sent) & Flag.SCALED
                 value.flow, value.source, value.writer = invocation.flow, REMOTE, invocation.spot
                 invocation.handovers.append((value, sent))
 
@@ -263,6 +293,13 @@ class OpFollower:
         if alias and alias[0]() is base:
             for view in tensors_in(result):
                 self.aliases[id(view)] = (weakref.ref(view), *alias[1:])
+
+
+def _leave_unread(output: Operand, source: Label) -> None:
+    """It is measured only if an op uses it. `source` then explains any inf or NaN in it."""
+    output.value.source = source
+    if output.floating:
+        output.value.flags |= Flag.UNKNOWN
 
 
 def _is_still_arriving(invocation: Invocation, result: Tensor) -> bool:

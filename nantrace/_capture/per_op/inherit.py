@@ -10,7 +10,7 @@ from ..._torch.bounds import SAFE
 from ..state import Log
 from .invocation import Invocation, Operand
 from .rows import MIXED, Rows, find_rows, rows_after
-from .values import Flag
+from .values import Flag, flags_among
 
 # A bound below these proves an output finite. Narrower dtypes are always measured.
 SAFE_IN = {torch.float32: SAFE, torch.bfloat16: SAFE, torch.float64: SAFE, torch.float16: 6e4}
@@ -18,24 +18,39 @@ _LEAST_SCALE = 8  # dividing the gradients by less than this is averaging, not u
 
 
 def flags_of(invocation: Invocation, output: Operand, stepping: bool) -> int:
-    op, phase, inputs, flags = invocation.op, invocation.phase, invocation.inputs, 0
-    for operand in inputs[:1] if op.batch_norm and phase == "forward" else inputs:
-        flags |= operand.value.flags
+    """`stepping`: an optimizer's step is running."""
+    op, phase, inputs = invocation.op, invocation.phase, invocation.inputs
+    if op.batch_norm and phase == "forward":
+        inputs = inputs[:1]
+    flags = flags_among(operand.value for operand in inputs)
     if phase == "backward":
         return flags & Flag.SCALED
-    inherited = flags & Flag.FROM_OUTPUTS | op.sums | (inputs[0].value.flags & op.keeps_sum if inputs else 0)
+    inherited = flags & Flag.FROM_OUTPUTS | op.sums
+    if inputs:
+        inherited |= inputs[0].value.flags & op.keeps_sum
     if not output.floating and output.dtype is not torch.bool:
-        cast = op.moves and any(operand.floating for operand in inputs)
-        inherited |= Flag.FROM_FLOAT if cast else flags & Flag.FROM_FLOAT
+        is_cast = op.moves and any(operand.floating for operand in inputs)
+        inherited |= Flag.FROM_FLOAT if is_cast else flags & Flag.FROM_FLOAT
     if phase == "optimizer":
-        # Follow the gradients as far as a clipping factor, but not into the weights.
-        kept = output.replaces.value.flags if output.replaces else 0 if stepping else Flag.SCALED
-        return inherited * (not stepping) | flags & kept & Flag.SCALED | kept & (Flag.CLIPPED | Flag.WIDTH)
+        return _after_backward(output, flags, stepping) | (0 if stepping else inherited)
+    return inherited | _width_of(invocation, output, flags)
+
+
+def _after_backward(output: Operand, flags: int, stepping: bool) -> int:
+    """The gradients are followed as far as a clipping factor, but not into the weights."""
+    if output.replaces is None:
+        return 0 if stepping else flags & Flag.SCALED
+    before = output.replaces.value.flags
+    return flags & before & Flag.SCALED | before & (Flag.CLIPPED | Flag.WIDTH)
+
+
+def _width_of(invocation: Invocation, output: Operand, flags: int) -> int:
+    op, inputs = invocation.op, invocation.inputs
     if not output.floating:
-        return inherited
+        return 0
     if op.cast and inputs and inputs[0].floating and inputs[0].dtype is not output.dtype:
-        return inherited | (Flag.NARROW if output.dtype.itemsize <= 2 else Flag.WIDE)
-    return inherited | (op.width or flags & Flag.WIDTH)
+        return Flag.NARROW if output.dtype.itemsize <= 2 else Flag.WIDE
+    return op.width or flags & Flag.WIDTH
 
 
 def rows_of(invocation: Invocation, output: Operand) -> Rows | None:
@@ -82,13 +97,8 @@ class Clipping:
             self.threshold = numbers[0]  # as in max_norm / norm
         if before is None or not before.value.flags & Flag.SCALED:
             return
-        by = numbers[0] if len(numbers) == 1 else 1.0
         scaled_factor = any(o.value.flags & Flag.SCALED for o in invocation.inputs if o is not before)
-        if (
-            base == ops.UNSCALE
-            or (base == "div" and by >= _LEAST_SCALE)
-            or (base == "mul" and 0 < by <= 1 / _LEAST_SCALE)
-        ):
+        if _unscales(base, numbers):
             if before.value.flags & Flag.CLIPPED and self.log.clipped_while_scaled is None:
                 self.log.clipped_while_scaled = self.threshold
             if base == ops.UNSCALE:
@@ -96,3 +106,12 @@ class Clipping:
         elif base in ops.CLAMPS or (base == "mul" and scaled_factor):
             output.value.flags |= Flag.CLIPPED
             self.threshold = max(map(abs, numbers), default=self.threshold)
+
+
+def _unscales(base: str, numbers: list[float]) -> bool:
+    by = numbers[0] if len(numbers) == 1 else 1.0
+    if base == "div":
+        return by >= _LEAST_SCALE
+    if base == "mul":
+        return 0 < by <= 1 / _LEAST_SCALE
+    return base == ops.UNSCALE

@@ -15,7 +15,9 @@ from .values import Flag, Table, Value
 
 def spoilt_input(table: Table, meter: Meter, call: Call | None) -> Value | None:
     """What the outermost running call was given, if that is no longer finite. Bounded ops may have passed it on."""
-    for each in call.callers() if call else ():
+    if call is None:
+        return None
+    for each in call.callers():
         for tensor in tensors_in(each.arguments):
             value = table.known(tensor)
             if value is None or value.flags & (Flag.DIRTY | Flag.UNKNOWN) or not is_float(tensor):

@@ -33,158 +33,212 @@ _NEEDS_A_LOOK = Flag.UNKNOWN | Flag.TESTED | Flag.FROM_FLOAT
 _UNKNOWN, _DIRTY, _SPREAD, _WIDTH = Flag.UNKNOWN, Flag.DIRTY, Flag.SPREAD, Flag.WIDTH
 _FROM_OUTPUTS, _SCALED = Flag.FROM_OUTPUTS, Flag.SCALED
 _NOT_CALM, _OF_GRADIENTS = Flag.DIRTY | Flag.LARGE, Flag.SCALED | Flag.FLUSHED
+_HAS_INDICES = 1 << 20  # beside the operands' own flags
 _Parameter, _STRIDED = torch.nn.Parameter, torch.strided
 _storage_of, _mode_count = Tensor.untyped_storage, private.mode_count
 Values = list[Value]
 
 
-def make_shortcut(follower: OpFollower) -> Callable[[OpInfo, Any, Any], Any]:
-    """It returns None if it did not run the op. These are closures because every call and attribute counts here."""
-    context, table, aliases, window = follower.context, follower.table, follower.aliases, follower.window
-    position, meter, log, floor = context.position, context.meter, context.log, min(context.floor, SAFE)
-    current, take, following = position.current, meter.take, context.guard("follow an op")
+# Finishes an output's Value, and says whether that is all the output needs.
+Settle = Callable[[OpInfo, Any, Any, Values, Tensor, Value], bool]
 
-    def shortcut(op: OpInfo, args: Any, kwargs: Any) -> Any:
-        floats, bound = REDUCIBLE if window.active else _WIDE_FLOATS, op.bound
-        values, peaks, flags = [], [], 0
-        try:
-            # The operands: all must be known, and no number may be out of the ordinary.
-            for arg in args[op.operands]:
-                if type(arg) is Tensor or type(arg) is _Parameter:
-                    value = table[id(storage := _storage_of(arg))]
-                    if value() is not storage:
-                        return None
-                    if arg.dtype in floats:
-                        if value.flags & _UNKNOWN:
-                            read_first(arg, value)
-                        peaks.append(value.peak)
-                    elif arg.dtype in _INDICES:
-                        bound = None
-                    else:
-                        return None
-                    flags |= value.flags
-                    values.append(value)
-                elif type(arg) is float or type(arg) is int:
-                    if arg and not op.tiny < abs(arg) < floor:
-                        return None
-                    peaks.append(abs(arg))
-                elif arg is not None and not (type(arg) in (bool, str) or (type(arg) is list and type(arg[0]) is int)):
-                    return None
-            if flags & _NEEDS_A_LOOK or _mode_count() or (kwargs and not _are_plain(kwargs, args[0], peaks, floor)):
-                return None
-            if aliases and not aliases.keys().isdisjoint(map(id, args[op.operands])):
-                return None
+# The operands' flags, the output's, a bound on it, and how it is settled unless that bound is enough.
+Plan = tuple[int, int, float, Settle | None]
 
-            # What the output inherits.
-            first, call, flow, from_batch = values[0], current.call, None, None
-            writer: Spot = call.spot if call else position.rough_spot(op)  # type: ignore[assignment]
-            if (phase := writer.phase) == "backward":
-                limit, inherited, notable = SAFE, flags & _OF_GRADIENTS, _DIRTY
-            elif phase == "forward":
-                limit, inherited, notable = floor, (op.width or flags & _WIDTH) | flags & _FROM_OUTPUTS, _NOT_CALM
-                inherited |= op.sums | first.flags & op.keeps_sum
-            elif position.optimizers:
-                limit, inherited, notable = SAFE, first.flags & _WIDTH if op.writes else 0, _DIRTY
-            else:
-                return None
-            if not flags & _SCALED or phase == "forward":
-                for value in values:
-                    from_batch = from_batch or value.rows
-            if phase != "backward":
-                for value in values:
-                    if value.flow is not None and value.flow != flow:
-                        flow = value.flow if flow is None else log.flow.join_two(flow, value.flow)
 
-            # How its values will be known: by the bound alone, or by `defer`, `spread` or `measure`.
-            if window.active:
-                peak, settle = inf, defer
-                if op.several or op.writes:
-                    return None
-            elif flags & notable:
-                peak, settle = inf, spread
-                if not flags & _SPREAD:
-                    return None
-            elif op.positive or (op.keeps_zero and first.rounding):
-                return None
-            else:
-                peak = inf if bound is None else bound(args, peaks)
-                settle = None if peak < limit else measure  # type: ignore[assignment]
-            if op.writes and (settle is measure or not covers_storage(args[0])):
-                return None
-        except (KeyError, RuntimeError, AttributeError, IndexError, TypeError):  # unknown, or of another form
+class Shortcut:
+    """Every call and attribute counts here, as the benchmark shows: hence the few, long methods."""
+
+    def __init__(self, follower: OpFollower) -> None:
+        context = follower.context
+        self.follower, self.table, self.aliases, self.window = (
+            follower,
+            follower.table,
+            follower.aliases,
+            follower.window,
+        )
+        self.position, self.meter, self.log = context.position, context.meter, context.log
+        self.current, self.guard = context.position.current, context.guard("follow an op")
+        self.floor = min(context.floor, SAFE)
+
+    def run(self, op: OpInfo, args: Any, kwargs: Any) -> Any:
+        """The op's result, or None if it is not that simple, and so has not been run."""
+        values: Values = []
+        peaks: list[float] = []
+        flags = self._read_operands(op, args, values, peaks)
+        if flags & _NEEDS_A_LOOK or not values or _mode_count():
             return None
-
-        run = op.call
-        result = run(*args, **kwargs) if kwargs else run(*args)
+        if kwargs and not _are_plain(kwargs, args[0], peaks, self.floor):
+            return None
+        if self.aliases and not self.aliases.keys().isdisjoint(map(id, args[op.operands])):
+            return None
+        call = self.current.call
+        writer: Spot = call.spot if call else self.position.rough_spot(op)  # type: ignore[assignment]
+        if (plan := self._plan(op, args, values[0], flags, peaks, writer.phase)) is None:
+            return None
+        result = op.call(*args, **kwargs) if kwargs else op.call(*args)
         try:
             for tensor in result if op.several else (result,):
-                if tensor is None:
-                    continue
-                if tensor.dtype not in floats or (
-                    bound is None and (tensor.is_nested or tensor.layout is not _STRIDED)
-                ):
-                    return follower.follow_late(op, args, kwargs, result)
-                storage = _storage_of(tensor)
-                if first() is storage and not op.writes:
-                    continue
-                value = Value(storage)
-                value.flags, value.peak, value.reading = inherited, peak, None
-                value.flow, value.writer = flow, writer
-                value.rows = from_batch and rows_after(op, args, kwargs, values, tensor)
-                if op.writes:
-                    value.labels = first.labels
-                elif op.cast:
-                    _note_cast(args[0], first, tensor, value, phase)
-                if settle is None:
-                    if op.base == "relu" and (before := first.reading) is not None and before.size == tensor.numel():
-                        value.reading = Reading(max(before.low, 0.0), max(before.high, 0.0), before.size, tensor.dtype)
-                elif tensor.nbytes != storage.nbytes() or not settle(op, args, kwargs, values, tensor, value, limit):
-                    return follower.follow_late(op, args, kwargs, result)
-                table[id(storage)] = value
+                if tensor is not None and not self._note_output(op, args, kwargs, values, tensor, writer, plan):
+                    return self.follower.follow_late(op, args, kwargs, result)
         except Exception as error:
-            following.caught(error)
+            self.guard.caught(error)
         return result
 
-    def read_first(tensor: Tensor, value: Value) -> None:
+    def _read_operands(self, op: OpInfo, args: Any, values: Values, peaks: list[float]) -> int:
+        """Fills in the two lists, and returns the flags of them all: UNKNOWN if one is out of the ordinary."""
+        table, flags = self.table, 0
+        floats = REDUCIBLE if self.window.active else _WIDE_FLOATS
+        for arg in args[op.operands]:
+            kind = type(arg)
+            if kind is Tensor or kind is _Parameter:
+                try:
+                    value = table[id(storage := _storage_of(arg))]
+                except (KeyError, RuntimeError):  # it is new to us, or has no storage
+                    return _UNKNOWN
+                if value() is not storage:
+                    return _UNKNOWN
+                if arg.dtype in floats:
+                    if value.flags & _UNKNOWN:
+                        self._read_first(arg, value)
+                    peaks.append(value.peak)
+                elif arg.dtype in _INDICES:
+                    flags |= _HAS_INDICES
+                else:
+                    return _UNKNOWN
+                flags |= value.flags
+                values.append(value)
+            elif kind is float or kind is int:
+                if arg and not op.tiny < abs(arg) < self.floor:
+                    return _UNKNOWN
+                peaks.append(abs(arg))
+            elif arg is not None and not _is_an_option(arg):
+                return _UNKNOWN
+        return flags
+
+    def _read_first(self, tensor: Tensor, value: Value) -> None:
         if tensor.is_cpu and not value.is_arriving and not tensor.is_nested and covers_storage(tensor):
-            follower.read_whole(tensor, value)
+            self.follower.read_whole(tensor, value)
 
-    # Each says whether that is all the output needs.
+    def _plan(self, op: OpInfo, args: Any, first: Value, flags: int, peaks: list[float], phase: str) -> Plan | None:
+        """None if the op has to take the general path."""
+        if phase == "forward":
+            limit, notable = self.floor, flags & _NOT_CALM
+            inherited = (op.width or flags & _WIDTH) | flags & _FROM_OUTPUTS | op.sums | first.flags & op.keeps_sum
+        elif phase == "backward":
+            limit, notable, inherited = SAFE, flags & _DIRTY, flags & _OF_GRADIENTS
+        elif self.position.optimizers:
+            limit, notable, inherited = SAFE, flags & _DIRTY, first.flags & _WIDTH if op.writes else 0
+        else:
+            return None
+        if self.window.active:
+            return None if op.several or op.writes else (flags, inherited, inf, self._defer)
+        if op.writes and not covers_storage(args[0]):
+            return None
+        if notable:
+            return (flags, inherited, inf, self._spread) if flags & _SPREAD else None
+        if op.positive or (op.keeps_zero and first.rounding):
+            return None
+        if op.bound and not flags & _HAS_INDICES:
+            try:
+                if (peak := op.bound(args, peaks)) < limit:
+                    return flags, inherited, peak, None
+            except (AttributeError, IndexError, TypeError):  # an overload of another form
+                return None
+        return None if op.writes else (flags, inherited, inf, self._measure)
 
-    def measure(op: OpInfo, args: Any, kwargs: Any, values: Values, out: Tensor, value: Value, limit: float) -> bool:
+    def _note_output(
+        self, op: OpInfo, args: Any, kwargs: Any, values: Values, out: Tensor, writer: Spot, plan: Plan
+    ) -> bool:
+        """False if it needs the general path after all."""
+        (flags, inherited, peak, settle), first = plan, values[0]
+        if out.dtype not in (REDUCIBLE if self.window.active else _WIDE_FLOATS):
+            return False
+        if settle and (out.is_nested or out.layout is not _STRIDED):
+            return False
+        storage = _storage_of(out)
+        if first() is storage and not op.writes:
+            return True
+        value = Value(storage)
+        value.flags, value.peak, value.reading, value.writer = inherited, peak, None, writer
+        if flags & _SCALED and writer.phase == "backward":  # a gradient has no place in the dataflow
+            value.flow = value.rows = None
+        else:
+            self._note_dataflow(op, args, kwargs, values, out, value)
+        if op.writes:
+            value.labels = first.labels
+        elif op.cast:
+            _note_cast(args[0], first, out, value, writer.phase)
+        if settle is None:
+            if op.base == "relu":
+                value.reading = _after_relu(first.reading, out)
+        elif out.nbytes != storage.nbytes() or not settle(op, args, kwargs, values, out, value):
+            return False
+        self.table[id(storage)] = value
+        return True
+
+    def _note_dataflow(self, op: OpInfo, args: Any, kwargs: Any, values: Values, out: Tensor, value: Value) -> None:
+        flow, from_batch = None, None
+        in_backward = value.writer.phase == "backward"  # type: ignore[union-attr]
+        for operand in values:
+            from_batch = from_batch or operand.rows
+            if operand.flow is not None and operand.flow != flow and not in_backward:
+                flow = operand.flow if flow is None else self.log.flow.join_two(flow, operand.flow)
+        value.flow, value.rows = flow, from_batch and rows_after(op, args, kwargs, values, out)
+
+    # The three ways to settle an output that no bound shows to be small
+
+    def _measure(self, op: OpInfo, args: Any, kwargs: Any, values: Values, out: Tensor, value: Value) -> bool:
         if not out.is_cpu:
             return False
-        value.reading = reading = take(out, None, False)
+        value.reading = reading = self.meter.take(out, None, False)
         value.peak = -reading.low if -reading.low > reading.high else reading.high
+        limit = self.floor if value.writer.phase == "forward" else SAFE  # type: ignore[union-attr]
         return not reading.counts and 0 <= value.peak < limit
 
-    def spread(op: OpInfo, args: Any, kwargs: Any, values: Values, out: Tensor, value: Value, limit: float) -> bool:
-        if not out.is_cpu or not (_keeps_a_nan(op, args, values, out) or take(out, None, False).kinds & NAN):
+    def _spread(self, op: OpInfo, args: Any, kwargs: Any, values: Values, out: Tensor, value: Value) -> bool:
+        """A NaN that has been followed far enough goes on by flags alone."""
+        if not out.is_cpu:
+            return False
+        if not _keeps_a_nan(op, args, values, out) and not self.meter.take(out, None, False).kinds & NAN:
             return False
         pass_on(values, value)
         return True
 
-    def defer(op: OpInfo, args: Any, kwargs: Any, values: Values, out: Tensor, value: Value, limit: float) -> bool:
-        if not meter.defers(out):
+    def _defer(self, op: OpInfo, args: Any, kwargs: Any, values: Values, out: Tensor, value: Value) -> bool:
+        """On a device its reading arrives later, with many others."""
+        if not self.meter.defers(out):
             return False
-        with following, private.Quiet():
-            table[id(_storage_of(out))] = value
-            value.writer = spot = position.spot(op)
+        window, passes = self.window, self.log.passes
+        with self.guard, private.Quiet():
+            self.table[id(_storage_of(out))] = value
+            value.writer = spot = self.position.spot(op)
             # Autograd takes a gradient over, rather than copy it, only if nothing else refers to that very tensor.
             held = out.detach() if spot.phase == "backward" else out
-            value.reading = meter.queue(held, partial(value.recover, held), False)
-            if value.flags & Flag.SCALED and held.dtype is torch.float16 and not op.copies:
-                log.passes[-1].narrow_gradients.append(value.reading)
-            window.ops.append(Deferred(op, args, kwargs or {}, values, held, value, len(log.passes) - 1))
+            value.reading = self.meter.queue(held, partial(value.recover, held), False)
+            if value.flags & _SCALED and held.dtype is torch.float16 and not op.copies:
+                passes[-1].narrow_gradients.append(value.reading)
+            window.ops.append(Deferred(op, args, kwargs or {}, values, held, value, len(passes) - 1))
             window.bytes += held.nbytes
             window.close_if_full()
         return True
 
-    return shortcut
+
+def _is_an_option(arg: Any) -> bool:
+    """A flag, a name, or a list of sizes."""
+    return type(arg) in (bool, str) or (type(arg) is list and bool(arg) and type(arg[0]) is int)
+
+
+def _after_relu(before: Reading | None, out: Tensor) -> Reading | None:
+    if before is None or before.size != out.numel():
+        return None
+    return Reading(max(before.low, 0.0), max(before.high, 0.0), before.size, out.dtype)
 
 
 def _keeps_a_nan(op: OpInfo, args: Any, values: Values, result: Tensor) -> bool:
-    for arg, value in zip(args, values) if op.keeps_nan and result.numel() else ():
+    if not op.keeps_nan or not result.numel():
+        return False
+    for arg, value in zip(args, values):
         if type(arg) is not Tensor and type(arg) is not _Parameter:
             break
         if value.flags & _SPREAD and arg.nbytes >= value().nbytes():  # type: ignore[union-attr]
@@ -205,6 +259,6 @@ def _are_plain(kwargs: dict[str, Any], first: Any, peaks: list[float], floor: fl
             peaks.append(abs(arg))
             if not peaks[-1] < floor:
                 return False
-        elif isinstance(arg, Tensor) or (name == "device" and arg != first.device):
+        elif isinstance(arg, Tensor) or (name == "device" and arg != getattr(first, "device", None)):
             return False
     return True

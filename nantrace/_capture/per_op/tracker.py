@@ -122,9 +122,11 @@ class OpTracker(ValueTracker):
 
     def unused_losses(self) -> list[Observation]:
         """A loop may skip a NaN loss after a test of it, or leave it to be read after the block."""
+        if not self.log.events:
+            return []
         since = self.log.passes[-1].order if self.log.passes else -1
         found: list[Observation] = []
-        for value in self.table.values() if self.log.events else ():
+        for value in self.table.values():
             reading, writer = value.reading, value.writer
             is_held = value.flags & Flag.FROM_OUTPUTS and value() is not None
             if is_held and reading and reading.counts and reading.size == 1 and writer and writer.order > since:
@@ -133,7 +135,8 @@ class OpTracker(ValueTracker):
 
     def is_doubtful(self, tensor: Tensor) -> bool:
         value = self.table.known(tensor)
-        return value is not None and bool(value.flags & (Flag.DIRTY | Flag.TAINTED | Flag.UNKNOWN * is_float(tensor)))
+        doubts = Flag.DIRTY | Flag.TAINTED | (Flag.UNKNOWN if is_float(tensor) else 0)
+        return value is not None and bool(value.flags & doubts)
 
     def catch_up(self) -> None:
         self.window.close()
@@ -170,10 +173,8 @@ class OpTracker(ValueTracker):
             if inner is None or not (is_readable(inner) or inner.is_meta or not inner.numel()):
                 return None
             tensor, value, span = inner, self.table.find(inner), span_of(inner)
-        if label is not None and label.role == "gradient" and not value.labels:
-            value.labels = ((span, label),)
-            if value.source is OUTSIDE:  # not there on entry, so made out of our sight
-                value.source, value.writer = UNSEEN, Spot("backward", self.position.order)
+        if label is not None:
+            self._name_gradient(value, span, label)
         if self.window.active:
             reading = self._read_in_a_window(Operand(tensor, value), label, again)
         elif span is None and value.peak < inf and (again or value.reading is None):
@@ -183,10 +184,21 @@ class OpTracker(ValueTracker):
             reading = self._read_at_once(tensor, value, span)
         if again and self.position.optimizers:
             value.after_step = reading
-        if reading.counts and value.peak < inf and not self.window.active:
+        if reading.counts:
+            self._note_if_spoilt(value, reading, span)
+        return ObservedValue(value, reading, span, self.follower.flow_of(tensor, value) if self.aliases else value.flow)
+
+    def _name_gradient(self, value: Value, span: Span | None, label: Label) -> None:
+        if label.role == "gradient" and not value.labels:
+            value.labels = ((span, label),)
+            if value.source is OUTSIDE:  # not there on entry, so made out of our sight
+                value.source, value.writer = UNSEEN, Spot("backward", self.position.order)
+
+    def _note_if_spoilt(self, value: Value, reading: Reading, span: Span | None) -> None:
+        """It was taken to be finite, so something out of our sight has written to it."""
+        if value.peak < inf and not self.window.active:
             here = Spot(self.position.phase(), self.position.order, self.position.current.call)
             self.window.lineage.events_behind(value, reading, span, here)
-        return ObservedValue(value, reading, span, self.follower.flow_of(tensor, value) if self.aliases else value.flow)
 
     def _read_at_once(self, tensor: Tensor, value: Value, span: Span | None) -> Reading:
         reading = value.reading

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass
 from math import inf
 from typing import Any
@@ -128,6 +129,14 @@ class ObservedValue(Observation):
 
     def was_flushed(self) -> bool:
         return bool(self.value.flags & Flag.FLUSHED)
+
+
+def flags_among(values: Iterable[Value]) -> int:
+    """Those that any of them has."""
+    flags = 0
+    for value in values:
+        flags |= value.flags
+    return flags
 
 
 def pass_on(operands: list[Value], output: Value, span: Span | None = None) -> None:

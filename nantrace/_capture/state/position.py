@@ -48,14 +48,14 @@ class Position:
         return Spot(self.phase(), self.order)
 
     def mark(self, number: int, op: Any) -> None:
-        """Note the op that has just created an autograd node. The mode calls this, so frame 2 called the op."""
+        """Note the op that has just created an autograd node. Two frames of the mode lie under the op's caller."""
         call, (entry, place) = self.current.call, self.current.entry
         if call is None:
             return self._mark_outside_the_model(number, op)
         # Most ops come straight from a `forward`, with only torch's frame between that and ours, and need no walk.
-        if not (torch.is_grad_enabled() and sys._getframe(4) is entry):
+        if not (torch.is_grad_enabled() and sys._getframe(5) is entry):
             place = self.maker()
-        elif not HIDDEN[(frame := sys._getframe(2)).f_code.co_filename]:
+        elif not HIDDEN[(frame := sys._getframe(3)).f_code.co_filename]:
             place = (frame.f_code, frame.f_lasti, place)
         return self.marks.add(number, op, call, place)
 

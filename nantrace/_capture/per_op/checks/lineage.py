@@ -60,12 +60,16 @@ class Lineage:
         for inherited in (self.unsorted, self._doomed):
             if any(link.event in inherited for link in event.links):
                 inherited.add(index)
+        if event.phase == "forward" and not is_mask:
+            self._note_overflow(index, event)
+        return index
+
+    def _note_overflow(self, index: int, event: Event) -> None:
         overflows = [self.overflows[link.event] for link in event.links if link.event in self.overflows]
         if event.inf_evidence and event.inf_evidence.magnitude:
             overflows.append((event.inf_evidence.magnitude, event.base in ops.EXPONENTIALS))
-        if overflows and event.phase == "forward" and not is_mask:
+        if overflows:
             self.overflows[index] = max(overflows)
-        return index
 
     def events_behind(
         self, value: Value, reading: Reading, span: Span | None, found_at: Spot | None = None

@@ -61,41 +61,67 @@ def _separate(
     lineage: Lineage, invocation: Invocation, output: Operand, event: Event, fresh: Tensor | None
 ) -> Asking[list[tuple[Event, Tensor]] | None]:
     """Each origin's event and its elements. Empty if there is nothing to tell apart; None if that cannot be done."""
-    groups: list[tuple[frozenset[int], list[Link]]] = []
-    for link in event.links:
-        if roots := lineage.roots[link.event]:
-            kin = [group for group in groups if group[0] & roots]
-            groups = [group for group in groups if not group[0] & roots]
-            groups.append((roots.union(*(g[0] for g in kin)), [link, *(other for g in kin for other in g[1])]))
-    count, size = len(groups) + (bool(event.made) and fresh is not None), event.stats.size
+    groups = _links_by_origin(lineage, event)
+    own = fresh if event.made else None  # where the op itself is an origin
+    count = len(groups) if own is None else len(groups) + 1
     if count < 2:
         return []
-    is_too_much = count > _MOST or size > min(_LARGEST, lineage.context.meter.room // 64)
-    if is_too_much or output.dtype.is_complex or output.span is not None:
-        return None
-    lineage.masked_elements += count * max(size, _LEAST)
-    if lineage.masked_elements > _BUDGET or (result := comparable(output)) is None:
+    if not _can_afford(lineage, output, count) or (result := comparable(output)) is None:
         return None
     kinds = kind_masks(result)
-    bad = kinds.any(0)
-    reached = [_reach(lineage, invocation, output, {link.event for link in links}, event) for _, links in groups]
-    masks = [bad & mask for mask in reached if mask is not None]
-    if len(masks) < len(groups):
-        return None
     deliberate = tuple(link for link in event.links if not lineage.roots[link.event])
     passed_on = event._replace(made=0, nan_evidence=None, inf_evidence=None)
-    parts = [passed_on._replace(links=(*links, *deliberate)) for _, links in groups]
-    if event.made and fresh is not None:
-        parts, masks = [*parts, event._replace(links=())], [*masks, fresh]
-    covered, *flat = yield [
-        count_true(torch.stack(masks).any(0)),
-        *(count_true((kinds & m).reshape(3, -1), 1) for m in masks),
-    ]
-    stats = [Stats(None, None, *map(int, flat[3 * at : 3 * at + 3]), size, event.stats.dtype) for at in range(count)]  # type: ignore[call-arg,arg-type]
-    # Some element may take two of them to go wrong; or they may all be in the same elements.
-    if covered < event.stats.bad or (not event.made and all(each.bad == covered for each in stats)):
-        return []
+    parts, masks = [], []
+    for links in groups:
+        if (reached := _reach(lineage, invocation, output, {link.event for link in links}, event)) is None:
+            return None
+        parts.append(passed_on._replace(links=(*links, *deliberate)))
+        masks.append(kinds.any(0) & reached)
+    if own is not None:
+        parts.append(event._replace(links=()))
+        masks.append(own)
+    stats = yield from _count_each(event, kinds, masks)
     return [(part._replace(stats=each), mask) for part, each, mask in zip(parts, stats, masks) if each.bad]
+
+
+def _links_by_origin(lineage: Lineage, event: Event) -> list[list[Link]]:
+    """Links that have an origin in common go together. Those to a deliberate infinity are left out."""
+    groups: list[tuple[frozenset[int], list[Link]]] = []
+    for link in event.links:
+        roots, links, others = lineage.roots[link.event], [link], []
+        if not roots:
+            continue
+        for group in groups:
+            if group[0] & lineage.roots[link.event]:
+                roots, links = roots | group[0], links + group[1]
+            else:
+                others.append(group)
+        groups = [*others, (roots, links)]
+    return [links for _, links in groups]
+
+
+def _can_afford(lineage: Lineage, output: Operand, count: int) -> bool:
+    """So many masks over this output. They are charged to the step's budget."""
+    size = output.view.numel()
+    if count > _MOST or size > min(_LARGEST, lineage.context.meter.room // 64):
+        return False
+    if output.dtype.is_complex or output.span is not None:
+        return False
+    lineage.masked_elements += count * max(size, _LEAST)
+    return lineage.masked_elements <= _BUDGET
+
+
+def _count_each(event: Event, kinds: Tensor, masks: list[Tensor]) -> Asking[list[Stats]]:
+    """The counts under each mask. None at all if the masks tell nothing apart."""
+    counts = [count_true((kinds & mask).reshape(3, -1), 1) for mask in masks]
+    covered, *flat = yield [count_true(torch.stack(masks).any(0)), *counts]
+    stats = [
+        Stats(None, None, int(nans), int(positive), int(negative), event.stats.size, event.stats.dtype)
+        for nans, positive, negative in zip(flat[::3], flat[1::3], flat[2::3])
+    ]
+    takes_two_origins = covered < event.stats.bad
+    are_all_alike = not event.made and all(each.bad == covered for each in stats)
+    return [] if takes_two_origins or are_all_alike else stats
 
 
 def _reach(lineage: Lineage, invocation: Invocation, output: Operand, mine: set[int], event: Event) -> Tensor | None:

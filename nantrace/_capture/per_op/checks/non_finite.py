@@ -32,13 +32,15 @@ def read_what_explains(lineage: Lineage, invocations: list[Invocation]) -> Askin
     """In one fetch, the readings that `explain` would otherwise ask for op after op."""
     wanted = []
     for invocation in invocations:
-        for output in () if invocation.incoming & Flag.SPREAD else invocation.outputs:
-            if output.reading is not None and output.reading.counts:
-                all_of_them = not (invocation.incoming & Flag.DIRTY and output.reading.kinds & NAN)
-                wanted += [
-                    output,
-                    *(o for o in invocation.feeding(output) if all_of_them or o.value.flags & Flag.DIRTY),
-                ]
+        if invocation.incoming & Flag.SPREAD:
+            continue
+        for output in invocation.outputs:
+            if output.reading is None or not output.reading.counts:
+                continue
+            feeding = invocation.feeding(output)
+            if invocation.incoming & Flag.DIRTY and output.reading.kinds & NAN:  # it may only have passed one on
+                feeding = [operand for operand in feeding if operand.value.flags & Flag.DIRTY]
+            wanted += [output, *feeding]
     yield from lineage.read(wanted)
 
 
@@ -52,7 +54,8 @@ def explain(lineage: Lineage, invocation: Invocation, output: Operand) -> Asking
             yield from lineage.read([output])
             events = yield from _add_events(lineage, invocation, output, reading.freeze())
             value.dirt = tuple((event, output.span) for event in events)
-            value.flags |= Flag.SPREAD * lineage.spread_if_old(invocation, events)
+            if lineage.spread_if_old(invocation, events):
+                value.flags |= Flag.SPREAD
         value.dirt = of_siblings + value.dirt
     if output.span is not None and output.replaces is not None:  # the rest of the storage stays as it was
         replaced = output.span if output.view.is_contiguous() else ()
@@ -76,28 +79,48 @@ def _add_events(lineage: Lineage, invocation: Invocation, output: Operand, stats
     if first_nan:
         event = yield from _with_operands(lineage, invocation, output, event)
     routes, fresh = coarse_routes(invocation, dirty), None
-    if not only_passes_on(invocation, stats, dirty, literal) if dirty else not literal:
+    is_plain = only_passes_on(invocation, stats, dirty, literal) if dirty else bool(literal)
+    if not is_plain:
         event, routes, fresh = yield from _look_closely(lineage, invocation, output, event, dirty, literal)
-    if not dirty and lineage.context.meter.may_measure_late(output.view) and not any(map(_moved, invocation.inputs)):
-        if (yield from is_finite_when_run_again(invocation, output, event)):
-            return [lineage.add_measured_too_late(spot, event, (yield from find_samples(output, False)))]
+    if not dirty and (yield from _was_measured_too_late(lineage, invocation, output, event)):
+        return [lineage.add_measured_too_late(spot, event, (yield from find_samples(output, False)))]
     if literal:
         event = _with_number(lineage, invocation, event, literal)
+    event = yield from _with_links(lineage, event, dirty, routes, spot)
+    if (event.made and (fresh is not None or not dirty)) or (first_nan and stats.nans):
+        event = yield from _with_samples(invocation, output, event, fresh)
+    return (yield from add_by_origin(lineage, invocation, output, event, fresh))
+
+
+def _was_measured_too_late(lineage: Lineage, invocation: Invocation, output: Operand, event: Event) -> Asking[bool]:
+    if not lineage.context.meter.may_measure_late(output.view) or any(map(_moved, invocation.inputs)):
+        return False
+    return (yield from is_finite_when_run_again(invocation, output, event))
+
+
+def _with_links(
+    lineage: Lineage, event: Event, dirty: dict[Operand, Reading], routes: Routes, spot: Spot
+) -> Asking[Event]:
+    """To the events of the operands whose infs and NaNs reached the output."""
     links = list(event.links)
     for operand, reading in dirty.items():
         if any(routes[operand]):
             behind = yield from _events_behind(lineage, operand, reading, spot)
-            links += [Link(event, routes[operand]) for event in (yield from events_in(lineage, operand, behind))]
-    if (event.made and (fresh is not None or not dirty)) or (first_nan and stats.nans):
-        value.rows = value.rows or (rows_of(invocation, output) if invocation.phase == "backward" else None)
-        samples = yield from find_samples(output, not event.made, fresh if event.made else None)
-        event = event._replace(samples=samples)
-    event = event._replace(links=tuple(links), drops_unsorted=_drops_unsorted(lineage, event, dirty))
-    return (yield from add_by_origin(lineage, invocation, output, event, fresh))
+            links += [Link(index, routes[operand]) for index in (yield from events_in(lineage, operand, behind))]
+    return event._replace(links=tuple(links), drops_unsorted=_drops_unsorted(lineage, event, dirty))
+
+
+def _with_samples(invocation: Invocation, output: Operand, event: Event, fresh: Tensor | None) -> Asking[Event]:
+    if not output.value.rows and invocation.phase == "backward":
+        output.value.rows = rows_of(invocation, output)
+    samples = yield from find_samples(output, only_nans=not event.made, fresh=fresh if event.made else None)
+    return event._replace(samples=samples)
 
 
 def _drops_unsorted(lineage: Lineage, event: Event, dirty: dict[Operand, Reading]) -> bool:
-    for operand, reading in dirty.items() if lineage.unsorted else ():
+    if not lineage.unsorted:
+        return False
+    for operand, reading in dirty.items():
         kept = event.stats.bad if event.base in ops.SELECTS else sum(reading.counts or ())
         for index in lineage.unsorted.intersection(operand.value.events(operand.span)):
             if (event.base in ops.SELECTS or operand.span is not None) and kept < lineage.events[index].stats.bad:

@@ -46,46 +46,86 @@ def only_passes_on(invocation: Invocation, stats: Stats, dirty: dict[Operand, Re
         return False
     if op.copies or (not op.pointwise and (op.base in ops.SOFTMAXES or any(kinds & NAN for kinds in present))):
         return True
-    same_share = any(sum(seen.counts or ()) * stats.size == stats.bad * seen.size for seen in dirty.values())
-    one_kind = present == {NAN} or (len(dirty) == 1 and present <= set(KINDS))
-    return same_share and one_kind and not op.attention and not (op.opaque and stats.kinds not in present)
+    if op.attention or (op.opaque and stats.kinds not in present):
+        return False
+    return _has_the_same_share(stats, dirty)
+
+
+def _has_the_same_share(stats: Stats, dirty: dict[Operand, Reading]) -> bool:
+    """Of bad values as an operand, where those are all of one kind."""
+    present = {reading.kinds for reading in dirty.values()}
+    is_one_kind = present == {NAN} or (len(dirty) == 1 and present <= set(KINDS))
+    return is_one_kind and any(sum(each.counts or ()) * stats.size == stats.bad * each.size for each in dirty.values())
 
 
 def trace_through(part: Part, stats: Stats, dirty: dict[Operand, Reading], literal: int) -> Asking[Passage]:
-    invocation, output, twins, _ = part
-    routes, op = coarse_routes(invocation, dirty), invocation.op
+    invocation, output, op = part.invocation, part.output, part.invocation.op
     if op.attention:
-        only_the_mask = all(twins[o] is mask_of(invocation) and seen.kinds == NEG for o, seen in dirty.items())
-        inside = (yield from look_inside(invocation, output)) if only_the_mask else None
-        if inside and (inside.peak > format_of(stats.dtype).largest or not inside.masked_row):
-            return Passage(dict.fromkeys(dirty, (0, 0, 0)), None, stats.kinds)
-        return Passage(routes)
-    if op.opaque:  # did it need those values?
-        tame = relaunch(invocation, output, without_infinities(invocation))
-        made = 0 if tame is None else kinds_present((yield [kind_masks(tame).reshape(len(KINDS), -1).any(1)]))
-        made &= stats.kinds & ~op.masks
-        return Passage(dict.fromkeys(dirty, (0, 0, 0)), None, made) if made else Passage(routes)
+        return (yield from _through_attention(part, stats, dirty))
+    if op.opaque:
+        return (yield from _through_a_kernel(part, stats, dirty))
     if (result := comparable(output)) is None:
-        return Passage(routes)
-    kinds, fresh, asked = kind_masks(result).reshape(len(KINDS), -1), None, []
+        return Passage(coarse_routes(invocation, dirty))
+    kinds = kind_masks(result).reshape(len(KINDS), -1)
     if (operands := aligned(invocation, output)) is not None:
-        masks = [kind_masks(operands[twins[operand]]).reshape(len(KINDS), -1) for operand in dirty]
-        asked = [(kinds[:, None] & mask).any(2).flatten() for mask in masks]
-        fresh = None if literal else kinds.any(0) & ~sum(masks[1:], masks[0]).any(0)
-    elif not any(reading.kinds & NAN for reading in dirty.values()):
-        # Would it overflow even if its infinite operands were tame?
-        wider = rerun(invocation, output, wider_dtypes(output.dtype)[0], without_infinities(invocation))
-        if wider is not None:
-            fresh = (wider.isfinite() & (wider.abs() > format_of(stats.dtype).largest)).flatten() & kinds.any(0)
-    asked += [] if fresh is None else [(kinds & fresh).any(1)]
-    answers = (yield asked) if asked else []
-    triples = [kinds_present(answers[at : at + len(KINDS)]) for at in range(0, len(answers), len(KINDS))]
-    if operands is not None:
-        routes = {operand: tuple(triples[3 * at : 3 * at + 3]) for at, operand in enumerate(dirty)}
-    made = 0 if fresh is None else triples[-1]
+        routes, fresh, made = yield from _element_by_element(
+            kinds, {o: operands[part.twins[o]] for o in dirty}, literal
+        )
+    else:
+        routes, fresh, made = yield from _with_tame_operands(part, kinds, stats, dirty)
     if made and op.base in ops.TAKES_MASK:  # then the mask was not the trouble
         routes = {operand: (nan & ~NEG, pos & ~NEG, neg) for operand, (nan, pos, neg) in routes.items()}
     return Passage(routes, None if fresh is None else fresh.view(result.shape), made)
+
+
+def _all_its_own(dirty: dict[Operand, Reading], made: int) -> Passage:
+    return Passage(dict.fromkeys(dirty, (0, 0, 0)), None, made)
+
+
+def _through_attention(part: Part, stats: Stats, dirty: dict[Operand, Reading]) -> Asking[Passage]:
+    """A mask's -inf explains a NaN only where it fills a row."""
+    mask = mask_of(part.invocation)
+    if all(part.twins[operand] is mask and seen.kinds == NEG for operand, seen in dirty.items()):
+        inside = yield from look_inside(part.invocation, part.output)
+        if inside and (inside.peak > format_of(stats.dtype).largest or not inside.masked_row):
+            return _all_its_own(dirty, stats.kinds)
+    return Passage(coarse_routes(part.invocation, dirty))
+
+
+def _through_a_kernel(part: Part, stats: Stats, dirty: dict[Operand, Reading]) -> Asking[Passage]:
+    """Does it fail even without those values?"""
+    invocation = part.invocation
+    if (tame := relaunch(invocation, part.output, without_infinities(invocation))) is not None:
+        made = kinds_present((yield [kind_masks(tame).reshape(len(KINDS), -1).any(1)]))
+        if made := made & stats.kinds & ~invocation.op.masks:
+            return _all_its_own(dirty, made)
+    return Passage(coarse_routes(invocation, dirty))
+
+
+def _element_by_element(kinds: Tensor, operands: dict[Operand, Tensor], literal: int) -> Asking[Passage]:
+    """`kinds` are the output's masks, and the operands have its shape."""
+    masks = [kind_masks(tensor).reshape(len(KINDS), -1) for tensor in operands.values()]
+    asked = [(kinds[:, None] & mask).any(2).flatten() for mask in masks]
+    fresh = None
+    if not literal:
+        fresh = kinds.any(0) & ~sum(masks[1:], masks[0]).any(0)
+        asked.append((kinds & fresh).any(1))
+    answers = yield asked
+    triples = [kinds_present(answers[at : at + len(KINDS)]) for at in range(0, len(answers), len(KINDS))]
+    routes = {operand: tuple(triples[3 * at : 3 * at + 3]) for at, operand in enumerate(operands)}
+    return Passage(routes, fresh, 0 if fresh is None else triples[-1])
+
+
+def _with_tame_operands(part: Part, kinds: Tensor, stats: Stats, dirty: dict[Operand, Reading]) -> Asking[Passage]:
+    """Would it overflow even if its infinite operands were ordinary numbers?"""
+    invocation, output = part.invocation, part.output
+    routes = coarse_routes(invocation, dirty)
+    if any(reading.kinds & NAN for reading in dirty.values()):
+        return Passage(routes)
+    if (wider := rerun(invocation, output, wider_dtypes(output.dtype)[0], without_infinities(invocation))) is None:
+        return Passage(routes)
+    fresh = (wider.isfinite() & (wider.abs() > format_of(stats.dtype).largest)).flatten() & kinds.any(0)
+    return Passage(routes, fresh, kinds_present((yield [(kinds & fresh).any(1)])))
 
 
 def without_infinities(invocation: Invocation) -> Change:

@@ -9,7 +9,7 @@ from ...._data.formats import is_narrow
 from ...._measure import Asking, Reading
 from ...._torch.tensors import dtype_name
 from ..invocation import Invocation, Operand
-from ..values import OUTSIDE, PYTHON, Flag, Value
+from ..values import OUTSIDE, PYTHON, Flag, Value, flags_among
 from .lineage import Lineage
 
 
@@ -27,33 +27,51 @@ def take_in(value: Value, reading: Reading, floor: float) -> None:
 def note_ranges(lineage: Lineage, invocation: Invocation) -> None:
     """Sets the flags that the other checks go by. It asks nothing, so that a whole window can be flagged at once."""
     for value, sent in invocation.handovers:
-        value.flags |= Flag.DIRTY * any(other.flags & Flag.DIRTY for other in sent)
-    incoming = 0
-    for operand in () if invocation.op.collective else invocation.inputs:
-        incoming |= operand.value.flags
-        if (reading := operand.reading) is not None:
-            incoming |= Flag.DIRTY if reading.counts else Flag.LARGE * (reading.peak >= lineage.context.floor)
+        value.flags |= flags_among(sent) & Flag.DIRTY
+    incoming = 0 if invocation.op.collective else _flags_of_operands(invocation, lineage.context.floor)
     invocation.incoming = incoming if invocation.phase == "forward" else incoming & ~Flag.LARGE
     for output in invocation.outputs:
         value = output.value
         if output.floating:
             _note_range(lineage, invocation, output)
         else:
-            value.flags |= Flag.TAINTED * bool(incoming & (Flag.DIRTY | Flag.TAINTED))
-        if not output.floating and (
-            incoming & Flag.TESTED or (incoming & Flag.DIRTY and invocation.op.base in ops.FINITENESS_TESTS)
-        ):
-            value.flags |= Flag.TESTED * (output.dtype is torch.bool)
+            value.flags |= _flags_of_discrete(invocation, output)
         if output.span is not None and output.replaces is not None:  # the rest of the storage stays as it was
             value.peak = max(value.peak, output.replaces.value.peak)
             value.flags |= output.replaces.value.flags & (Flag.DIRTY | Flag.LARGE | Flag.TESTED | Flag.EXTREME)
 
 
+def _flags_of_operands(invocation: Invocation, floor: float) -> int:
+    flags = 0
+    for operand in invocation.inputs:
+        flags |= operand.value.flags
+        if operand.reading is None:
+            continue
+        if operand.reading.counts:
+            flags |= Flag.DIRTY
+        elif operand.reading.peak >= floor:
+            flags |= Flag.LARGE
+    return flags
+
+
+def _flags_of_discrete(invocation: Invocation, output: Operand) -> int:
+    """Of integers or booleans."""
+    incoming, flags = invocation.incoming, 0
+    if incoming & (Flag.DIRTY | Flag.TAINTED):
+        flags |= Flag.TAINTED
+    is_a_test = incoming & Flag.DIRTY and invocation.op.base in ops.FINITENESS_TESTS
+    if output.dtype is torch.bool and (is_a_test or incoming & Flag.TESTED):
+        flags |= Flag.TESTED
+    return flags
+
+
 def _note_range(lineage: Lineage, invocation: Invocation, output: Operand) -> None:
     value = output.value
     reading = lineage.read_if_free(output) if invocation.incoming & (Flag.DIRTY | Flag.LARGE) else output.reading
-    if reading is None or reading.missing:
-        value.flags |= Flag.UNKNOWN * (reading is not None)
+    if reading is None:
+        return
+    if reading.missing:
+        value.flags |= Flag.UNKNOWN
         return
     value.peak = max(value.peak, reading.peak) if output.is_sibling else reading.peak
     if output.span is None:
@@ -94,6 +112,8 @@ def note_operand_peaks(lineage: Lineage, invocation: Invocation) -> Asking[None]
 
 def _note_peak(lineage: Lineage, invocation: Invocation, peak: float, narrow: bool) -> None:
     if (call := invocation.spot.call) and (layer := lineage.context.log.layers.get(call.name)):
-        layer.matmul_peak = max(layer.matmul_peak, peak * (invocation.op.width == Flag.NARROW))
         layer.any_peak = max(layer.any_peak, peak)
-        layer.inner_peak = max(layer.inner_peak, peak * narrow)
+        if invocation.op.width == Flag.NARROW:
+            layer.matmul_peak = max(layer.matmul_peak, peak)
+        if narrow:
+            layer.inner_peak = max(layer.inner_peak, peak)

@@ -1,11 +1,11 @@
-"""Examines a window of ops. The checks of a round run side by side on all of them, and share their fetches."""
+"""Examines the ops that are waiting. The checks run side by side on all of them, and share their fetches."""
 
 from ...._data.formats import is_narrow
 from ...._data.kinds import NAN, kinds_among
 from ...._measure import Asking, Task, answer_all
 from ...._torch.tensors import dtype_name
 from ..invocation import Deferred, Invocation
-from ..values import PYTHON, Flag, Value, pass_on
+from ..values import PYTHON, Flag, Value, flags_among, pass_on
 from .absorption import find_absorption, find_clipping, find_tie, may_be_clipped
 from .lineage import PATIENCE, Lineage
 from .non_finite import explain, note_taint, read_what_explains
@@ -56,33 +56,49 @@ def _needs_no_check(deferred: Deferred, floor: float) -> bool:
 
 
 def _run_checks(lineage: Lineage, notable: list[Invocation], ops: list[Invocation | Deferred]) -> None:
-    context = lineage.context
     if not any(map(_needs_a_check, notable)):
         return
-    underflows = [find_underflow(lineage, i, o) for i in notable for o in i.outputs if may_underflow(i, o)]
-    peaks = [note_operand_peaks(lineage, each) for each in notable if each.incoming & Flag.LARGE]
-    dirty = [each for each in notable if each.incoming & _DOUBTFUL or any(v.flags & Flag.DIRTY for v in _written(each))]
-    clippings = [find_clipping(lineage, i, o) for i in notable for o in i.outputs if may_be_clipped(i, o)]
-    first_round = [*underflows, *peaks, *clippings, *([read_what_explains(lineage, dirty)] if dirty else ())]
-    answer_all(list(map(Task, first_round)), context.meter, context.guard)
-    for each in ops[1:] if underflows else ():
+    meter, guard = lineage.context.meter, lineage.context.guard
+    outputs = [(each, output) for each in notable for output in each.outputs]
+    dirty = [each for each in notable if each.incoming & _DOUBTFUL or flags_among(_written(each)) & Flag.DIRTY]
+    # These need nothing from each other.
+    underflows = [find_underflow(lineage, *pair) for pair in outputs if may_underflow(*pair)]
+    checks = underflows + [note_operand_peaks(lineage, each) for each in notable if each.incoming & Flag.LARGE]
+    checks += [find_clipping(lineage, *pair) for pair in outputs if may_be_clipped(*pair)]
+    checks.append(read_what_explains(lineage, dirty))
+    answer_all(list(map(Task, checks)), meter, guard)
+    if underflows:
+        _pass_underflow_on(ops[1:])
+    answer_all(_explaining_tasks(lineage, dirty), meter, guard)
+
+
+def _pass_underflow_on(ops: list[Invocation | Deferred]) -> None:
+    for each in ops:
         if isinstance(each, Invocation):
             inherit_underflow(each)
         elif any(value.rounding or value.flags & Flag.FLUSHED for value in each.values):
             inherit_underflow(each.unpack())
 
+
+def _explaining_tasks(lineage: Lineage, dirty: list[Invocation]) -> list[Task]:
+    """Each waits for those that explain its operands."""
     tasks: list[Task] = []
     writers: dict[int, Task] = {}
     for each in dirty:
-        sources = [operand.value for operand in (*each.inputs, *(target for target, _ in each.targets))]
-        sources += [value for _, sent in each.handovers for value in sent]
-        unexplained = [value for value in sources if value.flags & _DOUBTFUL and not value.dirt]
-        earlier = [writers[id(value)] for value in unexplained if id(value) in writers]
-        if context.log.exits and (kinds_among(each.numbers) or any(value.source is PYTHON for value in unexplained)):
-            earlier = list(tasks)  # it may have come back from Python, from any of them
-        tasks.append(Task(_follow_the_dirt(lineage, each, earlier)))
+        unexplained = [value for value in _read(each) if value.flags & _DOUBTFUL and not value.dirt]
+        is_from_python = kinds_among(each.numbers) or any(value.source is PYTHON for value in unexplained)
+        if is_from_python and lineage.context.log.exits:
+            earlier = list(tasks)  # it may have come back from any of them
+        else:
+            earlier = [writers[id(value)] for value in unexplained if id(value) in writers]
+        tasks.append(Task(_explain_outputs(lineage, each, earlier)))
         writers.update((id(value), tasks[-1]) for value in _written(each))
-    answer_all(tasks, context.meter, context.guard)
+    return tasks
+
+
+def _read(invocation: Invocation) -> list[Value]:
+    operands = [*invocation.inputs, *(target for target, _ in invocation.targets)]
+    return [operand.value for operand in operands] + [value for _, sent in invocation.handovers for value in sent]
 
 
 def _needs_a_check(invocation: Invocation) -> bool:
@@ -95,12 +111,12 @@ def _written(invocation: Invocation) -> list[Value]:
     return [output.value for output in invocation.outputs] + [value for value, _ in invocation.handovers]
 
 
-def _follow_the_dirt(lineage: Lineage, invocation: Invocation, earlier: list[Task]) -> Asking[None]:
+def _explain_outputs(lineage: Lineage, invocation: Invocation, earlier: list[Task]) -> Asking[None]:
     """An op's events link to its operands', so it waits for the ops that wrote them."""
     yield from (task for task in earlier if not task.done)
     for value, sent in invocation.handovers:
         value.dirt = tuple(dict.fromkeys((event, None) for other in sent for event, _ in other.dirt))
-        value.flags |= Flag.SPREAD * any(other.flags & Flag.SPREAD for other in sent)
+        value.flags |= flags_among(sent) & Flag.SPREAD
     for output in invocation.outputs:
         if output.floating:
             yield from explain(lineage, invocation, output)

@@ -10,7 +10,7 @@ from ...._torch.opinfo import OpInfo
 from ...._torch.tensors import dtype_name
 from ..invocation import Invocation, Operand
 from ..recompute import Part, in_parts, rerun
-from ..values import Flag
+from ..values import Flag, flags_among
 from .lineage import Lineage
 
 
@@ -19,7 +19,7 @@ def inherit_underflow(invocation: Invocation) -> None:
     for output in invocation.outputs:
         value = output.value
         if invocation.phase == "backward":
-            value.flags |= Flag.FLUSHED * any(operand.value.flags & Flag.FLUSHED for operand in invocation.inputs)
+            value.flags |= flags_among(operand.value for operand in invocation.inputs) & Flag.FLUSHED
         elif output.floating and (rounding := _rounding_of(invocation, output)):
             if rounding.constant or not invocation.incoming & (Flag.DIRTY | Flag.EXTREME):  # a mask makes true zeros
                 value.rounding = rounding
@@ -53,9 +53,9 @@ def may_underflow(invocation: Invocation, output: Operand) -> bool:
 
 def find_underflow(lineage: Lineage, invocation: Invocation, output: Operand) -> Asking[None]:
     for true, kept in (yield from in_parts(lineage.context.meter, invocation, output, _count_non_zeros, None)):
-        if invocation.phase == "backward":
-            output.value.flags |= Flag.FLUSHED * (kept < true / 2)
-        elif kept < true:
+        if invocation.phase == "backward" and kept < true / 2:
+            output.value.flags |= Flag.FLUSHED
+        elif invocation.phase != "backward" and kept < true:
             output.value.rounding = Rounding(invocation.op.name, invocation.spot.module, "float16")
 
 
