@@ -1,4 +1,4 @@
-"""The steps that the benchmarks time: fp32 ones with random weights, and for `compare` two published checkpoints."""
+"""The steps that the benchmarks time: models with random weights, and for `compare` two published checkpoints."""
 
 import copy
 from contextlib import contextmanager
@@ -46,6 +46,41 @@ def gpt2():
     return language_model(transformers.GPT2LMHeadModel(config), 4, 128)
 
 
+class InFp16(Training):
+    """A step is fp16 autocast, a loss scaler and AdamW."""
+
+    def __init__(self, model, **batch):
+        super().__init__(model, **batch)
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-6)
+        self.scaler = torch.amp.GradScaler(DEVICE.type, init_scale=2.0**10)
+
+    def loss(self, batch):
+        with torch.autocast(DEVICE.type, torch.float16):
+            return super().loss(batch)
+
+    def step(self, loss=None):
+        self.optimizer.zero_grad()
+        self.scaler.scale((loss or self.loss)(self.batch)).backward()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+
+
+def rows_that_fit():
+    """script.py has two processes on the card at once."""
+    gibibytes = torch.cuda.mem_get_info()[1] / 2**30 if DEVICE.type == "cuda" else 0
+    if gibibytes >= 75:
+        return 8
+    return 2 if gibibytes >= 30 else 1
+
+
+def gpt2_medium():
+    config = transformers.GPT2Config(n_layer=24, n_embd=1024, n_head=16, use_cache=False)
+    with DEVICE:  # drawing its weights takes a CPU many seconds
+        model = transformers.GPT2LMHeadModel(config)
+    tokens = torch.randint(config.vocab_size, (rows_that_fit(), config.n_positions))
+    return InFp16(model, input_ids=tokens, labels=tokens)
+
+
 def resnet50():
     model = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000))
     return Training(model, pixel_values=torch.randn(8, 3, 128, 128), labels=torch.randint(1000, (8,)))
@@ -81,6 +116,8 @@ def masked_llama():
 
 
 MODELS = {"GPT-2": gpt2, "ResNet-50": resnet50, "Llama": llama, "masked Llama": masked_llama}
+ON_ANY_MACHINE = list(MODELS)
+MODELS["GPT-2 medium"] = gpt2_medium
 
 
 TEXT = (

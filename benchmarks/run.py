@@ -7,25 +7,26 @@ python benchmarks/run.py
 import argparse
 import ctypes
 import gc
+import importlib.util
 import itertools
 import platform
 import statistics
 import sys
 import tempfile
 import time
+import traceback
 import tracemalloc
 import warnings
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 if "--standin" in sys.argv:  # it has to be loaded before torch
     sys.path.append(str(Path(__file__).parents[1] / "tests"))
     import standin  # noqa: F401
 
-import sherlorch
 import torch
 import transformers
-from models import DEVICE, MODELS, PUBLISHED, llama
+from models import DEVICE, MODELS, ON_ANY_MACHINE, PUBLISHED, llama
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.debug_utils import DebugUnderflowOverflow
@@ -68,19 +69,25 @@ def anomaly(run):
 def underflow_overflow(run):
     before = {module: dict(module._forward_hooks) for module in run.model.modules()}
     DebugUnderflowOverflow(run.model)
-    yield run.step
-    for module, hooks in before.items():  # it has no way to remove itself
-        module._forward_hooks.clear()
-        module._forward_hooks.update(hooks)
+    try:
+        yield run.step
+    finally:
+        for module, hooks in before.items():  # it has no way to remove itself
+            module._forward_hooks.clear()
+            module._forward_hooks.update(hooks)
 
 
 @tool("sherlorch")
 def sherlock(run):
+    import sherlorch
+
     yield inside(sherlorch.trace, run)
 
 
 @tool("sherlorch, with file and line")
 def sherlock_with_lines(run):
+    import sherlorch
+
     yield inside(lambda: sherlorch.trace(capture_stack=True), run)
 
 
@@ -127,8 +134,12 @@ def mode_and_scans(run):
         yield step
 
 
+def scaler_of(run):
+    return run.scaler if run.scaler.is_enabled() else None
+
+
 def traced(run, ops, fails=False):
-    with nantrace.trace(run.model, ops=ops) as report:
+    with nantrace.trace(run.model, scaler=scaler_of(run), ops=ops) as report:
         run.step()
     if (report.origin is not None) != fails:
         raise RuntimeError(f"The benchmark's step should {'fail' if fails else 'be healthy'}:\n{report}")
@@ -152,11 +163,10 @@ def trace_modules(run):
 
 @tool("**`watch`, healthy steps**")
 def watch(run):
-    watched = nantrace.watch(run.loss, run.model)
-    run.step(watched)  # its first steps also index the model
-    run.step(watched)
-    yield lambda: run.step(watched)
-    watched.close()
+    with closing(nantrace.watch(run.loss, run.model, scaler=scaler_of(run))) as watched:
+        run.step(watched)  # its first steps also index the model
+        run.step(watched)
+        yield lambda: run.step(watched)
 
 
 @tool("compare")
@@ -223,8 +233,26 @@ def table(header, rows):
     print()
 
 
-def overheads(models, tools, rounds, memory):
+def works(name, runs):
+    """So that one tool's failure does not cost the figures of the others."""
+    try:
+        for run in runs:
+            with TOOLS[name](run) as step:
+                step()
+    except Exception as error:
+        traceback.print_exc()
+        print(f"{name} failed with {type(error).__name__}, and is left out.\n")
+        return False
+    return True
+
+
+def overheads(models, wanted, rounds, memory):
     runs = {name: MODELS[name]() for name in models}
+    for name, run in runs.items():
+        print(f"{name}: a batch of {' x '.join(map(str, next(iter(run.batch.values())).shape))}\n")
+    tools = [name for name in wanted if works(name, runs.values())]
+    gc.collect()
+    gc.freeze()  # or the collection before each timing takes longer than a step on a GPU
     times = {name: time_ratios(run, tools, rounds * (4 if "Llama" in name else 1)) for name, run in runs.items()}
     rows = [[name, *(f"{times[model][1][name]:.2f}" for model in runs)] for name in tools]
     table(["time", *runs], [["plain step", *(f"{times[model][0] * 1000:.0f} ms" for model in runs)], *rows])
@@ -232,6 +260,8 @@ def overheads(models, tools, rounds, memory):
         peaks = {model: {name: peak_bytes(run, name) for name in ("plain", *tools)} for model, run in runs.items()}
         rows = [[name, *(f"{peak[name] / peak['plain']:.2f}" for peak in peaks.values())] for name in tools]
         table(["peak memory", *runs], [["plain step", *(f"{p['plain'] >> 20} MiB" for p in peaks.values())], *rows])
+    if any(name.startswith("**") and name not in tools for name in wanted):
+        sys.exit(1)
 
 
 def side_by_side(rounds):
@@ -339,7 +369,7 @@ def scaling():
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rounds", type=int, default=5, help="four times as many on the small Llama")
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=ON_ANY_MACHINE)
     parser.add_argument("--tools", nargs="+", help="only the timings of tools whose name contains one of these")
     parser.add_argument("--standin", action="store_true", help="only count kernels and syncs, on the stand-in device")
     parser.add_argument("--compare", action="store_true", help="only `compare`, on two downloaded checkpoints")
@@ -358,13 +388,17 @@ def main():
         return
     tools = [name for name in TOOLS if any(part in name for part in given.tools or [""])]
     tools = [name for name in tools if name not in ("plain", "compare")]
-    if DEVICE.type == "cuda":
-        kernels_and_syncs(tools)
+    if any("sherlorch" in name for name in tools) and not importlib.util.find_spec("sherlorch"):
+        print("sherlorch is skipped: it needs `pip install sherlorch`.\n")
+        tools = [name for name in tools if "sherlorch" not in name]
     if "standin" in sys.modules:
+        kernels_and_syncs(tools)
         return
     if not given.tools:
         scaling()
-    overheads(given.models, tools, given.rounds, memory=not given.tools)
+    overheads(given.models, tools, given.rounds, memory=not given.tools or DEVICE.type == "cuda")
+    if DEVICE.type == "cuda" and not given.tools:
+        kernels_and_syncs(tools)  # last, since launches may stay slower once the profiler has run
 
 
 if __name__ == "__main__":

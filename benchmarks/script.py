@@ -86,7 +86,7 @@ def turn(script):
 
 def ratio(name, command, turns):
     """Two processes take turns, so that drift in the machine's speed cancels."""
-    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     plain, other = (subprocess.Popen([*start, __file__, "--time", name], **options) for start in (RUN[:1], command))
     with plain, other:
         times = [(turn(plain), turn(other)) for _ in range(WARM_UP + turns)][WARM_UP:]
