@@ -46,8 +46,6 @@ def checks(machine, jobs):
             part = Part(f"{step} {dtype}", ["-m", "gpu_check.verify", step, dtype], limit=200)
             if dtype == "bf16" and not machine["bf16"]:
                 part.skipped = "this card has no bf16"
-            elif step == "compiled" and machine["standin"]:
-                part.skipped = "the stand-in only interprets inductor's kernels, in the tests"
             elif step == "compiled":
                 part.skipped = remedy("triton")
             found.append(part)

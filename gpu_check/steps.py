@@ -11,6 +11,7 @@ from torch import nn
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 HEALTHY_STEPS = 6  # past those that `nantrace run` traces live
+FEATURES = 4  # few, as with tokens, so that the copy of the batch that `run` and `watch` keep is small
 WIDTH = 16 if STANDIN else 256
 
 
@@ -30,13 +31,13 @@ class Training:
     stays_compiled = False
     may_be_incomplete = False
     is_cramped = False
-    shape = (8, 16 if STANDIN else 64, WIDTH)
+    shape = (8, 16 if STANDIN else 64, FEATURES)
 
     def __init__(self, dtype):
         torch.manual_seed(0)
         torch.backends.cudnn.deterministic = True
         self.dtype, self.count = dtype, 0
-        stem = nn.Linear(WIDTH, WIDTH, bias=False)
+        stem = nn.Linear(FEATURES, WIDTH, bias=False)
         self.model = nn.Sequential(OrderedDict(stem=stem, root=Root(), body=self.body(), head=nn.Linear(WIDTH, 4)))
         self.call = self.model.cuda()
         self.batch = torch.randn(self.shape).cuda()
@@ -71,7 +72,6 @@ class Training:
 
     def plant_in_the_kernel(self):
         """The same, or None if this kernel cannot be made to fail in this dtype."""
-        return None
 
     def is_finite(self):
         return all(tensor.isfinite().all() for tensor in self.model.state_dict().values())
@@ -168,6 +168,8 @@ class Compiled(Training):
     stays_compiled = True
 
     def __init__(self, dtype):
+        if STANDIN:
+            standin.interpret_inductor()
         super().__init__(dtype)
         self.call = torch.compile(self.model, fullgraph=True)
 
@@ -207,7 +209,7 @@ class FullCard(Training):
     """Activations are nearly all of its memory."""
 
     is_cramped = True
-    shape = (8, 512 if STANDIN else 16384, WIDTH)
+    shape = (8, 512 if STANDIN else 16384, FEATURES)
 
 
 STEPS = {

@@ -1,6 +1,6 @@
 """The part that takes one kind of step in one dtype through `trace`, `watch` and `nantrace run`."""
 
-from .device import STANDIN, memory_capped  # isort: skip (before torch)
+from .device import memory_capped  # isort: skip (before torch)
 
 import gc
 import os
@@ -88,8 +88,8 @@ class Checks:
         with OpNames() as names:
             training.step()
         reached = sorted(name for name in names.seen if re.search(self.kind.kernel, name))
-        if not reached and not STANDIN:
-            return f"torch did not choose {self.kind.kernel} here, so the rows below do not test it"
+        if not reached:
+            record("the kernel itself", "skipped", f"torch chose no op like `{self.kind.kernel}` here")
         return ", ".join(f"`{name}`" for name in reached)
 
     def traced_step(self, training):
