@@ -1,5 +1,6 @@
 """Lets inductor write its CUDA code for the stand-in, and Triton's interpreter run it."""
 
+import inspect
 import os
 import sys
 
@@ -24,7 +25,9 @@ def install():
     from torch._inductor import config
     from torch._inductor.runtime import triton_helpers, triton_heuristics
     from torch.utils import _triton
+    from triton.runtime.interpreter import InterpretedFunction
 
+    InterpretedFunction.src = property(lambda kernel: inspect.getsource(kernel.fn))  # as a compiled kernel has
     CudaInterface.get_raw_stream = staticmethod(lambda index: 0)
     _triton.triton_hash_with_backend = lambda: "standin"
     triton_helpers.set_driver_to_gpu = lambda: None
