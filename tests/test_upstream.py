@@ -41,7 +41,17 @@ def second_of_four_is_negative(*shape):
     return [(torch.rand(shape) + 0.1).cuda() * sign for sign in (1, -1, 1, 1)]
 
 
-def updating(model):
+def stepping(model):
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+
+    def update():
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return update
+
+
+def skipping_bad_steps(model):
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
 
     def update():
@@ -125,7 +135,9 @@ def test_watch_rides_out_a_back_off_in_a_half_only_kernel(build):
 def test_what_a_custom_ops_destination_held_is_not_blamed():
     assert torch.empty(4, dtype=torch.float16, device="cuda").isnan().all()
     report = traced(*overflowing_custom_op(), scale=256.0)
-    assert "amplify_backward" in (report.origin.op or "") and "uninitialised" not in verdict(report), report
+    assert blamed(report) == ("backward", "kernel", "Amplify", "loss_scale") and "uninitialised" not in verdict(
+        report
+    ), report
 
 
 # cuDNN
@@ -151,9 +163,19 @@ def test_an_lstms_gradients_in_one_buffer_only_pass_a_nan_on():
 
 
 @cuda
-def test_a_replay_meets_the_masks_of_an_lstms_dropout():
-    model = chain(root=Apply(torch.sqrt), rnn=lstm(num_layers=2, dropout=0.5), drop=nn.Dropout()).cuda()
-    assert watched_steps(model, second_of_four_is_negative(4, 3, 8), updating(model)) == [(1, IN_THE_ROOT)]
+def test_a_replay_meets_the_mask_of_a_dropout_that_follows_an_lstms():
+    masks = []
+
+    def note_mask(x):
+        masks.append((x == 0).tolist())
+        return x
+
+    rnn = lstm(num_layers=2, dropout=0.5)
+    model = chain(root=Apply(torch.sqrt), rnn=rnn, fill=Apply(lambda x: x.nan_to_num(1.0) + 2), drop=nn.Dropout())
+    model.append(Apply(note_mask)).cuda()
+    assert watched_steps(model, second_of_four_is_negative(4, 3, 8)[:2], stepping(model)) == [(1, IN_THE_ROOT)]
+    first, failed, replayed, *_ = masks
+    assert first != failed == replayed
 
 
 @cuda
@@ -162,7 +184,7 @@ def test_steps_after_a_failure_have_the_lstm_dropout_of_the_plain_run(tool):
     def later_outputs(tool):
         torch.manual_seed(0)
         model = chain(root=Apply(torch.sqrt), rnn=lstm(num_layers=2, dropout=0.5), drop=nn.Dropout()).cuda()
-        batches, update = second_of_four_is_negative(4, 3, 8), updating(model)
+        batches, update = second_of_four_is_negative(4, 3, 8), skipping_bad_steps(model)
         if tool == "watch":
             watched_steps(model, batches, update)
         else:
@@ -226,13 +248,8 @@ def test_watch_checks_steps_when_fsdp_keeps_the_weights_on_the_host(monkeypatch)
     model = chain(root=Apply(torch.sqrt), head=nn.Linear(4, 4)).cuda()
     mesh = DeviceMesh.from_group(torch.distributed.group.WORLD, "cuda")
     fully_shard(model, mesh=mesh, offload_policy=CPUOffloadPolicy(pin_memory=False))
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
-
-    def update():
-        optimizer.step()
-        optimizer.zero_grad()
-
-    assert watched_steps(model, second_of_four_is_negative(2, 4), update) == [(1, IN_THE_ROOT)]
+    # The second rank is not there to join a replay, so the report has no origin.
+    assert [step for step, _ in watched_steps(model, second_of_four_is_negative(2, 4), stepping(model))] == [1]
 
 
 class SmallDeepSpeedEngine(nn.Module):
