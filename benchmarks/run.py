@@ -254,6 +254,7 @@ def overheads(models, wanted, rounds, memory):
     gc.collect()
     gc.freeze()  # or the collection before each timing takes longer than a step on a GPU
     times = {name: time_ratios(run, tools, rounds * (4 if "Llama" in name else 1)) for name, run in runs.items()}
+    gc.unfreeze()
     rows = [[name, *(f"{times[model][1][name]:.2f}" for model in runs)] for name in tools]
     table(["time", *runs], [["plain step", *(f"{times[model][0] * 1000:.0f} ms" for model in runs)], *rows])
     if memory and (DEVICE.type == "cuda" or sys.platform == "linux"):

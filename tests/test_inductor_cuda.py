@@ -28,7 +28,7 @@ pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not importlib.util.find_spec(
 
 class Root(nn.Module):
     def forward(self, x):
-        return (x - 100).sqrt()
+        return x.sqrt()
 
 
 class Mask(nn.Module):
@@ -37,7 +37,7 @@ class Mask(nn.Module):
 
 
 class MaskedRoot(nn.Module):
-    """One kernel stores a mask of -inf, and a later one takes the root of what the mask leaves."""
+    """One kernel stores a mask of -inf, and a later one takes its root."""
 
     def __init__(self):
         super().__init__()

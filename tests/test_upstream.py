@@ -163,18 +163,16 @@ def test_an_lstms_gradients_in_one_buffer_only_pass_a_nan_on():
 
 
 @cuda
-def test_a_replay_meets_the_mask_of_a_dropout_that_follows_an_lstms():
-    masks = []
-
+def test_a_replay_meets_the_mask_of_a_dropout_that_follows_an_lstms(capsys):
     def note_mask(x):
-        masks.append((x == 0).tolist())
+        print((x == 0).tolist())  # a list would be put back after the replay
         return x
 
     rnn = lstm(num_layers=2, dropout=0.5)
     model = chain(root=Apply(torch.sqrt), rnn=rnn, fill=Apply(lambda x: x.nan_to_num(1.0) + 2), drop=nn.Dropout())
     model.append(Apply(note_mask)).cuda()
     assert watched_steps(model, second_of_four_is_negative(4, 3, 8)[:2], stepping(model)) == [(1, IN_THE_ROOT)]
-    first, failed, replayed, *_ = masks
+    first, failed, replayed, *_ = capsys.readouterr().out.splitlines()
     assert first != failed == replayed
 
 
@@ -283,8 +281,10 @@ def test_a_replay_on_autograds_thread_does_not_taint_deepspeeds_next_step(monkey
 
 def test_run_counts_steps_under_a_scaler_that_replaces_its_parents_methods(tmp_path):
     source = """
+    import os
     from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     scaler, optimizer = ShardedGradScaler("cpu", init_scale=4.0), torch.optim.SGD(model.parameters(), lr=1e-3)
     for step in range(9):
@@ -293,7 +293,7 @@ def test_run_counts_steps_under_a_scaler_that_replaces_its_parents_methods(tmp_p
         scaler.step(optimizer)
         scaler.update()
     """
-    done = scripts.forked(tmp_path, "    import os; os.environ['GLOO_SOCKET_IFNAME'] = 'lo'" + source)
+    done = scripts.forked(tmp_path, source, "--keep-going", "train.py")
     assert done.found == [(4, scripts.FAULT)] and "9 steps" in done.said, done.stderr
 
 
