@@ -64,9 +64,8 @@ class Blame:
     def _passing(self, suspect: Suspect, event: Event, kind: int) -> Suspect | None:
         """The suspect as it comes out of this op, or None if the op shows it to be a mask."""
         base, born = event.base, self.events[suspect.event]
-        if kind == NAN and suspect.kind == NEG and base in ops.TAKES_MASK and self.is_masked_row(event):
-            if suspect.doubt or (born.base in ops.LOGS and all(o.stats.high in (0, 1) for o in born.operands)):
-                return None
+        if kind == NAN and self._masks_a_whole_row(suspect, event):
+            return None
         if suspect.doubt != UNUSED or only_moves(event):
             return suspect
         if base in ops.APPLIES_MASK or base in ops.TAKES_MASK or event.kernel is None:
@@ -77,30 +76,49 @@ class Blame:
         # It becomes a fault only here, so a true origin before this point comes first.
         return suspect._replace(doubt=SURE, order=max(suspect.order, event.order))
 
+    def _masks_a_whole_row(self, suspect: Suspect, event: Event) -> bool:
+        """Whether the suspect is a mask: a stored -inf, or the logarithm of zeros and ones."""
+        if suspect.kind != NEG or event.base not in ops.TAKES_MASK or not self.is_masked_row(event):
+            return False
+        born = self.events[suspect.event]
+        return bool(suspect.doubt) or (born.base in ops.LOGS and all(o.stats.high in (0, 1) for o in born.operands))
+
     def is_masked_row(self, event: Event) -> bool:
         incoming = {self.events[link.event].stats.kinds & link.routes[0] for link in event.links}
         return event.base in ops.NORMALISES_ROWS and incoming <= {NEG, 0} and not event.made & NAN
 
     def _harm(self, sighting: Sighting) -> Set[Suspect]:
-        label = sighting.label
-        found = self.suspects(sighting.events, sighting.stats.kinds)
-        if label.role == "input":
+        """Who is to blame for what this tensor holds. Nobody, if it does no harm there."""
+        role, found = sighting.label.role, self.suspects(sighting.events, sighting.stats.kinds)
+        if role == "input" or (role == "output" and self._is_judged_further_on(sighting)):
             return set()
-        if label.role == "output":
-            if self.record.passes or self.record.raised or feeds_a_module(self.record.flow, sighting.flow):
-                return set()
-        is_a_number = label.role in ("metric", "skipped")
-        if label.role in ("output", "checked") or (is_a_number and found):
-            return {suspect for suspect in found if not self._is_mask_in_output(suspect, sighting)}
-        if is_a_number:  # the least of some masked scores is no fault, but their mean is
-            path = {self.events[index].base for index in self.path_of_infinity(sighting.events[0])}
-            return self._where_a_mask_did_harm(sighting) if path & (ops.SUMS | ops.AVERAGES) else set()
-        updated = label.role == "parameter" and any(self.events[e].phase == "optimizer" for e in sighting.events)
-        if label.role in ("parameter", "buffer", "state") and (found or not updated):
-            return {suspect for suspect in found if not self._was_already_so(suspect, sighting)}
-        if not found and sighting.events and (updated or label.role == "gradient" or sighting.stats.size == 1):
+        if role in ("output", "checked"):
+            return self._harm_to_an_output(sighting, found)
+        if role in ("metric", "skipped"):
+            return self._harm_to_an_output(sighting, found) if found else self._harm_of_a_mask_to_a_number(sighting)
+        if role in ("parameter", "buffer", "state"):
+            return self._harm_to_a_stored_tensor(sighting, found)
+        if not found and sighting.events and (role == "gradient" or sighting.stats.size == 1):
             return self._where_a_mask_did_harm(sighting)
         return found
+
+    def _is_judged_further_on(self, output: Sighting) -> bool:
+        """By the loss, by the check that raised, or by the output of the module that it feeds."""
+        return bool(self.record.passes) or self.record.raised or feeds_a_module(self.record.flow, output.flow)
+
+    def _harm_to_an_output(self, sighting: Sighting, found: Set[Suspect]) -> Set[Suspect]:
+        return {suspect for suspect in found if not self._is_mask_in_output(suspect, sighting)}
+
+    def _harm_of_a_mask_to_a_number(self, sighting: Sighting) -> Set[Suspect]:
+        """The least of some masked scores is no fault, but their mean is."""
+        path = {self.events[index].base for index in self.path_of_infinity(sighting.events[0])}
+        return self._where_a_mask_did_harm(sighting) if path & (ops.SUMS | ops.AVERAGES) else set()
+
+    def _harm_to_a_stored_tensor(self, sighting: Sighting, found: Set[Suspect]) -> Set[Suspect]:
+        phases = {self.events[event].phase for event in sighting.events}
+        if not found and sighting.label.role == "parameter" and "optimizer" in phases:
+            return self._where_a_mask_did_harm(sighting)
+        return {suspect for suspect in found if not self._was_already_so(suspect, sighting)}
 
     def _is_mask_in_output(self, suspect: Suspect, sighting: Sighting) -> bool:
         born = self.events[suspect.event]

@@ -8,39 +8,55 @@ from .blame import Blame
 
 
 def judge_layers(record: Record, blame: Blame, culprits: list[Culprit]) -> tuple[Module, ...]:
-    first = culprits[0] if culprits else None
-    later = {_nearest_called(record, c.origin.module) for c in culprits[1:] if c.origin.phase != "input"}
+    harmed = dict.fromkeys(_downstream(record, blame), "downstream") | _origins(record, culprits)
+    hidden, largest = _hidden_overflows(record, blame), format_of(record.dtype).largest
+
+    def judge(layer: LayerRecord) -> Module:
+        peak = hidden.get(layer.name, layer.peak)
+        risk = harmed.get(layer.name) or _risk_of(peak, largest)
+        ranges = map(_range, (layer.activation, layer.gradient, layer.parameter_gradient))
+        return Module(layer.name, layer.type, layer.parent, peak, Layer(layer.calls, risk, *ranges))
+
+    return tuple(map(judge, record.layers))
+
+
+def _risk_of(peak: float | None, largest: float) -> str:
+    if peak is None or peak < largest / NEAR:
+        return "ok"
+    return "near" if peak <= largest else "over"
+
+
+def _origins(record: Record, culprits: list[Culprit]) -> dict[str | None, str]:
+    """The risk of each layer in which something was born."""
+    later = [culprit.origin for culprit in culprits[1:] if culprit.origin.phase != "input"]
+    risks = {_nearest_called(record, origin.module): "later_origin" for origin in later}
+    if culprits:
+        risks[_nearest_called(record, culprits[0].origin.module)] = "origin"
+    return risks
+
+
+def _downstream(record: Record, blame: Blame) -> list[str | None]:
     harmful = {suspect.event for _, suspects in blame.harms for suspect in suspects}
-    largest = format_of(record.dtype).largest
-    overflowed = {
-        event.site.module: magnitude
-        for event in record.events
-        if event.phase == "forward" and event.inf_evidence and (magnitude := event.inf_evidence.magnitude)
-    }
+    reached: list[str | None] = [layer.name for layer in record.layers if _reaches(layer, blame, harmful)]
+    # After a forward origin every gradient is NaN, which says nothing about the layer.
+    if reached or not harmful or any(harm.label.role == "loss" for harm, _ in blame.harms):
+        return reached
+    return [layer.name for layer in record.layers if _is_bad(layer.gradient, layer.parameter_gradient)]
+
+
+def _hidden_overflows(record: Record, blame: Blame) -> dict[str | None, float]:
+    """By layer, the value that did not fit, where a later op made it finite again."""
     absorbed = {
         record.events[suspect.event].site.module
         for absorption in record.absorptions
         for suspect in blame.suspects((absorption.event,))
     }
-    blamed = _nearest_called(record, first.origin.module) if first else None
-    # After a forward origin every gradient is NaN, which says nothing about the layer.
-    by_gradients = first is not None and not any(_reaches(layer, blame, harmful) for layer in record.layers)
-    by_gradients = by_gradients and not any(harm.label.role == "loss" for harm, _ in blame.harms)
-
-    def judge(layer: LayerRecord) -> Module:
-        peak = overflowed.get(layer.name, layer.peak) if layer.name in absorbed else layer.peak
-        if layer.name == blamed:
-            risk = "origin"
-        elif layer.name in later:
-            risk = "later_origin"
-        elif _reaches(layer, blame, harmful) or (by_gradients and _is_bad(layer.gradient, layer.parameter_gradient)):
-            risk = "downstream"
-        else:
-            risk = "ok" if peak is None or peak < largest / NEAR else "near" if peak <= largest else "over"
-        ranges = map(_range, (layer.activation, layer.gradient, layer.parameter_gradient))
-        return Module(layer.name, layer.type, layer.parent, peak, Layer(layer.calls, risk, *ranges))
-
-    return tuple(map(judge, record.layers))
+    return {
+        event.site.module: event.inf_evidence.magnitude
+        for event in record.events
+        if event.phase == "forward" and event.site.module in absorbed
+        if event.inf_evidence and event.inf_evidence.magnitude
+    }
 
 
 def _nearest_called(record: Record, name: str | None) -> str | None:

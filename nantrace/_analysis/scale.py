@@ -9,25 +9,34 @@ from .._data.record import Record
 
 def find_safe_scale(record: Record, culprits: list[Culprit]) -> SafeScale | None:
     culprits = [culprit for culprit in culprits if culprit.origin.phase != "optimizer"]
-    if not culprits and not is_narrow(record.dtype):  # such a format needs no scale
+    used = culprits[0].scale if culprits else record.scale_used or 1.0
+    if not _has_a_safe_scale(record, culprits) or used is None or not 0 < used < math.inf:
         return None
-    if not record.passes or record.cut_short or any(culprit.origin.cause != "loss_scale" for culprit in culprits):
-        return None
-    used = next((culprit.scale for culprit in culprits), record.scale_used or 1.0)
-    if used is None or not 0 < used < math.inf:
-        return None
-    limits = [(each.scale or 1.0) * each.fits for each in record.passes if each.fits and each.scale != math.inf]
-    predicted = not culprits and (not limits or record.dtype != "float16")
-    if predicted or not record.ops:
-        peak = _peak_gradient(record)
-        limits = [] if predicted else limits
-        limits += [used * format_of(record.dtype).largest / peak] if peak else []
-    for culprit in culprits:
-        scale, magnitude = culprit.scale or used, culprit.origin.magnitude
-        limits.append(scale * format_of(culprit.event.stats.dtype).largest / magnitude if magnitude else scale / 2)
-    if not limits or not 0 < min(limits) < math.inf:
-        return None
-    return SafeScale(power_below(min(limits)), used, predicted)
+    measured = _limits_of_the_passes(record)
+    predicted = not culprits and (not measured or record.dtype != "float16")
+    limits = [] if predicted else measured
+    if (predicted or not record.ops) and (peak := _peak_gradient(record)):
+        limits.append(used * format_of(record.dtype).largest / peak)
+    limits += [_limit_set_by(culprit, used) for culprit in culprits]
+    limit = min(limits, default=math.inf)
+    return SafeScale(power_below(limit), used, predicted) if 0 < limit < math.inf else None
+
+
+def _has_a_safe_scale(record: Record, culprits: list[Culprit]) -> bool:
+    if not record.passes or record.cut_short:
+        return False
+    if not culprits:
+        return is_narrow(record.dtype)  # any other format needs no scale
+    return all(culprit.origin.cause == "loss_scale" for culprit in culprits)
+
+
+def _limits_of_the_passes(record: Record) -> list[float]:
+    return [(each.scale or 1.0) * each.fits for each in record.passes if each.fits and each.scale != math.inf]
+
+
+def _limit_set_by(culprit: Culprit, used: float) -> float:
+    scale, magnitude = culprit.scale or used, culprit.origin.magnitude
+    return scale * format_of(culprit.event.stats.dtype).largest / magnitude if magnitude else scale / 2
 
 
 def _peak_gradient(record: Record) -> float:

@@ -38,10 +38,14 @@ def _share(tallies: Iterable[Tally]) -> float | None:
     return lost / total if total else None
 
 
-def find_underflow(record: Record, scale: SafeScale | None) -> Iterator[Underflow]:
-    # What training feels is the weights' gradients; the outputs' stand in where no weight has one.
+def _tallies_that_matter(record: Record) -> dict[str, list[Tally]]:
+    """What training feels is the weights' gradients; the outputs' stand in where no weight has one."""
     of_weights = any(tally.of_parameter for layer in record.layers for tally in layer.tallies)
-    tallies = {layer.name: [t for t in layer.tallies if t.of_parameter == of_weights] for layer in record.layers}
+    return {layer.name: [t for t in layer.tallies if t.of_parameter == of_weights] for layer in record.layers}
+
+
+def find_underflow(record: Record, scale: SafeScale | None) -> Iterator[Underflow]:
+    tallies = _tallies_that_matter(record)
     shares = {name: share for name, own in tallies.items() if (share := _share(own)) and share >= _NOTICEABLE}
     losing = sorted(shares, key=lambda name: -shares[name])
     # A wide softmax always has gradients too small for fp16. That matters if a far larger scale would fit.
