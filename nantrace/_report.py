@@ -11,7 +11,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from ._analysis import build_graph
-from ._data import storage
+from ._data import storage, version_1
 from ._data.diagnosis import Diagnosis, Fix, Layer, Origin, StepWarning
 from ._data.formats import for_the_console
 from ._render import Drawing, to_html, to_mimebundle, to_svg, to_text
@@ -102,11 +102,13 @@ class Report:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a picture (.svg), a page to explore (.html), or data that `nantrace.load` reads back (.json)."""
+        from . import __version__  # which is set after this module is imported
+
         path = Path(path).expanduser()
         writers: dict[str, Callable[[Diagnosis], str]] = {
             ".svg": lambda _: to_svg(self._drawing),
             ".html": to_html,
-            ".json": storage.to_json,
+            ".json": lambda diagnosis: storage.to_json(diagnosis, __version__),
         }
         if path.suffix.lower() not in writers:
             raise ValueError(f"Cannot tell the format of {str(path)!r} from its suffix. Use .svg, .html or .json.")
@@ -125,6 +127,11 @@ class Report:
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_source": self._diagnosis}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        diagnosis = state["_source"]
+        is_version_1 = all(isinstance(row, tuple) for row in diagnosis.verdict)
+        self._source = version_1.upgrade(diagnosis, diagnosis.verdict) if is_version_1 else diagnosis
 
     def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> dict[str, str]:
         return to_mimebundle(self._drawing)

@@ -1,6 +1,7 @@
 """The printed verdict, the SVG and the notebook display."""
 
 import base64
+import html
 import re
 import xml.etree.ElementTree as ElementTree
 
@@ -72,6 +73,13 @@ def test_users_text_stays_text(tmp_path):
     root, texts = draw(report, tmp_path)
     assert shown in texts and not any("script" in node.tag for node in root.iter())
     assert shown in str(report) and "\x1b" not in str(report)
+
+
+def test_a_name_that_looks_like_code_is_not_taken_for_it(tmp_path):
+    report = traced(chain(model=chain(**{"a`b`": linear(3e4)})), torch.ones(1, 4), autocast=True)
+    call = "nantrace.keep_fp32(model, ['model.a`b`'])"
+    assert f"<code>{call}</code>" in html.unescape(report._repr_mimebundle_()["text/html"])
+    assert any(text.startswith(call) for text in draw(report, tmp_path)[1])
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,10 @@
 """Saved JSON, and the command line."""
 
+import html
 import json
 import os
 import pickle
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -40,7 +42,30 @@ def test_version_1_opens_whole(tmp_path):
     assert list(report.graph.edges) == [("small", "large"), ("large", "norm")]
     assert f"{report}\n" == VERSION_1.with_suffix(".txt").read_text()
     report.save(tmp_path / "again.json")
-    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(VERSION_1.read_text())
+    old, new = (json.loads(path.read_text()) for path in (VERSION_1, tmp_path / "again.json"))
+    assert {key for key in new if new[key] != old.get(key)} == {"version", "nantrace_version", "verdict", "warnings"}
+    assert (new["version"], new["nantrace_version"]) == (2, nantrace.__version__)
+    again = nantrace.load(tmp_path / "again.json")
+    assert (str(again), again.warnings) == (str(report), report.warnings)
+
+
+def test_the_code_in_version_1_is_still_code_and_can_be_copied(tmp_path):
+    rows = [
+        ["where", "train.py:7  y = `x`"],
+        ["samples", "Only in rows 0, 1 and 1 more of the batch, counting from 0. Those are items 5, 6 and 1 more."],
+        ["fix", "`nantrace.keep_fp32(model, ['large'])`, or nantrace.find_fix."],
+        ["replay", "step = nantrace.replay('a.json', model)"],
+    ]
+    document = json.loads(VERSION_1.read_text()) | {"verdict": rows, "warnings": []}
+    document["origin"]["samples"] = [0, 1, 2]
+    (tmp_path / "a.json").write_text(json.dumps(document))
+    report = nantrace.load(tmp_path / "a.json")
+    assert [line.split(maxsplit=1) for line in str(report).splitlines()[1:]] == rows
+    report.save(tmp_path / "a.html")
+    page = html.unescape((tmp_path / "a.html").read_text())
+    assert re.findall("<pre><code>(.*?)</code>", page) == ["nantrace.keep_fp32(model, ['large'])", rows[-1][1]]
+    assert "<code>train.py:7  y = `x`</code>" in page and "<code>nantrace.find_fix</code>" in page
+    assert re.findall('class="sample">(.)', page) == ["0", "1", "2"] and "Those are items" in page
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -62,7 +87,10 @@ def changed(**fields):
         (lambda text: "<svg/>", "not JSON"),
         (lambda text: '{"name": "package"}', "not a nantrace report"),
         (lambda text: "[" * 200_000, "too deeply nested"),
-        (changed(version=2), "Upgrade nantrace"),
+        (changed(version=3), "Upgrade nantrace"),
+        (changed(verdict=[["why"]]), "verdict cannot be"),
+        (changed(version=2, verdict=[{"label": "why", "text": [{"code": 1}]}]), "text.code cannot be 1"),
+        (changed(version=2, verdict=[{"label": "why", "text": [None]}]), "text cannot be None"),
         (changed(modules=[{"name": "a"}]), "has no 'type'"),
         (changed(max_loss_scale=float("nan")), "max_loss_scale cannot be nan"),
         (changed(flow=[[None, [5]]]), "flow node 0"),

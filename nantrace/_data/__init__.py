@@ -1,3 +1,16 @@
 """Plain data that every other room shares. No torch."""
 
-__all__ = ["comparison", "diagnosis", "failures", "findings", "folder", "formats", "kinds", "ops", "record", "storage"]
+__all__ = [
+    "comparison",
+    "diagnosis",
+    "failures",
+    "findings",
+    "folder",
+    "formats",
+    "kinds",
+    "ops",
+    "record",
+    "storage",
+    "verdict",
+    "version_1",
+]

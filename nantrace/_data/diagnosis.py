@@ -4,6 +4,7 @@ from dataclasses import KW_ONLY, dataclass, field
 
 from .formats import for_the_console
 from .record import Flow
+from .verdict import Row, Text
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,8 @@ class StepWarning:
     kind: str
     module: str | None
     message: str
+    _: KW_ONLY
+    _text: Text = field(default=(), compare=False, repr=False)  # the message in parts
 
 
 @dataclass(frozen=True, repr=False)
@@ -71,6 +74,10 @@ class Fix:
     fails_in_fp32: bool
     verified: bool
     _text: str = field(default="", compare=False)
+
+    @property
+    def _lines(self) -> tuple[str, ...]:
+        return tuple(self._text.splitlines())
 
     def __repr__(self) -> str:
         return for_the_console(self._text)
@@ -105,7 +112,7 @@ class Diagnosis:
 
     status: str
     headline: str
-    verdict: tuple[tuple[str, str], ...]
+    verdict: tuple[Row, ...]
     dtype: str = "float16"
     origin: Origin | None = None
     modules: tuple[Module, ...] = ()

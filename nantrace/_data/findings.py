@@ -89,7 +89,9 @@ class Findings(NamedTuple):
 
     @property
     def status(self) -> str:
-        return "non_finite" if self.culprits else "incomplete" if self.gap else "healthy"
+        if self.culprits:
+            return "non_finite"
+        return "incomplete" if self.gap else "healthy"
 
     def reached(self, role: str) -> bool:
         """Whether the harm includes a tensor of that role, as in `Label`."""

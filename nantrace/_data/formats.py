@@ -64,12 +64,15 @@ def number(value: float | None) -> str:
 
 def percent(share: float | None) -> str:
     """Two digits."""
-    if share is None or share > 1e4:
-        return "–" if share is None else "over 1,000,000%"
-    share = min(share, 0.99) if share < 1 else share
-    return (
-        f"{100 * share:,.0f}%" if share >= 0.095 else f"{100 * share:.2g}%" if share >= 1e-4 or not share else "<0.01%"
-    )
+    if share is None:
+        return "–"
+    if share > 1e4:
+        return "over 1,000,000%"
+    if 0 < share < 1e-4:
+        return "<0.01%"
+    if share < 1:
+        share = min(share, 0.99)  # so that only the whole is 100%
+    return f"{100 * share:,.0f}%" if share >= 0.095 else f"{100 * share:.2g}%"
 
 
 def power(value: float, symbol: str = "^") -> str:

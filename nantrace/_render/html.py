@@ -7,11 +7,12 @@ from importlib.resources import files
 from .._data.diagnosis import Diagnosis
 from .._data.failures import Guard
 from .._data.formats import is_library
-from .markup import lines_to_paste, verdict_html, with_code
+from .._data.verdict import Part, Row, Samples, plain
+from .markup import part_html, verdict_html
 from .picture import Picture, Sheets, draw_history, draw_layers
 from .style import FONT, RISKS, escape, legend
 from .table import badge, table_html
-from .text import headline, verdict_rows
+from .text import headline
 
 _CHART = 460
 
@@ -51,7 +52,7 @@ def to_html(diagnosis: Diagnosis) -> str:
 <style>{colours}{asset("page.css")}</style>
 </head>
 <body>
-{verdict_html(diagnosis, _richer_cells(diagnosis))}
+{verdict_html(diagnosis, _richer_cell)}
 {_stack(diagnosis)}
 {views}
 <script>{asset("graph.js")}{asset("page.js")}</script>
@@ -60,17 +61,22 @@ def to_html(diagnosis: Diagnosis) -> str:
 """
 
 
-def _richer_cells(diagnosis: Diagnosis) -> dict[str, str]:
-    """The rows that the page can give more of than a terminal: code to copy, and every guilty sample."""
-    rows, cells = dict(verdict_rows(diagnosis)), {}
-    for label, lines in lines_to_paste(diagnosis).items():
-        code = "\n".join(map(escape, lines.splitlines()))
-        block = f'<div class="paste"><pre><code>{code}</code></pre><button type="button">Copy</button></div>'
-        cells[label] = block if label == "replay" else with_code(label, rows.get(label, "")) + block
-    if diagnosis.origin and diagnosis.origin.samples:
-        chips = " ".join(f'<span class="sample">{row}</span>' for row in diagnosis.origin.samples)
-        cells["samples"] = f'Only in these rows of the batch, counting from 0: <span id="samples">{chips}</span>'
-    return cells
+def _richer_cell(row: Row) -> str:
+    """The page has room for more than a terminal has: code to copy, and every guilty sample."""
+    text = "".join(map(_richer_part, row.text))
+    if not row.paste:
+        return text
+    code = "\n".join(map(escape, row.paste))
+    block = f'<div class="paste"><pre><code>{code}</code></pre><button type="button">Copy</button></div>'
+    is_only_the_code = row.paste == (plain(row.text),)
+    return block if is_only_the_code else text + block
+
+
+def _richer_part(part: Part) -> str:
+    if not isinstance(part, Samples):
+        return part_html(part)
+    chips = " ".join(f'<span class="sample">{sample}</span>' for sample in part.samples)
+    return f'<span id="samples">{chips}</span>'
 
 
 def _stack(diagnosis: Diagnosis) -> str:
@@ -79,7 +85,7 @@ def _stack(diagnosis: Diagnosis) -> str:
         kind, tag = ("library", "") if is_library(file) else ("own", ' <span class="tag">your code</span>')
         place = f"{escape(file)}:{line}, in {escape(function)}{tag}"
         items.append(f'<li class="{kind}">{place}<br><code>{escape(text)}</code></li>')
-    summary = f"Stack: {len(frames)} frame{'s' * (len(frames) > 1)}, the innermost last"
+    summary = f"Stack: {len(frames)} {'frame' if len(frames) == 1 else 'frames'}, the innermost last"
     return f'<details id="stack"><summary>{summary}</summary><ol>{"".join(items)}</ol></details>' if items else ""
 
 

@@ -1,40 +1,29 @@
 """The verdict as HTML, with its code set apart from its prose."""
 
-import re
+from collections.abc import Callable
 
 from .._data.diagnosis import Diagnosis
+from .._data.verdict import Code, Part, Row, plain
 from .style import accent, escape
-from .text import CODE_ROWS, headline, verdict_rows
+from .text import headline, verdict_rows
 
-_CALL = r"\b(?:nantrace|torch|model|optimizer|numpy)\.[\w.]*\w(?:\((?:[^()]|\([^()]*\))*\))?"
-_CODE = re.compile(rf"`([^`]+)`|({_CALL})")
 _LEFT = "text-align:left;vertical-align:top"
 
 
-def with_code(label: str, text: str) -> str:
-    if label in CODE_ROWS:
-        return f"<code>{escape(text)}</code>"
-    if label not in ("fix", "next", "proof", "note", "warning", "why"):  # the others name the user's modules
-        return escape(text)
-    parts = _CODE.split(text)
-    return "".join(f"<code>{escape(part)}</code>" if at % 3 else escape(part) for at, part in enumerate(parts) if part)
+def part_html(part: Part) -> str:
+    return f"<code>{escape(part.code)}</code>" if isinstance(part, Code) else escape(plain(part))
 
 
-def lines_to_paste(diagnosis: Diagnosis) -> dict[str, str]:
-    """By the label of the verdict's row that they belong under."""
-    rows = dict(verdict_rows(diagnosis))
-    calls = (match[1] or match[2] for match in _CODE.finditer(rows.get("fix", "")))
-    fix = "\n".join(call for call in calls if call.startswith("nantrace.keep_fp32("))
-    lines = {"fix": str(diagnosis.fix) if diagnosis.fix else fix, "replay": rows.get("replay", "")}
-    return {label: text for label, text in lines.items() if text}
+def _cell(row: Row) -> str:
+    return "".join(map(part_html, row.text))
 
 
-def verdict_html(diagnosis: Diagnosis, cells: dict[str, str] | None = None) -> str:
-    """Text takes the page's colour, so that it suits light and dark themes alike. `cells` replace those rows' own."""
+def verdict_html(diagnosis: Diagnosis, cell: Callable[[Row], str] = _cell) -> str:
+    """Text takes the page's colour, so that it suits light and dark themes alike."""
     rows = "".join(
-        f'<tr style="background:none"><th style="{_LEFT};padding:2px 12px 2px 0">{escape(name)}</th>'
-        f'<td style="{_LEFT};padding:2px 0">{(cells or {}).get(name) or with_code(name, text)}</td></tr>'
-        for name, text in verdict_rows(diagnosis)
+        f'<tr style="background:none"><th style="{_LEFT};padding:2px 12px 2px 0">{escape(row.label)}</th>'
+        f'<td style="{_LEFT};padding:2px 0">{cell(row)}</td></tr>'
+        for row in verdict_rows(diagnosis)
     )
     return (
         f'<div class="verdict tex2jax_ignore mathjax_ignore" '

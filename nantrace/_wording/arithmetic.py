@@ -7,6 +7,7 @@ from .._data.findings import Culprit, Findings
 from .._data.formats import format_of, is_narrow, number
 from .._data.kinds import INF, NAN
 from .._data.record import Evidence, Rounding
+from .._data.verdict import Code
 from .phrases import (
     ASK_FIND_FIX,
     DROPPED,
@@ -46,20 +47,26 @@ def division_by_zero(found: Findings, culprit: Culprit) -> Advice:
     why = _what_met_the_zero(culprit)
     if culprit.evidence and culprit.evidence.rounding:
         rounded = _rounded_to_zero(culprit.evidence.rounding)
-        return Advice(f"{why} {rounded.why}", rounded.fix)
+        return Advice(sentences(why, rounded.why), rounded.fix)
     limits = format_of(culprit.event.stats.dtype)
     if update is not None and update.eps is not None and update.eps <= limits.subnormal / 2:
         why += f" The optimizer's eps, {update.eps:g}, is 0 in {limits.short}."
         return Advice(why, raise_the_optimizers_eps(culprit.event.stats.dtype))
     if was_dropped(found, culprit):
         return Advice(f"{why} {DROPPED}", mask_the_argument(_inside_the_domain(culprit)))
-    fix, operands = _keep_off_the_zero(culprit), culprit.event.operands
-    if operands and all(each.label and not each.copied and each.stats.dtype in _WIDE for each in operands):
+    fix = _keep_off_the_zero(culprit)
+    if _has_only_given_operands(culprit):
         return Advice(f"{why} It was given that zero, so this is not precision.", fix)
     if has_half_precision(found, culprit):
         fix += " Do that in fp32, since half precision rounds small values away."
         return Advice(f"{why} It may be a true zero or a rounded one.", fix, ASK_FIND_FIX)
     return Advice(f"{why} No half precision is involved.", fix)
+
+
+def _has_only_given_operands(culprit: Culprit) -> bool:
+    """Inputs or weights in a wide format, which nothing in the step can have rounded."""
+    operands = culprit.event.operands
+    return bool(operands) and all(each.label and not each.copied and each.stats.dtype in _WIDE for each in operands)
 
 
 def raise_the_optimizers_eps(dtype: str) -> str:
@@ -108,7 +115,7 @@ def _rounded_to_zero(rounding: Rounding) -> Advice:
         )
     where = f"{rounding.op} in {module_name(rounding.module)}"
     fix = sentences(
-        "Clamp it above 0." if rounding.dtype in _WIDE else f"Call `.float()` before {where}.",
+        "Clamp it above 0." if rounding.dtype in _WIDE else ("Call ", Code(".float()"), f" before {where}."),
         ops.base_name(rounding.op) in ops.POSITIVE
         and "Or use a log-space form: log_softmax, logsigmoid, a loss on logits.",
     )
@@ -161,7 +168,11 @@ def arithmetic_on_infinity(found: Findings, culprit: Culprit) -> Advice:
     what = "met 0 or another infinity" if culprit.kind == NAN else "went into the result"
     return Advice(
         f"A deliberate infinity, such as a mask, {what}. This is a bug, not precision.",
-        "Replace the infinite entries before this op (masked_fill, torch.where), or mask with a large finite value.",
+        (
+            "Replace the infinite entries before this op (masked_fill, ",
+            Code("torch.where", bare=True),
+            "), or mask with a large finite value.",
+        ),
     )
 
 

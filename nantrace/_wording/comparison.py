@@ -6,45 +6,75 @@ import os
 from collections.abc import Iterator
 
 from .._data import ops
-from .._data.comparison import MODULE, WHOLE, Blame, Comparison, LostUpdate, RoundedBuffer
+from .._data.comparison import MODULE, WHOLE, Blame, Comparison, Cure, RoundedBuffer
 from .._data.diagnosis import Diagnosis, Fix, Module, Origin
 from .._data.findings import AbsorbedOverflow
 from .._data.formats import format_of, number, percent, power
 from .._data.record import Site
+from .._data.verdict import Code, Row, Text, Words, row
 from .fixes import describe_cure
-from .phrases import counted, listed, module_name, sentences, tensor_name
-from .verdict import Line, notes_on, shown_in_the_stack, where_in_the_code
+from .phrases import counted, keep_fp32_call, listed, module_name, sentences, tensor_name
+from .verdict import notes_on, shown_in_the_stack, where_in_the_code
 from .warnings import warning_for
 
 
 def describe_comparison(result: Comparison) -> Diagnosis:
-    found, blame, lost = result.found, result.blame, result.lost[0] if result.lost else None
-    site = (blame.sites[0] if blame and blame.sites else None) if result.is_off else lost and lost.site
-    sources = {frame[:2]: linecache.getline(*frame[:2]).strip() for frame in (site.stack if site else ())}
-    origin = _origin(result, site or Site())
-    if result.is_off:
-        headline, lines = _off(result)
-    elif lost:
-        headline, lines = _stuck(result.lost)
-    elif result.rounded:
-        headline, lines = _rounded(result.rounded)
-    else:
-        headline, lines = _fine(result) if result.status == "healthy" else _unsure(result)
+    found, site = result.found, _first_site(result)
+    sources = {frame[:2]: linecache.getline(*frame[:2]).strip() for frame in site.stack}
+    origin = _origin(result, site)
+    headline, rows = _answer(result)
     code = where_in_the_code(sources, origin) if origin else ()
-    verdict = (*code, *lines, *_remarks(result), *notes_on(found))
-    cure = result.cure
-    fix = cure and Fix(cure.modules, cure.scale, False, True, describe_cure(cure, _effect(result)))
-    blamed = {site.module for site in blame.sites} if blame and result.is_off else {origin.module if origin else None}
-    modules = _graded(result, blamed)
     return Diagnosis(
-        *(result.status, headline, verdict, next(iter(result.formats), "float32"), origin, modules, found.record.flow),
+        status=result.status,
+        headline=headline,
+        verdict=(*code, *rows, *_remarks(result), *notes_on(found)),
+        dtype=next(iter(result.formats), "float32"),
+        origin=origin,
+        modules=_graded(result, _blamed(result, origin)),
+        flow=found.record.flow,
         warnings=tuple(warning_for(hazard) for hazard in found.hazards if isinstance(hazard, AbsorbedOverflow)),
         max_loss_scale=found.safe_scale.largest if found.safe_scale else None,
         rank=found.record.rank,
         stack_lines=shown_in_the_stack(sources, origin) if origin else (),
         error=result.error,
-        fix=fix,
+        fix=_fix(result),
     )
+
+
+def _answer(result: Comparison) -> tuple[str, list[Row]]:
+    """The headline, and the rows that explain it."""
+    if result.is_off:
+        return _off(result)
+    if result.lost:
+        return _stuck(result)
+    if result.rounded:
+        return _rounded(result.rounded)
+    return _fine(result) if result.status == "healthy" else _unsure(result)
+
+
+def _first_site(result: Comparison) -> Site:
+    if result.is_off:
+        return result.blame.sites[0] if result.blame and result.blame.sites else Site()
+    if result.lost:
+        return result.lost[0].site or Site()
+    return Site()
+
+
+def _blamed(result: Comparison, origin: Origin | None) -> set[str | None]:
+    if result.blame and result.is_off:
+        return {site.module for site in result.blame.sites}
+    return {origin.module if origin else None}
+
+
+def _fix(result: Comparison) -> Fix | None:
+    if (cure := result.cure) is None:
+        return None
+    return Fix(cure.modules, cure.scale, fails_in_fp32=False, verified=True, _text=describe_cure(cure, _effect(result)))
+
+
+def _fix_row(result: Comparison, remedy: Words) -> Row:
+    fix = _fix(result)
+    return row("fix", remedy, paste=fix._lines if fix else ())
 
 
 def _origin(result: Comparison, site: Site) -> Origin | None:
@@ -69,10 +99,16 @@ def _graded(result: Comparison, blamed: set[str | None]) -> tuple[Module, ...]:
             name = name.rpartition(".")[0]
         return name
 
+    origins = set(map(nearest, blamed))
+
     def graded(module: Module) -> Module:
         error, lost = result.errors.get(module.name), shares.get(module.name)
-        risk = "ok" if error is None or error <= WHOLE else "off" if error <= MODULE else "far_off"
-        risk = "origin" if module.name in map(nearest, blamed) else "far_off" if lost else risk
+        if module.name in origins:
+            risk = "origin"
+        elif lost or (error or 0.0) > MODULE:
+            risk = "far_off"
+        else:
+            risk = "off" if (error or 0.0) > WHOLE else "ok"
         note = lost and f"{percent(lost.share)} of the update of {lost.label.name} is lost."
         return dataclasses.replace(module, layer=dataclasses.replace(module.layer, risk=risk, error=error), note=note)
 
@@ -100,26 +136,33 @@ def _op(site: Site) -> str:
     return "a cast" if site.op == "_to_copy" else site.op or "an op"
 
 
-def _off(result: Comparison) -> tuple[str, list[Line]]:
+def _off(result: Comparison) -> tuple[str, list[Row]]:
     blame, short, opening = result.blame, _short(result), f"Imprecise: {_symptom(result)}"
     if blame is None:
         return f"{opening}, and the search for the cause was cut short.", [_measured(result)]
-    why = [("why", _why(blame))] if blame.values else []
-    fix = [_measured(result), ("fix", _remedy(result, blame))]
+    why = [row("why", _why(blame))] if blame.values else []
+    fix = [_measured(result), _fix_row(result, _remedy(result, blame))]
     if not blame.sites and blame.cause == "underflow":
         return f"{opening}, from fp16 underflow in the {blame.phase} pass", why + fix
     if not blame.sites:
         spread = "No four ops, and no one line of code, account for it: many add a little each."
-        return f"{opening}, from {short} rounding that is spread over the whole model", [("why", spread), *fix]
-    first, modules = blame.sites[0], list(dict.fromkeys(map(_place, blame.sites)))
-    others = f" and {counted(len(modules) - 1, 'other place')}" * (len(modules) > 1)
-    ops_in = {place: dict.fromkeys(_op(site) for site in blame.sites if _place(site) == place) for place in modules}
-    names = listed([f"{' and '.join(names)} in {place}" for place, names in ops_in.items()])
-    proof = [("proof", f"With only these in fp32, {percent(blame.left or 0.0)} is left: {names}.")]
-    lines = dict.fromkeys(f"{os.path.basename(site.file)}:{site.line}" for site in blame.sites if site.file)
-    proof += [("also", f"The other lines are {listed(list(lines)[1:])}.")] * (len(lines) > 1)
-    headline = f"{opening}, from {short} {blame.cause} in {_place(first)} ({_op(first)}, {blame.phase}){others}"
-    return headline, [*why, *proof, *fix]
+        return f"{opening}, from {short} rounding that is spread over the whole model", [row("why", spread), *fix]
+    first, places = blame.sites[0], set(map(_place, blame.sites))
+    headline = f"{opening}, from {short} {blame.cause} in {_place(first)} ({_op(first)}, {blame.phase})"
+    if len(places) > 1:
+        headline += f" and {counted(len(places) - 1, 'other place')}"
+    return headline, [*why, *_proof(blame), *fix]
+
+
+def _proof(blame: Blame) -> Iterator[Row]:
+    ops_in: dict[str, list[str]] = {}
+    for site in blame.sites:
+        ops_in.setdefault(_place(site), []).append(_op(site))
+    names = listed([f"{' and '.join(dict.fromkeys(names))} in {place}" for place, names in ops_in.items()])
+    yield row("proof", f"With only these in fp32, {percent(blame.left or 0.0)} is left: {names}.")
+    lines = list(dict.fromkeys(f"{os.path.basename(site.file)}:{site.line}" for site in blame.sites if site.file))
+    if len(lines) > 1:
+        yield row("also", f"The other lines are {listed(lines[1:])}.")
 
 
 def _why(blame: Blame) -> str:
@@ -136,14 +179,16 @@ def _why(blame: Blame) -> str:
         )
     text = f"That line's {what} {size}, where {limits.short} steps by {_fraction(values.step)}"
     text += f", and they differ from each other by about {number(values.spread)}." if values.offset > 1 else "."
-    return text + f" The kernel also adds up in {limits.short}, so that small terms are dropped." * blame.in_kernel
+    if blame.in_kernel:
+        text += f" The kernel also adds up in {limits.short}, so that small terms are dropped."
+    return text
 
 
 def _fraction(step: float) -> str:
     return f"1/{1 / step:,.0f}" if 2**-11 < step < 1 else number(step)
 
 
-def _measured(result: Comparison) -> Line:
+def _measured(result: Comparison) -> Row:
     said = result.symptom.kind == "whole" if result.symptom else result.status == "healthy"  # by the headline
     parts = [] if said else [f"The gradient is {percent(result.error)} off."]
     if result.errors:
@@ -151,7 +196,7 @@ def _measured(result: Comparison) -> Line:
         parts.append(f"The worst layer is {worst or 'the model itself'}, at {percent(result.errors[worst])}.")
     if result.losses:
         parts.append("The loss is {:.5g}, against {:.5g} in fp32.".format(*result.losses))
-    return "error", " ".join([*parts, "The fp32 run was given this one's random draws and discrete choices."])
+    return row("error", sentences(*parts, "The fp32 run was given this one's random draws and discrete choices."))
 
 
 def _effect(result: Comparison) -> str:
@@ -163,28 +208,38 @@ def _effect(result: Comparison) -> str:
     return f"brings {what} from {percent(symptom.size)} to {percent(result.cure.left)}"
 
 
-def _remedy(result: Comparison, blame: Blame) -> str:
-    site, cure, by_hand = next(iter(blame.sites), None), result.cure, ""
-    if site and (site.op == "_to_copy" or ops.base_name(site.op or "") not in ops.AUTOCAST_NARROW):
-        by_hand = "Compute that line in fp32: call `.float()` on its operands, and cast nothing in it down."
-    elif site:
-        by_hand = "Compute that line in fp32: call `.float()` on its operands, with autocast off around it."
+def _remedy(result: Comparison, blame: Blame) -> Words:
+    site, cure = next(iter(blame.sites), None), result.cure
     if cure:
-        how = f"`nantrace.keep_fp32(model, {cure.modules!r})`"
-        how = f"Keeping the {len(cure.modules)} modules of `report.fix` in fp32" if len(cure.modules) > 3 else how
-        how = how if cure.modules else f"A loss scale of {power(cure.scale or 1)}"
-        text = f"{how} {_effect(result)}, verified by a rerun."
+        text = (_cure_in_short(cure), f" {_effect(result)}, verified by a rerun.")
         if cure.scale:
-            return f"{text} `print(report.fix)` gives the lines to paste."
-        return f"{by_hand} Or: {text}" if site and not site.module else text
-    if site is None and blame.cause == "underflow":
+            return text, " ", Code("print(report.fix)"), " gives the lines to paste."
+        return (_by_hand(site), " Or: ", text) if site and not site.module else text
+    if site:
+        return _by_hand(site)
+    if blame.cause == "underflow":
         tried = blame.phase == "backward" and "No loss scale that was tried cures it."
         return sentences(tried, "Use bf16, which has fp32's range.")
-    finer = "fp16 with a GradScaler, which has 8 times finer steps, or " * ("bfloat16" in result.formats)
-    return by_hand or f"It lies in too many ops to mend one by one. If it trains worse than in fp32, use {finer}fp32."
+    finer = "fp16 with a GradScaler, which has 8 times finer steps, or " if "bfloat16" in result.formats else ""
+    return f"It lies in too many ops to mend one by one. If it trains worse than in fp32, use {finer}fp32."
 
 
-def _stuck(lost: tuple[LostUpdate, ...]) -> tuple[str, list[Line]]:
+def _cure_in_short(cure: Cure) -> Words:
+    if not cure.modules:
+        return f"A loss scale of {power(cure.scale or 1)}"
+    if len(cure.modules) > 3:
+        return f"Keeping the {len(cure.modules)} modules of ", Code("report.fix"), " in fp32"
+    return Code(keep_fp32_call(cure.modules))
+
+
+def _by_hand(site: Site) -> Text:
+    is_autocast = site.op != "_to_copy" and ops.base_name(site.op or "") in ops.AUTOCAST_NARROW
+    care = "with autocast off around it" if is_autocast else "and cast nothing in it down"
+    return "Compute that line in fp32: call ", Code(".float()"), f" on its operands, {care}."
+
+
+def _stuck(result: Comparison) -> tuple[str, list[Row]]:
+    lost = result.lost
     first, short = lost[0], format_of(lost[0].dtype).short
     name, role = tensor_name(first.label), first.label.role
     name = f"the optimizer's {name}" if role == "state" else name
@@ -193,7 +248,8 @@ def _stuck(lost: tuple[LostUpdate, ...]) -> tuple[str, list[Line]]:
         f"Its values are about {number(first.size)}, where {short} steps by {_fraction(first.step)}. "
         f"They should move by about {number(first.move)}, and round back to where they were."
     )
-    why += f" So the weights move {number(first.overshoot)} times as far as in fp32." * bool(first.overshoot)
+    if first.overshoot:
+        why += f" So the weights move {number(first.overshoot)} times as far as in fp32."
     remedy = {
         "parameter": "Keep these weights in fp32, and use autocast for speed. Or use an optimizer that has fp32 master "
         "weights, Kahan summation or stochastic rounding.",
@@ -201,21 +257,24 @@ def _stuck(lost: tuple[LostUpdate, ...]) -> tuple[str, list[Line]]:
         "buffer": "Store this tensor in fp32, and cast only the copy that is used.",
     }["buffer" if first.site else role]
     others = [tensor_name(each.label) for each in lost[1:]]
-    more = [("also", f"The same befalls {listed(others)}.")] if others else []
-    return headline, [("why", why), *more, ("fix", remedy)]
+    more = [row("also", f"The same befalls {listed(others)}.")] if others else []
+    return headline, [row("why", why), *more, _fix_row(result, remedy)]
 
 
-def _rounded(buffer: RoundedBuffer) -> tuple[str, list[Line]]:
+def _rounded(buffer: RoundedBuffer) -> tuple[str, list[Row]]:
     name, short = tensor_name(buffer.label), format_of(buffer.dtype).short
     which = name if buffer.is_alone else f"{name}, like other buffers,"
     why = f"If it was rounded to {short}, as a cast of the whole model does, that moves the gradient by about "
     why += f"{percent(buffer.effect)}. Its true values are gone, so the figure comes from moving it by a typical error."
     fix = "Keep that buffer in fp32: build the model in its dtype instead of casting it, or compute the buffer again "
     fix += "in fp32 after the cast. Widening the rounded values brings nothing back."
-    return f"Imprecise: {which} is stored in {short}, and needs more digits than that", [("why", why), ("fix", fix)]
+    return f"Imprecise: {which} is stored in {short}, and needs more digits than that", [
+        row("why", why),
+        row("fix", fix),
+    ]
 
 
-def _unsure(result: Comparison) -> tuple[str, list[Line]]:
+def _unsure(result: Comparison) -> tuple[str, list[Row]]:
     if near := result.convergence:
         why = (
             f"With the weights moved a little, the true gradient is {number(near.growth)} times as large, and "
@@ -223,11 +282,14 @@ def _unsure(result: Comparison) -> tuple[str, list[Line]]:
         )
         advice = "Compare another step: on a batch that the model has not fitted, or from an earlier checkpoint."
         headline = f"Incomplete: this step cannot tell. Here {_symptom(result)}, but the true gradient is nearly 0."
-        return headline, [("why", why), ("next", advice)]
+        return headline, [row("why", why), row("next", advice)]
     if result.unexplained:
         why = "Putting the rounding back into the fp32 run does not bring the difference back, so it may be ours: "
         why += "a kernel may be random, or work in ways that cannot be repeated in fp32."
-        return f"Incomplete: {_symptom(result)}, but rounding does not explain it.", [("why", why), _measured(result)]
+        return f"Incomplete: {_symptom(result)}, but rounding does not explain it.", [
+            row("why", why),
+            _measured(result),
+        ]
     if result.error is None:
         return "Incomplete: the step is finite, but could not be compared with fp32.", []
     if result.found.gap == "eager" and not result.gaps:
@@ -235,26 +297,33 @@ def _unsure(result: Comparison) -> tuple[str, list[Line]]:
     return "Incomplete: nothing is off in what was compared, but that was not the whole step.", [_measured(result)]
 
 
-def _fine(result: Comparison) -> tuple[str, list[Line]]:
+def _fine(result: Comparison) -> tuple[str, list[Row]]:
     if not result.formats:
         hint = "If the run uses autocast, enter it inside compute_loss."
-        return "Healthy: nothing in this step is computed in half precision.", [("note", hint)]
+        return "Healthy: nothing in this step is computed in half precision.", [row("note", hint)]
     headline = f"Healthy: in {_short(result)} the gradient is within {percent(result.error)} of fp32's."
     return headline, [_measured(result)]
 
 
-def _remarks(result: Comparison) -> Iterator[Line]:
+def _remarks(result: Comparison) -> Iterator[Row]:
     if result.lost and result.is_off:
         names = listed([tensor_name(each.label) for each in result.lost])
-        yield "also", f"Most of the update is lost in {counted(len(result.lost), 'place')}: {names}."
+        yield row("also", f"Most of the update is lost in {counted(len(result.lost), 'place')}: {names}.")
     elif result.lost and result.cure:
-        yield "proof", f"With `nantrace.keep_fp32(model, {result.cure.modules!r})` it moves, verified by a rerun."
+        yield row("proof", "With ", Code(keep_fp32_call(result.cure.modules)), " it moves, verified by a rerun.")
     if result.rounded and (result.is_off or result.lost):
         name, effect = tensor_name(result.rounded.label), percent(result.rounded.effect)
-        yield "also", f"If {name} was rounded by a cast, that moves the gradient by about {effect}. Keep it in fp32."
+        yield row(
+            "also", f"If {name} was rounded by a cast, that moves the gradient by about {effect}. Keep it in fp32."
+        )
     if result.untried_update:
-        yield "note", "The weights are in half precision. Pass `optimizer=` to see whether its updates move them."
+        yield row(
+            "note",
+            "The weights are in half precision. Pass ",
+            Code("optimizer="),
+            " to see whether its updates move them.",
+        )
     if result.dropped_dropout:
-        yield "note", "Dropout inside a fused kernel was off on both sides, since its mask cannot be shared."
+        yield row("note", "Dropout inside a fused kernel was off on both sides, since its mask cannot be shared.")
     if result.gaps:
-        yield "unseen", f"{listed(result.gaps, 2)}."
+        yield row("unseen", f"{listed(result.gaps, 2)}.")

@@ -3,7 +3,9 @@
 from .._data.comparison import Cure
 from .._data.findings import MAX_SCALE, Findings, Proof
 from .._data.formats import power, printable
+from .._data.verdict import plain
 from .advice import advise
+from .phrases import keep_fp32_call
 from .verdict import describe
 
 
@@ -12,17 +14,18 @@ def describe_no_fix(last: Findings, reruns: int | None, other_draw: bool) -> str
     opening = "It also fails in fp32, so no precision or loss scale cures it."
     if reruns:
         opening = f"It is finite in fp32, but {reruns} reruns found no set of modules that cures it."
-    opening += " That is under other random numbers than the step's own." * other_draw
+    if other_draw:
+        opening += " That is under other random numbers than the step's own."
     lines = [opening, describe(last).headline]
     if last.culprits and not reruns:
-        lines.append(advise(last, last.culprits[0]).fix)
+        lines.append(plain(advise(last, last.culprits[0]).fix))
     return "\n  ".join(map(printable, lines))
 
 
 def describe_fix(proof: Proof, scaler_device: str | None) -> str:
     """`scaler_device` is None for a model with fp16 weights, whose gradients a GradScaler refuses."""
     modules, scale, current = proof.modules, proof.scale, proof.current_scale
-    draws = f" under {proof.draws} random draws" * bool(proof.draws)
+    draws = f" under {proof.draws} random draws" if proof.draws else ""
     opening = (
         f"A fix, verified by a rerun{draws}" if proof.changes else f"The forward and backward passes are finite{draws}"
     )
@@ -36,7 +39,8 @@ def describe_fix(proof: Proof, scaler_device: str | None) -> str:
     if proof.at_limit:
         lines.append("# The search stopped at its limit, so fewer modules may be enough.")
     now = f"; it is {power(current)} now" if current else ""
-    about = f"# The largest safe loss scale is {power(scale or 1)}{' or more' * (scale == MAX_SCALE)}{now}."
+    or_more = " or more" if scale == MAX_SCALE else ""
+    about = f"# The largest safe loss scale is {power(scale or 1)}{or_more}{now}."
     return "\n".join(map(printable, lines + _to_paste(modules, scale, scaler_device, about)))
 
 
@@ -47,9 +51,11 @@ def describe_cure(cure: Cure, effect: str) -> str:
 
 
 def _to_paste(modules: list[str], scale: float | None, scaler_device: str | None, about_scale: str) -> list[str]:
-    lines = ["# keep_fp32 is not part of a checkpoint: apply it again when you resume."] * bool(modules)
+    lines = []
+    if modules:
+        lines.append("# keep_fp32 is not part of a checkpoint: apply it again when you resume.")
     if len(modules) == 1:
-        lines.append(f"nantrace.keep_fp32(model, {modules!r})")
+        lines.append(keep_fp32_call(modules))
     elif modules:
         lines += ["nantrace.keep_fp32(model, [", *(f"    {name!r}," for name in modules), "])"]
     if scale is None:

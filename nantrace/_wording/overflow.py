@@ -3,11 +3,14 @@
 from .._data import ops
 from .._data.findings import Culprit, Findings
 from .._data.formats import FP32, format_of, is_fp8, is_narrow, number, power
+from .._data.verdict import Code, Text, Words
 from .phrases import (
     ASK_FIND_FIX,
     DROPPED,
+    FIND_FIX,
     Advice,
     has_half_precision,
+    keep_fp32_call,
     kernel_name,
     mask_the_argument,
     place_name,
@@ -23,9 +26,8 @@ def too_large_for_its_format(found: Findings, culprit: Culprit) -> Advice:
     why, magnitude, dtype = _too_large(culprit), culprit.origin.magnitude, culprit.event.stats.dtype
     if culprit.event.base in ops.MOVES and magnitude == FP32.largest:
         why += " That is fp32's own limit, as masks use it, and the cast rounds it to infinity."
-        return Advice(
-            why, "Mask with `torch.finfo(dtype).min` of the narrow dtype, or with a modest value such as -1e4."
-        )
+        lowest = Code("torch.finfo(dtype).min")
+        return Advice(why, ("Mask with ", lowest, " of the narrow dtype, or with a modest value such as -1e4."))
     if is_fp8(dtype):
         return Advice(why, scale_for_fp8(dtype))
     if magnitude is None:
@@ -59,13 +61,16 @@ def _beyond_fp32(found: Findings, culprit: Culprit, why: str) -> Advice:
     if was_dropped(found, culprit):
         return Advice(f"{why} {DROPPED}", mask_the_argument(0))
     divisor = _divisor(culprit)
+    fix: Words
     if divisor is not None and abs(divisor) < _ALMOST_ZERO:
         why += f" It divides by {number(divisor)}, which is almost zero."
         what = f"the input of {culprit.origin.op}" if culprit.origin.phase == "backward" else "the divisor"
         fix = f"Find why {what} is so close to zero, and leave those positions out before the op."
     elif culprit.scale is not None:
-        fix = "Stop the gradient from growing through this op: initialise smaller, normalise, or truncate the "
-        fix += "recurrence. Clipping comes too late."
+        fix = (
+            "Stop the gradient from growing through this op: initialise smaller, normalise, or truncate the "
+            "recurrence. Clipping comes too late."
+        )
     else:
         fix = _bound_the_operands(found, culprit)
     if has_half_precision(found, culprit):  # which may have rounded what feeds it
@@ -78,7 +83,7 @@ def _divisor(culprit: Culprit) -> float | None:
     return sample[ops.divisor_position(culprit.event.base)] if sample and culprit.event.base in ops.DIVISIONS else None
 
 
-def _bound_the_operands(found: Findings, culprit: Culprit) -> str:
+def _bound_the_operands(found: Findings, culprit: Culprit) -> Text:
     follows_an_update = any(update.end <= culprit.event.order for update in found.record.updates)
     return sentences(
         "Bound the values that feed it: clamp or normalise them.",
@@ -95,25 +100,28 @@ def _in_half_precision(found: Findings, culprit: Culprit, why: str) -> Advice:
         why += " Other parts of this step are in bf16, which has the range."
         return Advice(why, "Find the cast or the autocast block that puts this op in fp16, and make it bf16 too.")
     if culprit.event.inner is not None:
-        return Advice(why, f"Compute {origin.op}.backward in fp32: call `.float()` on its saved tensors.")
+        return Advice(why, (f"Compute {origin.op}.backward in fp32: call ", Code(".float()"), " on its saved tensors."))
     if is_cast and (origin.phase == "optimizer" or not origin.module):
         return Advice(why, "Leave that tensor in fp32, with autocast off where it is used, or use bfloat16.")
     if origin.phase == "optimizer" or not origin.module:
-        return Advice(why, "Call `.float()` on that op's inputs, with autocast off around it, or use bfloat16.")
+        how = " on that op's inputs, with autocast off around it, or use bfloat16."
+        return Advice(why, ("Call ", Code(".float()"), how))
+    call = keep_fp32_call([origin.module])
     fix = sentences(
-        f"`nantrace.keep_fp32(model, [{origin.module!r}])`, or use bfloat16.",
+        (Code(call), ", or use bfloat16."),
         is_cast and origin.phase == "forward" and "If that line asks for fp16 by name, take the cast out too.",
     )
-    return Advice(why, fix, "Later layers may overflow too: `nantrace.find_fix` finds the whole set and proves it.")
+    further = ("Later layers may overflow too: ", FIND_FIX, " finds the whole set and proves it.")
+    return Advice(why, fix, further, paste=(call,))
 
 
 def too_large_at_this_scale(found: Findings, culprit: Culprit) -> Advice:
     why, scaler = _too_large(culprit), found.record.scaler
     if any(other.origin.cause != "loss_scale" for other in found.culprits):
         return Advice(why, "Mend the other origin first; a smaller loss scale cures only this one.")
-    exact = "`nantrace.find_fix` finds the largest scale that works."
+    exact = (FIND_FIX, " finds the largest scale that works.")
     if scaler is None:
-        return Advice(why, "Lower the loss scale, or let `torch.amp.GradScaler` choose it.", exact)
+        return Advice(why, ("Lower the loss scale, or let ", Code("torch.amp.GradScaler"), " choose it."), exact)
     interval = scaler.growth_interval
     fix = sentences(
         "No fix is needed if the skips stop. To do without them, start lower.",
@@ -123,7 +131,7 @@ def too_large_at_this_scale(found: Findings, culprit: Culprit) -> Advice:
     return Advice(why, fix, exact)
 
 
-def about_the_scale(found: Findings) -> str | None:
+def about_the_scale(found: Findings) -> Words | None:
     """Routine back-off, or a collapse that no scale will stop. Nothing, if the step has no loss scale."""
     record, first = found.record, found.culprits[0]
     if first.origin.phase == "optimizer" or first.origin.cause in ("other_rank", "unknown"):
@@ -131,8 +139,12 @@ def about_the_scale(found: Findings) -> str | None:
     if found.safe_scale is not None:
         return _back_off(found.safe_scale.used, found.safe_scale.largest, record.scaler is not None)
     stubborn = next((culprit for culprit in found.culprits if culprit.origin.cause != "loss_scale"), None)
-    if stubborn is None:
-        return None
+    return None if stubborn is None else _no_scale_helps(found, stubborn)
+
+
+def _no_scale_helps(found: Findings, stubborn: Culprit) -> Words | None:
+    """`stubborn` is the first origin that a smaller loss scale does not cure."""
+    record, first = found.record, found.culprits[0]
     overflows_in_backward = stubborn is first and first.scale is not None and first.origin.cause == "overflow"
     if record.scaler is None and (record.scale_used or 0) <= 1:
         if overflows_in_backward and record.scale_used is None and is_narrow(first.event.stats.dtype):

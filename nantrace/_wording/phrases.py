@@ -7,20 +7,31 @@ from .._data import ops
 from .._data.findings import Culprit, Findings
 from .._data.formats import format_of, is_narrow, number
 from .._data.record import Label, Stats
+from .._data.verdict import Code, Samples, Text, Words, text_of
 
-ASK_FIND_FIX = "`nantrace.find_fix` tells whether it also fails in fp32, and so whether it is precision or a bug."
+FIND_FIX = Code("nantrace.find_fix")
+ASK_FIND_FIX = (FIND_FIX, " tells whether it also fails in fp32, and so whether it is precision or a bug.")
 DROPPED = "The loss is finite, but the backward pass uses this value too, so it reaches the gradients."
 
 
 class Advice(NamedTuple):
-    why: str
-    fix: str
-    further: str = ""  # another of our tools to turn to. What that tool prints leaves it out.
+    why: Words
+    fix: Words
+    further: Words = ""  # another of our tools to turn to. What that tool prints leaves it out.
+    paste: tuple[str, ...] = ()  # the fix as lines of code
 
 
-def sentences(*parts: str | bool | None) -> str:
+def sentences(*parts: Words | bool | None) -> Text:
     """Each may be written as `fact and "sentence"`, and is then left out where the fact is absent."""
-    return " ".join(part for part in parts if isinstance(part, str) and part)
+    said: list[Words] = []
+    for part in parts:
+        if part and not isinstance(part, bool):
+            said += [" ", part]
+    return text_of(tuple(said[1:]))
+
+
+def keep_fp32_call(modules: Sequence[str]) -> str:
+    return f"nantrace.keep_fp32(model, {list(modules)!r})"
 
 
 def was_dropped(found: Findings, culprit: Culprit) -> bool:
@@ -44,7 +55,9 @@ def kernel_name(culprit: Culprit) -> str:
 def module_name(name: str | None) -> str:
     if name and name.isdigit():
         return f"module {name}"
-    return "code outside the model" if name is None else name or "the model's own forward"
+    if name is None:
+        return "code outside the model"
+    return name or "the model's own forward"
 
 
 def tensor_name(label: Label) -> str:
@@ -60,9 +73,9 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def in_rows(rows: Sequence[int]) -> str:
+def in_rows(rows: tuple[int, ...]) -> Text:
     noun = "row" if len(rows) == 1 else "rows"
-    return f"Only in {noun} {listed(list(map(str, rows)), 8)} of the batch, counting from 0."
+    return f"Only in {noun} ", Samples(rows, listed(list(map(str, rows)), 8)), " of the batch, counting from 0."
 
 
 def bad_values(stats: Stats) -> str:

@@ -6,34 +6,46 @@ from .._data.diagnosis import Diagnosis, Origin
 from .._data.findings import Items
 from .._data.formats import FP16, format_of, number, power, printable
 from .._data.record import Label
+from .._data.verdict import Code, Words, row
 from .arithmetic import raise_the_optimizers_eps
-from .phrases import counted, in_rows, listed, module_name, tensor_name
+from .phrases import counted, in_rows, listed, module_name, sentences, tensor_name
 from .sources import bad_setting
 
+_TRACE = Code("nantrace.trace", bare=True)
 
-def with_line(diagnosis: Diagnosis, label: str, text: str) -> Diagnosis:
-    return dataclasses.replace(diagnosis, verdict=((label, text), *diagnosis.verdict))
+
+def with_line(diagnosis: Diagnosis, label: str, text: Words) -> Diagnosis:
+    return dataclasses.replace(diagnosis, verdict=(row(label, text), *diagnosis.verdict))
+
+
+def _with_other_fix(diagnosis: Diagnosis, *fix: Words) -> Diagnosis:
+    rows = tuple(row("fix", *fix) if each.label == "fix" else each for each in diagnosis.verdict)
+    return dataclasses.replace(diagnosis, verdict=rows)
+
+
+def _without(diagnosis: Diagnosis, label: str) -> Diagnosis:
+    return dataclasses.replace(diagnosis, verdict=tuple(each for each in diagnosis.verdict if each.label != label))
 
 
 def only_when_compiled(diagnosis: Diagnosis, drew: bool) -> Diagnosis:
     text = "The step fails only when compiled: its eager replay is finite."
-    text += " That replay had other dropout masks, which may be the reason." * drew
-    fix = "Keep those lines out of the compiler: move them to a function under `@torch.compiler.disable`."
-    unknown = diagnosis.origin is not None and diagnosis.origin.cause == "unknown"
-    lines = tuple(("fix", fix) if unknown and line[0] == "fix" else line for line in diagnosis.verdict)
-    return with_line(dataclasses.replace(diagnosis, verdict=lines), "run", text)
+    if drew:
+        text += " That replay had other dropout masks, which may be the reason."
+    if diagnosis.origin is not None and diagnosis.origin.cause == "unknown":
+        fix = "Keep those lines out of the compiler: move them to a function under "
+        diagnosis = _with_other_fix(diagnosis, fix, Code("@torch.compiler.disable"), ".")
+    return with_line(diagnosis, "run", text)
 
 
 def with_collapse(diagnosis: Diagnosis, scale: float | None, skipped: int) -> Diagnosis:
     """In place of any talk of a routine back-off."""
-    routine = diagnosis.origin is not None and diagnosis.origin.cause == "loss_scale"
-    fix = "The scale is not recovering. Check that nothing resets it, and that update() follows each step."
-    lines = [("fix", fix) if routine and line[0] == "fix" else line for line in diagnosis.verdict]
-    kept = tuple(line for line in lines if not (routine and line[0] == "scale"))
+    if diagnosis.origin is not None and diagnosis.origin.cause == "loss_scale":
+        fix = "The scale is not recovering. Check that nothing resets it, and that update() follows each step."
+        diagnosis = _with_other_fix(_without(diagnosis, "scale"), fix)
     text = f"The script has skipped {counted(skipped, 'step')} in a row."
     if scale is not None:
         text = f"The scaler has skipped {counted(skipped, 'step')} in a row; its scale is {power(scale)}."
-    return with_line(dataclasses.replace(diagnosis, verdict=kept), "run", text)
+    return with_line(diagnosis, "run", text)
 
 
 def summarise_run(
@@ -82,43 +94,51 @@ def with_micro_batch(diagnosis: Diagnosis, guilty: int, count: int | None) -> Di
 def with_items(diagnosis: Diagnosis, rows: tuple[int, ...], items: Items) -> Diagnosis:
     """Say which items of the data set those rows of the batch are."""
     noun, verb = ("item", "That is") if len(rows) == 1 else ("items", "Those are")
-    text = f"{verb} {noun} {listed([str(items.indices[row]) for row in rows], 8)} of the data set"
+    text = f"{verb} {noun} {listed([str(items.indices[at]) for at in rows], 8)} of the data set"
     if items.in_the_whole is not None:
-        text += f", a Subset ({listed([str(items.in_the_whole[row]) for row in rows], 8)} of the whole)"
+        text += f", a Subset ({listed([str(items.in_the_whole[at]) for at in rows], 8)} of the whole)"
     text += "." if items.in_order or len(items.indices) == 1 else ", if the collate function keeps their order."
-    lines = [line for line in diagnosis.verdict if line[0] != "samples"]
-    at = next((at for at, line in enumerate(lines) if line[0] in ("damage", "fix")), len(lines))
-    lines.insert(at, ("samples", f"{in_rows(rows)} {text}"))
+    lines = list(_without(diagnosis, "samples").verdict)
+    at = next((at for at, line in enumerate(lines) if line.label in ("damage", "fix")), len(lines))
+    lines.insert(at, row("samples", in_rows(rows), " ", text))
     return dataclasses.replace(diagnosis, verdict=tuple(lines))
 
 
 def with_replay_line(diagnosis: Diagnosis, path: str, by_a_trainer: bool) -> Diagnosis:
     line = f"step = nantrace.replay({path!r}, model{'' if by_a_trainer else ', compute_loss'})"
-    return dataclasses.replace(diagnosis, verdict=(*diagnosis.verdict, ("replay", line)))
+    replay = row("replay", Code(line, bare=True), paste=(line,))
+    return dataclasses.replace(diagnosis, verdict=(*diagnosis.verdict, replay))
 
 
 def unexplained(reason: str, in_training: bool, step: int, command: str | None) -> Diagnosis:
     what = "The loss, a gradient or a buffer" if in_training else "An output, or a number that the script read,"
-    fix = "Wrap the step in nantrace.trace. With snapshot=True, nantrace.replay gives it back."
+    replay = Code("nantrace.replay", bare=True)
+    fix: Words = ("Wrap the step in ", _TRACE, ". With snapshot=True, ", replay, " gives it back.")
     if command is not None:
-        fix = f"Trace that step as it runs: {_from_step(step, command)}"
-    lines = (("why", f"{reason[0].upper()}{reason[1:]}."), ("fix", fix))
+        fix = ("Trace that step as it runs: ", _from_step(step, command))
+    lines = (row("why", f"{reason[0].upper()}{reason[1:]}."), row("fix", fix))
     return Diagnosis("non_finite", f"{what} was inf/NaN, and no op can be blamed for certain.", lines)
 
 
-def _from_step(step: int, command: str) -> str:
-    return f"`nantrace run --from-step {step} {command}`"
+def _from_step(step: int, command: str) -> Code:
+    return Code(f"nantrace run --from-step {step} {command}")
 
 
 def from_another_rank(phase: str) -> Diagnosis:
-    lines = (("why", "This rank's own values were finite."), ("fix", "Run `nantrace show` on the folder of reports."))
+    lines = (
+        row("why", "This rank's own values were finite."),
+        row("fix", "Run ", Code("nantrace show"), " on the folder of reports."),
+    )
     origin = Origin(phase, None, None, "other_rank")
     return Diagnosis("non_finite", "inf/NaN came from another rank.", lines, origin=origin)
 
 
 def left_in_gradients(gradient: Label) -> Diagnosis:
     why = "The gradients of an earlier bad step were never cleared, so every later step fails at any loss scale."
-    lines = (("why", why), ("fix", "Call `model.zero_grad()` before each step, after skipped steps too."))
+    lines = (
+        row("why", why),
+        row("fix", "Call ", Code("model.zero_grad()"), " before each step, after skipped steps too."),
+    )
     origin = Origin("parameter", gradient.module, None, "already_non_finite", gradient.name)
     headline = f"inf/NaN was already in {tensor_name(gradient)} before the step"
     return Diagnosis("non_finite", headline, lines, origin=origin)
@@ -128,26 +148,29 @@ def describe_state_damage(origin: Origin, count: int, since: int, step: int, com
     why = f"{counted(count, 'tensor')} of its state went non-finite between steps {since} and {step}. "
     why += "The weights are finite, but one whose update is divided by an infinity never moves again."
     restart = f"Go back to a checkpoint from step {since} or earlier" if since else "Start again"
-    fix = f"{restart}, and clip the gradients."
+    fix: Words = f"{restart}, and clip the gradients."
     if command is not None:
-        fix += f" To find the op: {_from_step(since, command)}"
+        fix = (fix, " To find the op: ", _from_step(since, command))
     headline = f"inf/NaN in the optimizer's state: {'.'.join(filter(None, (origin.module, origin.tensor)))}"
-    return Diagnosis("non_finite", headline, (("why", why), ("fix", fix)), origin=origin)
+    return Diagnosis("non_finite", headline, (row("why", why), row("fix", fix)), origin=origin)
 
 
 def describe_optimizer_damage(
     origin: Origin, ruined: int, dtype: str, eps: float | None, setting: str | None, step: int, command: str | None
 ) -> Diagnosis:
-    why = ""
-    fix = "Restore a checkpoint, and wrap that optimizer step in nantrace.trace to find the op."
+    why: Words = ""
+    fix: Words = ("Restore a checkpoint, and wrap that optimizer step in ", _TRACE, " to find the op.")
     if origin.cause == "division_by_zero":
         why = f"Its eps of {eps:g} is 0 in {format_of(dtype).short}, so nothing keeps its divisor off zero."
         fix = raise_the_optimizers_eps(dtype)
     elif origin.cause == "hyperparameter":
-        why, fix, _ = bad_setting(setting)
+        advice = bad_setting(setting)
+        why, fix = advice.why, advice.fix
     if command is not None:
-        to_trace = f"To find the op, trace that step as it runs: {_from_step(step, command)}"
-        fix = to_trace if origin.cause == "unknown" else f"{fix} {to_trace}"
-    why = f"The loss and gradients were finite, but after the update {ruined} of the parameters were not. {why}".strip()
+        to_trace = ("To find the op, trace that step as it runs: ", _from_step(step, command))
+        fix = to_trace if origin.cause == "unknown" else sentences(fix, to_trace)
+    why = sentences(
+        f"The loss and gradients were finite, but after the update {ruined} of the parameters were not.", why
+    )
     headline = f"inf/NaN born in the optimizer's update of {'.'.join(filter(None, (origin.module, origin.tensor)))}"
-    return Diagnosis("non_finite", headline, (("why", why), ("fix", fix)), origin=origin)
+    return Diagnosis("non_finite", headline, (row("why", why), row("fix", fix)), origin=origin)

@@ -3,6 +3,7 @@
 from .._data.findings import Culprit, Findings
 from .._data.kinds import NAN
 from .._data.record import Event
+from .._data.verdict import Code
 from .phrases import ASK_FIND_FIX, Advice, bad_among_all, kernel_name, listed, module_name, sentences
 
 
@@ -15,14 +16,19 @@ def already_non_finite(found: Findings, culprit: Culprit) -> Advice:
         return Advice(
             f"{held} before this step began. Backward adds to .grad, so one old overflow looks like a new one at "
             "every step and every loss scale, even 1.",
-            "Call `model.zero_grad()` before each backward pass, after skipped steps too. `optimizer.zero_grad()` "
-            "clears only the tensors that the optimizer holds, so not the model's if those are master copies.",
+            (
+                "Call ",
+                Code("model.zero_grad()"),
+                " before each backward pass, after skipped steps too. ",
+                Code("optimizer.zero_grad()"),
+                " clears only the tensors that the optimizer holds, so not the model's if those are master copies.",
+            ),
         )
     if role in ("parameter", "buffer", "state"):
         return _in_a_stored_tensor(found, event, role, f"{held} before this step began.")
     if role == "python" and stats.size == 1:  # one number, which may have filled many places
         held = f"{name} was given {'a NaN' if stats.nans else 'an inf'} from Python"
-    fix = "Mend the data: drop the sample, or fill the values (`torch.nan_to_num`)."
+    fix = ("Mend the data: drop the sample, or fill the values (", Code("torch.nan_to_num"), ").")
     return Advice(f"{held} before any op touched it.", fix)
 
 
@@ -37,14 +43,15 @@ def _in_a_stored_tensor(found: Findings, event: Event, role: str, why: str) -> A
             "If it has never been updated, calibrate it on data that reaches this module. Or else restore it.",
         )
     if event.is_frozen:
-        fix = "Initialise those rows" if tokens else "Load it again from a sound checkpoint"
-        return Advice(f"{why} It is frozen, so no update did that.", f"{fix}, and check any cast of it.")
+        remedy = "Initialise those rows" if tokens else "Load it again from a sound checkpoint"
+        return Advice(f"{why} It is frozen, so no update did that.", f"{remedy}, and check any cast of it.")
     fix = sentences(
         "Go back to a checkpoint in which it is finite.",
         bool(tokens) and "If those tokens are new, initialise their rows.",
     )
     is_training = bool(found.record.passes)
-    return Advice(why, fix, "If training spoils it, `nantrace run` names the step." if is_training else "")
+    further = ("If training spoils it, ", Code("nantrace run"), " names the step.")
+    return Advice(why, fix, further if is_training else "")
 
 
 def hyperparameter(found: Findings, culprit: Culprit) -> Advice:
@@ -63,15 +70,22 @@ def bad_setting(setting: str | None) -> Advice:
 def outside_torch(found: Findings, culprit: Culprit) -> Advice:
     return Advice(
         "No torch op made it. It came in on this line, from Python or NumPy.",
-        "Follow that value back: look for a mean of nothing, a division by zero, missing data or a NaN constant. "
-        "`numpy.seterr(all='raise')` stops where NumPy makes one.",
+        (
+            "Follow that value back: look for a mean of nothing, a division by zero, missing data or a NaN constant. ",
+            Code("numpy.seterr(all='raise')"),
+            " stops where NumPy makes one.",
+        ),
     )
 
 
 def other_rank(found: Findings, culprit: Culprit) -> Advice:
     return Advice(
         "This rank's own values were finite; the inf/NaN arrived through a collective.",
-        "Save every rank's report as JSON in one folder, and run `nantrace show FOLDER` to find the rank.",
+        (
+            "Save every rank's report as JSON in one folder, and run ",
+            Code("nantrace show FOLDER"),
+            " to find the rank.",
+        ),
     )
 
 
@@ -98,11 +112,11 @@ def unknown(found: Findings, culprit: Culprit) -> Advice:
         what = "it from finite operands"
     else:
         what = "a NaN" if culprit.kind == NAN else "it"
-    why = sentences(
+    reason = sentences(
         f"{kernel_name(culprit)} made {what}, for a reason that could not be told.",
         bool(culprit.evidence and culprit.evidence.wider == "finite") and "It is finite in a wider dtype.",
     )
-    return Advice(why, "Look at that op's operands.", ASK_FIND_FIX)
+    return Advice(reason, "Look at that op's operands.", ASK_FIND_FIX)
 
 
 def _one_of_several(culprit: Culprit) -> Advice:
@@ -118,13 +132,21 @@ def _made_by_a_kernel(event: Event) -> Advice:
     if event.opaque == "triton":
         return Advice(
             f"The Triton kernel {event.kernel} made it, from operands that did not hold it.",
-            "Look in that kernel for a division, root, log or exp of such values, for a store that does not fit the "
-            "output's dtype, and for a masked load without `other=` or a part of the output that is never stored.",
+            (
+                "Look in that kernel for a division, root, log or exp of such values, for a store that does not fit "
+                "the output's dtype, and for a masked load without ",
+                Code("other="),
+                " or a part of the output that is never stored.",
+            ),
         )
     return Advice(
         "A fused kernel made it, from operands that did not hold it. Which of its ops did so cannot be seen.",
-        "Trace the step eagerly. If that fails too, it names the op and the cause. If it is finite, keep these "
-        "lines out of the compiler: move them to a function under `@torch.compiler.disable`.",
+        (
+            "Trace the step eagerly. If that fails too, it names the op and the cause. If it is finite, keep these "
+            "lines out of the compiler: move them to a function under ",
+            Code("@torch.compiler.disable"),
+            ".",
+        ),
     )
 
 

@@ -1,20 +1,21 @@
 """The answer in words: a headline, then a few labelled lines."""
 
-import dataclasses
 import os
 from collections.abc import Iterator
 
-from .._data.diagnosis import Diagnosis, Module, Origin, is_bad, peak_of
+from .._data.diagnosis import Diagnosis, Origin
 from .._data.findings import AbsorbedOverflow, Culprit, Damage, Findings
-from .._data.formats import NEAR, Format, format_of, is_library, number, power
+from .._data.formats import format_of, is_library
 from .._data.kinds import NAN
-from .._data.record import Argument, Clipping, Record
+from .._data.record import Argument, Clipping
+from .._data.verdict import Code, Row, row
 from .advice import advise
+from .layers import annotated
+from .outlook import describe_outlook
 from .overflow import about_the_scale
 from .phrases import (
     bad_among_all,
     counted,
-    has_half_precision,
     in_rows,
     listed,
     module_name,
@@ -25,7 +26,6 @@ from .phrases import (
 )
 from .warnings import warning_for
 
-Line = tuple[str, str]
 Sources = dict[tuple[str, int], str]
 _CAUSES = {
     "loss_scale": "loss scale too high",
@@ -56,14 +56,20 @@ _LONGEST_CODE = 240  # characters of a source line. A report holds no more of it
 
 def describe(found: Findings) -> Diagnosis:
     record, first = found.record, found.culprits[0] if found.culprits else None
-    lines = _failure(found, first) if first else _outlook(found)
-    headline, flow = (_blame(first), first.event.flow) if first else (_reassure(found), None)
-    verdict, warnings = (*lines, *notes_on(found)), tuple(map(warning_for, found.hazards))
-    model = (found.origin, tuple(_annotated(record, module) for module in found.modules), record.flow, flow)
-    scale = found.safe_scale.largest if found.safe_scale else None
-    code = shown_in_the_stack(record.sources, first.origin) if first else ()
+    rows = _failure(found, first) if first else describe_outlook(found)
     return Diagnosis(
-        found.status, headline, verdict, record.dtype, *model, warnings, scale, record.rank, stack_lines=code
+        status=found.status,
+        headline=_blame(first) if first else _reassure(found),
+        verdict=(*rows, *notes_on(found)),
+        dtype=record.dtype,
+        origin=found.origin,
+        modules=tuple(annotated(record, module) for module in found.modules),
+        flow=record.flow,
+        origin_flow=first.event.flow if first else None,
+        warnings=tuple(map(warning_for, found.hazards)),
+        max_loss_scale=found.safe_scale.largest if found.safe_scale else None,
+        rank=record.rank,
+        stack_lines=shown_in_the_stack(record.sources, first.origin) if first else (),
     )
 
 
@@ -98,10 +104,7 @@ def _blame(culprit: Culprit) -> str:
         return f"{what} was written to {victim} during the step, by no op of torch's"
     if origin.phase == "parameter":
         return f"{what} was already in {victim} before the step"
-    cause = _CAUSES.get(origin.cause) or f"{format_of(culprit.event.stats.dtype).short} overflow"
-    if culprit.event.opaque and origin.cause == "unknown":
-        cause = "made"
-    cause += f" in {origin.op}" if origin.op and origin.cause not in ("hyperparameter", "outside_torch") else ""
+    cause = _cause(culprit)
     if culprit.update is not None:
         return f"{what} born in the optimizer's update of {victim}: {cause}"
     if origin.phase == "optimizer":
@@ -109,14 +112,24 @@ def _blame(culprit: Culprit) -> str:
     return f"{what} born in {place_name(culprit)} ({origin.phase}): {cause}"
 
 
+def _cause(culprit: Culprit) -> str:
+    origin = culprit.origin
+    cause = _CAUSES.get(origin.cause) or f"{format_of(culprit.event.stats.dtype).short} overflow"
+    if culprit.event.opaque and origin.cause == "unknown":
+        cause = "made"
+    is_the_ops_doing = origin.op and origin.cause not in ("hyperparameter", "outside_torch")
+    return f"{cause} in {origin.op}" if is_the_ops_doing else cause
+
+
 def _source_text(sources: Sources, file: str, line: int) -> str:
     text = sources.get((file, line), "")
     return text if len(text) <= _LONGEST_CODE else f"{text[:_LONGEST_CODE]} ..."
 
 
-def _code(sources: Sources, file: str | None, line: int | None, label: str) -> Iterator[Line]:
+def _code(sources: Sources, file: str | None, line: int | None, label: str) -> Iterator[Row]:
     if file and line:
-        yield label, f"{os.path.basename(file)}:{line}  {_source_text(sources, file, line)}".rstrip()
+        text = f"{os.path.basename(file)}:{line}  {_source_text(sources, file, line)}"
+        yield row(label, Code(text.rstrip(), bare=True))
 
 
 def _places_shown(origin: Origin) -> dict[str, tuple[str, int]]:
@@ -129,7 +142,7 @@ def _places_shown(origin: Origin) -> dict[str, tuple[str, int]]:
     return {"where": (origin.file, origin.line)}
 
 
-def where_in_the_code(sources: Sources, origin: Origin) -> Iterator[Line]:
+def where_in_the_code(sources: Sources, origin: Origin) -> Iterator[Row]:
     for label, (file, line) in _places_shown(origin).items():
         yield from _code(sources, file, line, label)
 
@@ -140,23 +153,23 @@ def shown_in_the_stack(sources: Sources, origin: Origin) -> tuple[str, ...]:
     return tuple(_source_text(sources, file, line) if (file, line) in shown else "" for file, line, _ in origin.stack)
 
 
-def _failure(found: Findings, culprit: Culprit) -> Iterator[Line]:
+def _failure(found: Findings, culprit: Culprit) -> Iterator[Row]:
     origin, advice = culprit.origin, advise(found, culprit)
     if not culprit.rivals:
         yield from _places(found, culprit)
-    yield "why", sentences(advice.why, _which_call(found, culprit))
+    yield row("why", sentences(advice.why, _which_call(found, culprit)))
     if not culprit.rivals and (values := _values(culprit)):
-        yield "values", values
+        yield row("values", values)
     if origin.samples:
-        yield "samples", in_rows(origin.samples)
+        yield row("samples", in_rows(origin.samples))
     if found.damage:
-        yield "damage", sentences(_reach(found, culprit, found.damage), *_on_the_way(found, culprit, found.damage))
+        yield row("damage", sentences(_reach(found, culprit, found.damage), *_on_the_way(found, culprit, found.damage)))
     if scale := about_the_scale(found):
-        yield "scale", scale
-    yield "fix", sentences(advice.fix, advice.further)
+        yield row("scale", scale)
+    yield row("fix", sentences(advice.fix, advice.further), paste=advice.paste)
 
 
-def _places(found: Findings, culprit: Culprit) -> Iterator[Line]:
+def _places(found: Findings, culprit: Culprit) -> Iterator[Row]:
     sources, origin, event = found.record.sources, culprit.origin, culprit.event
     yield from where_in_the_code(sources, origin)
     use = found.damage.first_use if found.damage else None
@@ -168,7 +181,7 @@ def _places(found: Findings, culprit: Culprit) -> Iterator[Line]:
         places: dict[str, list[str]] = {}
         for op, file, line in event.fused:
             places.setdefault(f"{os.path.basename(file)}:{line}", []).append(op)
-        yield "fused", listed([f"{place} ({', '.join(names)})" for place, names in places.items()], 6)
+        yield row("fused", listed([f"{place} ({', '.join(names)})" for place, names in places.items()], 6))
 
 
 def _which_call(found: Findings, culprit: Culprit) -> str | None:
@@ -192,7 +205,7 @@ def _values(culprit: Culprit) -> str:
 def _operand_name(operand: Argument) -> str:
     if operand.label:
         return tensor_name(operand.label)
-    return "input" if operand.name in ("self", "mat1") else "other" if operand.name == "mat2" else operand.name
+    return {"self": "input", "mat1": "input", "mat2": "other"}.get(operand.name, operand.name)
 
 
 def _shape(shape: tuple[int, ...]) -> str:
@@ -226,77 +239,19 @@ def _on_the_way(found: Findings, culprit: Culprit, damage: Damage) -> Iterator[s
         yield f"On the way it left torch, at {os.path.basename(damage.detour.file)}:{damage.detour.line}."
 
 
-def _outlook(found: Findings) -> Iterator[Line]:
-    limits, safe, parents = format_of(found.record.dtype), found.safe_scale, {m.parent for m in found.modules}
-    by_peak = sorted((m for m in found.modules if m.peak), key=lambda m: (-(m.peak or 0), m.name in parents))
-    for risk, text in (
-        ("over", f"Would not fit {limits.short}"),
-        ("near", f"Within {NEAR}x of {limits.short}'s limit"),
-    ):
-        # A parent or a dropout that only hands a value on adds nothing.
-        distinct = {m.peak: m for m in reversed(by_peak) if m.layer.risk == risk}
-        if names := [f"{module_name(m.name)} ({number(m.peak)})" for m in reversed(distinct.values())]:
-            others = sum(m.layer.risk == risk for m in by_peak) - len(names)
-            more = f" The same {'values pass' if len(names) > 1 else 'value passes'} through {others:,} more."
-            yield risk, f"{text}: {listed(names)}.{more * bool(others)}"
-    if by_peak and (top := by_peak[0]).layer.risk == "ok":
-        yield "peak", f"Activations reach {_room(top.peak or 1, top.name, limits)}.{_gradient_peak(found)}"
-    in_bf16 = "bfloat16" in found.formats
-    if safe is not None:
-        fit = f"The gradients {'would fit' if safe.predicted else 'fit'} {limits.short}"
-        if not (safe.predicted and in_bf16):
-            yield "scale", f"{fit} up to a loss scale of {power(safe.largest)}; this step used {power(safe.used)}."
-    if found.status == "healthy" and found.record.passes and has_half_precision(found):
-        yield (
-            "next",
-            "Finite is not yet precise. If it trains worse than in fp32: `nantrace.compare(compute_loss, model)`.",
-        )
-
-
-def _room(peak: float, module: str, limits: Format) -> str:
-    return f"{number(peak)} in {module_name(module)}, {number(limits.largest / peak)}x below {limits.short}'s limit"
-
-
-def _gradient_peak(found: Findings) -> str:
-    """Where the gradients are in the narrow format, and have less room than the activations."""
-    limits, fits = format_of(found.record.dtype), [each.fits for each in found.record.passes if each.fits]
-    peak = max((module.peak or 0.0 for module in found.modules), default=0.0)
-    if not fits or found.record.dtype != "float16" or limits.largest / min(fits) <= peak:
-        return ""
-    return f" The scaled gradients reach {number(limits.largest / min(fits))}, {number(min(fits))}x below it."
-
-
-def _annotated(record: Record, module: Module) -> Module:
-    """With the reason, where the risk is not what the ranges beside it suggest."""
-    layer, near, note = module.layer, format_of(record.dtype).largest / NEAR, None
-    shown, gradients = peak_of(layer.activation) or 0.0, (layer.gradient, layer.parameter_gradient)
-    if layer.risk in ("near", "over") and shown < (module.peak or 0.0):
-        note = f"An operand, or a value inside it, reaches {number(module.peak)}."
-    elif layer.risk in ("ok", "near", "over") and is_bad(layer.activation):
-        note = "Its inf or NaN does no harm: it is a mask, or is dropped later."
-    elif layer.risk in ("ok", "near") and shown >= near and shown > (module.peak or 0.0):
-        note = "Its large values are a mask, or stay in fp32 under autocast."
-    elif layer.risk in ("ok", "near", "over") and is_bad(*gradients):
-        note = "Its own values are finite; its gradient's inf or NaN comes from elsewhere."
-    elif layer.risk == "ok" and (peak_of(*gradients) or 0.0) >= near:
-        note = "Its gradient is large, which is the loss scale's business."
-    return dataclasses.replace(module, note=note) if note else module
-
-
-def notes_on(found: Findings) -> Iterator[Line]:
+def notes_on(found: Findings) -> Iterator[Row]:
     record = found.record
     if record.eager:
-        more = " `nantrace.trace(model, compiled=True)` leaves it compiled." * (not found.culprits)
-        yield (
-            "note",
-            f"Seen in eager mode: compiled code ran uncompiled, and fused kernels can round differently.{more}",
-        )
+        seen = "Seen in eager mode: compiled code ran uncompiled, and fused kernels can round differently."
+        instead = (Code("nantrace.trace(model, compiled=True)"), " leaves it compiled.")
+        yield row("note", sentences(seen, not found.culprits and instead))
     if record.compiled and not found.culprits:
-        yield "note", "Compiled code stayed compiled, so the layers inside it have no ranges of their own."
+        yield row("note", "Compiled code stayed compiled, so the layers inside it have no ranges of their own.")
     if (origin := found.bystander) is not None:
         where = f"{origin.op} in {module_name(origin.module)}" if origin.op else origin.tensor or "before the step"
-        yield "note", f"The model's output held an inf or NaN, from {where}. Nothing shows that the error came of it."
+        held = f"The model's output held an inf or NaN, from {where}."
+        yield row("note", held, " Nothing shows that the error came of it.")
     if found.culprits and record.cut_short and not found.raised_on_it:
-        yield "note", f"This is only part of the step: {record.cut_short}."
+        yield row("note", f"This is only part of the step: {record.cut_short}.")
     if record.unseen:
-        yield "unseen", f"{listed(record.unseen, 2)}."
+        yield row("unseen", f"{listed(record.unseen, 2)}.")

@@ -6,21 +6,13 @@ from .._data.diagnosis import StepWarning
 from .._data.findings import AbsorbedOverflow, Climb, LoopMistake, PoisonedState, Underflow
 from .._data.formats import FP16, format_of, is_narrow, number, power
 from .._data.record import Clipping
+from .._data.verdict import Code, Words, plain, text_of
 from .overflow import scale_for_fp8
-from .phrases import listed, module_name, tensor_name
+from .phrases import FIND_FIX, listed, module_name, tensor_name
 
-_MISTAKES = {
-    "backward in autocast": "backward was called inside autocast, which can put fp32 gradient ops in low precision. "
-    "End the autocast block after the loss.",
-    "clipped while scaled": "Gradients were clipped while still scaled by {scale}, so the threshold was that much too "
-    "tight. Call `scaler.unscale_(optimizer)`, or divide by the scale, before clipping.",
-    "no scaler": "Gradients are fp16 with no loss scaler, so small ones round to zero. "
-    "Use `torch.amp.GradScaler` with fp32 weights and autocast, or use bfloat16.",
-    "partly fp16": "Some gradients of this bf16 step are fp16, with no loss scaler, so small ones round to zero. "
-    "Make that part bf16 too.",
-    "leftover gradients": "An optimizer step applied gradients left over from the previous step ({gradient}). "
-    "Call `zero_grad()` between steps.",
-}
+
+def _warning(kind: str, module: str | None, *words: Words) -> StepWarning:
+    return StepWarning(kind, module, plain(words), _text=text_of(words))
 
 
 @singledispatch
@@ -33,14 +25,14 @@ def _(found: AbsorbedOverflow) -> StepWarning:
     site, absorber = found.event.site, found.absorber
     needed = f"reached {number(found.magnitude)} and " if found.magnitude else ""
     later = f" So did {listed(list(map(module_name, found.later)), 1)} after it." if found.later else ""
-    fix = "Keep it in fp32: `nantrace.find_fix` lists the modules."
+    fix: Words = ("Keep it in fp32: ", FIND_FIX, " lists the modules.")
     if not is_narrow(found.event.stats.dtype):
         fix = "Bound the values that feed it."
     message = (
         f"{site.op} in {module_name(site.module)} {needed}overflowed {format_of(found.event.stats.dtype).short}; "
-        f"{absorber.op} in {module_name(absorber.module)} hid that, so the result is finite but wrong.{later} {fix}"
+        f"{absorber.op} in {module_name(absorber.module)} hid that, so the result is finite but wrong.{later} "
     )
-    return StepWarning("absorbed_overflow", site.module, message)
+    return _warning("absorbed_overflow", site.module, message, fix)
 
 
 @warning_for.register
@@ -50,7 +42,7 @@ def _(found: Clipping) -> StepWarning:
         f"A cast to {limits.short} in {module_name(module)} clipped values of up to {number(found.peak)} to "
         f"{number(limits.largest)}, so the result is finite but wrong. {scale_for_fp8(found.dtype)}"
     )
-    return StepWarning("absorbed_overflow", module, message)
+    return _warning("absorbed_overflow", module, message)
 
 
 @warning_for.register
@@ -60,7 +52,7 @@ def _(found: Underflow) -> StepWarning:
         remedy = "No larger loss scale fits, so use bfloat16 or keep those layers in fp32."
     layers = listed([f"{module_name(name)} ({share:.0%})" for name, share in found.shares.items()], 2)
     message = f"At loss scale {power(found.used)}, about {found.total:.0%} of the gradient values underflow fp16"
-    return StepWarning("underflow", next(iter(found.shares)), f"{message} and are lost, in {layers}. {remedy}")
+    return _warning("underflow", next(iter(found.shares)), f"{message} and are lost, in {layers}. {remedy}")
 
 
 @warning_for.register
@@ -72,13 +64,35 @@ def _(found: PoisonedState) -> StepWarning:
             "They stay so, even if the step is skipped: restore or reset them.",
         )
     names = listed(list(map(tensor_name, found.labels)), 2)
-    return StepWarning("poisoned_state", found.labels[0].module, f"{noun} left non-finite: {names}. {remedy}")
+    return _warning("poisoned_state", found.labels[0].module, f"{noun} left non-finite: {names}. {remedy}")
 
 
 @warning_for.register
 def _(found: LoopMistake) -> StepWarning:
-    message = _MISTAKES[found.mistake].format(scale=power(found.scale or 1), gradient=tensor_name(found.gradient))
-    return StepWarning("loop", found.gradient.module, message)
+    messages: dict[str, Words] = {
+        "backward in autocast": "backward was called inside autocast, which can put fp32 gradient ops in low "
+        "precision. End the autocast block after the loss.",
+        "clipped while scaled": (
+            f"Gradients were clipped while still scaled by {power(found.scale or 1)}, so the threshold was that much "
+            "too tight. Call ",
+            Code("scaler.unscale_(optimizer)"),
+            ", or divide by the scale, before clipping.",
+        ),
+        "no scaler": (
+            "Gradients are fp16 with no loss scaler, so small ones round to zero. Use ",
+            Code("torch.amp.GradScaler"),
+            " with fp32 weights and autocast, or use bfloat16.",
+        ),
+        "partly fp16": "Some gradients of this bf16 step are fp16, with no loss scaler, so small ones round to zero. "
+        "Make that part bf16 too.",
+        "leftover gradients": (
+            f"An optimizer step applied gradients left over from the previous step ({tensor_name(found.gradient)}). "
+            "Call ",
+            Code("zero_grad()"),
+            " between steps.",
+        ),
+    }
+    return _warning("loop", found.gradient.module, messages[found.mistake])
 
 
 @warning_for.register
@@ -90,4 +104,4 @@ def _(found: Climb) -> StepWarning:
         f"{found.steps_left:,.0f} more. If it runs in fp16, keep it in fp32; or slow its growth with a norm or "
         "weight decay."
     )
-    return StepWarning("climbing", found.module, message)
+    return _warning("climbing", found.module, message)

@@ -62,7 +62,8 @@ class _Chart:
         early = self.origin is not None and self.origin[0] < len(self.columns) / 2
         x, anchor = (self.right - 4, END) if early else (_LEFT + 4, "")  # clear of the origin's line
         for at, (value, text) in enumerate(limits.items()):
-            parts.append(line(_LEFT, self.y(value), self.right, self.y(value), MUTED if at else INK, "4 3" * bool(at)))
+            colour, dash = (INK, "") if at == 0 else (MUTED, "4 3")
+            parts.append(line(_LEFT, self.y(value), self.right, self.y(value), colour, dash))
             parts.append(label(x, self.y(value) - 3, text, 11, MUTED, anchor))
         if self.origin:
             x = self.x(self.origin[0])

@@ -23,8 +23,10 @@ def damage_along(diagnosis: Diagnosis, tail: Box, head: Box) -> str | None:
     source, victim = (head, tail) if backward else (tail, head)
     if source.risk not in ("origin", "later_origin", "downstream") or victim.risk not in ("later_origin", "downstream"):
         return None
-    carries = [box.bad_gradient if backward else box.bad_activation for box in (source, victim)]
-    return ("backward" if backward else "forward") if carries[1] and (carries[0] or source.risk == "origin") else None
+    carried, arrived = (box.bad_gradient if backward else box.bad_activation for box in (source, victim))
+    if not arrived or not (carried or source.risk == "origin"):
+        return None
+    return "backward" if backward else "forward"
 
 
 def find_edges(diagnosis: Diagnosis, view: View) -> list[Edge]:
@@ -75,11 +77,7 @@ def _connections(diagnosis: Diagnosis, view: View) -> dict[tuple[int, int], int]
     is_input = origin is not None and origin.phase == "input"
     for index in view.span or range(len(diagnosis.flow)):
         module, parents = diagnosis.flow[index]
-        arriving = senders[parents[0]] if len(parents) == 1 else {}
-        if len(parents) > 1:
-            for parent in parents:
-                for sender, count in senders[parent].items():
-                    arriving[sender] = min(count + 1, arriving.get(sender, count + 1))
+        arriving = _joined([senders[parent] for parent in parents])
         if module in view.box_of:
             box = view.box_of[module]
             if is_input and code is not None and not parents and view.boxes[box].risk == "downstream":
@@ -92,3 +90,14 @@ def _connections(diagnosis: Diagnosis, view: View) -> dict[tuple[int, int], int]
         last = senders[len(diagnosis.flow) - 1]  # the loss's backward pass is no part of the flow
         arrive({box: count for box, count in last.items() if view.boxes[box].bad_gradient}, code)
     return joins
+
+
+def _joined(flows: list[dict[int, int]]) -> dict[int, int]:
+    """A flow maps each box that it comes from to the joins crossed since. Where several meet, that is one more."""
+    if len(flows) == 1:
+        return flows[0]
+    joined: dict[int, int] = {}
+    for flow in flows:
+        for sender, count in flow.items():
+            joined[sender] = min(count + 1, joined.get(sender, count + 1))
+    return joined

@@ -8,7 +8,7 @@ from ..._data.diagnosis import Diagnosis
 from ..style import MUTED, PAPER, RISKS, RULE, VERMILION, label, look_of, shorten, text_width
 from .edges import Edge, damage_along, find_edges, find_hubs
 from .layout import Layout, LayoutError, Point, Rectangle, in_rows, lay_out, to_dot
-from .view import Box, Tree, View, build_view
+from .view import Box, Frame, Tree, View, build_view
 
 TIMEOUT = 10.0  # seconds, for all layouts together
 # (boxes on each level, levels opened), from the most detail to the least.
@@ -39,7 +39,7 @@ def draw_graph(diagnosis: Diagnosis, width: float, height: float) -> tuple[Pictu
         if _longest_chain(edges) * _RANK_HEIGHT > height and detail != _DETAIL[-1]:
             continue
         rows = [_rows(box, width) for box in view.boxes]
-        titles = [shorten(frame.title, 340, 12) for frame in view.frames]
+        titles = [_fitted(frame.title) for frame in view.frames]
         try:
             dot = to_dot(view, edges, list(map(_size, rows)), [text_width(title, 12) for title in titles])
             layout = lay_out(dot, view, edges, max(deadline - time.monotonic(), 0.0))
@@ -48,11 +48,11 @@ def draw_graph(diagnosis: Diagnosis, width: float, height: float) -> tuple[Pictu
             break
         if layout.width <= width and layout.height <= height:
             left_out = f"Left out, as reused and without weights: {', '.join(sorted(hubs)[:4])}." if hubs else None
-            return _draw(diagnosis, view, edges, rows, titles, layout), left_out
+            return _draw(diagnosis, view, edges, rows, layout), left_out
     view = build_view(diagnosis, 5, 3)
     rows = [_rows(box, width) for box in view.boxes]
     note = f"No layout ({note}), so the boxes are in order of first call and the edges are left out."
-    return _draw(diagnosis, view, [], rows, [], in_rows(list(map(_size, rows)), min(width, 900))), note
+    return _draw(diagnosis, view, [], rows, in_rows(list(map(_size, rows)), min(width, 900))), note
 
 
 def _longest_chain(edges: list[Edge]) -> int:
@@ -80,9 +80,7 @@ def _size(rows: list[Row]) -> Point:
     return max(text_width(*row) for row in rows) + 20, sum(size + 2 for _, size, _ in rows) + 8
 
 
-def _draw(
-    diagnosis: Diagnosis, view: View, edges: list[Edge], rows: list[list[Row]], titles: list[str], layout: Layout
-) -> Picture:
+def _draw(diagnosis: Diagnosis, view: View, edges: list[Edge], rows: list[list[Row]], layout: Layout) -> Picture:
     parts = [
         f'<rect x="{x:.1f}" y="{y:.1f}" width="{w:.1f}" height="{h:.1f}" rx="8" fill="none" stroke="{RULE}"/>'
         for x, y, w, h in layout.frames
@@ -90,15 +88,19 @@ def _draw(
     damage = [damage_along(diagnosis, view.boxes[edge.tail], view.boxes[edge.head]) for edge in edges]
     for edge, curve, way in zip(edges, layout.curves, damage):
         parts.append(_edge(curve[::-1] if way == "backward" else curve, edge.kind, way is not None))
-    for title, frame in zip(titles, layout.frames):
-        parts.append(_frame_title(title, frame, layout))
+    for frame, place in zip(view.frames, layout.frames):
+        parts.append(_frame_title(frame, place, layout))
     parts += map(_box, view.boxes, rows, layout.boxes)
     return Picture(layout.width + 4, layout.height + 4, "\n".join(parts), next(filter(None, damage), None))
 
 
-def _frame_title(title: str, frame: Rectangle, layout: Layout) -> str:
+def _fitted(title: str) -> str:
+    return shorten(title, 340, 12)
+
+
+def _frame_title(frame: Frame, place: Rectangle, layout: Layout) -> str:
     """In a top corner that no edge crosses, if need be without its class; on paper, in case one still does."""
-    x, y, w, _ = frame
+    x, y, w, _ = place
 
     def crossings(option: tuple[str, float, float]) -> int:
         _, left, width = option
@@ -110,7 +112,7 @@ def _frame_title(title: str, frame: Rectangle, layout: Layout) -> str:
             if min(ay, by) <= row < max(ay, by)
         )
 
-    texts = [(text, text_width(text, 12) * 0.93) for text in (title, title.rpartition("  (")[0] or title)]
+    texts = [(text, text_width(text, 12) * 0.93) for text in map(_fitted, (frame.title, frame.name))]
     options = [(text, left, width) for text, width in texts for left in (x + 8, max(x + 8, x + w - 8 - width))]
     title, left, width = min(options, key=crossings)
     patch = f'<rect x="{left - 2:.1f}" y="{y + 3:.1f}" width="{width + 4:.1f}" height="15" fill="{PAPER}"/>'
@@ -148,7 +150,6 @@ def _box(box: Box, rows: list[Row], place: Rectangle) -> str:
     baseline = y + 2
     for text, size, bold in rows:
         baseline += size + 2
-        parts.append(
-            label(x + w / 2, baseline, text, size, look_of(box.risk).ink, _MIDDLE + ' font-weight="bold"' * bold)
-        )
+        style = f'{_MIDDLE} font-weight="bold"' if bold else _MIDDLE
+        parts.append(label(x + w / 2, baseline, text, size, look_of(box.risk).ink, style))
     return "".join(parts) + "</g>"

@@ -46,8 +46,9 @@ class Sheets:
         ways = [damage_along(diagnosis, view.boxes[tail], view.boxes[head]) for tail, head, _ in edges]
         self.damage = self.damage or next(filter(None, ways), None)
         boxes = [self._node(box, level, depth) for box in view.boxes]
-        for node in boxes if depth <= 1 and len(boxes) <= 2 else ():  # or there would be next to nothing to see
-            node["open"] = "sheet" in node
+        if depth <= 1 and len(boxes) <= 2:  # or there would be next to nothing to see
+            for node in boxes:
+                node["open"] = "sheet" in node
         return {
             "boxes": boxes,
             "rows": _rows(len(view.boxes), edges),

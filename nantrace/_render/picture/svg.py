@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 from ..._data.diagnosis import Diagnosis
 from ..._data.failures import Guard
+from ..._data.formats import printable
+from ..._data.verdict import plain
 from ..style import (
     FONT,
     INK,
@@ -20,7 +22,7 @@ from ..style import (
     text_width,
     wrap,
 )
-from ..text import CODE_ROWS, headline, verdict_rows
+from ..text import headline, verdict_rows
 from .charts import draw_layers
 from .graph import Picture, draw_graph, swatch
 from .history import draw_history
@@ -92,11 +94,10 @@ def _verdict(diagnosis: Diagnosis, width: float) -> Picture:
         y += 23
         parts.append(label(0, y, line, size, accent(diagnosis), 'font-weight="bold"'))
     y += 6
-    rows = [
-        (name * (at == 0), line)
-        for name, text in verdict_rows(diagnosis)
-        for at, line in enumerate(wrap(text if name in CODE_ROWS else text.replace("`", ""), width - 70, 13)[:4])
-    ]
+    rows = []
+    for row in verdict_rows(diagnosis):
+        first, *rest = wrap(printable(plain(row.text, quote="")), width - 70, 13)[:4]
+        rows += [(row.label, first), *(("", line) for line in rest)]
     if len(rows) > _VERDICT_LINES:
         rows[_VERDICT_LINES - 1 :] = [("", "… and more, in the HTML report.")]
     for name, line in rows:

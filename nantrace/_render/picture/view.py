@@ -29,8 +29,13 @@ class Box:
 class Frame:
     """An opened module, drawn around its children."""
 
-    title: str
+    name: str
+    type: str
     parent: int | None
+
+    @property
+    def title(self) -> str:
+        return f"{self.name}  ({self.type})"
 
 
 @dataclass
@@ -71,7 +76,8 @@ def riskiest(diagnosis: Diagnosis) -> list[Module]:
     def rank(module: Module) -> tuple[int, float, bool]:
         risk = module.layer.risk
         size = module.layer.error if is_comparison(diagnosis) else module.peak
-        return -severity(risk) * (risk != "downstream"), -(size or 0.0), module.name in parents
+        seriousness = 0 if risk == "downstream" else severity(risk)
+        return -seriousness, -(size or 0.0), module.name in parents
 
     return sorted(diagnosis.modules, key=rank)
 
@@ -91,27 +97,15 @@ def is_outside(diagnosis: Diagnosis) -> bool:
 
 def build_view(diagnosis: Diagnosis, breadth: int, depth: int, without: Collection[str] = ()) -> View:
     """At most about `breadth` boxes on each opened level, and `depth` levels opened."""
-    tree = Tree(diagnosis)
-    view = View([], [], {}, None)
-    outside = is_outside(diagnosis)
-    focus = riskiest(diagnosis)[0].name if tree.modules and not outside else "" if "" in tree.modules else None
-    path = tree.path_to(focus)
-    opened = [name for name in path if name in tree.children]
-    if not has_a_place(diagnosis) and focus in opened and len(opened) > 1:
-        opened.pop()
-    if len(opened) == 1 and len(beside := tree.children[opened[0]]) == 2:  # a head beside its whole backbone
-        opened += [name for name in beside if name in tree.children and focus in beside and name != focus]
-    # In a very deep tree the outer levels share one frame.
-    framed = opened[-depth:]
-    loose = [name for level in (None, *opened[: -len(framed) or None]) for name in tree.children.get(level, ())]
-    order = {name: position for position, name in enumerate(tree.modules)}
-    top = sorted((name for name in loose if name not in opened or name in framed), key=order.__getitem__)
-    levels: list[tuple[str | None, list[str]]] = [(None, top)]
-    levels += [(name, tree.children[name]) for name in framed]
+    tree, view, outside = Tree(diagnosis), View([], [], {}, None), is_outside(diagnosis)
+    focus = _focus(diagnosis, tree)
+    path, opened = tree.path_to(focus), _opened(diagnosis, tree, focus)
+    framed = opened[-depth:]  # in a very deep tree the outer levels share one frame
+    levels = [(None, _top_level(tree, opened, framed)), *((name, tree.children[name]) for name in framed)]
     frame: int | None = None
     for above, (level, names) in zip([None, None, *framed], levels):
         if level:
-            view.frames.append(Frame(f"{relative(level, above)}  ({tree.modules[level].type})", frame))
+            view.frames.append(Frame(relative(level, above), tree.modules[level].type, frame))
             frame = len(view.frames) - 1
         for group in fold(tree, [name for name in names if name not in without], set(path), breadth):
             if group[0] not in opened:
@@ -122,6 +116,30 @@ def build_view(diagnosis: Diagnosis, breadth: int, depth: int, without: Collecti
         view.origin_box = len(view.boxes)
         view.boxes.append(code_box(diagnosis, tree, None if outside else frame))
     return view
+
+
+def _focus(diagnosis: Diagnosis, tree: Tree) -> str | None:
+    """The module that the tree is opened down to."""
+    if tree.modules and not is_outside(diagnosis):
+        return riskiest(diagnosis)[0].name
+    return "" if "" in tree.modules else None
+
+
+def _opened(diagnosis: Diagnosis, tree: Tree, focus: str | None) -> list[str]:
+    """The modules whose children are shown, the outermost first."""
+    opened = [name for name in tree.path_to(focus) if name in tree.children]
+    if not has_a_place(diagnosis) and focus in opened and len(opened) > 1:
+        opened.pop()
+    if len(opened) == 1 and len(beside := tree.children[opened[0]]) == 2:  # a head beside its whole backbone
+        opened += [name for name in beside if name in tree.children and focus in beside and name != focus]
+    return opened
+
+
+def _top_level(tree: Tree, opened: list[str], framed: list[str]) -> list[str]:
+    """The roots, and the children of the opened modules that get no frame, in order of first call."""
+    unframed = [name for name in opened if name not in framed]
+    loose = {name for level in (None, *unframed) for name in tree.children.get(level, ())}
+    return [name for name in tree.modules if name in loose and name not in unframed]
 
 
 def relative(name: str, parent: str | None) -> str:
@@ -183,12 +201,7 @@ def box_for(
     tree: Tree, group: list[str], inside: list[Module], level: str | None, frame: int | None, diagnosis: Diagnosis
 ) -> Box:
     first, risk = tree.modules[group[0]], max((module.layer.risk for module in inside), key=severity)
-    types = {tree.modules[name].type for name in group}
-    kind = first.type
-    if len(group) > 1:
-        kind = f"{len(group):,} × {first.type}" if len(types) == 1 else f"{len(group):,} modules"
-    if len(group) == 1 and first.layer.calls > 1:
-        kind += f", {first.layer.calls:,} calls"
+    kind = _kind([tree.modules[name] for name in group])
     title = _title([relative(name, level) for name in group])
     if (origin := diagnosis.origin) and len(group) == 1 and first.layer.risk == "origin":
         title = (origin.module if (origin.module or "").startswith(first.name) else first.name) or "(model)"
@@ -198,10 +211,18 @@ def box_for(
     return Box(title, kind, _figures(inside, risk, diagnosis), risk, frame, group, len(inside) > 1, *harm)
 
 
+def _kind(group: list[Module]) -> str:
+    first = group[0]
+    if len(group) == 1:
+        return f"{first.type}, {first.layer.calls:,} calls" if first.layer.calls > 1 else first.type
+    are_alike = all(module.type == first.type for module in group)
+    return f"{len(group):,} × {first.type}" if are_alike else f"{len(group):,} modules"
+
+
 def _figures(inside: list[Module], risk: str, diagnosis: Diagnosis) -> str:
     if is_comparison(diagnosis):
         errors = [module.layer.error for module in inside if module.layer.error is not None]
-        return f"error {'up to ' * (len(errors) > 1)}{percent(max(errors, default=None))}"
+        return f"error {'up to ' if len(errors) > 1 else ''}{percent(max(errors, default=None))}"
     activation = figure(*(module.layer.activation for module in inside))
     if risk in ("near", "over"):
         activation = number(max(module.peak or 0.0 for module in inside))

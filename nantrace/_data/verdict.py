@@ -1,0 +1,65 @@
+"""The rows of a verdict. Their sentences come in parts, so that no renderer has to guess which words are code."""
+
+from dataclasses import KW_ONLY, dataclass
+
+
+@dataclass(frozen=True)
+class Code:
+    """Code or a command. Plain text puts it between backticks, unless it is `bare`."""
+
+    code: str
+    _: KW_ONLY
+    bare: bool = False
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Rows of the batch. The page shows them all; plain text has room only for `summary`."""
+
+    samples: tuple[int, ...]
+    summary: str
+
+
+Part = str | Code | Samples
+Text = tuple[Part, ...]
+Words = Part | tuple["Words", ...]  # parts as they are written: alone, or in tuples to any depth
+
+
+@dataclass(frozen=True)
+class Row:
+    """One labelled row. `paste` holds lines of code, which the page offers with a button that copies them."""
+
+    label: str
+    text: Text
+    _: KW_ONLY
+    paste: tuple[str, ...] = ()
+
+
+def row(label: str, *words: Words, paste: tuple[str, ...] = ()) -> Row:
+    """For example `row("fix", "Call ", Code("model.float()"), " first.", paste=("model.float()",))`."""
+    return Row(label, text_of(words), paste=paste)
+
+
+def text_of(words: Words) -> Text:
+    """The parts in order, with neighbouring strings joined and empty ones left out."""
+    if not isinstance(words, tuple):
+        return (words,) if words else ()
+    parts: list[Part] = []
+    for item in words:
+        for part in text_of(item):
+            if isinstance(part, str) and parts and isinstance(parts[-1], str):
+                parts[-1] += part
+            else:
+                parts.append(part)
+    return tuple(parts)
+
+
+def plain(words: Words, quote: str = "`") -> str:
+    """As a terminal shows them."""
+    if isinstance(words, tuple):
+        return "".join(plain(item, quote) for item in words)
+    if isinstance(words, Code):
+        return words.code if words.bare else f"{quote}{words.code}{quote}"
+    if isinstance(words, Samples):
+        return words.summary
+    return words
