@@ -127,7 +127,7 @@ def _first_in(folder: Path) -> Report:
     if earliest[1]:
         _say("Every rank here only received it: the report of the rank where it began is missing.")
     elif ranks:
-        _say(f"It began on rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}. This is {name}:")
+        _say(f"It began on {'ranks' if len(ranks) > 1 else 'rank'} {', '.join(map(str, ranks))}. This is {name}:")
     else:
         _say(f"The earliest of {len(reports)} reports is {name}.")
     return failed[name]

@@ -49,7 +49,7 @@ def _style_of(trainer: Any) -> str:
     own = getattr(trainer.compute_loss, "__func__", None) is not Trainer.compute_loss
     if own or trainer.compute_loss_func or trainer.label_smoother:
         return ""
-    return "transformers" + " with count" * bool(trainer.model_accepts_loss_kwargs)
+    return "transformers with count" if trainer.model_accepts_loss_kwargs else "transformers"
 
 
 def _tell(trainer: Any, logger: Any, report: Report) -> None:

@@ -85,7 +85,7 @@ def test_no_fix_is_claimed_for_a_cast_in_the_users_own_code():
 
 
 def test_everything_is_left_as_it_was(capsys, monkeypatch):
-    monkeypatch.setattr("nantrace._rerun.fix._QUIET_SECONDS", 0.0)
+    monkeypatch.setattr("nantrace._rerun.trial.QUIET_SECONDS", 0.0)
     table, criterion = nn.Embedding(4, 4, max_norm=0.1), nn.Linear(4, 1)
     model = chain(table=table, norm=nn.BatchNorm1d(4), drop=nn.Dropout(0.2), spike=spike())
     model.spike.up.weight.grad = gradient = torch.ones(4, 4)

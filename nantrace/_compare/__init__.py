@@ -6,14 +6,15 @@ from typing import Any
 import torch
 
 from .._data.comparison import Comparison
+from .._data.diagnosis import Diagnosis
 from .._report import Report, report_of
-from .._rerun import Refused, check_loss_function
+from .._rerun import FunctionStep, Refused, Step
 from .._torch import private
 from .._torch.model import Model, ModelIndex, active_scaler
 from .._wording import describe, describe_comparison
 from .inquiry import NO_MEMORY, Inquiry
 
-__all__ = ["compare"]
+__all__ = ["compare", "compare_step"]
 _DISTRIBUTED = (
     "compare cannot run on a distributed model: {why}. "
     "Load the weights and the batch into one process, or pass ddp.module and a function that calls only that."
@@ -28,18 +29,44 @@ def compare(compute_loss: Callable[[], Any], model: Model, *, scaler: Any = None
 
     Args:
         compute_loss: Takes no arguments, runs the forward pass under its own autocast if any, and returns the
-            unscaled loss. It calls neither backward nor the optimizer.
+            unscaled loss. It calls neither backward nor the optimizer. For a model that is only served, it may
+            return the outputs instead, and those are measured in place of the gradient.
         model: A module, or a dict of named modules.
         scaler: The run's `GradScaler`, whose scale the backward pass is given.
         optimizer: With it, updates that are too small for half-precision weights or state are found too.
+
+    Returns:
+        A report with the gradient's `error`. Its status is "imprecise" if rounding does harm, and then `origin` says
+        where, and `fix` holds a remedy if a rerun has proven one.
+
+    Raises:
+        TypeError: `compute_loss` is no function or returns no tensor, or `optimizer` is no optimizer.
+        ValueError: It never calls the model, or returns a loss that gives no parameter a gradient.
+        RuntimeError: The model is distributed, or the function calls a collective.
+        torch.OutOfMemoryError: The step could not be recorded.
+
+    Example:
+        >>> import nantrace, torch
+        >>> model = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.LayerNorm(16))
+        >>> _ = torch.nn.init.constant_(model[0].bias, 256.0)  # bf16 has no digits left for the signal
+        >>> batch = torch.randn(32, 16)
+        >>> def compute_loss():
+        ...     with torch.autocast("cpu", torch.bfloat16):
+        ...         return (model(batch) - batch).square().mean()
+        >>> report = nantrace.compare(compute_loss, model)
+        >>> report.status, report.origin.module
+        ('imprecise', '0')
     """
-    check_loss_function(compute_loss, "compare")
+    step = FunctionStep(compute_loss, model, "compare")
     if ModelIndex(model).is_parallel():
         raise RuntimeError(_DISTRIBUTED.format(why="it is wrapped in DDP or FSDP"))
-    optimizer = _innermost(optimizer)
+    return report_of(compare_step(step, active_scaler(scaler), _innermost(optimizer)))
+
+
+def compare_step(step: Step, scaler: Any, optimizer: Any) -> Diagnosis:
     try:
-        result = Inquiry(compute_loss, model, active_scaler(scaler), optimizer).run()
-        return report_of(describe_comparison(result) if isinstance(result, Comparison) else describe(result))
+        result = Inquiry(step, scaler, optimizer).run()
+        return describe_comparison(result) if isinstance(result, Comparison) else describe(result)
     except Refused as refusal:
         raise RuntimeError(_DISTRIBUTED.format(why=refusal)) from None
     except (RuntimeError, MemoryError) as error:

@@ -17,6 +17,7 @@ from .tape import Choice, Op, Plan, Player, Rounding, Slot, Window
 
 _PATTERN = 4099  # a prime, so that no two rows of a weight are nudged alike
 _FEWEST_FLIPS = 3
+_SHORT_ROW = 8
 _RMS_ROUNDING = 0.22  # of a value, in steps of the format at 1
 Gauge = tuple[list[Op], Callable[[Rounding], float]]
 
@@ -38,30 +39,29 @@ class Errors(NamedTuple):
 
 
 class Gradient:
+    """Of a step that has no loss, it is the outputs that are measured."""
+
     def __init__(self, take: Take, tick: Callable[[], None]) -> None:
-        assert take.loss is not None
         self.tick, self.weights = tick, take.weights
-        self.owners: dict[Window, set[str | None]] = defaultdict(lambda: {None})
+        self.owners: dict[Window, set[str | None]] = {taped.window: {None} for taped in take.outputs}
         for label, taped in take.gradients.items():
-            self.owners[taped.window].add(label.module)
-        self.plan = Plan(take.recorder.tape, {window: window for window in (*self.owners, take.loss.window)})
+            self.owners.setdefault(taped.window, {None}).add(label.module)
+        wanted = [*self.owners, *(loss.window for loss in take.losses)]
+        self.plan = Plan(take.recorder.tape, {window: window for window in wanted})
         # A choice that no gradient depends on still matters if it is stored, as a router's balancing bias is.
         stored = [taped.window for taped in take.after.values()]
-        self._with_state = Plan(
-            take.recorder.tape, {window: window for window in (*self.owners, take.loss.window, *stored)}
-        )
+        self._with_state = Plan(take.recorder.tape, {window: window for window in (*wanted, *stored)})
         self.flips: dict[Site, tuple[int, int]] = {}  # how many choices differ from the true ones, and of how many
         player = Player(Rounding())
         player.on_choice = self._count_flips
-        wanted = {*self.owners, take.loss.window}
-        self.truth = {
-            window: true for window, true in self._all_of(player, self._with_state).items() if window in wanted
-        }
-        self.losses = float(take.loss.value), float(self.truth.pop(take.loss.window))
+        truth = self._all_of(player, self._with_state)
+        self.truth = {window: truth[window] for window in self.owners}
+        self.losses = _losses_of(take, truth)
         self.kept_narrow = player.kept_narrow
-        self._sizes = {window: _norm(true) for window, true in self.truth.items()}
-        actual = {window: _norm(self.truth[window] - value) for window, value in take.gradients.values()}
-        self.errors = self._pooled(actual, self._sizes)
+        measure = _spread if take.outputs else _norm
+        self._sizes = {window: measure(true) for window, true in self.truth.items()}
+        made = (*take.outputs, *take.gradients.values())
+        self.errors = self._pooled({window: _norm(self.truth[window] - value) for window, value in made}, self._sizes)
 
     def symptoms(self) -> list[Symptom]:
         """The most telling first. After a flip the gradient belongs to another step, so flips lead."""
@@ -70,7 +70,7 @@ class Gradient:
             for site, (count, size) in self.flips.items()
             if count > FLIPS * size and count >= _FEWEST_FLIPS
         ]
-        whole = [Symptom("whole", self.errors.of(None))] * (self.errors.of(None) > WHOLE)
+        whole = [Symptom("whole", self.errors.of(None))] if self.errors.of(None) > WHOLE else []
         modules = [Symptom("module", error, name) for name, error in self.errors.by_module().items() if error > MODULE]
         return flips + whole + sorted(modules, key=lambda symptom: -symptom.size)
 
@@ -182,4 +182,23 @@ def _place(site: Site) -> tuple[Any, ...]:
 
 
 def _norm(tensor: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(tensor.coalesce().values() if tensor.is_sparse else tensor)
+    """An output may hold a mask's -inf."""
+    values = tensor.coalesce().values() if tensor.is_sparse else tensor
+    norm: Tensor = torch.linalg.vector_norm(values)
+    return norm if norm.isfinite() else torch.linalg.vector_norm(values.nan_to_num(0.0, 0.0, 0.0))
+
+
+def _spread(output: Tensor) -> Tensor:
+    """The norm of each row about its own mean. An offset that all logits share says nothing, and must hide no error."""
+    if output.dim() < 2 or output.size(-1) < _SHORT_ROW:
+        return _norm(output)
+    finite = output.where(output.isfinite(), torch.nan)
+    return _norm(finite - finite.nanmean(-1, keepdim=True))
+
+
+def _losses_of(take: Take, truth: dict[Window, Tensor]) -> tuple[float, float] | None:
+    """As it ran, and in fp32."""
+    if not take.losses:
+        return None
+    as_it_ran = sum(float(loss.value) for loss in take.losses)
+    return as_it_ran / take.factor, sum(float(truth[loss.window]) for loss in take.losses) / take.factor

@@ -1,19 +1,16 @@
 """The questions in order: is anything off, can this step tell, what is to blame, and what cures it."""
 
 import sys
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
-
-import torch
 
 from .._analysis import build_graph
 from .._data.comparison import CURE, Blame, Comparison, Cure, Symptom
 from .._data.failures import Guard
 from .._data.findings import MAX_SCALE, Findings
-from .._rerun import Rerun, keep_fp32, single_loss
+from .._rerun import Progress, Step, outermost, scaler_device, trial_of
 from .._torch import private
-from .._torch.model import Model, ModelIndex, is_within
+from .._torch.model import ModelIndex, is_within
 from .._torch.tensors import dtype_name
 from .constants import find_rounded_buffer
 from .gradient import Gradient
@@ -22,7 +19,6 @@ from .step import Take, parameters_in, take_step
 from .tape import HALF
 from .updates import Move, Update, moves_in, pooled
 
-_QUIET_SECONDS, _BETWEEN_LINES = 5.0, 2.0
 _TRIES = 3  # of a remedy
 NO_MEMORY = "it ran out of memory. compare needs up to 2.5 times a plain step's: try a smaller batch"
 
@@ -40,21 +36,17 @@ class _Guard(Guard):
 
 
 class Inquiry:
-    def __init__(self, compute_loss: Callable[[], Any], model: Model, scaler: Any, optimizer: Any) -> None:
-        self.compute_loss, self.model, self.scaler, self.optimizer = compute_loss, model, scaler, optimizer
+    def __init__(self, step: Step, scaler: Any, optimizer: Any) -> None:
+        self.step, self.scaler, self.optimizer = step, scaler, optimizer
         self.scale: float | None = scaler.get_scale() if scaler else None
-        self.guard, self.stage, self.passes = _Guard(), "measuring", 0
-        self._next_line = time.monotonic() + _QUIET_SECONDS
+        self.guard, self.progress, self.stage = _Guard(), Progress("nantrace.compare"), "measuring"
 
     def tick(self) -> None:
-        self.passes += 1
-        if time.monotonic() > self._next_line:
-            self._next_line = time.monotonic() + _BETWEEN_LINES
-            print(f"nantrace.compare: {self.stage} (pass {self.passes})", file=sys.stderr)
+        self.progress.tick(self.stage)
 
     def run(self) -> Comparison | Findings:
         """Findings, if the step has an inf or NaN."""
-        take = take_step(self.compute_loss, self.model, self.scale, self.scaler)
+        take = take_step(self.step, [], self.scale, self.scaler)
         if take.found.origin is not None:
             return take.found
         moves = self._moves_of_the_optimizer(take)
@@ -74,11 +66,11 @@ class Inquiry:
             self.result = self.result._replace(cure=self._cure())
         return self.result._replace(gaps=(*self.result.gaps, *self.guard.notes))
 
-    def _moves_of_the_optimizer(self, step: Take) -> list[Move] | Findings:
+    def _moves_of_the_optimizer(self, passes: Take) -> list[Move] | Findings:
         moves: list[Move] = []
         if self.optimizer is None:
             return moves
-        update = Update(self.model, self.optimizer, step, self.scale)
+        update = Update(self.step, self.optimizer, passes, self.scale)
         self.guard.strict = False
         with self.guard("try the optimizer's update"):
             for take in update.takes(self.tick):
@@ -89,19 +81,18 @@ class Inquiry:
         return moves
 
     def _trace_with_update(self) -> Findings:
-        with Rerun(self.model, [self.compute_loss, self.optimizer]) as rerun:
+        with trial_of(self.step, [], self.scale, more=[self.optimizer]) as trial:
 
-            def step() -> None:
-                rerun.backward(single_loss(self.compute_loss()).float() * (self.scale or 1.0))
-                for weight in {weight for _, weight in parameters_in(rerun.index)}:
+            def update() -> None:
+                for weight in {weight for _, weight in parameters_in(trial.rerun.index)}:
                     if weight.grad is not None:
                         weight.grad.div_(self.scale or 1.0)
                 private.step_without_hooks(self.optimizer)
 
             for group in self.optimizer.param_groups:
                 for weight in group["params"]:
-                    rerun.set_gradient_aside(weight)
-            return rerun.trace(step, self.scaler)
+                    trial.rerun.set_gradient_aside(weight)
+            return trial.trace(then=update, scaler=self.scaler)
 
     def _measure(self, take: Take, scale: float | None, moves: list[Move]) -> tuple[Comparison, Gradient | None]:
         recorder, gradient = take.recorder, None
@@ -109,6 +100,7 @@ class Inquiry:
         halves = any(weight.dtype in HALF for weight in take.weights)
         result = Comparison(take.found, tuple(dtype_name(dtype) for dtype in HALF if dtype in made), scale)
         result = result._replace(lost=pooled(moves), untried_update=halves and self.optimizer is None)
+        result = result._replace(of_outputs=bool(take.outputs))
         result = result._replace(dropped_dropout=recorder.dropped_dropout, gaps=tuple(recorder.guard.notes))
         with self.guard("run the step in fp32"):
             if not result.gaps:
@@ -127,6 +119,8 @@ class Inquiry:
         first = symptoms[0]
         self._blame(gradient, first)
         values = self.result.blame and self.result.blame.values
+        if self.result.of_outputs:
+            return
         # An offset that takes up the digits is a fault however small the gradient is.
         if first.site or not self.result.formats or (values and first.size / values.offset < first.limit):
             return
@@ -177,29 +171,43 @@ class Inquiry:
             if lead := self.result.blame.lead:  # what follows it may then stay in fp32, as a residual stream does
                 yield [lead]
             return
-        graph = build_graph(parents, found.record.flow)
-        inside = [module for module in parents if any(is_within(module, name) for name in names)]
-        feeders = [feeder for module in inside for feeder in graph.predecessors(module) if feeder not in inside]
         yield names
-        if 0 < len(set(feeders)) <= 2 * len(names):
+        feeders = _feeders_of(names, found)
+        if 0 < len(feeders) <= 2 * len(names):
             yield list(dict.fromkeys(feeders + names))
         if all(parents[name] for name in names):
             yield list(dict.fromkeys(parents[name] or "" for name in names))
 
     def _try(self, names: list[str], scale: float | None) -> tuple[Cure | None, Findings]:
-        names = [name for name in names if not any(other != name and is_within(name, other) for other in names)]
+        names = outermost(names)
         self.tick()
-        with keep_fp32(self.model, names):
-            take = take_step(self.compute_loss, self.model, scale)
+        take = take_step(self.step, names, scale)
         if take.found.origin is not None:
             return None, take.found
         before, (after, gradient) = self.result, self._measure(take, scale, [])
-        if gradient is None or after.error is None or before.error is None:
+        if gradient is None:
             return None, take.found
-        cured = not after.symptom and not after.lost
         left = gradient.size_of(before.symptom) if before.symptom else 0.0
-        if before.is_off and before.symptom and not cured:
-            cured = after.error < before.error / CURE and left < before.symptom.size / CURE
-        weights = [weight for _, weight in parameters_in(ModelIndex(self.model)) if weight.requires_grad]
-        device = None if any(weight.dtype is torch.float16 for weight in weights) else weights[0].device.type
-        return Cure(names, scale if scale != self.scale else None, left, device) if cured else None, take.found
+        if not _is_cured(before, after, left):
+            return None, take.found
+        device = scaler_device(ModelIndex(self.step.model))
+        return Cure(names, scale if scale != self.scale else None, left, device), take.found
+
+
+def _feeders_of(names: list[str], found: Findings) -> list[str]:
+    modules = [module.name for module in found.modules]
+    graph = build_graph(modules, found.record.flow)
+    inside = [module for module in modules if any(is_within(module, name) for name in names)]
+    feeders = (feeder for module in inside for feeder in graph.predecessors(module))
+    return list(dict.fromkeys(feeder for feeder in feeders if feeder not in inside))
+
+
+def _is_cured(before: Comparison, after: Comparison, left: float) -> bool:
+    """`left` is the size that the first symptom has afterwards."""
+    if after.error is None or before.error is None:
+        return False
+    if not after.symptom and not after.lost:
+        return True
+    if not (before.is_off and before.symptom):
+        return False
+    return after.error < before.error / CURE and left < before.symptom.size / CURE

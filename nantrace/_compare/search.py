@@ -92,9 +92,9 @@ class Search:
             left = self._size_with(self.everything - _union(picks))
         if not self._cures(left):
             return picks, False
-        for pick in picks[::-1] if len(picks) > 1 else ():
+        for pick in picks[::-1]:
             rest = [other for other in picks if other is not pick]
-            if self._size_with(self.everything - _union(rest)) <= max(goal, min(1.5 * left, self.size / CURE)):
+            if rest and self._size_with(self.everything - _union(rest)) <= max(goal, min(1.5 * left, self.size / CURE)):
                 picks = rest
         return picks, True
 

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from .._data.comparison import LOST, OVERSHOOT, STALL, LostUpdate
 from .._data.formats import format_of
-from .._data.record import Label
-from .._rerun import Rerun
+from .._data.record import Label, Site
+from .._rerun import Step
 from .._torch import private
-from .._torch.model import Model, ModelIndex
+from .._torch.model import ModelIndex
 from .._torch.tensors import dtype_name, local
 from .step import Take, parameters_in
 from .tape import HALF, Plan, Player, Rounding, Window
@@ -55,24 +55,28 @@ def moves_in(take: Take, in_forward: bool) -> list[Move]:
     Player(Rounding()).play(plan, truth.__setitem__)
     moves = {}
     for label, true in truth.items():
-        old, (window, actual) = take.before.get(label), take.after[label]
-        is_new_state = old is None and label.role == "state"  # it began at 0
-        if window.dtype in HALF and (is_new_state or (old and (old.shape, old.dtype) == (window.shape, window.dtype))):
-            site = next((op.site for op in reversed(plan.ops) if window.slot in [w.slot for w in op.outputs]), None)
-            moves[label] = _move(
-                label,
-                _content(old) if old else torch.zeros_like(true),
-                actual.float(),
-                true,
-                window.dtype,
-                site if in_forward else None,
-            )
+        window, actual = take.after[label]
+        if window.dtype in HALF and (before := _start_of(take, label, true)) is not None:
+            site = _last_write(plan, window) if in_forward else None
+            moves[label] = _move(label, before, actual.float(), true, window.dtype, site)
     _blame_overshoot(moves)
     new = moves.keys() - take.before.keys()
     suspects = [label for label, move in moves.items() if move.lost and label not in new]
     excused = _soon_forgotten(take, suspects, truth) | {each for each in suspects if _is_made_up_for(take, each, truth)}
     excused |= new
     return [move._replace(lost=0.0) if label in excused else move for label, move in moves.items()]
+
+
+def _start_of(take: Take, label: Label, true: Tensor) -> Tensor | None:
+    """None if it has been replaced by a tensor of another form."""
+    old, new = take.before.get(label), take.after[label].window
+    if old is None:
+        return torch.zeros_like(true) if label.role == "state" else None
+    return _content(old) if (old.shape, old.dtype) == (new.shape, new.dtype) else None
+
+
+def _last_write(plan: Plan, window: Window) -> Site | None:
+    return next((op.site for op in reversed(plan.ops) if window.slot in [w.slot for w in op.outputs]), None)
 
 
 def _blame_overshoot(moves: dict[Label, Move]) -> None:
@@ -136,16 +140,16 @@ def _is_made_up_for(take: Take, label: Label, truth: dict[Label, Tensor]) -> boo
 class Update:
     """The optimizer's own step, on the gradients that the step made. It is not run if all is in fp32."""
 
-    def __init__(self, model: Model, optimizer: torch.optim.Optimizer, step: Take, scale: float | None) -> None:
-        self.model, self.optimizer, self.scale = model, optimizer, scale or 1.0
+    def __init__(self, step: Step, optimizer: torch.optim.Optimizer, take: Take, scale: float | None) -> None:
+        self.step, self.optimizer, self.scale = step, optimizer, scale or 1.0
         self.members = {id(weight): weight for group in optimizer.param_groups for weight in group["params"]}
-        named = {id(weight): (label, weight) for label, weight in reversed(parameters_in(ModelIndex(model)))}
+        named = {id(weight): (label, weight) for label, weight in reversed(parameters_in(ModelIndex(step.model)))}
         if not self.members.keys() & named.keys():
             raise ValueError("The optimizer holds none of the model's parameters. Pass the one that trains this model.")
         self.weights = [
-            (label, weight, step.gradients[label].value)
+            (label, weight, take.gradients[label].value)
             for label, weight in reversed(named.values())
-            if id(weight) in self.members and label in step.gradients
+            if id(weight) in self.members and label in take.gradients
             if any(tensor.dtype in HALF for _, tensor in self._stored([(label, weight, weight)]))
         ]
 
@@ -162,12 +166,13 @@ class Update:
 
     def _take(self, part: list[Any]) -> Take:
         take = Take()
-        with Rerun(self.model, [self.optimizer]) as rerun:
+        with self.step.rerun(more=[self.optimizer]) as rerun:
             for weight in self.members.values():
                 rerun.set_gradient_aside(weight)
             for _, weight, gradient in part:
                 weight.grad = gradient / self.scale
-            take.record(rerun, partial(private.step_without_hooks, self.optimizer), lambda index: self._stored(part))
+            trace = partial(rerun.trace, lambda capture: private.step_without_hooks(self.optimizer))
+            take.record(rerun, trace, lambda index: self._stored(part))
         return take
 
     def _stored(self, part: list[Any]) -> Iterator[tuple[Label, Tensor]]:

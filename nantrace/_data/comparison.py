@@ -112,6 +112,7 @@ class Comparison(NamedTuple):
     rounded: RoundedBuffer | None = None
     untried_update: bool = False  # there are half-precision weights, and no optimizer was given
     cure: Cure | None = None
+    of_outputs: bool = False  # the step has no loss, so its outputs were measured in place of the gradient
     dropped_dropout: bool = False
     gaps: tuple[str, ...] = ()
 

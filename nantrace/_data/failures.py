@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import os
 import threading
+import traceback
 from collections.abc import Callable
+from pathlib import Path
 
+OURS = str(Path(__file__).parents[1]) + os.sep  # the start of each of our files' paths
+_SLIPS = (AttributeError, NameError, KeyError, AssertionError, ZeroDivisionError)  # torch's kernels raise others
 _MOST_NOTES = 20
 
 
@@ -13,10 +17,20 @@ class InternalError(RuntimeError):
     """A failure of ours, under NANTRACE_STRICT=1."""
 
 
+def _is_strict() -> bool:
+    return os.environ.get("NANTRACE_STRICT") == "1"
+
+
+def _is_our_slip(error: Exception) -> bool:
+    *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
+    return isinstance(error, _SLIPS) and innermost.f_code.co_filename.startswith(OURS)
+
+
 class Attempt:
     """A block that may fail for reasons that are not ours, such as the user's function or a full disk.
 
-    It keeps the error's type and first line, but not its traceback, which would keep tensors alive.
+    It keeps the error's type and first line, but not its traceback, which would keep tensors alive. A slip in our own
+    code is no such failure, so under NANTRACE_STRICT=1 that is raised.
     """
 
     kind: type[BaseException] | None = None
@@ -25,10 +39,12 @@ class Attempt:
     def __enter__(self) -> Attempt:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, traceback: object) -> bool:
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, trace: object) -> bool:
         return isinstance(error, Exception) and not isinstance(error, InternalError) and self.caught(error)
 
     def caught(self, error: Exception) -> bool:
+        if _is_strict() and _is_our_slip(error):
+            raise InternalError("nantrace failed in its own code") from error
         self.kind, self.reason = type(error), f"{type(error).__name__}: {str(error).partition(chr(10))[0][:160]}"
         return True
 
@@ -67,14 +83,14 @@ class _Guarded(Attempt):
         self.lock.acquire()
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, traceback: object) -> bool:
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, trace: object) -> bool:
         self.lock.release()
-        return kind is not None and super().__exit__(kind, error, traceback)
+        return kind is not None and super().__exit__(kind, error, trace)
 
     def caught(self, error: Exception) -> bool:
         if isinstance(error, InternalError):
             raise error
-        if self.guard.is_ours(error) and os.environ.get("NANTRACE_STRICT") == "1":
+        if self.guard.is_ours(error) and _is_strict():
             raise InternalError(f"nantrace could not {self.what}") from error
         super().caught(error)
         self.guard.note(f"could not {self.what} ({self.guard.reason_for(error) or self.reason})")

@@ -119,8 +119,11 @@ class Proof(NamedTuple):
     modules: list[str]
     scale: float | None
     current_scale: float | None
-    loss: float
-    fp32_loss: float
+    scaler_device: str | None  # None for fp16 weights, whose gradients a GradScaler refuses
+    loss: float | None  # None if the step has none
+    fp32_loss: float | None
+    output_error: float | None  # of its float outputs then, against fp32's
+    same_choices: bool | None  # and whether its other outputs, such as tokens, are the same
     reruns: int
     at_limit: bool  # the search was cut short
     draws: int  # how many random draws it held under; 0 if the step makes none
@@ -129,3 +132,20 @@ class Proof(NamedTuple):
     @property
     def changes(self) -> bool:
         return bool(self.modules) or (self.scale is not None and self.scale < (self.current_scale or 1.0))
+
+
+class NoFix(NamedTuple):
+    """`last` is of the rerun that ended the search."""
+
+    last: Findings
+    fails_in_fp32: bool
+    reruns: int
+    other_draw: bool  # it had other random numbers than the step's own
+
+
+class Unproven(NamedTuple):
+    """What a search had got to when it was cut short."""
+
+    modules: list[str]
+    reason: str
+    reruns: int

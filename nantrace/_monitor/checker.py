@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .._measure import is_finite, probe, to_host
-from .._outline import Saved
-from .._rerun import in_rerun
+from .._rerun import Saved, in_rerun
 from .._torch import private
 from .._torch.deepspeed import own_part
 from .._torch.model import gradient_of
@@ -38,6 +37,11 @@ class Checkup(NamedTuple):
     @property
     def bad_step(self) -> bool:
         return self.bad_loss or self.bad_gradients or self.bad_earlier or self.bad_elsewhere or self.bad_buffers
+
+    @property
+    def is_skipped(self) -> bool:
+        """By a loss scaler."""
+        return self.bad_gradients and self.scale is not None
 
     @property
     def would_last(self) -> bool:

@@ -4,10 +4,10 @@ import dataclasses
 import threading
 from collections.abc import Iterable
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._analysis import analyse, without_read_outs
 from .._capture import Capture, is_tracing
@@ -15,12 +15,12 @@ from .._data.diagnosis import Diagnosis, Origin
 from .._data.failures import Attempt
 from .._data.findings import Findings
 from .._data.formats import format_of
-from .._data.record import Label, Record
-from .._outline import Entry, Outline, Player, Role
+from .._data.record import Event, Label, Record
+from .._outline import Entry, Outline, Player, Role, objects_in
 from .._rerun import Rerun
 from .._torch import compiler, private
 from .._torch.finder import Finder
-from .._torch.model import Model, ModelIndex, world_size
+from .._torch.model import Model, ModelIndex, NamedRoots, world_size
 from .._torch.tensors import dtype_name
 from .._wording import describe, runs
 from .ranks import Ranks
@@ -173,7 +173,7 @@ class Explainer:
             lacks_memory = issubclass(attempt.kind, (MemoryError, torch.OutOfMemoryError))
             what = "ran out of memory" if lacks_memory else "could not be completed"
             return self.unexplained(f"the replay {what} ({attempt.reason})", request)
-        explanation = self.from_record(record, request)._replace(drew=player.drew, differs=differs)
+        explanation = self.from_record(record, request)._replace(drew=rerun.drew, differs=differs)
         reason = _doubt_about(explanation, player, request)
         if reason is None:
             return explanation
@@ -191,13 +191,15 @@ class Explainer:
             return self._trace(Player(entries, rerun), outline, rerun, None, floor=floor)
 
     def _rerun(self, entries: list[Entry], together: bool) -> Rerun:
-        objects = [
-            each for entry in entries for each in (entry.unit, *entry.modules, *entry.operands) if each is not None
-        ]
+        return Rerun(self.model_of(entries), objects_in(entries), together)
+
+    def model_of(self, entries: list[Entry]) -> Model:
+        """What they call, with the names that reports use."""
         if not isinstance(self.model, Finder):
-            return Rerun(self.model, objects, together)
-        roots = self.model.roots_of(objects)
-        return Rerun({str(at): root for at, root in enumerate(roots)} or nn.Module(), objects, together)
+            return self.model
+        provisional = {self.model.name_for(root): root for root in self.model.roots_of(objects_in(entries))}
+        final = self.model.renamer()
+        return NamedRoots({final(name): root for name, root in provisional.items()})
 
     def _trace(self, player: Player, outline: Outline, rerun: Rerun, request: Request | None, **options: Any) -> Record:
         player.prepare(outline.state)
@@ -205,8 +207,9 @@ class Explainer:
         capture.start()
         error = None
         try:
-            for root in rerun.model.values() if capture.finder and isinstance(rerun.model, dict) else ():
-                capture.adopt(root, True)
+            if capture.finder:
+                for root in cast(NamedRoots, rerun.model).values():
+                    capture.adopt(root, True)
             player.play(capture)
             if request is not None and not request.in_training:
                 error = player.error or request.error
@@ -267,21 +270,33 @@ def _doubt_about(explanation: Explanation, player: Player, request: Request) -> 
     outline, found = request.outline, explanation.found
     assert found is not None
     if not found.culprits:
-        if outline.has_lost_a_unit() or player.in_the_unseen:
-            return "what made it lies outside the part of the step that was noted"
-        if request.in_training or explanation.differs:
-            return f"the replay did not reproduce it: {outline.gap or 'the step may use state that was not noted'}"
-        return None
-    event = found.culprits[0].event
-    if event.source is not None and event.source.role in _FROM_OUTSIDE:
-        if (outline.gap and event.between is None) or event.stats.kinds & player.in_the_unseen:
-            return f"it was made out of sight: {outline.gap or 'before the part of the step that was noted'}"
-        if event.source.role == "outside" and not event.stats.kinds & player.in_data:
-            return "the replay met it in state of the model's that the step itself may have spoilt"
-    if found.culprits[0].origin.phase == "parameter" and player.writes_a_spoilt_weight:
+        return _doubt_about_a_finite_replay(explanation, player, request)
+    culprit = found.culprits[0]
+    if doubt := _doubt_about_a_source(culprit.event, player, outline):
+        return doubt
+    if culprit.origin.phase == "parameter" and player.writes_a_spoilt_weight:
         return "the replay met it in a weight that the step writes to, and so may itself have spoilt"
     if explanation.differs:
         return "the replay gave another loss than the step had: the step may use state that was not noted"
-    if outline.changed_by_a_hook and found.culprits[0].origin.phase == "backward":
+    if outline.changed_by_a_hook and culprit.origin.phase == "backward":
         return "a hook of the script's changed a gradient, and a replay does not run those"
+    return None
+
+
+def _doubt_about_a_finite_replay(explanation: Explanation, player: Player, request: Request) -> str | None:
+    if request.outline.has_lost_a_unit() or player.in_the_unseen:
+        return "what made it lies outside the part of the step that was noted"
+    if request.in_training or explanation.differs:
+        return f"the replay did not reproduce it: {request.outline.gap or 'the step may use state that was not noted'}"
+    return None
+
+
+def _doubt_about_a_source(event: Event, player: Player, outline: Outline) -> str | None:
+    """Of a value that no op of the replay made."""
+    if event.source is None or event.source.role not in _FROM_OUTSIDE:
+        return None
+    if (outline.gap and event.between is None) or event.stats.kinds & player.in_the_unseen:
+        return f"it was made out of sight: {outline.gap or 'before the part of the step that was noted'}"
+    if event.source.role == "outside" and not event.stats.kinds & player.in_data:
+        return "the replay met it in state of the model's that the step itself may have spoilt"
     return None

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from .._data.diagnosis import Diagnosis
 from .._data.failures import Guard
-from .._outline import Outline, Recorder, Saved, follow_units
+from .._outline import Outline, Recorder, follow_units
 from .._report import Report
+from .._rerun import Saved
 from .._torch import private
 from .._torch.deepspeed import Engine, on_each_gradient
 from .._torch.model import bad_setting, rank, world_size
@@ -188,36 +189,46 @@ class Monitor:
 
     def _judge_step(self, optimizer: Any, weights: list[Tensor], counts: bool) -> Verdict | None:
         triage, self._sound_update = self.triage, None
-        # A second optimizer on the same gradients makes no second step.
-        has_begun = self.step.passes or self.outline.called or not triage.steps or id(optimizer) in self._updated_by
-        is_new = counts and bool(has_begun)
+        is_new = counts and self._is_a_new_step(optimizer)
         number = triage.steps if is_new else max(triage.steps - 1, 0)
         ranks = self.find_ranks()
         checkup = self._check(weights, self.weights_beside(weights), ranks)
-        skipped = checkup.bad_gradients and checkup.scale is not None
-        triage.note_attempt(id(optimizer), checkup, skipped)
+        triage.note_attempt(id(optimizer), checkup, checkup.is_skipped)
         if is_new:
             self._updated_by.clear()
-            triage.note_step(self.loss_of(self.step.losses, checkup.scale), checkup.scale, skipped)
+            triage.note_step(self.loss_of(self.step.losses, checkup.scale), checkup.scale, checkup.is_skipped)
         else:
             self.step.explanation = self.step.explanation or self._last_explanation
         if checkup.bad_state and not checkup.bad_update:
             self.check_optimizer_state()
         report = self._judge_update(checkup.bad_update)
         report = report or self._judge(checkup, number, ranks, repeats=not is_new) or self.step.report
+        self._remember(checkup)
+        if optimizer is not None and not (checkup.bad_gradients or checkup.bad_update):
+            self._expect_a_sound_update(optimizer, weights, number)
+        return None if report is None else Verdict(report, checkup)
+
+    def _is_a_new_step(self, optimizer: Any) -> bool:
+        """A second optimizer on the same gradients makes no second step."""
+        has_run = self.step.passes or self.outline.called
+        return bool(has_run) or not self.triage.steps or id(optimizer) in self._updated_by
+
+    def _remember(self, checkup: Checkup) -> None:
+        """What later steps are judged against."""
         self._uncleared_across_steps = True
         self.checker.had_bad_buffers = checkup.bad_buffers
         if self.step.buffers and not checkup.bad_buffers:
             self.checker.sound_buffers = self.step.buffers
-        self._may_be_ruined = checkup.bad_update or (checkup.bad_step and (self._may_be_ruined or not skipped))
+        is_applied = self._may_be_ruined or not checkup.is_skipped
+        self._may_be_ruined = checkup.bad_update or (checkup.bad_step and is_applied)
         if checkup.bad_step or checkup.bad_update:  # it is not the next update that spoils them
             self.checker.forget_masks()
-        if optimizer is not None and not (checkup.bad_gradients or checkup.bad_update):
-            self.last_trained = (optimizer, self.outline.state.modules)
-            self.checker.note_masks(optimizer, weights)
-            sound = self.checker.sound_before(optimizer, weights)
-            self._sound_update = Update(number, optimizer, sound, attachments=self.keep_for_the_update())
-        return None if report is None else Verdict(report, checkup)
+
+    def _expect_a_sound_update(self, optimizer: Any, weights: list[Tensor], number: int) -> None:
+        self.last_trained = (optimizer, self.outline.state.modules)
+        self.checker.note_masks(optimizer, weights)
+        sound = self.checker.sound_before(optimizer, weights)
+        self._sound_update = Update(number, optimizer, sound, attachments=self.keep_for_the_update())
 
     @property
     def is_making_a_sound_update(self) -> bool:
@@ -335,41 +346,51 @@ class Monitor:
         """None if a loss scaler is only doing its job."""
         triage = self.triage
         is_stale = checkup.uncleared and self._uncleared_across_steps and not repeats
-        is_last = self.stops and checkup.would_last
         may_be_routine = triage.may_be_routine(checkup) and not is_stale
-        has_reported = bool(self.outcomes.reports) and not is_last
-        is_worth_it = triage.is_worth_explaining(checkup, may_be_routine, has_reported)
-        is_ruined = has_reported and self._may_be_ruined and bool(non_finite(self.outline.weights()))
-        is_worth_it, is_ruined = ranks.any(is_worth_it, is_ruined)
+        is_worth_it, is_ruined = ranks.any(*self._weigh_a_replay(checkup, may_be_routine))
+        if may_be_routine and not (is_worth_it or is_ruined):
+            return None
         if is_ruined or not is_worth_it:
-            if may_be_routine and not is_ruined:
-                return None
             triage.note_failure(number)
             return self.outcomes.count_repeat()
-
-        is_carried = (repeats or checkup.uncleared or self.step.spoilt_buffers) and not is_stale
-        explanation = self.step.explanation if is_carried else None
+        is_carried = False
         if is_stale:
             explanation = self.explainer.uncleared_gradients(self.checker.uncleared)
-        elif ranks.any(explanation is None)[0] or explanation is None:
-            explanation = self.explain(Request(self.outline, number, ranks, self.scaler, checkup.scale))
-            is_carried = False
+        else:
+            explanation, is_carried = self._explain_or_carry(checkup, number, ranks, repeats)
         self.step.explanation = explanation
-
         is_fault, is_overflow = ranks.any(explanation.blames_this_rank, explanation.blames_the_scale)
         if not is_fault and not is_stale and triage.is_routine(checkup, is_overflow):
             triage.note_back_off(explanation.diagnosis.max_loss_scale)
             return None
         triage.spend_on_a_failure()
         triage.note_failure(number)
+        return self._report(explanation, checkup, number, is_carried, is_explained_somewhere=is_fault or is_overflow)
+
+    def _weigh_a_replay(self, checkup: Checkup, may_be_routine: bool) -> tuple[bool, bool]:
+        """Whether one is worth its time, and whether the weights are ruined already, so that it could tell nothing."""
+        has_reported = bool(self.outcomes.reports) and not (self.stops and checkup.would_last)
+        is_ruined = has_reported and self._may_be_ruined and bool(non_finite(self.outline.weights()))
+        return self.triage.is_worth_explaining(checkup, may_be_routine, has_reported), is_ruined
+
+    def _explain_or_carry(self, checkup: Checkup, number: int, ranks: Ranks, repeats: bool) -> tuple[Explanation, bool]:
+        """The harm may be left from an earlier stretch of the step, which has been explained. If so, it says so."""
+        earlier = self.step.explanation if repeats or checkup.uncleared or self.step.spoilt_buffers else None
+        if ranks.any(earlier is None)[0] or earlier is None:
+            return self.explain(Request(self.outline, number, ranks, self.scaler, checkup.scale)), False
+        return earlier, True
+
+    def _report(
+        self, explanation: Explanation, checkup: Checkup, number: int, is_carried: bool, is_explained_somewhere: bool
+    ) -> Report:
         diagnosis, attachments = explanation.diagnosis, Attachments()
-        if explanation.origin is None and (is_fault or is_overflow or self._may_have_received_it(explanation)):
+        if explanation.origin is None and (is_explained_somewhere or self._may_have_received_it(explanation)):
             diagnosis = runs.from_another_rank("backward")
         elif not is_carried:
             diagnosis, attachments = self.attach_to(explanation)
-        if triage.has_stalled(checkup):
-            diagnosis = runs.with_collapse(diagnosis, checkup.scale, triage.skipped_in_a_row)
-        return self.publish(diagnosis, number, attachments, is_last)
+        if self.triage.has_stalled(checkup):
+            diagnosis = runs.with_collapse(diagnosis, checkup.scale, self.triage.skipped_in_a_row)
+        return self.publish(diagnosis, number, attachments, is_last=self.stops and checkup.would_last)
 
     def _may_have_received_it(self, explanation: Explanation) -> bool:
         """It does not vote, but its gradients are shared with other ranks, and its own replay was finite."""

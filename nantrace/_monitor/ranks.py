@@ -9,12 +9,12 @@ import operator
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from datetime import timedelta
 
 import torch.distributed as dist
 from torch import nn
 
-from .._data.failures import Attempt
 from .._torch import private
 from .._torch.model import is_parallel, world_size
 
@@ -72,7 +72,7 @@ def _meet(group: str, size: int, own: int, patience: timedelta) -> set[int] | No
     _rounds[group] += 1
     prefix = f"nantrace/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{group}"
     given, count, result = (f"{prefix}/{_rounds[group]}/{name}" for name in ("given", "count", "result"))
-    with Attempt():  # the store's host may have gone
+    with suppress(RuntimeError):  # the store's host may have gone
         store, post = private.default_store(), _NO_QUORUM
         if own:
             store.append(given, f"{own},")
@@ -81,7 +81,7 @@ def _meet(group: str, size: int, own: int, patience: timedelta) -> set[int] | No
             for name in ("given", "count", "result"):
                 store.delete_key(f"{prefix}/{_rounds[group] - 1}/{name}")
         else:
-            with Attempt():
+            with suppress(RuntimeError):
                 store.wait([result], patience)
         posted = store.compare_set(result, "", post).decode()
         return None if posted == _NO_QUORUM else {int(number) for number in posted.split(",") if number} - {0}

@@ -1,11 +1,11 @@
 """A step's outline: written down almost for free as the step runs, and played again if it goes wrong."""
 
 from .batch import Batch, batch_of, micro_batch_at
-from .entries import Entry, Outside, Role
+from .entries import Entry, Outside, Role, objects_in
 from .outline import ExpectedBackward, Outline
 from .player import Player, Tensors, UpdateReached
 from .recorder import Recorder
-from .state import Saved, copies_of
+from .step import OutlineStep
 from .units import (
     follow_compiled_functions,
     follow_module_calls,
@@ -21,21 +21,21 @@ __all__ = [
     "Entry",
     "ExpectedBackward",
     "Outline",
+    "OutlineStep",
     "Outside",
     "Player",
     "Recorder",
     "Role",
-    "Saved",
     "Tensors",
     "UpdateReached",
     "batch_of",
-    "copies_of",
     "follow_compiled_functions",
     "follow_module_calls",
     "follow_new_threads",
     "follow_units",
     "leave_out",
     "micro_batch_at",
+    "objects_in",
     "recorder_between_units",
     "this_thread",
 ]

@@ -9,6 +9,7 @@ from torch import Tensor
 from .._data.diagnosis import Origin
 from .._data.failures import Attempt
 from .._data.findings import Items
+from .._rerun import drawing_from
 from .._torch.randomness import RandomState
 from .entries import UNITS, Entry, Outside, Role, Slot, behind
 from .functions import traits_of
@@ -66,24 +67,47 @@ def micro_batch_at(outline: Outline, order: int) -> int:
 def batch_of(outline: Outline, order: int | None) -> Batch:
     """Of the micro-batch that was running when a trace had got to `order`; with None, of the last."""
     entries = outline.to_play()
-    parts = list(_micro_batches(entries))
-    part = next((each for each in reversed(parts) if order is None or each and each[0].order < order), parts[0])
     preparing = _preparing_data(entries)
-    from_data = {slot for entry in preparing for slot in entry.results}
-    users = [entry for entry in part if entry not in preparing and entry.role is not Role.BACKWARD]
-    wanted = [slot for entry in users for slot in entry.slots() if slot in from_data or type(slot) is Outside]
+    users = [e for e in _micro_batch(entries, order) if e not in preparing and e.role is not Role.BACKWARD]
+    wanted = _data_used_by(users, preparing)
     tensors = _prepare(behind(list(preparing), wanted), wanted)
-    units = [entry for entry in users if entry.role in UNITS and set(entry.slots()) <= set(wanted)]
-    args, kwargs = (units and tensors.operands_of(units[0])) or ((), {})
+    args, kwargs = _first_arguments(users, wanted, tensors)
     given = tensors_within((args, kwargs))
     data = {slot: value for slot in wanted if isinstance(value := tensors.values.get(slot), Tensor) and value.dim()}
-    others = [value for value in data.values() if not any(value is each for each in given)][:_MAX_OTHERS]
-    lead = next((tensor for tensor in given if tensor.dim() > 1), None)  # whose rows a trace follows
-    items = {id(value): _items_of(slot, value, list(preparing), data) for slot, value in data.items()}
-    own = items.get(id(lead))
-    rows = {row for value in data.values() if own and items[id(value)] == own for row in _bad_rows(value)}
+    others = [value for value in data.values() if id(value) not in set(map(id, given))][:_MAX_OTHERS]
+    items, rows = _items_and_bad_rows(given, data, list(preparing))
     running = next((entry for entry in reversed(entries) if order is not None and entry.order < order), None)
-    return Batch(args, kwargs, others, own, running in preparing, tuple(sorted(rows)))
+    return Batch(args, kwargs, others, items, running in preparing, rows)
+
+
+def _micro_batch(entries: list[Entry], order: int | None) -> list[Entry]:
+    parts = list(_micro_batches(entries))
+    begun = [part for part in parts if order is None or (part and part[0].order < order)]
+    return begun[-1] if begun else parts[0]
+
+
+def _data_used_by(users: list[Entry], preparing: dict[Entry, None]) -> list[Slot]:
+    prepared = {slot for entry in preparing for slot in entry.results}
+    return [slot for entry in users for slot in entry.slots() if slot in prepared or type(slot) is Outside]
+
+
+def _first_arguments(users: list[Entry], data: list[Slot], tensors: Tensors) -> tuple[Any, Any]:
+    """Of the first unit that is given nothing but data."""
+    for entry in users:
+        if entry.role in UNITS and set(entry.slots()) <= set(data):
+            return tensors.operands_of(entry) or ((), {})
+    return (), {}
+
+
+def _items_and_bad_rows(
+    given: list[Tensor], data: dict[Slot, Tensor], preparing: list[Entry]
+) -> tuple[Items | None, tuple[int, ...]]:
+    lead = next((tensor for tensor in given if tensor.dim() > 1), None)  # whose rows a trace follows
+    items = {id(value): _items_of(slot, value, preparing, data) for slot, value in data.items()}
+    if (own := items.get(id(lead))) is None:
+        return None, ()
+    rows = {row for value in data.values() if items[id(value)] == own for row in _bad_rows(value)}
+    return own, tuple(sorted(rows))
 
 
 def _preparing_data(entries: list[Entry]) -> dict[Entry, None]:
@@ -102,12 +126,11 @@ def _preparing_data(entries: list[Entry]) -> dict[Entry, None]:
 def _prepare(entries: list[Entry], wanted: list[Slot]) -> Tensors:
     tensors = Tensors(entries, wanted)
     for entry in entries:
+        if (operands := tensors.operands_of(entry)) is None:
+            continue
         before = RandomState(entry.random.sources if entry.random else {})
-        with Attempt(), entry.modes.applied():  # it may have raised in the step too
-            if (operands := tensors.operands_of(entry)) is not None:
-                if entry.random:
-                    entry.random.restore()
-                tensors.keep(entry, entry.function(*operands[0], **operands[1]))
+        with Attempt(), entry.modes.applied(), drawing_from(entry.random):  # it may have raised in the step too
+            tensors.keep(entry, entry.function(*operands[0], **operands[1]))
         before.restore()
     for slot in wanted:
         if isinstance(slot, Outside) and slot.held() is not None:

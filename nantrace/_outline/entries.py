@@ -2,15 +2,13 @@
 
 import enum
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from .._rerun import autocast_as, current_autocast
+from .._rerun import Modes
 from .._torch import private
 from .._torch.frames import Frames, Place
 from .._torch.randomness import RandomState
@@ -70,31 +68,6 @@ class Outside(Slot):
         return tensor if tensor is not None and private.version_of(tensor) == self.version else None
 
 
-class Modes(NamedTuple):
-    """The state of the thread that decides how a call runs."""
-
-    grad: bool
-    inference: bool
-    autocast: dict[str, torch.dtype]
-    device: torch.device | None
-
-    @staticmethod
-    def now() -> "Modes":
-        return Modes(
-            torch.is_grad_enabled(), torch.is_inference_mode_enabled(), current_autocast(), private.default_device()
-        )
-
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(torch.inference_mode(self.inference))
-            stack.enter_context(torch.set_grad_enabled(self.grad))
-            stack.enter_context(autocast_as(self.autocast))
-            if self.device is not None:
-                stack.enter_context(self.device)
-            yield
-
-
 @dataclass(slots=True, eq=False)
 class Entry:
     """`arguments` is a template of the args and the kwargs. `operands` lists its slots, weights and other objects."""
@@ -120,6 +93,11 @@ class Entry:
 
     def slots(self) -> list[Slot]:
         return [operand for operand in self.operands if isinstance(operand, Slot)]
+
+
+def objects_in(entries: list[Entry]) -> list[Any]:
+    """The units and the operands, through which playing them can reach the user's state."""
+    return [each for entry in entries for each in (entry.unit, *entry.modules, *entry.operands) if each is not None]
 
 
 def behind(entries: list[Entry], slots: Iterable[Slot]) -> list[Entry]:

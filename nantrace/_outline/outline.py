@@ -12,19 +12,18 @@ import torch
 from torch import Tensor, nn
 
 from .._measure import Streams
-from .._rerun import in_rerun
+from .._rerun import Modes, in_rerun
 from .._torch import private
 from .._torch.frames import Place, user_place
 from .._torch.randomness import RandomSources
 from .._torch.tensors import plain_storage
-from .entries import UNITS, Entry, Modes, Outside, Role, Slot, behind
+from .entries import UNITS, Entry, Outside, Role, Slot, behind
 from .state import ModuleState, survey
 from .templates import template_of, tensors_within
 
-MAX_SIZE, MAX_BYTES = (
-    20_000,
-    256 << 20,
-)  # entries and module calls; data. Past these it is cut where a loop comes round.
+# Past these it is cut where a loop comes round.
+MAX_SIZE = 20_000  # entries and module calls
+MAX_BYTES = 256 << 20  # of data
 _OVERDUE = 4  # at so many times those, it is cut anywhere
 CHEAP_BYTES = 256 << 10  # data that is copied wherever it is used
 _RANDOM_STATE_BYTES = 5 << 10
@@ -195,8 +194,8 @@ class Outline:
 
     def start_afresh(self) -> None:
         """Data from outside may have been changed by now, in ways that its version does not show."""
-        for key in [key for key, (_, slot) in self._slots.items() if type(slot) is Outside] if self.entries else ():
-            del self._slots[key]
+        if self.entries:
+            self._slots = {key: known for key, known in self._slots.items() if type(known[1]) is not Outside}
 
     def cut(self, keep: Callable[[Tensor], bool] | None) -> None:
         """Begin a new stretch. Of the tensors still in use, those that `keep` accepts can go on being played."""

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -12,15 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from .._capture import Capture
-from .._data.failures import Attempt, InternalError
+from .._data.failures import InternalError
 from .._data.kinds import kinds_among
 from .._data.record import Label
 from .._measure import is_finite
-from .._rerun import PythonState, Refused, Rerun, in_rerun
+from .._rerun import Modes, PythonState, Refused, Rerun, drawing_from, in_rerun
 from .._torch import private
 from .._torch.patching import patch
 from .._torch.tensors import local_float, real
-from .entries import UNITS, Entry, Modes, Outside, Role, Slot
+from .entries import UNITS, Entry, Outside, Role, Slot
 from .outline import backward_from
 from .state import ModuleState
 from .templates import filled, tensors_within
@@ -92,7 +92,8 @@ class Player(Tensors):
         super().__init__(entries)
         self.entries, self.rerun, self.divisor, self.rewritten = entries, rerun, divisor, rewritten
         self.error: Exception | None = None  # the last that an entry raised, as it had in the step
-        self.drew = self.writes_a_spoilt_weight = False
+        self.writes_a_spoilt_weight = False
+        self.losses: list[Tensor] = []
         self.in_data = self.in_the_unseen = 0  # the kinds of non-finite value that came from outside
         self._checks: list[tuple[Tensor | float, Tensor]] = []
         self._recent: deque[Any] = deque(maxlen=_RECENT if self._may_need_twins() else 0)
@@ -113,6 +114,17 @@ class Player(Tensors):
         state.restore(self.rerun)
         for saved in state.tensors:
             self.in_data |= _kinds_in(saved.tensor)
+        self._restore_buffers_used_directly(state)
+        for entry in self.entries:
+            for operand in entry.operands:
+                if isinstance(operand, Tensor):
+                    self.rerun.set_gradient_aside(operand)
+        for weight in self.rewritten:
+            self.rerun.keep(weight)
+            weight.data.nan_to_num_(1.0, 1.0, 1.0)
+
+    def _restore_buffers_used_directly(self, state: ModuleState) -> None:
+        """By the script, between units."""
         restored = {id(saved.tensor) for saved in state.buffers}
         before_any_unit = itertools.takewhile(lambda entry: entry.role not in UNITS, self.entries)
         older = {slot for entry in before_any_unit for slot in entry.slots()}  # than what the state has
@@ -125,12 +137,6 @@ class Player(Tensors):
                 if is_earliest and slot.is_copy and slot.value.shape == original.shape:
                     self.rerun.keep(original)
                     original.data.copy_(slot.value)
-        for operand in (operand for entry in self.entries for operand in entry.operands):
-            if isinstance(operand, Tensor):
-                self.rerun.set_gradient_aside(operand)
-        for weight in self.rewritten:
-            self.rerun.keep(weight)
-            weight.data.nan_to_num_(1.0, 1.0, 1.0)
 
     def play(self, capture: Capture) -> None:
         with private.Quiet():  # before a write through `.data` gives them other memory
@@ -167,6 +173,8 @@ class Player(Tensors):
         if entry.expected is not None and (entry.role is not Role.READS or not self._trains):
             with private.unobserved(tensor := tensors_within(args[0])[0]):
                 self._checks.append((entry.expected, tensor.detach().clone()))
+                if entry.role is not Role.READS:
+                    self.losses.append(tensor.detach())
         if entry.role is Role.LOSS:
             with private.Quiet():
                 capture.stored.watch([(args[0], Label("loss"))], again=True)
@@ -178,11 +186,9 @@ class Player(Tensors):
             self._call(entry, args, kwargs)
 
     def _call(self, entry: Entry, args: Any, kwargs: Any) -> None:
-        if entry.random is not None:
-            with private.Quiet():
-                entry.random.restore()
         try:
-            result = entry.function(*args, **kwargs)
+            with drawing_from(entry.random):
+                result = entry.function(*args, **kwargs)
         except Exception as error:
             if isinstance(error, (Refused, InternalError, torch.OutOfMemoryError)):
                 raise
@@ -194,8 +200,6 @@ class Player(Tensors):
             raise
         self.keep(entry, result)
         if entry.role in UNITS:
-            with private.Quiet():
-                self.drew = self.drew or (entry.random is not None and entry.random.has_moved())
             self._recent.append((result, args, kwargs))
             self._within_reach = None
 
@@ -229,7 +233,7 @@ class Player(Tensors):
         form = (held.shape, held.dtype, held.device)
         alike = [t for t in self._within_reach if (t.shape, t.dtype, t.device) == form]
         alike = [t for t in alike if t.requires_grad or not requires_grad]
-        with Attempt(), private.unobserved(held):  # not every kind of tensor can be compared
+        with suppress(RuntimeError, TypeError), private.unobserved(held):  # not every kind of tensor can be compared
             for tolerance in (0.0, _TOLERANCE):
                 for tensor in alike:
                     if torch.allclose(tensor.detach(), held, tolerance, tolerance**3, equal_nan=True):

@@ -13,8 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._data.failures import Attempt
 from .._torch import private
 from .._torch.model import Model, ModelIndex
+from .._torch.tensors import PLAIN
 from .mixed_operands import HALF, MixedOperands, cast, one_mode
 
 
@@ -24,16 +26,32 @@ def keep_fp32(model: Model, names: str | Iterable[str]) -> Handle:
     Parameters keep their identity and dtype. Half-precision buffers of those modules are fp32 until `remove()`.
     Half-precision layers elsewhere in the model take the fp32 outputs by casting them down.
 
+    Args:
+        model: A module, or a dict of named modules.
+        names: As in `report.layers`. They still apply once a trainer or an adapter library has wrapped the model.
+
     Returns:
         A handle, also a context manager, whose `remove()` puts the model back as it was.
+
+    Raises:
+        ValueError: The model has no module of such a name.
+
+    Example:
+        >>> import nantrace, torch
+        >>> model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
+        >>> handle = nantrace.keep_fp32(model, ["1"])
+        >>> with torch.autocast("cpu", torch.float16):
+        ...     model[0](torch.ones(4)).dtype, model(torch.ones(4)).dtype
+        (torch.float16, torch.float32)
+        >>> handle.remove()
     """
     index = ModelIndex(model)
     kept: dict[int, nn.Module] = {}
     for name in [names] if isinstance(names, str) else names:
-        kept.update((id(module), module) for module in _find(index, name).modules())
+        kept.update((id(module), module) for module in find_module(index, name).modules())
     handle = Handle(list(index.roots().values()))
     for module in kept.values():
-        _cover(module, handle._use, is_wide=True)
+        _cover(module, handle._use, is_wide=not _is_quantised(module))
     for name, module in index.modules.items():
         parent = index.parents[name] if id(module) in kept else None
         while parent is not None and parent in index.modules:
@@ -44,7 +62,7 @@ def keep_fp32(model: Model, names: str | Iterable[str]) -> Handle:
     return handle
 
 
-def _find(index: ModelIndex, name: str) -> nn.Module:
+def find_module(index: ModelIndex, name: str) -> nn.Module:
     if not isinstance(name, str):
         raise TypeError(f"names must be module names, as in report.layers, but one is a {type(name).__name__}.")
     if name == "" and name not in index.modules:
@@ -57,9 +75,24 @@ def _find(index: ModelIndex, name: str) -> nn.Module:
                 return root.get_submodule(name.removeprefix(f"{key}.") if key else name)
             except AttributeError:
                 pass
+    for inner in inside_wrappers(index):
+        if f"{inner}.{name}" in index.modules:
+            return index.modules[f"{inner}.{name}"]
     close = difflib.get_close_matches(name, list(index.modules), 3)
     hint = f"Did you mean {' or '.join(map(repr, close))}?" if close else "Use the names in report.layers."
     raise ValueError(f"The model has no module named {name!r}. {hint}")
+
+
+def inside_wrappers(index: ModelIndex) -> list[str]:
+    """The names of the models within the model, outermost first. A wrapper's weights are all one child's."""
+    names, name = [], ""
+    while (module := index.modules.get(name)) is not None and not list(module.parameters(recurse=False)):
+        children = [child for child, parent in index.parents.items() if parent == name and child != name]
+        with_weights = [child for child in children if next(index.modules[child].parameters(), None) is not None]
+        if len(with_weights) != 1:
+            break
+        names.append(name := with_weights[0])
+    return names
 
 
 @dataclass(eq=False)
@@ -96,12 +129,19 @@ class _StandIn:
 
     def __init__(self, module: nn.Module, name: str, use: _Use, is_wide: bool = False) -> None:
         self.module, self.name, self.use = module, name, use
-        self.is_wide, self.has_half = is_wide, False
+        self.is_wide, self.has_half, self.is_quantised = is_wide, False, False
         self.earlier: Any = vars(module).get(name)
         self.half_buffers: dict[str, Tensor] = {}
 
     def install(self, run: Callable[..., Any]) -> None:
         vars(self.module)[self.name] = _Installed(run, self)
+
+    @property
+    def widened_modules(self) -> list[nn.Module]:
+        """Those whose half-precision weights are widened while this one runs."""
+        if not self.is_wide:
+            return []
+        return [inner for inner in self.module.modules() if not _is_quantised(inner)]
 
     def original(self, *args: Any, **kwargs: Any) -> Any:
         if self.earlier is None:
@@ -170,6 +210,7 @@ def _cover(module: nn.Module, use: _Use, is_wide: bool) -> _StandIn | None:
     if isinstance(module, torch.jit.ScriptModule):
         return None
     forward = _StandIn(module, private.innermost_forward(module), use, is_wide)
+    forward.is_quantised = _is_quantised(module)
     forward.install(_run)
     _follow_conversions(module, use)
     if is_wide:
@@ -228,9 +269,11 @@ def _run(forward: _StandIn, /, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = cast((args, kwargs), HALF, torch.float32)
     if not forward.has_half:
         return _compute(forward, args, kwargs)
-    if isinstance(module, nn.RNNBase) and not forward.is_wide and _is_half(weight := next(module.parameters())):
-        args, kwargs = cast((args, kwargs), (torch.float32,), weight.dtype)  # it checks its input's dtype in Python
-    tables = [private.parameters_of(inner) for inner in module.modules()] if forward.is_wide else []
+    # A recurrent layer checks its input's dtype in Python, and a quantised one has no kernel for another.
+    if not forward.is_wide and (forward.is_quantised or isinstance(module, nn.RNNBase)):
+        if _is_half(weight := next(module.parameters())):
+            args, kwargs = cast((args, kwargs), (torch.float32,), weight.dtype)
+    tables = [private.parameters_of(inner) for inner in forward.widened_modules]
     halves = [(table, name, weight) for table in tables for name, weight in table.items() if _is_half(weight)]
     for table, name, weight in halves:
         table[name] = weight.float()
@@ -252,6 +295,26 @@ def _compute(forward: _StandIn, args: Any, kwargs: Any) -> Any:
                 with torch.autocast(device, enabled=False):
                     return _compute(forward, args, kwargs)
     return forward.original(*args, **kwargs)
+
+
+def _is_quantised(module: nn.Module) -> bool:
+    """It has a weight that poses as a half-precision one and cannot be widened. Such a module is left as it is."""
+    for weight in private.parameters_of(module).values():
+        if type(weight) not in PLAIN and _is_half(weight) and not _can_be_widened(weight):
+            return True
+    return False
+
+
+_widens: dict[type, bool] = {}
+
+
+def _can_be_widened(weight: Tensor) -> bool:
+    if type(weight) not in _widens:
+        with Attempt() as attempt:
+            _widens[type(weight)] = weight.detach().float().dtype is torch.float32
+        if attempt.kind:
+            _widens[type(weight)] = False
+    return _widens[type(weight)]
 
 
 def _is_half(tensor: Tensor | None) -> bool:

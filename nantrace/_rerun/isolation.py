@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from .._capture import Capture
 from .._data import ops
 from .._data.findings import Findings
 from .._torch import private
-from .._torch.containers import map_tensors, tensors_in
+from .._torch.containers import map_tensors
 from .._torch.devices import wait_for
 from .._torch.model import Model, ModelIndex, is_parallel, world_size
 from .._torch.opinfo import OpInfo
@@ -34,69 +34,30 @@ def is_any_rerun_running() -> bool:
     return bool(_running)
 
 
+def current_rerun() -> Rerun | None:
+    """This thread's."""
+    return getattr(_current, "rerun", None)
+
+
 def in_rerun() -> bool:
     """On this thread, or in the backward pass that it has started on a device's own thread."""
-    return getattr(_current, "rerun", None) is not None or (bool(_running) and private.current_node() is not None)
+    return current_rerun() is not None or (bool(_running) and private.current_node() is not None)
 
 
 class Refused(RuntimeError):
     """The rerun was about to do something that cannot be undone, or that other ranks would wait for."""
 
 
-def loss_in(result: Any) -> Tensor | None:
-    """The loss in what a function returned: itself, its `loss` entry, or its first tensor, preferring scalars."""
-    if isinstance(result, Tensor):
-        return result
-    named = result.get("loss") if isinstance(result, dict) else getattr(result, "loss", None)
-    if isinstance(named, Tensor):
-        return named
-    tensors = [tensor for tensor in tensors_in(result) if tensor.is_floating_point()]
-    return min(tensors, key=lambda tensor: (not tensor.requires_grad, tensor.numel() != 1), default=None)
-
-
-def check_loss_function(compute_loss: Any, caller: str) -> None:
-    if not callable(compute_loss) or isinstance(compute_loss, nn.Module):
-        raise TypeError(
-            f"compute_loss must be a function of no arguments, not a {type(compute_loss).__name__}. "
-            f"Write {caller}(lambda: criterion(model(x), y), model)."
-        )
-
-
-def single_loss(result: Any) -> Tensor:
-    loss = loss_in(result)
-    if loss is None or loss.numel() != 1:
-        what = f"a {type(result).__name__}" if loss is None else f"a tensor of shape {tuple(loss.shape)}"
-        raise TypeError(f"compute_loss must return a tensor of one number, but returned {what}.")
-    return loss
-
-
-@contextmanager
-def drawing_from(saved: RandomState) -> Iterator[None]:
-    """The block begins with this random state, unless a rerun is trying another draw."""
-    rerun = getattr(_current, "rerun", None)
-    with private.Quiet():
-        outer = RandomState(saved.sources)
-        saved.reseed(rerun.draw) if rerun and rerun.draw else saved.restore()
-        start = RandomState(saved.sources)
-    try:
-        yield
-    finally:
-        with private.Quiet():
-            if rerun:
-                rerun.drew = rerun.drew or start.has_moved()
-            outer.restore()
-
-
 class Rerun:
     """A context in which the model may be run freely.
 
     `roots` lead to the Python state to put back. `together`: every rank is doing the same. A `draw` other than 0
-    reseeds every generator; `drew` says afterwards whether any was used.
+    reseeds every generator; `drew` says afterwards whether any was used. `hosted`: a run's monitor has started it.
     """
 
-    def __init__(self, model: Model, roots: Any, together: bool = False, draw: int = 0) -> None:
+    def __init__(self, model: Model, roots: Any, together: bool = False, draw: int = 0, hosted: bool = False) -> None:
         self.model, self.index, self.roots, self.together = model, ModelIndex(model), roots, together
-        self.draw, self.drew = draw, False
+        self.draw, self.drew, self.hosted = draw, False, hosted
         self._undo = ExitStack()
         self._kept: dict[tuple[str, int], Any] = {}  # what is already being looked after, and in which way
         self._bytes_copied: Counter[int] = Counter()  # by the id of their storage
@@ -104,7 +65,7 @@ class Rerun:
 
     def __enter__(self) -> Rerun:
         with self._undo as undo:
-            undo.callback(setattr, _current, "rerun", getattr(_current, "rerun", None))
+            undo.callback(setattr, _current, "rerun", current_rerun())
             _current.rerun, self._first_node = self, private.sequence_nr()
             _running.append(self)
             undo.callback(_running.remove, self)
@@ -235,17 +196,12 @@ class Rerun:
         with private.no_autocast():
             loss.backward(gradient, retain_graph=self.spare_leaves([loss]))
 
-    def trace(
-        self,
-        run: Callable[[], object],
-        scaler: Any = None,
-        **options: Any,
-    ) -> Findings:
+    def trace(self, run: Callable[[Capture], object], **options: Any) -> Findings:
         """An exception that was raised because of an inf or NaN is part of the findings; any other passes through."""
-        capture = Capture(self.model, scaler, supervisor=self, **options)
+        capture = Capture(self.model, supervisor=self, hosted=self.hosted, **options)
         capture.start()
         try:
-            run()
+            run(capture)
         except BaseException as error:
             found = analyse(capture.finish(error)())
             if found.raised_on_it and isinstance(error, Exception):

@@ -37,6 +37,36 @@ _NOT_ENTERED = (io.IOBase, ModuleType, torch.utils.data.DataLoader, torch.jit.Sc
 _ITERATORS = (type(iter([0])), type(iter((0,))), type(iter(range(0))), itertools.count)
 
 
+class Contents:
+    """What a container holds now. It is reached through `base`, whose methods a subclass may have changed."""
+
+    def __init__(self, container: Any, base: Any) -> None:
+        self.container, self.base = container, base
+        self.items = self._flat()  # of a dict, its keys and values in turn
+
+    def _flat(self) -> list[Any]:
+        if issubclass(self.base, dict):
+            return list(itertools.chain.from_iterable(self.base.items(self.container)))
+        return list(self.base.__iter__(self.container))
+
+    def restore(self) -> None:
+        container, base, before, now = self.container, self.base, self.items, self._flat()
+        if _are_the_same(now, before):
+            return
+        if not issubclass(base, dict):
+            base.clear(container)
+            (base.update if base is set else base.extend)(container, before)
+            return
+        if not _are_the_same(now[::2], before[::2]):
+            base.clear(container)
+        for key, item in zip(before[::2], before[1::2]):
+            base.__setitem__(container, key, item)
+
+
+def _are_the_same(these: list[Any], those: list[Any]) -> bool:
+    return len(these) == len(those) and all(map(operator.is_, these, those))
+
+
 class PythonState:
     def __init__(self, roots: Iterable[Any], skipped: Iterable[Any] = ()) -> None:
         self.tensors: list[Tensor] = []
@@ -72,13 +102,9 @@ class PythonState:
         if issubclass(kind, functools.partial):
             return [value.func, value.args, value.keywords]
         if issubclass(kind, type):
-            names = [(name, item) for name, item in vars(value).items() if _is_users(value)]
-            return [*value.__bases__, *(child for pair in names for child in self._note_name(value, *pair))]
+            return self._note_class(value)
         if issubclass(kind, Tensor):
-            self.tensors.append(value)
-            return (
-                self._note_items(table, dict) if (table := _table_of(value)) is not None and _has_notes(value) else []
-            )
+            return self._note_tensor(value)
         if (source := source_of(value)) is not None:
             self.generators.append(source)
             return []
@@ -87,6 +113,17 @@ class PythonState:
         if issubclass(kind, _NOT_ENTERED) or _is_left_alone(kind) and not issubclass(kind, nn.Module):
             return []
         return self._note_object(value, kind)
+
+    def _note_class(self, kind: type) -> list[Any]:
+        children: list[Any] = list(kind.__bases__)
+        if _is_users(kind):
+            for name, item in list(vars(kind).items()):
+                children += self._note_name(kind, name, item)
+        return children
+
+    def _note_tensor(self, tensor: Tensor) -> list[Any]:
+        self.tensors.append(tensor)
+        return self._note_items(vars(tensor), dict) if _has_notes(tensor) else []
 
     def _note_object(self, value: Any, kind: type) -> list[Any]:
         if kind in (dict, OrderedDict, list, tuple, set, deque) and not (kind is OrderedDict and vars(value)):
@@ -105,15 +142,15 @@ class PythonState:
         return children + self._note_items(value, kind)
 
     def _note_items(self, container: Any, kind: type) -> list[Any]:
-        """Through the built-in class, whose methods a subclass may have changed or forbidden."""
         base: Any = next(
             (b for b in (OrderedDict, dict, list, deque, set, bytearray, tuple) if issubclass(kind, b)), None
         )
         if base is None or base.__len__(container) > MAX_COPIED:
             return []
-        before = _flat(container, base)
+        contents = Contents(container, base)
+        before = contents.items
         if base is not tuple:
-            self._restorers.append(functools.partial(_put_items, container, base, before))
+            self._restorers.append(contents.restore)
         if base.__len__(container) > MAX_ENTERED:
             return []
         if issubclass(base, dict):
@@ -163,26 +200,6 @@ def modules_within_reach(function: Any) -> list[nn.Module]:
 def _has_notes(tensor: Tensor) -> bool:
     """Hooks keep things in a weight's attributes, as per-sample gradients are. A library that shards one owns those."""
     return type(tensor) is nn.Parameter and own_part(tensor) is tensor
-
-
-def _flat(container: Any, base: Any) -> list[Any]:
-    return list(
-        itertools.chain.from_iterable(base.items(container)) if issubclass(base, dict) else base.__iter__(container)
-    )
-
-
-def _put_items(container: Any, base: Any, before: list[Any]) -> None:
-    now = _flat(container, base)
-    if len(now) == len(before) and all(map(operator.is_, now, before)):
-        return
-    if not issubclass(base, dict):
-        base.clear(container)
-        (base.update if base is set else base.extend)(container, before)
-        return
-    if len(now) != len(before) or not all(map(operator.is_, now[::2], before[::2])):
-        base.clear(container)
-    for key, item in zip(before[::2], before[1::2]):
-        base.__setitem__(container, key, item)
 
 
 def _put_name(owner: Any, name: str, value: Any) -> None:

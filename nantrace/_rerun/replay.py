@@ -21,11 +21,12 @@ from .._torch import private
 from .._torch.containers import map_tensors
 from .._torch.model import Model, ModelIndex
 from .._torch.patching import patch
-from .._torch.randomness import RandomState, devices_of, global_sources
+from .._torch.randomness import RandomState, devices_of, global_sources, undrawn
 from .._torch.tensors import local
-from .autocast import autocast_as
-from .isolation import Rerun, drawing_from, loss_in
-from .saving import state_of
+from .isolation import Rerun
+from .saving import prefix_of, state_of
+from .start import Modes, Saved, copies_of, drawing_from
+from .trial import loss_in
 from .unpacking import Unpacker
 
 _HALVES = ("float16", "bfloat16")
@@ -46,18 +47,18 @@ def replay(
     path, index = Path(path).expanduser(), ModelIndex(model)
     if compute_loss is not None and not callable(compute_loss):
         raise TypeError(f"compute_loss must be the function that was watched, not a {type(compute_loss).__name__}.")
-    night = storage.read(path)
+    report = storage.read(path)
     why = "The weights from before that update were gone when it was noticed, so trace the optimizer's step instead."
-    if not night.origin or night.origin.phase != "optimizer":
+    if not report.origin or report.origin.phase != "optimizer":
         why = "Run again with watch(..., snapshot=True), and keep the step's files together."
     snapshot = _load(path.with_suffix(".snapshot.pt"), "snapshot", "state_dict", why)
     batch = _load(path.with_suffix(".batch.pt"), "batch", "args", "Keep the step's files together.")
     _check_match(snapshot, index, path)
     step = _Step(index, snapshot, batch, compute_loss)
     _load_weights(snapshot, index)
-    step.note_buffers()
+    step.buffers = copies_of(index.modules.values())
     if "autocast" not in snapshot:
-        step.infer_autocast(night, model)
+        step.infer_autocast(report, model)
     return partial(_Step.run, step, step.function)  # where a rerun can reach the function's state
 
 
@@ -92,7 +93,7 @@ def _check_match(snapshot: dict[str, Any], index: ModelIndex, path: Path) -> Non
         if saved.get(key) is not None and not nn.parameter.is_lazy(value) and list(value.shape) != list(saved[key]):
             faults.append(f"its {key} has shape {list(value.shape)}, not {list(saved[key])}")
     if faults:
-        more = f", and {len(faults) - 3} more differences" * (len(faults) > 3)
+        more = f", and {len(faults) - 3} more differences" if len(faults) > 3 else ""
         raise ValueError(
             f"The model does not match the snapshot of {str(path)!r}: {'; '.join(faults[:3])}{more}. "
             "Build it as the watched run did. It was not changed."
@@ -105,11 +106,11 @@ def _load_weights(snapshot: dict[str, Any], index: ModelIndex) -> None:
         if isinstance(value, Tensor) and local(value) is value and key in saved and saved[key].dtype != value.dtype:
             value.grad, value.data = None, value.data.to(saved[key].dtype)
     for name, root in index.roots().items():
-        prefix = f"{name}." * bool(name)
+        prefix = prefix_of(name)
         root.load_state_dict(
             {k.removeprefix(prefix): v for k, v in saved.items() if k.startswith(prefix)}, strict=False
         )
-        root.zero_grad()  # the night's gradients are not finite
+        root.zero_grad()  # the failed step's gradients are not finite
     for key, buffer in snapshot.get("buffers", {}).items():
         owner, _, name = key.rpartition(".")
         if owner in index.modules and (now := private.buffers_of(index.modules[owner]).get(name)) is not None:
@@ -132,44 +133,30 @@ class _Step:
         dtype = dtypes.get(self.device.type) or next(iter(dtypes.values()), None)  # it may have run on another device
         self.autocast = {self.device.type: getattr(torch, dtype)} if dtype in FORMATS else {}
         self.random = _random_state(snapshot, index)
-        self.buffers: list[tuple[Any, str, Tensor]] = []
+        self.buffers: list[Saved] = []
 
-    def infer_autocast(self, night: Diagnosis, model: Model) -> None:
+    def infer_autocast(self, report: Diagnosis, model: Model) -> None:
         """The first release did not save it. It was on if the layers ran in half precision then, and do not now."""
-        then = {m.layer.activation.dtype for m in night.modules if m.layer.activation}.intersection(_HALVES)
+        then = {m.layer.activation.dtype for m in report.modules if m.layer.activation}.intersection(_HALVES)
         if then:
             with Rerun(model, [self.function]) as rerun:
-                layers = rerun.trace(partial(self.run, self.function)).record.layers
+                layers = rerun.trace(lambda capture: self.run(self.function)).record.layers
             if not any(layer.activation and layer.activation.dtype in _HALVES for layer in layers):
                 self.autocast = {self.device.type: getattr(torch, min(then))}
 
     def run(self, function: Callable[..., Any]) -> Tensor:
-        self._restore_buffers()
+        for saved in self.buffers:
+            saved.restore()  # in sight of a trace, which may have read what an earlier call left in it
         for name, module in self.index.modules.items():
             module.training = self.training.get(name, True)
         with private.Quiet():  # to a trace, the batch is older than the step
             args, kwargs = self.unpacker.unpack(map_tensors(self.batch[0], torch.clone), self.batch[1])
-        with drawing_from(self.random), autocast_as(self.autocast):
+        modes = Modes.now()._replace(autocast=self.autocast)
+        with undrawn(devices_of(self.index)), drawing_from(self.random), modes.applied():
             result = function(*args, **kwargs)
         if (loss := loss_in(result)) is None:
             raise TypeError(f"The replayed call returned a {type(result).__name__} with no loss in it.")
         return loss
-
-    def note_buffers(self) -> None:
-        tables = map(private.buffers_of, self.index.modules.values())
-        self.buffers = [(t, name, b.detach().clone()) for t in tables for name, b in t.items() if b is not None]
-
-    def _restore_buffers(self) -> None:
-        """In sight of a trace, which may have read what an earlier call left in them."""
-        for table, name, before in self.buffers:
-            with private.Quiet():
-                now = table[name]
-                if now.shape != before.shape:
-                    table[name] = before.clone()
-                    continue
-                same = now.layout != torch.strided or torch.allclose(now, before.to(now), 0, 0, equal_nan=True)
-            if not same:
-                table[name] = now.detach().copy_(before) if now.requires_grad else now.copy_(before)
 
 
 def _random_state(snapshot: dict[str, Any], index: ModelIndex) -> RandomState:
@@ -192,7 +179,7 @@ def _as_the_trainer_did(index: ModelIndex, style: str | None, args: Any) -> Call
             style = "lightning"
         elif len(args) == 1 and isinstance(args[0], Mapping) and hasattr(model, "config"):
             kinds = [parameter.kind for parameter in inspect.signature(model.forward).parameters.values()]
-            style = "transformers" + " with count" * (inspect.Parameter.VAR_KEYWORD in kinds)
+            style = "transformers with count" if inspect.Parameter.VAR_KEYWORD in kinds else "transformers"
     if not style or model is None:
         raise TypeError(
             "This step's loss was computed by a function of yours. Pass it too: replay(path, model, compute_loss)."

@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from .._data.storage import write_atomically
 from .._torch.model import Model, ModelIndex
 from .._torch.randomness import RandomState
 from .._torch.tensors import dtype_name
-from .autocast import current_autocast
 from .packing import Packer
+from .start import Saved, current_autocast
 
 
 def save_batch(arguments: tuple[Any, Any], more: dict[str, Any], path: Path) -> set[str]:
@@ -30,7 +29,7 @@ class CallState(NamedTuple):
     """What a call of the watched function began with."""
 
     random: RandomState
-    buffers: list[tuple[Any, str, Tensor, Tensor | None]]  # the table, the name, the buffer and a copy of it
+    buffers: list[Saved]
     training: dict[int, bool]  # by the module's id
     autocast: dict[str, torch.dtype]
 
@@ -79,10 +78,14 @@ class Archive:
         return packer.dropped
 
 
+def prefix_of(root: str) -> str:
+    return f"{root}." if root else ""
+
+
 def state_of(index: ModelIndex) -> dict[str, Any]:
     state: dict[str, Any] = {}
     for name, root in index.roots().items():
-        state.update(root.state_dict(prefix=f"{name}." * bool(name), keep_vars=True))
+        state.update(root.state_dict(prefix=prefix_of(name), keep_vars=True))
     return state
 
 

@@ -106,8 +106,9 @@ class _Helpers:
 
     def copy_module(self, original: Callable[..., Any], module: nn.Module, state: Any) -> Any:
         result = original(module, state)
-        for child in private.children_of(module).values() if private.is_built(module) else ():
-            self.training.finder.note_child(module, child)
+        if private.is_built(module):
+            for child in private.children_of(module).values():
+                self.training.finder.note_child(module, child)
         self._note_new(module)
         return result
 

@@ -12,13 +12,12 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-from .._data.failures import Guard
+from .._data.failures import OURS, Guard
 from .._torch.patching import patch
 from .console import log
 from .importing import after_import
 from .settings import Settings
 
-OURS = str(Path(__file__).parents[1]) + os.sep
 _IGNORING_PYTHONPATH = {"I", "E", "S"}
 _following: list["Process"] = []
 

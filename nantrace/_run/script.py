@@ -18,10 +18,11 @@ from functools import partial
 from pathlib import Path
 from types import ModuleType, TracebackType
 
+from .._data.failures import OURS
 from .._data.folder import Folder
 from .._wording import runs
 from .console import log
-from .process import OURS, Process
+from .process import Process
 from .settings import Settings
 
 _PASSED_ON = ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")  # as a cluster's scheduler sends

@@ -5,15 +5,14 @@ import os
 import runpy
 import traceback
 from contextlib import suppress
-from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
 import torch
 
+from .._data.failures import OURS
 from .private import has_children, is_customised
 
-OURS = str(Path(__file__).parents[1]) + os.sep
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, OURS, "<frozen runpy>", runpy.__file__)
 _DEMO = OURS + "_demo.py"  # plays the user
 

@@ -18,6 +18,10 @@ Model = nn.Module | Mapping[str, nn.Module]
 _RATES = ("lr", "weight_decay", "betas", "momentum", "dampening", "alpha", "rho", "lr_decay")
 
 
+class NamedRoots(dict[str, nn.Module]):
+    """The models that a Finder has found. Unlike in a user's dict, one may be named "", and there may be none."""
+
+
 class ModelIndex:
     """A wrapper (compile, DDP, checkpoint) has no name of its own: the module inside it takes its place."""
 
@@ -32,6 +36,8 @@ class ModelIndex:
         self._wrapper_types = private.wrapper_types()
         if isinstance(model, nn.Module):
             self._add([("", None, model)])
+        elif isinstance(model, NamedRoots):
+            self._add([(key, None, root) for key, root in model.items()])
         elif isinstance(model, Mapping) and model:
             for key, part in model.items():
                 if not isinstance(key, str) or not key or not isinstance(part, nn.Module):
@@ -75,9 +81,7 @@ class ModelIndex:
         return part
 
     def roots(self) -> dict[str, nn.Module]:
-        if "" in self.modules:
-            return {"": self.modules[""]}
-        return {name: module for name, module in self.modules.items() if self.parents[name] == ""}
+        return {name: module for name, module in self.modules.items() if self.parents[name] not in self.modules}
 
     def parameters(self) -> Iterator[tuple[str, str, Tensor]]:
         """(owner, name, tensor). A tied parameter comes once for each owner."""

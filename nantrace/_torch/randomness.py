@@ -110,11 +110,13 @@ class RandomState:
 @contextmanager
 def undrawn(devices: Iterable[torch.device]) -> Iterator[None]:
     """Whatever the block draws, from torch, Python or NumPy, is put back."""
-    state = RandomState(global_sources(list(devices)))
+    with private.Quiet():
+        state = RandomState(global_sources(list(devices)))
     try:
         yield
     finally:
-        state.restore()
+        with private.Quiet():
+            state.restore()
 
 
 class RandomSources:

@@ -37,12 +37,11 @@ from .._outline import (
     Outside,
     Role,
     Tensors,
-    copies_of,
     follow_compiled_functions,
     this_thread,
 )
 from .._report import Report, add_note
-from .._rerun import Archive, CallState, current_autocast, in_rerun, loss_in, save_batch
+from .._rerun import Archive, CallState, copies_of, current_autocast, in_rerun, loss_in, save_batch
 from .._torch import private
 from .._torch.deepspeed import Engine
 from .._torch.model import Model, ModelIndex, active_scaler, gradient_of

@@ -2,8 +2,8 @@
 
 from . import runs
 from .comparison import describe_comparison
-from .fixes import describe_fix, describe_no_fix
+from .fixes import describe_search
 from .verdict import describe
 from .warnings import warning_for
 
-__all__ = ["describe", "describe_comparison", "describe_fix", "describe_no_fix", "runs", "warning_for"]
+__all__ = ["describe", "describe_comparison", "describe_search", "runs", "warning_for"]

@@ -48,7 +48,7 @@ def _answer(result: Comparison) -> tuple[str, list[Row]]:
     if result.lost:
         return _stuck(result)
     if result.rounded:
-        return _rounded(result.rounded)
+        return _rounded(result.rounded, _measured_thing(result))
     return _fine(result) if result.status == "healthy" else _unsure(result)
 
 
@@ -119,12 +119,16 @@ def _short(result: Comparison) -> str:
     return " and ".join(format_of(dtype).short for dtype in result.formats) or "half precision"
 
 
+def _measured_thing(result: Comparison) -> str:
+    return "the output" if result.of_outputs else "the gradient"
+
+
 def _symptom(result: Comparison) -> str:
     symptom = result.symptom
     assert symptom is not None
     if symptom.site is not None:
         return f"{percent(symptom.size)} of the choices of {symptom.site.op} in {_place(symptom.site)} are not fp32's"
-    whose = "the gradient" if symptom.kind == "whole" else f"the gradient of {symptom.module or 'the model'}"
+    whose = _measured_thing(result) if symptom.kind == "whole" else f"the gradient of {symptom.module or 'the model'}"
     return f"{whose} is {percent(symptom.size)} off"
 
 
@@ -190,7 +194,7 @@ def _fraction(step: float) -> str:
 
 def _measured(result: Comparison) -> Row:
     said = result.symptom.kind == "whole" if result.symptom else result.status == "healthy"  # by the headline
-    parts = [] if said else [f"The gradient is {percent(result.error)} off."]
+    parts = [] if said else [f"{_measured_thing(result).capitalize()} is {percent(result.error)} off."]
     if result.errors:
         worst = max(result.errors, key=result.errors.__getitem__)
         parts.append(f"The worst layer is {worst or 'the model itself'}, at {percent(result.errors[worst])}.")
@@ -204,7 +208,9 @@ def _effect(result: Comparison) -> str:
     symptom = result.symptom
     if result.cure is None or symptom is None:
         return "lets the update through"
-    what = {"whole": "the gradient's error", "module": "that layer's error", "flips": "the flips"}[symptom.kind]
+    what = {"whole": f"{_measured_thing(result)}'s error", "module": "that layer's error", "flips": "the flips"}[
+        symptom.kind
+    ]
     return f"brings {what} from {percent(symptom.size)} to {percent(result.cure.left)}"
 
 
@@ -220,8 +226,10 @@ def _remedy(result: Comparison, blame: Blame) -> Words:
     if blame.cause == "underflow":
         tried = blame.phase == "backward" and "No loss scale that was tried cures it."
         return sentences(tried, "Use bf16, which has fp32's range.")
-    finer = "fp16 with a GradScaler, which has 8 times finer steps, or " if "bfloat16" in result.formats else ""
-    return f"It lies in too many ops to mend one by one. If it trains worse than in fp32, use {finer}fp32."
+    fp16 = "fp16" if result.of_outputs else "fp16 with a GradScaler"
+    finer = f"{fp16}, which has 8 times finer steps, or " if "bfloat16" in result.formats else ""
+    fares = "does" if result.of_outputs else "trains"
+    return f"It lies in too many ops to mend one by one. If it {fares} worse than in fp32, use {finer}fp32."
 
 
 def _cure_in_short(cure: Cure) -> Words:
@@ -261,10 +269,10 @@ def _stuck(result: Comparison) -> tuple[str, list[Row]]:
     return headline, [row("why", why), *more, _fix_row(result, remedy)]
 
 
-def _rounded(buffer: RoundedBuffer) -> tuple[str, list[Row]]:
+def _rounded(buffer: RoundedBuffer, measured: str) -> tuple[str, list[Row]]:
     name, short = tensor_name(buffer.label), format_of(buffer.dtype).short
     which = name if buffer.is_alone else f"{name}, like other buffers,"
-    why = f"If it was rounded to {short}, as a cast of the whole model does, that moves the gradient by about "
+    why = f"If it was rounded to {short}, as a cast of the whole model does, that moves {measured} by about "
     why += f"{percent(buffer.effect)}. Its true values are gone, so the figure comes from moving it by a typical error."
     fix = "Keep that buffer in fp32: build the model in its dtype instead of casting it, or compute the buffer again "
     fix += "in fp32 after the cast. Widening the rounded values brings nothing back."
@@ -301,7 +309,7 @@ def _fine(result: Comparison) -> tuple[str, list[Row]]:
     if not result.formats:
         hint = "If the run uses autocast, enter it inside compute_loss."
         return "Healthy: nothing in this step is computed in half precision.", [row("note", hint)]
-    headline = f"Healthy: in {_short(result)} the gradient is within {percent(result.error)} of fp32's."
+    headline = f"Healthy: in {_short(result)} {_measured_thing(result)} is within {percent(result.error)} of fp32's."
     return headline, [_measured(result)]
 
 
@@ -312,9 +320,11 @@ def _remarks(result: Comparison) -> Iterator[Row]:
     elif result.lost and result.cure:
         yield row("proof", "With ", Code(keep_fp32_call(result.cure.modules)), " it moves, verified by a rerun.")
     if result.rounded and (result.is_off or result.lost):
+        moved = _measured_thing(result)
         name, effect = tensor_name(result.rounded.label), percent(result.rounded.effect)
         yield row(
-            "also", f"If {name} was rounded by a cast, that moves the gradient by about {effect}. Keep it in fp32."
+            "also",
+            f"If {name} was rounded by a cast, that moves {moved} by about {effect}. Keep it in fp32.",
         )
     if result.untried_update:
         yield row(

@@ -1,47 +1,75 @@
 """What a `Fix` prints: lines to paste."""
 
-from .._data.comparison import Cure
-from .._data.findings import MAX_SCALE, Findings, Proof
-from .._data.formats import power, printable
+from collections.abc import Iterator
+
+from .._data.comparison import WHOLE, Cure
+from .._data.diagnosis import Fix
+from .._data.findings import MAX_SCALE, NoFix, Proof
+from .._data.formats import percent, power, printable
 from .._data.verdict import plain
 from .advice import advise
 from .phrases import keep_fp32_call
 from .verdict import describe
 
 
-def describe_no_fix(last: Findings, reruns: int | None, other_draw: bool) -> str:
-    """With no `reruns`, it was the rerun in fp32 that failed."""
-    opening = "It also fails in fp32, so no precision or loss scale cures it."
-    if reruns:
-        opening = f"It is finite in fp32, but {reruns} reruns found no set of modules that cures it."
-    if other_draw:
+def describe_search(result: Proof | NoFix) -> Fix:
+    if isinstance(result, NoFix):
+        return Fix([], None, result.fails_in_fp32, False, _describe_no_fix(result))
+    # With fp16 weights, finite passes are no promise that the update will be finite.
+    verified = result.changes or result.scaler_device is not None or result.loss is None
+    return Fix(result.modules, result.scale, False, verified, _describe_proof(result))
+
+
+def _describe_no_fix(result: NoFix) -> str:
+    last, opening = result.last, "It also fails in fp32, so no precision or loss scale cures it."
+    if not result.fails_in_fp32:
+        opening = f"It is finite in fp32, but {result.reruns} reruns found no set of modules that cures it."
+    if result.other_draw:
         opening += " That is under other random numbers than the step's own."
     lines = [opening, describe(last).headline]
-    if last.culprits and not reruns:
+    if last.culprits and result.fails_in_fp32:
         lines.append(plain(advise(last, last.culprits[0]).fix))
     return "\n  ".join(map(printable, lines))
 
 
-def describe_fix(proof: Proof, scaler_device: str | None) -> str:
-    """`scaler_device` is None for a model with fp16 weights, whose gradients a GradScaler refuses."""
+def against_fp32(proof: Proof) -> str:
+    """How the step came out with the remedy."""
+    if proof.loss is not None and proof.fp32_loss is not None:
+        return f"Loss {proof.loss:.5g}, against {proof.fp32_loss:.5g} in fp32"
+    if proof.same_choices is False:
+        return "Its outputs are finite, but not those of fp32"
+    if proof.output_error is not None:
+        return f"Its outputs are {percent(proof.output_error)} off fp32's"
+    return "Its outputs are those of fp32" if proof.same_choices else "Its outputs are finite"
+
+
+def _when_nothing_changes(proof: Proof) -> Iterator[str]:
+    if proof.loss is not None:
+        yield "# The optimizer was not run. If the run fails all the same, trace a step with its update."
+    if proof.ran_eagerly:
+        yield "# Compiled code ran eagerly. If it fails only when compiled, trace it with compiled=True."
+    if proof.scaler_device is None and proof.loss is not None:
+        yield "# These weights are fp16, where an optimizer's eps and squares vanish: keep them in fp32."
+
+
+def _describe_proof(proof: Proof) -> str:
     modules, scale, current = proof.modules, proof.scale, proof.current_scale
-    draws = f" under {proof.draws} random draws" if proof.draws else ""
-    opening = (
-        f"A fix, verified by a rerun{draws}" if proof.changes else f"The forward and backward passes are finite{draws}"
-    )
-    lines = [f"# {opening}. Loss {proof.loss:.5g}, against {proof.fp32_loss:.5g} in fp32 ({proof.reruns} reruns)."]
+    opening = "A fix, verified by a rerun"
     if not proof.changes:
-        lines.append("# The optimizer was not run. If the run fails all the same, trace a step with its update.")
-        if proof.ran_eagerly:
-            lines.append("# Compiled code ran eagerly. If it fails only when compiled, trace it with compiled=True.")
-        if scaler_device is None:
-            lines.append("# These weights are fp16, where an optimizer's eps and squares vanish: keep them in fp32.")
+        opening = "The forward pass is finite" if proof.loss is None else "The forward and backward passes are finite"
+    if proof.draws:
+        opening += f" under {proof.draws} random draws"
+    lines = [f"# {opening}. {against_fp32(proof)} ({proof.reruns} reruns)."]
+    if not proof.changes:
+        lines += _when_nothing_changes(proof)
+    if proof.same_choices is False or (proof.output_error or 0.0) > WHOLE:
+        lines.append("# nantrace.compare tells whether that is rounding, and where.")
     if proof.at_limit:
         lines.append("# The search stopped at its limit, so fewer modules may be enough.")
     now = f"; it is {power(current)} now" if current else ""
     or_more = " or more" if scale == MAX_SCALE else ""
     about = f"# The largest safe loss scale is {power(scale or 1)}{or_more}{now}."
-    return "\n".join(map(printable, lines + _to_paste(modules, scale, scaler_device, about)))
+    return "\n".join(map(printable, lines + _to_paste(modules, scale, proof.scaler_device, about)))
 
 
 def describe_cure(cure: Cure, effect: str) -> str:

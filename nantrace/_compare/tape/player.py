@@ -50,6 +50,16 @@ class Player:
         kwargs = dict(zip(op.kwargs, values))
         results = list(leaves(self._call(op, args, kwargs, rounds))) if op.call else []
         results += [None] * (len(op.results) - len(results))
+        self._pin(op, args, kwargs, results, chooses)
+        for place, result in zip(op.results, results):
+            if place and result is not None:
+                self._keep(place, result)
+        for window in op.outputs:
+            if rounds and window.dtype in HALF and window not in op.pins and window.slot in self._buffers:
+                self._round(op, self._read(window), window.dtype)
+
+    def _pin(self, op: Op, args: Any, kwargs: dict[str, Any], results: list[Any], chooses: bool) -> None:
+        """Puts the recorded draws and choices in place of those just made."""
         for window, pin in op.pins.items():
             pin = pin.to(window.slot.device, _wide(window.dtype), copy=window.slot.written)
             at = next((at for at, other in enumerate(op.results) if other is window), None)
@@ -62,12 +72,6 @@ class Player:
                 if at and op.info.base in ops.RANKS:
                     results[0] = choice.values_at(pin)
             results[at] = pin
-        for place, result in zip(op.results, results):
-            if place and result is not None:
-                self._keep(place, result)
-        for window in op.outputs if rounds else ():
-            if window.dtype in HALF and window not in op.pins and window.slot in self._buffers:
-                self._round(op, self._read(window), window.dtype)
 
     def _call(self, op: Op, args: Any, kwargs: dict[str, Any], rounds: bool) -> Any:
         assert op.call is not None
@@ -164,8 +168,8 @@ def _no_tf32() -> Iterator[None]:
     if hasattr(cudnn, "conv"):
         switches = [(owner, "fp32_precision", "tf32", "ieee") for owner in (matmul, cudnn.conv, cudnn.rnn)]
     with ExitStack() as undo:
-        for owner, name, on, off in switches if torch.cuda.is_initialized() else ():
-            if getattr(owner, name) == on:
+        for owner, name, on, off in switches:
+            if torch.cuda.is_initialized() and getattr(owner, name) == on:
                 undo.callback(setattr, owner, name, on)
                 setattr(owner, name, off)
         yield

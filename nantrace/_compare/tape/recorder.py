@@ -95,21 +95,15 @@ class Recorder:
         for window in made:
             window.slot.blank = op.uninitialised
             window.slot.workspace |= window.dtype is torch.uint8 and op.several and bool(floats)
-        pinned = [window for window in made if _is_pinned(op, window, bool(floats))]
-        # They wait on the host, since the device may be full.
-        pins = {w: (made[w].bool() if op.base == "bernoulli" else made[w]).to("cpu", copy=True) for w in pinned}
+        pins = _pins_of(op, made, bool(floats))
         chooses = bool(pins) and spot.phase != "backward" and bool(floats) and is_choice(op)
         call, args, kwargs = stand_in_for(op, args, kwargs, result)
         if len(pins) == len(made) and not chooses:
             call, args, kwargs = None, (), {}
-        exact = (op.moves or op.base in _KEEPS_DIGITS) and floats and all(t.dtype in HALF for t in floats)
-        exact = exact and all(window.dtype == floats[0].dtype for window in made if window.dtype in HALF)
-        rounds = any(window.dtype in HALF and window not in pins for window in made)
         if any(window.dtype.is_floating_point and window.dtype.itemsize == 1 for window in made):
             gap = "values in fp8 were taken as they are"
         args, values = map_leaves((args, list(kwargs.values())), lambda x: self.window(x) if _is_tensor(x) else x)
-        rounds = rounds and not exact and op.base not in _CONSTANTS
-        rounds = rounds or (chooses and op.base in ops.DECIDES and floats[0].dtype in HALF and len(floats) == 1)
+        rounds = _rounds(op, floats, [window for window in made if window not in pins], chooses)
         where = self._site(spot), spot.phase == "backward"
         self.tape.append(
             Op(op, call, args, dict(zip(kwargs, values)), results, targets, pins, *where, rounds, chooses, gap)
@@ -132,6 +126,26 @@ class Recorder:
             site = spot.site()
             self._sites[key] = self._sites.setdefault((*key[:3], site.file, site.line), site)
         return self._sites[key]
+
+
+def _pins_of(op: OpInfo, made: dict[Window, Tensor], reads_floats: bool) -> dict[Window, Tensor]:
+    """They wait on the host, since the device may be full."""
+    pins = {}
+    for window, tensor in made.items():
+        if _is_pinned(op, window, reads_floats):
+            pins[window] = (tensor.bool() if op.base == "bernoulli" else tensor).to("cpu", copy=True)
+    return pins
+
+
+def _rounds(op: OpInfo, floats: list[Tensor], computed: list[Window], chooses: bool) -> bool:
+    """Whether it makes half-precision values that its operands did not already hold."""
+    if chooses and op.base in ops.DECIDES and len(floats) == 1 and floats[0].dtype in HALF:
+        return True  # the number that it compares with is rounded
+    halves = {window.dtype for window in computed if window.dtype in HALF}
+    if not halves or op.base in _CONSTANTS:
+        return False
+    only_picks = (op.moves or op.base in _KEEPS_DIGITS) and all(tensor.dtype in HALF for tensor in floats)
+    return not (only_picks and floats and halves == {floats[0].dtype})
 
 
 def _is_pinned(op: OpInfo, window: Window, reads_floats: bool) -> bool:

@@ -1,0 +1,132 @@
+"""What a call began with, and how that is put back: the thread's modes, the random state, and copies of buffers.
+
+A live step's outline and a saved step are both replayed with these.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._torch import private
+from .._torch.randomness import RandomState
+from .._torch.tensors import PLAIN, is_packed, is_readable
+from .isolation import SMALL, Rerun, current_rerun
+
+MAX_BUFFER_BYTES = 256 << 20  # of large buffers that are copied. Those beyond are checked, but cannot be put back.
+
+
+def current_autocast() -> dict[str, torch.dtype]:
+    enabled = filter(torch.is_autocast_enabled, private.AUTOCAST_DEVICES)
+    return {device: torch.get_autocast_dtype(device) for device in enabled}
+
+
+class Modes(NamedTuple):
+    """The state of the thread that decides how a call runs."""
+
+    grad: bool
+    inference: bool
+    autocast: dict[str, torch.dtype]
+    device: torch.device | None
+
+    @staticmethod
+    def now() -> "Modes":
+        return Modes(
+            torch.is_grad_enabled(), torch.is_inference_mode_enabled(), current_autocast(), private.default_device()
+        )
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        with torch.inference_mode(self.inference), torch.set_grad_enabled(self.grad), ExitStack() as stack:
+            stack.enter_context(private.no_autocast())
+            for device, dtype in self.autocast.items():
+                stack.enter_context(torch.autocast(device, dtype))
+            if self.device is not None:
+                stack.enter_context(self.device)
+            yield
+
+
+@contextmanager
+def drawing_from(saved: RandomState | None) -> Iterator[None]:
+    """The block begins with this random state, unless a rerun is trying another draw."""
+    if saved is None:
+        yield
+        return
+    rerun, start = current_rerun(), saved
+    with private.Quiet():
+        if rerun and rerun.draw:
+            saved.reseed(rerun.draw)
+            start = RandomState(saved.sources)
+        else:
+            saved.restore()
+    try:
+        yield
+    finally:
+        if rerun:
+            with private.Quiet():
+                rerun.drew = rerun.drew or start.has_moved()
+
+
+class Saved(NamedTuple):
+    """A tensor in one of a module's tables, and a copy of it."""
+
+    table: Any
+    name: str
+    tensor: Tensor
+    before: Tensor | None
+
+    @property
+    def key(self) -> tuple[int, str]:
+        return id(self.table), self.name
+
+    def restore(self, rerun: Rerun | None = None) -> None:
+        """For good, or until the end of that rerun."""
+        table, name, tensor, before = self
+        if name in table and table[name] is not tensor:
+            if rerun:
+                rerun.put(table, name, tensor)
+            else:
+                table[name] = tensor
+        if before is None:
+            return
+        if (tensor.shape, tensor.dtype, tensor.device) != (before.shape, before.dtype, before.device):
+            tensor.data = before.clone()
+        elif tensor.layout == torch.strided and not tensor.is_meta and not _are_equal(tensor, before):
+            if rerun:
+                rerun.keep(tensor)
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.data.copy_(before)
+
+
+def _are_equal(tensor: Tensor, other: Tensor) -> bool:
+    with private.Quiet():
+        return torch.equal(tensor, other) or torch.allclose(tensor, other, 0, 0, equal_nan=True)
+
+
+def copies_of(modules: Iterable[nn.Module]) -> list[Saved]:
+    """Of their own buffers."""
+    tables = map(private.buffers_of, modules)
+    return copy_tensors((table, name, each) for table in tables for name, each in table.items() if type(each) in PLAIN)
+
+
+def copy_tensors(found: Iterable[tuple[Any, str, Tensor]]) -> list[Saved]:
+    """Small tensors are copied together. A large one of integers is a mask or a quantised weight, and is not."""
+    small, large, room = [], [], MAX_BUFFER_BYTES
+    for table, name, tensor in found:
+        if tensor.layout is not torch.strided or is_packed(tensor.dtype):
+            large.append(Saved(table, name, tensor, None))
+        elif tensor.numel() <= SMALL:
+            small.append((table, name, tensor))
+        elif tensor.is_floating_point() and tensor.nbytes <= room and is_readable(tensor):
+            room -= tensor.nbytes
+            large.append(Saved(table, name, tensor, tensor.detach().clone()))
+        else:
+            large.append(Saved(table, name, tensor, None))
+    tensors = [tensor for _, _, tensor in small]
+    copies = list(map(torch.empty_like, tensors))
+    if copies:
+        with torch.no_grad():
+            private.copy_all(copies, tensors)
+    return [Saved(*place, copy) for place, copy in zip(small, copies)] + large
