@@ -166,6 +166,7 @@ class FusedOptimizer(Training):
 
 class Compiled(Training):
     stays_compiled = True
+    shape = (2, 2, FEATURES) if STANDIN else Training.shape  # the interpreter takes a row at a time
 
     def __init__(self, dtype):
         if STANDIN:
