@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -303,6 +303,10 @@ class Watcher(Monitor):
         if order is not None and self._count > 1:
             diagnosis = runs.with_micro_batch(diagnosis, guilty.number, self._count if self.is_ending_a_step else None)
         return diagnosis, self._files_of(guilty)
+
+    def publish(self, diagnosis: Diagnosis, step: int, attachments: Attachments, is_last: bool = False) -> Report:
+        diagnosis = replace(diagnosis, warnings=(*diagnosis.warnings, *self.warnings))
+        return super().publish(diagnosis, step, attachments, is_last)
 
     def _guilty_call(self, order: int | None) -> _Call:
         if order is None:
