@@ -1,5 +1,6 @@
 """The HTML report, in real Chromium: what a reader sees, and what happens when they explore."""
 
+import json
 import math
 import os
 import re
@@ -9,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import zoo
-from helpers import Apply, chain, half_autocast, hostile_report, linear, traced
+from helpers import Apply, chain, half_autocast, hostile_report, linear, traced, verdict
 from torch import nn
 
 import nantrace
@@ -72,6 +73,11 @@ def box(page, title):
     return page.locator("#graph button").filter(
         has=page.locator("b", has_text=re.compile(rf"^(\W )?{re.escape(title)}$"))
     )
+
+
+def cell(page, layer, column):
+    at = page.locator("#layers th").all_text_contents().index(column)
+    return page.locator("#layers tbody tr").nth(listed(page).index(layer)).locator("td").nth(at).inner_text()
 
 
 def selection(page):
@@ -208,6 +214,7 @@ def test_the_fix_is_copied_without_its_prose(show, overflow):
     page.get_by_role("button", name="Copy").click()
     playwright.expect(page.locator(".paste button")).to_have_text("Copied")
     assert page.evaluate("navigator.clipboard.readText()") == "nantrace.keep_fp32(model, ['guilty'])"
+    playwright.expect(page.locator(".paste button")).to_have_text("Copy")
 
 
 def test_a_watched_run_shows_its_history_its_samples_and_its_stack(show):
@@ -246,6 +253,155 @@ def test_a_comparison_shows_each_layers_error(show):
     assert sort(page, "error")[:2] == sorted(["body", "head"], key=lambda name: -report.layers[name].error)
     assert f"error {report.layers['body'].error:.0%}" in box(page, "body").inner_text()
     assert page.locator("#chart .mark").count() == 2 and "keep_fp32" in page.locator(".paste").inner_text()
+    assert "unproven" not in page.locator(".verdict").inner_text()
+    for query in ("far off", "Far-off", "far_off"):
+        page.fill("#search", query)
+        assert listed(page) == ["body"]
+
+
+def test_the_caption_hedges_the_loss_scale_as_the_verdict_does(show):
+    model = chain(first=linear(1.0), second=linear(8.0))
+    too_high = traced(model, torch.ones(1, 4), autocast=True, scaler=torch.amp.GradScaler("cpu", init_scale=2.0**13))
+    model.zero_grad()
+    in_fp32 = traced(model, torch.ones(1, 4))
+    for report, hedged in ((too_high, "2^10 or lower; perhaps far lower"), (in_fp32, "would fit fp16 up to a loss")):
+        assert hedged in verdict(report)
+        assert hedged in show(report).locator("#chart").text_content()
+        assert hedged in show(report, ".svg").locator('text[font-size="11"]').last.text_content()
+    model.zero_grad()
+    in_bf16 = traced(model.bfloat16(), torch.ones(1, 4).bfloat16())
+    assert "loss scale" not in verdict(in_bf16) + show(in_bf16).locator("#chart").text_content()
+
+
+def test_a_scaled_gradient_near_the_limit_is_a_risk_and_ties_go_by_size(show):
+    model = chain(small=linear(0.01), large=linear(25.0), head=linear(0.001))
+    report = traced(model, torch.ones(1, 4), autocast=True, scaler=torch.amp.GradScaler("cpu", init_scale=2.0**13))
+    assert "gradients reach 32,768, 2x below it, in head." in verdict(report)
+    page = show(report)
+    assert sort(page, "risk") == ["head", "(model)", "small", "large"]  # by 32,768, 8,192, 3,277 and 33
+    page.fill("#search", "near")
+    assert listed(page) == ["head"] and "32,768" in cell(page, "head", "risk")
+
+
+def test_a_layer_in_fp32_has_a_peak_that_agrees_with_its_range_and_a_dot(show):
+    stream = Apply(lambda self, x: (self.inner(x).float() * 1e5, self.inner(x)), inner=linear(1.0))
+    model = chain(stream=stream, pick=Apply(lambda both: both[0] * torch.arange(4)), norm=nn.LayerNorm(4))
+    page = show(traced(model, torch.ones(1, 4), autocast=True, loss=lambda y: y[0, 0]))
+    assert (cell(page, "stream", "peak"), cell(page, "stream", "activation")) == ("400,000", "4 to 400,000")
+    assert "act 400,000" in box(page, "stream").text_content()
+    assert page.locator(f'#chart .mark[data-row="{listed(page).index("norm")}"] circle').count() == 1
+
+
+@pytest.mark.parametrize("suffix", [".html", ".svg"])
+def test_a_module_that_is_harmed_only_in_its_second_call_is_drawn_after_the_origin(show, suffix):
+    parts = {"first": linear(1.0), "twice": nn.Identity(), "guilty": linear(1e4), "last": linear(1.0)}
+    model = Apply(lambda m, x: m.twice(m.last(m.guilty(m.twice(m.first(x))))), **parts)
+    page = show(traced(model, torch.ones(1, 4), autocast=True), suffix)
+    origin = page.locator(".node.origin:not(.open)").bounding_box()
+    harmed = page.locator(".node.downstream:not(.open)")
+    assert [each.bounding_box()["y"] > origin["y"] for each in harmed.all()] == [True, True]
+    assert "a later call of 2" in harmed.last.text_content()
+    in_chart = [page.locator(f'.mark[data-row="{row}"]').first.bounding_box()["x"] for row in (3, 2)]
+    assert in_chart[0] < in_chart[1]  # guilty, then twice
+
+
+def test_a_guessed_fix_is_called_unproven(show, overflow):
+    assert "unproven" in show(overflow).locator(".paste").inner_text()
+    assert re.search("is unproven.*`nantrace.find_fix` or `nantrace run`", verdict(overflow))
+
+
+@pytest.mark.parametrize("label", ["proven", "unproven"])
+def test_a_fix_from_reruns_takes_the_place_of_the_guess(show, overflow, label, tmp_path):
+    line = "nantrace.keep_fp32(model, ['guilty', 'next'])"
+    fix = {"fp32_modules": ["guilty", "next"], "loss_scale": None, "fails_in_fp32": False, "_text": line}
+    overflow.save(path := tmp_path / "step.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"fix": fix | {"verified": label == "proven"}}))
+    report = nantrace.load(path)
+    page = show(report)
+    assert page.locator(".paste pre").all_inner_texts() == [line]
+    assert label in page.locator(".verdict th").all_inner_texts()
+    picture = " ".join(show(report, ".svg").locator("text").all_text_contents())
+    notebook = page.evaluate(
+        "html => new Range().createContextualFragment(html).textContent", report._repr_mimebundle_()["text/html"]
+    )
+    for text in (str(report), page.locator(".verdict").inner_text(), picture, notebook):
+        assert line in text and "['guilty']" not in text and ("unproven" in text) == (label == "unproven")
+
+
+def test_a_layer_that_is_kept_in_fp32_is_safe_and_the_room_is_that_of_the_rest(show):
+    model = chain(first=linear(100.0), kept=linear(100.0))
+    nantrace.keep_fp32(model, ["kept"])
+    report = traced(model, torch.ones(1, 4), autocast=True, scale=2.0**-10)
+    assert "safe in fp32: kept (160,000)" in verdict(report) and "400 in first, 164x below" in verdict(report)
+    page = show(report)
+    for query, found in (("safe in fp32", ["(model)", "kept"]), ("over", [])):
+        page.fill("#search", query)
+        assert listed(page) == found
+    assert "safe_in_fp32" in page.locator(".legend").inner_text()
+
+
+def test_a_watched_run_keeps_its_warning_and_points_at_its_step(show):
+    model, scaler = chain(growing=linear(1.0)), torch.amp.GradScaler("cpu", init_scale=2.0**-8)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+    watched = nantrace.watch(lambda x: model(x).float().mean(), model, scaler=scaler, sample_every=1)
+    for step in range(28):
+        optimizer.zero_grad()
+        with half_autocast():
+            loss = watched(torch.full((2, 4), 1.45**step))
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    watched.close()
+    (report,) = watched.reports
+    assert watched.warnings and [each for each in report.warnings if each.kind == "climbing"] == watched.warnings
+    page = show(report)
+    assert "growing has climbed" in page.locator(".verdict").inner_text()
+    for view in (page, show(report, ".svg")):
+        assert view.locator("#reported").text_content() == "this report: step 27"
+
+
+def test_a_drag_pans_and_opens_no_box(show, resnet):
+    page = show(resnet)
+    folded = box(page, "layer3.0–3")
+    folded.hover()
+    place, top = folded.bounding_box(), page.locator("#viewport").evaluate("view => view.scrollTop")
+    page.mouse.down()
+    page.mouse.move(place["x"] + place["width"] / 2, place["y"] + place["height"] / 2 - 20, steps=5)
+    page.mouse.up()
+    assert page.locator("#viewport").evaluate("view => view.scrollTop") > top
+    assert folded.get_attribute("aria-expanded") == "false"
+    folded.click()
+    assert folded.get_attribute("aria-expanded") == "true"
+
+
+def test_the_ring_goes_round_the_mark_that_was_clicked(show):
+    page = show(traced(chain(first=linear(100.0), second=linear(1e-3)), torch.ones(1, 4)))
+    for shape in ("path", "circle"):
+        mark = page.locator(f'#chart .mark[data-row="1"] {shape}')
+        mark.click(force=True)
+        ring, place = page.locator("#ring").bounding_box(), mark.bounding_box()
+        assert ring["y"] < place["y"] < ring["y"] + ring["height"]
+
+
+def test_a_bad_input_leads_into_the_model(show):
+    report = traced(chain(first=linear(1.0), second=linear(1.0)), torch.full((1, 4), math.nan))
+    assert show(report).locator("#graph > .sheet > svg .edge.forward").count() == 2  # a line and a head
+    assert show(report, ".svg").locator('polygon[fill="#b83a00"]').count() == 2
+
+
+def test_the_riskiest_box_starts_in_view(show):
+    model = chain(**{f"step_{letter}": nn.Identity() for letter in "abcdefgh"}, near=linear(1e4))
+    page = show(traced(model, torch.ones(1, 4)))
+    place, view = box(page, "near").bounding_box(), page.locator("#viewport").bounding_box()
+    assert page.locator("#viewport").evaluate("view => view.scrollHeight > view.clientHeight + 50")
+    assert view["y"] < place["y"] < view["y"] + view["height"] - place["height"]
+
+
+def test_long_names_do_not_make_it_scroll_sideways(show):
+    model = chain(a_rather_long_name_that_has_no_dot_to_break_at_and_goes_on=linear(3e4), next=linear(1.0))
+    page = show(traced(model, torch.ones(1, 4), autocast=True), width=700)
+    assert page.evaluate("document.documentElement.scrollWidth") <= 700
+    assert page.locator(".scroll").evaluate("box => box.scrollWidth - box.clientWidth") <= 0
 
 
 def test_a_report_with_no_layers_is_a_page_too(show):

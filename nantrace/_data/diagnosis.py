@@ -85,7 +85,7 @@ class Fix:
 
 @dataclass(frozen=True)
 class Module:
-    """A layer and its place in the model. `peak` is the value that its risk was judged by."""
+    """A layer and its place in the model. `peak` is the largest value of its forward pass that counts for risk."""
 
     name: str
     type: str
@@ -94,6 +94,13 @@ class Module:
     layer: Layer
     _: KW_ONLY
     note: str | None = None  # why its risk is not what its ranges suggest
+    gradient_peak: float | None = None  # its largest gradient that was held in the narrow format, as scaled
+    harmed_from: int | None = None  # if its first call was sound: the entry of the flow for the first that was not
+
+    @property
+    def highest(self) -> float | None:
+        """Its largest finite value, whether or not that counts for risk. Tables, boxes and charts all show this."""
+        return max(self.peak or 0.0, peak_of(self.layer.activation) or 0.0) or peak_of(self.layer.activation)
 
 
 @dataclass(frozen=True)

@@ -27,17 +27,19 @@ Words = Part | tuple["Words", ...]  # parts as they are written: alone, or in tu
 
 @dataclass(frozen=True)
 class Row:
-    """One labelled row. `paste` holds lines of code, which the page offers with a button that copies them."""
+    """One labelled row. With no text, it is only its lines to paste, and a terminal prints those."""
 
     label: str
     text: Text
     _: KW_ONLY
-    paste: tuple[str, ...] = ()
+    paste: tuple[str, ...] = ()  # lines of code, which the page offers with a button that copies them
+    is_unproven: bool = False  # no rerun has tried those lines, so a `Fix` takes this row's place
+    caption: str = ""  # its figure and its hedge in short, to stand under the chart
 
 
-def row(label: str, *words: Words, paste: tuple[str, ...] = ()) -> Row:
+def row(label: str, *words: Words, paste: tuple[str, ...] = (), is_unproven: bool = False, caption: str = "") -> Row:
     """For example `row("fix", "Call ", Code("model.float()"), " first.", paste=("model.float()",))`."""
-    return Row(label, text_of(words), paste=paste)
+    return Row(label, text_of(words), paste=paste, is_unproven=is_unproven, caption=caption)
 
 
 def text_of(words: Words) -> Text:

@@ -34,7 +34,7 @@ def _row(diagnosis: Diagnosis, label: str, text: str) -> Row:
     if diagnosis.fix is not None:
         return Row(label, parts, paste=diagnosis.fix._lines)
     calls = [part.code for part in parts if isinstance(part, Code) and part.code.startswith("nantrace.keep_fp32(")]
-    return Row(label, parts, paste=tuple(calls))
+    return Row(label, parts, paste=tuple(calls), is_unproven=bool(calls))
 
 
 def _warning(warning: StepWarning) -> StepWarning:

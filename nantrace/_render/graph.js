@@ -88,6 +88,13 @@ class Graph {
     this.viewport.scrollBy((box.left + box.right - view.left - view.right) / 2, (box.top + box.bottom - view.top - view.bottom) / 2);
   }
 
+  // The origin may be a box of code, with no row of its own.
+  centreOnRiskiest() {
+    const { focus } = this.root.dataset;
+    const box = this.root.querySelector(".node.origin:not(.open)") ?? (focus && this.byRow.get(Number(focus))?.button);
+    if (box) this.centre(box);
+  }
+
   show(shown, picked) {
     for (const node of this.nodes) {
       node.element.classList.toggle("dim", node.rows.length > 0 && !node.rows.some((row) => shown.has(row)));
@@ -144,8 +151,16 @@ class Graph {
       event.preventDefault();
       this.setZoom(this.zoom * (event.deltaY < 0 ? 1.1 : 1 / 1.1));
     });
+    let dragged = 0; // pixels, since the button went down
+    viewport.addEventListener("pointerdown", () => (dragged = 0));
     viewport.addEventListener("pointermove", (event) => {
-      if (event.buttons === 1 && event.pointerType === "mouse") viewport.scrollBy(-event.movementX, -event.movementY);
+      if (event.buttons !== 1 || event.pointerType !== "mouse") return;
+      dragged += Math.abs(event.movementX) + Math.abs(event.movementY);
+      viewport.scrollBy(-event.movementX, -event.movementY);
     });
+    // The box moves with the pointer, so a drag ends in a click on it. A click by the keyboard has no `detail`.
+    viewport.addEventListener("click", (event) => {
+      if (event.detail && dragged > 5) event.stopPropagation();
+    }, { capture: true });
   }
 }

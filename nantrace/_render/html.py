@@ -29,7 +29,7 @@ def to_html(diagnosis: Diagnosis) -> str:
         return f'<p class="hint">nantrace {escape(guard.notes[-1])}.</p>'
 
     colours = "".join(f".node.{r}{{--fill:{k.fill};--stroke:{k.stroke};--ink:{k.ink}}}" for r, k in RISKS.items())
-    history = attempt("history", lambda d: _chart(draw_history(d.history, _CHART), "history", "The run so far"))
+    history = attempt("history", lambda d: _chart(draw_history(d.history, d.step, _CHART), "history", "The run so far"))
     views = f'<div id="history-alone">{history}</div>'
     if diagnosis.modules:
         views = f"""<div id="views">
@@ -67,7 +67,8 @@ def _richer_cell(row: Row) -> str:
     if not row.paste:
         return text
     code = "\n".join(map(escape, row.paste))
-    block = f'<div class="paste"><pre><code>{code}</code></pre><button type="button">Copy</button></div>'
+    tag = '<span class="tag unproven">unproven</span>' if row.is_unproven else ""
+    block = f'<div class="paste"><pre><code>{code}</code></pre>{tag}<button type="button">Copy</button></div>'
     is_only_the_code = row.paste == (plain(row.text),)
     return block if is_only_the_code else text + block
 
@@ -99,7 +100,8 @@ def _graph(diagnosis: Diagnosis) -> str:
     buttons = "".join(f'<button id="zoom-{k}" type="button" aria-label="{n}">{text}</button>' for k, n, text in zooms)
     return (
         f'<p class="tools"><b>The model, by {escape(title)}</b><span>{buttons}</span></p>'
-        f'<div id="viewport" tabindex="-1"><div id="graph" data-sheet=\'{data}\'></div></div>'
+        f'<div id="viewport" tabindex="-1">'
+        f'<div id="graph" data-focus="{sheets.focus_row}" data-sheet=\'{data}\'></div></div>'
         f'<p class="legend">{"".join(f"<span>{key}</span> " for key in keys)}</p>'
         '<p class="hint">Click a box to list its layers; a folded one opens. Drag to pan; Ctrl+wheel zooms.</p>'
     )

@@ -15,6 +15,8 @@ def part_html(part: Part) -> str:
 
 
 def _cell(row: Row) -> str:
+    if not row.text:
+        return "<br>".join(part_html(Code(line)) for line in row.paste)
     return "".join(map(part_html, row.text))
 
 

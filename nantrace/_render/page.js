@@ -2,11 +2,14 @@
 const byId = (id) => document.getElementById(id);
 
 for (const block of document.querySelectorAll(".paste")) {
-  const [code, button] = block.children;
+  const [code, button] = [block.querySelector("pre"), block.querySelector("button")];
+  let reset;
   button.addEventListener("click", async () => {
     getSelection().selectAllChildren(code);
     const copied = await navigator.clipboard?.writeText(code.textContent).then(() => true, () => false);
     button.textContent = copied ? "Copied" : "Press Ctrl+C";
+    clearTimeout(reset);
+    reset = setTimeout(() => (button.textContent = "Copy"), 2000);
   });
 }
 
@@ -17,18 +20,19 @@ function explore(table, search, chart) {
   const rows = [...body.rows];
   const headers = [...table.tHead.rows[0].cells];
   const marks = [...(chart?.querySelectorAll(".mark") ?? [])];
-  const state = { box: null, current: null };
+  const risks = table.dataset.risks.split(" ");
+  const state = { box: null, current: null, mark: null };
   const graph = byId("graph") && new Graph(byId("graph"), pickBox);
 
   function pickBox(node) {
     search.value = "";
-    Object.assign(state, { box: node.rows.length ? node : null, current: node.own ?? null });
+    Object.assign(state, { box: node.rows.length ? node : null, current: node.own ?? null, mark: null });
     update();
   }
 
-  function pickLayer(at, fromTable) {
+  function pickLayer(at, { fromTable = false, mark = null } = {}) {
     if (!fromTable && rows[at].hidden) [search.value, state.box] = ["", null];
-    state.current = at;
+    Object.assign(state, { current: at, mark });
     graph?.reveal(at);
     update();
     const [row, scroller] = [rows[at], table.parentElement];
@@ -37,15 +41,21 @@ function explore(table, search, chart) {
 
   // A word that names a risk means that risk, so "near" does not find every Linear.
   function matches(row, word) {
-    if (["ok", "near", "over", "off", "far_off", "origin", "later_origin", "downstream"].includes(word)) {
-      return row.dataset.risk.split("_").includes(word) || row.dataset.risk === word;
-    }
-    const cells = word === "nan" || word === "inf" ? [4, 5, 6] : [0, 1];
-    return cells.some((column) => row.cells[column].textContent.toLowerCase().includes(word));
+    const { risk, holds } = row.dataset;
+    if (risks.includes(word)) return risk === word || risk.split("_").includes(word);
+    if (word === "nan" || word === "inf") return holds.split(" ").includes(word);
+    const [name, type] = row.cells;
+    return [name, type].some((cell) => cell.textContent.toLowerCase().includes(word));
+  }
+
+  // A risk's name is one word, however it is typed: "far off" is far_off.
+  function wordsOf(query) {
+    const spelt = (text, risk) => text.replace(new RegExp(`\\b${risk.replaceAll("_", "[\\s-]+")}\\b`, "g"), risk);
+    return risks.reduce(spelt, query.toLowerCase()).split(/\s+/).filter(Boolean);
   }
 
   function update() {
-    const words = search.value.toLowerCase().split(/\s+/).filter(Boolean);
+    const words = wordsOf(search.value);
     const shown = new Set(state.box?.rows ?? [...rows.keys()].filter((at) => words.every((word) => matches(rows[at], word))));
     if (!shown.has(state.current)) state.current = null;
     rows.forEach((row, at) => {
@@ -74,7 +84,7 @@ function explore(table, search, chart) {
     if (at === null) return byId("current").replaceChildren();
     const goTo = (text, find) => Object.assign(make("button", "", text), { onclick: () => find()?.focus() });
     byId("current").replaceChildren(...details(at), goTo("Go to its row", () => rows[at]), goTo("Go to its box", () => graph?.reveal(at)?.button));
-    const mark = marks.findLast((each) => Number(each.dataset.row) === at && each.querySelector("circle"))
+    const mark = state.mark ?? marks.findLast((each) => Number(each.dataset.row) === at && each.querySelector("circle"))
       ?? marks.find((each) => Number(each.dataset.row) === at) ?? marks.find((each) => rowsOf(each).includes(at));
     const box = mark?.getBBox();
     if (box) chart.append(shape("circle", { id: "ring", cx: box.x + box.width / 2, cy: box.y + box.height / 2, r: 8 }));
@@ -92,17 +102,21 @@ function explore(table, search, chart) {
       const distances = marks.map((mark) => mark.getBoundingClientRect())
         .map((box) => Math.hypot(box.left + box.width / 2 - clientX, box.top + box.height / 2 - clientY));
       const least = Math.min(...distances);
-      return least < 16 ? Number(marks[distances.indexOf(least)].dataset.row) : null;
+      return least < 16 ? marks[distances.indexOf(least)] : null;
     }
     chart.addEventListener("pointermove", (event) => {
-      const at = nearest(event);
-      if ((tip.hidden = at === null)) return;
-      tip.replaceChildren(...details(at));
+      const mark = nearest(event);
+      tip.hidden = !mark;
+      if (!mark) return;
+      tip.replaceChildren(...details(Number(mark.dataset.row)));
       tip.style.left = `${Math.max(Math.min(event.clientX + 14, innerWidth - tip.offsetWidth - 20), 0)}px`;
       tip.style.top = `${event.clientY + (event.clientY > innerHeight / 2 ? -14 - tip.offsetHeight : 14)}px`;
     });
     chart.addEventListener("pointerleave", () => (tip.hidden = true));
-    chart.addEventListener("click", (event) => nearest(event) === null || pickLayer(nearest(event)));
+    chart.addEventListener("click", (event) => {
+      const mark = nearest(event);
+      if (mark) pickLayer(Number(mark.dataset.row), { mark });
+    });
     const order = [...new Set(marks.map((mark) => Number(mark.dataset.row)))].sort((a, b) => a - b);
     chart.tabIndex = 0;
     chart.setAttribute("aria-description", "The left and right arrows go from layer to layer.");
@@ -128,13 +142,13 @@ function explore(table, search, chart) {
   }
 
   headers.forEach((header, column) => header.addEventListener("click", () => sortBy(header, column)));
-  body.addEventListener("click", (event) => pickLayer(rows.indexOf(event.target.closest("tr")), true));
+  body.addEventListener("click", (event) => pickLayer(rows.indexOf(event.target.closest("tr")), { fromTable: true }));
   body.addEventListener("keydown", (event) => {
     const listed = [...body.rows].filter((row) => !row.hidden);
     const next = listed[listed.indexOf(event.target) + { ArrowDown: 1, ArrowUp: -1, Enter: 0, " ": 0 }[event.key]];
     if (!next) return;
     event.preventDefault();
-    pickLayer(rows.indexOf(next), true);
+    pickLayer(rows.indexOf(next), { fromTable: true });
     next.focus();
   });
   search.addEventListener("input", () => {
@@ -147,7 +161,7 @@ function explore(table, search, chart) {
   });
   if (marks.length) followChart();
   const origin = rows.findIndex((row) => row.dataset.risk === "origin");
-  origin < 0 ? update() : pickLayer(origin);
-  const born = graph && [...graph.root.querySelectorAll(".node.origin:not(.open)")].at(0);
-  if (born) graph.centre(born);
+  if (origin < 0) update();
+  else pickLayer(origin);
+  graph?.centreOnRiskiest();
 }

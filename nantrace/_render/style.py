@@ -5,7 +5,7 @@ import unicodedata
 from typing import NamedTuple
 
 from .._data.comparison import MODULE, WHOLE
-from .._data.diagnosis import Diagnosis, Range, is_bad, peak_of
+from .._data.diagnosis import Diagnosis, Module, Range, is_bad, peak_of
 from .._data.formats import format_of, number, printable
 
 FONT = "Helvetica, Arial, 'Liberation Sans', sans-serif"
@@ -28,6 +28,7 @@ class Look(NamedTuple):
 # From least to most serious.
 RISKS = {
     "ok": Look("#f2f5f7", "#8a96a1", INK, "", "", "fits"),
+    "safe_in_fp32": Look("#d8f0e7", GREEN, INK, "✓", "", "too large for the format, but held in fp32"),
     "downstream": Look("#f3dfeb", "#9c4a78", INK, "○", "5 3", "only passed inf/NaN on"),
     "off": Look("#faf3a8", "#8a7d00", INK, "△", "", f"gradient error over {WHOLE:.0%}"),
     "far_off": Look("#f2b441", "#7d5400", INK, "▲", "", f"gradient error over {MODULE:.0%}, or update lost"),
@@ -36,6 +37,7 @@ RISKS = {
     "later_origin": Look("#f0b9a0", "#4d1800", INK, "✕", "", "more was born here, later"),
     "origin": Look(VERMILION, "#4d1800", PAPER, "✖", "", "inf/NaN born here"),
 }
+HARMED = ("origin", "later_origin", "downstream")
 
 
 def look_of(risk: str) -> Look:
@@ -50,6 +52,13 @@ def is_comparison(diagnosis: Diagnosis) -> bool:
     return diagnosis.error is not None or diagnosis.status == "imprecise"
 
 
+def size_of(diagnosis: Diagnosis, module: Module) -> float:
+    """What ranks the layers of one risk: the error from `compare`, or else the value that is nearest the limit."""
+    if is_comparison(diagnosis):
+        return module.layer.error or 0.0
+    return max(module.peak or 0.0, module.gradient_peak or 0.0)
+
+
 def accent(diagnosis: Diagnosis) -> str:
     return {"non_finite": VERMILION, "imprecise": OCHRE, "healthy": GREEN}.get(diagnosis.status, MUTED)
 
@@ -61,7 +70,9 @@ def legend(diagnosis: Diagnosis) -> tuple[str, dict[str, str]]:
         fine = f"within {WHOLE:.0%}, or has no weights"
         return "gradient error against fp32", {"origin": "precision is lost here", **meanings, "ok": fine}
     limits, present = format_of(diagnosis.dtype), {module.layer.risk for module in diagnosis.modules}
-    risks = ["origin", *{"later_origin"} & present, "downstream", "over", "near", "ok"]
+    always = {"origin", "downstream", "over", "near", "ok"}
+    order = ("origin", "later_origin", "downstream", "over", "near", "safe_in_fp32", "ok")
+    risks = [risk for risk in order if risk in always | present]
     return f"risk in {limits.short}, limit {number(limits.largest)}", {risk: RISKS[risk].meaning for risk in risks}
 
 

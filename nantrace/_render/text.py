@@ -2,12 +2,12 @@
 
 import textwrap
 
-from .._data.diagnosis import Diagnosis
+from .._data.diagnosis import Diagnosis, Fix
 from .._data.formats import printable
 from .._data.verdict import Row, plain
 
 MAX_LINES, WIDTH = 25, 116
-_LABEL = 9
+_LABEL, _CODE_LINES = 9, 8
 
 
 def headline(diagnosis: Diagnosis) -> str:
@@ -19,22 +19,54 @@ def headline(diagnosis: Diagnosis) -> str:
 def verdict_rows(diagnosis: Diagnosis) -> list[Row]:
     """All that stands under the headline, in the text, the SVG and the page alike."""
     warnings = [Row("warning", warning._text or (warning.message,)) for warning in diagnosis.warnings]
-    return [*diagnosis.verdict, *warnings]
+    return [*_with_the_fix(diagnosis.verdict, diagnosis.fix), *warnings]
+
+
+def _with_the_fix(rows: tuple[Row, ...], fix: Fix | None) -> list[Row]:
+    """What reruns found takes the place of a guess, unless a row already gives it."""
+    if fix is None or any(row.paste == fix._lines for row in rows):
+        return list(rows)
+    at = next((at for at, row in enumerate(rows) if row.is_unproven), len(rows))
+    return [*rows[:at], *_rows_of(fix), *rows[at + 1 :]]
+
+
+def _rows_of(fix: Fix) -> list[Row]:
+    if not fix.fp32_modules and fix.loss_scale is None:  # its text then says why there is no remedy
+        return [Row("rerun", (" ".join(fix._text.split()),))]
+    if fix.verified:
+        return [Row("proven", ("A rerun has verified these lines.",)), Row("", (), paste=fix._lines)]
+    heading = Row("unproven", ("No rerun has verified these lines.",))
+    return [heading, Row("", (), paste=fix._lines, is_unproven=True)]
+
+
+def first_lines_of_code(row: Row) -> list[str]:
+    """For the text and the SVG, which have little room."""
+    lines = list(map(printable, row.paste))
+    if len(lines) > _CODE_LINES:
+        lines[_CODE_LINES - 1 :] = ["# ... print(report.fix) gives all the lines."]
+    return lines
+
+
+def _wrapped(row: Row) -> list[str]:
+    indent = " " * (_LABEL + 2)
+    if not row.text:
+        return [indent + line for line in first_lines_of_code(row)]
+    return textwrap.wrap(
+        printable(plain(row.text)),
+        WIDTH,
+        initial_indent=f"  {printable(row.label):<{_LABEL - 1}} ",
+        subsequent_indent=indent,
+        break_long_words=False,
+        break_on_hyphens=False,
+        max_lines=4,
+    )
 
 
 def to_text(diagnosis: Diagnosis) -> str:
     lines = [headline(diagnosis)]
     rows = verdict_rows(diagnosis)
     for index, row in enumerate(rows):
-        wrapped = textwrap.wrap(
-            printable(plain(row.text)),
-            WIDTH,
-            initial_indent=f"  {printable(row.label):<{_LABEL - 1}} ",
-            subsequent_indent=" " * (_LABEL + 2),
-            break_long_words=False,
-            break_on_hyphens=False,
-            max_lines=4,
-        )
+        wrapped = _wrapped(row)
         room = MAX_LINES if index == len(rows) - 1 else MAX_LINES - 1  # the last line may have to say what is left out
         if len(lines) + len(wrapped) > room:
             lines.append(f"  ... and {len(rows) - index} more: see report.warnings, or save the report as .html")

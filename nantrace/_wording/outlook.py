@@ -1,22 +1,28 @@
 """What is said of a step with no origin: how much room it has left."""
 
+import math
 from collections.abc import Iterator
 
 from .._data.diagnosis import Module
 from .._data.findings import Findings
-from .._data.formats import NEAR, Format, format_of, number, power
-from .._data.verdict import Code, Row, row
-from .phrases import has_half_precision, listed, module_name
+from .._data.formats import FP16, NEAR, Format, format_of, number, power
+from .._data.verdict import Code, Row, Text, row
+from .phrases import has_half_precision, listed, module_name, sentences
 
 
 def describe_outlook(found: Findings) -> Iterator[Row]:
     limits, by_peak = format_of(found.record.dtype), _highest_first(found.modules)
-    openings = {"over": f"Would not fit {limits.short}", "near": f"Within {NEAR}x of {limits.short}'s limit"}
-    for risk, opening in openings.items():
-        if at_risk := [module for module in by_peak if module.layer.risk == risk]:
-            yield row(risk, f"{opening}: {_with_their_peaks(at_risk)}")
-    if by_peak and (top := by_peak[0]).layer.risk == "ok":
-        yield row("peak", f"Activations reach {_room(top.peak or 1, top.name, limits)}.{_gradient_peak(found)}")
+    near = [module for module in _with_risk(by_peak, "near") if not _has_room(module, limits)]
+    groups = (
+        ("over", f"Would not fit {limits.short}", _with_risk(by_peak, "over")),
+        ("fp32", f"Too large for {limits.short}, but safe in fp32", _with_risk(by_peak, "safe_in_fp32")),
+        ("near", f"Within {NEAR}x of {limits.short}'s limit", near),
+    )
+    for label, opening, modules in groups:
+        if modules:
+            yield row(label, f"{opening}: {_with_their_peaks(modules)}")
+    if room := _room_left(found, by_peak, limits):
+        yield row("peak", room)
     yield from _room_for_the_scale(found, limits)
     if found.status == "healthy" and found.record.passes and has_half_precision(found):
         compare = Code("nantrace.compare(compute_loss, model)")
@@ -28,6 +34,15 @@ def _highest_first(modules: tuple[Module, ...]) -> list[Module]:
     parents = {module.parent for module in modules}
     measured = [module for module in modules if module.peak]
     return sorted(measured, key=lambda module: (-(module.peak or 0), module.name in parents))
+
+
+def _with_risk(modules: list[Module], risk: str) -> list[Module]:
+    return [module for module in modules if module.layer.risk == risk]
+
+
+def _has_room(module: Module, limits: Format) -> bool:
+    """In its forward pass. It may be "near" all the same, for its gradient."""
+    return (module.peak or 0.0) < limits.largest / NEAR
 
 
 def _with_their_peaks(modules: list[Module]) -> str:
@@ -46,17 +61,31 @@ def _room_for_the_scale(found: Findings, limits: Format) -> Iterator[Row]:
     if safe is None or (safe.predicted and "bfloat16" in found.formats):
         return
     fit = f"The gradients {'would fit' if safe.predicted else 'fit'} {limits.short}"
-    yield row("scale", f"{fit} up to a loss scale of {power(safe.largest)}; this step used {power(safe.used)}.")
+    fit += f" up to a loss scale of {power(safe.largest)}"
+    yield row("scale", f"{fit}; this step used {power(safe.used)}.", caption=f"{fit}.")
 
 
-def _room(peak: float, module: str, limits: Format) -> str:
-    return f"{number(peak)} in {module_name(module)}, {number(limits.largest / peak)}x below {limits.short}'s limit"
+def _room_left(found: Findings, by_peak: list[Module], limits: Format) -> Text:
+    """For the activations, unless another row has named the largest; and for the gradients, if they have less."""
+    top = next((module for module in by_peak if module.layer.risk != "safe_in_fp32"), None)
+    limit = f"{limits.short}'s limit"
+    if top is None or not top.peak:
+        return sentences(_room_for_gradients(found, 0.0, limit))
+    if not _has_room(top, limits):
+        return sentences(_room_for_gradients(found, min(top.peak, limits.largest / NEAR), limit))
+    are_others_larger = any((module.highest or 0.0) > top.peak for module in found.modules)
+    subject = f"Activations that {limits.short} has to hold" if are_others_larger else "Activations"
+    room = f"{number(top.peak)} in {module_name(top.name)}, {number(limits.largest / top.peak)}x below {limit}"
+    return sentences(f"{subject} reach {room}.", _room_for_gradients(found, top.peak, "it"))
 
 
-def _gradient_peak(found: Findings) -> str:
-    """Where the gradients are in the narrow format, and have less room than the activations."""
-    limits, fits = format_of(found.record.dtype), [each.fits for each in found.record.passes if each.fits]
-    peak = max((module.peak or 0.0 for module in found.modules), default=0.0)
-    if not fits or found.record.dtype != "float16" or limits.largest / min(fits) <= peak:
-        return ""
-    return f" The scaled gradients reach {number(limits.largest / min(fits))}, {number(min(fits))}x below it."
+def _room_for_gradients(found: Findings, above: float, limit: str) -> str | None:
+    """Where they are in fp16, and reach `above` that value."""
+    fits = min((each.fits for each in found.record.passes if each.fits), default=math.inf)
+    peak = FP16.largest / fits
+    if found.record.dtype != "float16" or peak <= above:
+        return None
+    parents = {module.parent for module in found.modules}
+    holders = [module.name for module in found.modules if math.isclose(module.gradient_peak or 0.0, peak)]
+    where = f", in {module_name(min(holders, key=parents.__contains__))}" if holders else ""
+    return f"The scaled gradients reach {number(peak)}, {number(fits)}x below {limit}{where}."

@@ -3,7 +3,7 @@
 from .._data import ops
 from .._data.findings import Culprit, Findings
 from .._data.formats import FP32, format_of, is_fp8, is_narrow, number, power
-from .._data.verdict import Code, Text, Words
+from .._data.verdict import Code, Row, Text, Words, row
 from .phrases import (
     ASK_FIND_FIX,
     DROPPED,
@@ -111,7 +111,13 @@ def _in_half_precision(found: Findings, culprit: Culprit, why: str) -> Advice:
         (Code(call), ", or use bfloat16."),
         is_cast and origin.phase == "forward" and "If that line asks for fp16 by name, take the cast out too.",
     )
-    further = ("Later layers may overflow too: ", FIND_FIX, " finds the whole set and proves it.")
+    further = (
+        "That line is unproven, and later layers may overflow too: ",
+        FIND_FIX,
+        " or ",
+        Code("nantrace run"),
+        " finds the whole set and proves it.",
+    )
     return Advice(why, fix, further, paste=(call,))
 
 
@@ -131,7 +137,7 @@ def too_large_at_this_scale(found: Findings, culprit: Culprit) -> Advice:
     return Advice(why, fix, exact)
 
 
-def about_the_scale(found: Findings) -> Words | None:
+def about_the_scale(found: Findings) -> Row | None:
     """Routine back-off, or a collapse that no scale will stop. Nothing, if the step has no loss scale."""
     record, first = found.record, found.culprits[0]
     if first.origin.phase == "optimizer" or first.origin.cause in ("other_rank", "unknown"):
@@ -139,7 +145,8 @@ def about_the_scale(found: Findings) -> Words | None:
     if found.safe_scale is not None:
         return _back_off(found.safe_scale.used, found.safe_scale.largest, record.scaler is not None)
     stubborn = next((culprit for culprit in found.culprits if culprit.origin.cause != "loss_scale"), None)
-    return None if stubborn is None else _no_scale_helps(found, stubborn)
+    text = _no_scale_helps(found, stubborn) if stubborn else None
+    return row("scale", text) if text else None
 
 
 def _no_scale_helps(found: Findings, stubborn: Culprit) -> Words | None:
@@ -159,14 +166,16 @@ def _no_scale_helps(found: Findings, stubborn: Culprit) -> Words | None:
     return sentences(text, _what_the_scaler_does(found))
 
 
-def _back_off(used: float, largest: float, has_a_scaler: bool) -> str:
-    bound = f"{power(largest)} or lower; perhaps far lower, since this overflow hides the layers behind it."
-    if not has_a_scaler:
-        return f"The loss scale, {power(used)}, is too large. It has to be {bound}"
-    return (
-        f"A routine GradScaler back-off from {power(used)}: this step is skipped, so the loss stays flat, "
-        f"and so are the next until the scale fits. That is at {bound}"
-    )
+def _back_off(used: float, largest: float, has_a_scaler: bool) -> Row:
+    bound = f"{power(largest)} or lower; perhaps far lower"
+    opening = f"The loss scale, {power(used)}, is too large. It has to be"
+    if has_a_scaler:
+        opening = (
+            f"A routine GradScaler back-off from {power(used)}: this step is skipped, so the loss stays flat, "
+            "and so are the next until the scale fits. That is at"
+        )
+    text = f"{opening} {bound}, since this overflow hides the layers behind it."
+    return row("scale", text, caption=f"The loss scale has to be {bound}.")
 
 
 def _what_the_scaler_does(found: Findings) -> str | None:

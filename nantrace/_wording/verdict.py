@@ -63,7 +63,7 @@ def describe(found: Findings) -> Diagnosis:
         verdict=(*rows, *notes_on(found)),
         dtype=record.dtype,
         origin=found.origin,
-        modules=tuple(annotated(record, module) for module in found.modules),
+        modules=tuple(annotated(found, module) for module in found.modules),
         flow=record.flow,
         origin_flow=first.event.flow if first else None,
         warnings=tuple(map(warning_for, found.hazards)),
@@ -165,8 +165,8 @@ def _failure(found: Findings, culprit: Culprit) -> Iterator[Row]:
     if found.damage:
         yield row("damage", sentences(_reach(found, culprit, found.damage), *_on_the_way(found, culprit, found.damage)))
     if scale := about_the_scale(found):
-        yield row("scale", scale)
-    yield row("fix", sentences(advice.fix, advice.further), paste=advice.paste)
+        yield scale
+    yield row("fix", sentences(advice.fix, advice.further), paste=advice.paste, is_unproven=bool(advice.paste))
 
 
 def _places(found: Findings, culprit: Culprit) -> Iterator[Row]:

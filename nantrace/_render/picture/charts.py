@@ -5,12 +5,14 @@ from collections.abc import Callable
 
 from ..._data.comparison import MODULE, WHOLE
 from ..._data.diagnosis import Diagnosis, Module, is_bad, peak_of
-from ..._data.formats import format_of, number, percent, power
+from ..._data.formats import format_of, number, percent
 from ..style import INK, MUTED, VERMILION, escape, figure, is_comparison, label, shorten
 from .graph import Picture
-from .marks import BOLD, END, MIDDLE, cross, diamond, dot, large_dot, line, plot_area
+from .marks import BOLD, END, MIDDLE, cross, diamond, dot, hollow_dot, large_dot, line, plot_area
+from .order import in_drawing_order, later_calls
 
-_LEFT, _TOP, _COLUMNS = 50, 84, 110
+_LEFT, _TOP, _COLUMNS = 50, 100, 110
+_MASK = 2**10  # so many times the format's limit, and a value that is no risk is left off the chart
 Shape = Callable[[float, float], str]
 
 
@@ -18,7 +20,7 @@ def draw_layers(diagnosis: Diagnosis, width: float, height: float = 400) -> Pict
     parents, compared = {module.parent for module in diagnosis.modules}, is_comparison(diagnosis)
     shown = [
         module
-        for module in diagnosis.modules
+        for module in in_drawing_order(diagnosis)
         if module.layer.risk == "origin" or (module.layer.error is not None if compared else module.name not in parents)
     ]
     if not shown:
@@ -26,15 +28,15 @@ def draw_layers(diagnosis: Diagnosis, width: float, height: float = 400) -> Pict
     chart = _Chart(diagnosis, shown, width - 4, height - 40)
     parts = (_errors if compared else _peaks)(chart, diagnosis)
     half, below = (chart.right - _LEFT) / 2 - 12, chart.bottom + 15
-    caption = f"{len(shown):,} layers in order of first call"
-    if diagnosis.max_loss_scale and not compared:
-        caption += f"; largest loss scale {power(diagnosis.max_loss_scale)}"
+    order = "in order of call" if later_calls(diagnosis) else "in order of first call"
+    captions = [f"{len(shown):,} layers {order}", *(row.caption for row in diagnosis.verdict if row.caption)]
     parts += [
         label(_LEFT, below, shorten(shown[0].name, half, 11), 11, MUTED),
         label(chart.right, below, shorten(shown[-1].name, half, 11), 11, MUTED, END),
-        label((_LEFT + chart.right) / 2, below + 17, caption, 11, MUTED, MIDDLE),
     ]
-    return Picture(width, height, "\n".join(parts))
+    for at, caption in enumerate(captions, 1):
+        parts.append(label((_LEFT + chart.right) / 2, below + 16 * at, caption, 11, MUTED, MIDDLE))
+    return Picture(width, height + 16 * (len(captions) - 1), "\n".join(parts))
 
 
 class _Chart:
@@ -89,13 +91,24 @@ def _gradients(module: Module) -> tuple:
     return module.layer.gradient, module.layer.parameter_gradient
 
 
+def _at_risk(module: Module) -> float | None:
+    return None if module.layer.risk == "safe_in_fp32" else module.peak
+
+
 def _values(module: Module) -> str:
-    return f"activation {figure(module.layer.activation)}, gradient {figure(*_gradients(module))}"
+    activation = figure(module.layer.activation) if is_bad(module.layer.activation) else number(module.highest)
+    return f"activation {activation}, gradient {figure(*_gradients(module))}"
 
 
 def _peaks(chart: _Chart, diagnosis: Diagnosis) -> list[str]:
     needed, limits = diagnosis.origin and diagnosis.origin.magnitude, format_of(diagnosis.dtype)
-    peaks = [p for column in chart.columns for m in column for p in (m.peak, peak_of(*_gradients(m)), needed) if p]
+
+    def at_no_risk(module: Module) -> float | None:
+        value = module.highest or 0.0
+        return value if _at_risk(module) != value and value < limits.largest * _MASK else None
+
+    layers = [module for column in chart.columns for module in column]
+    peaks = [p for m in layers for p in (_at_risk(m), at_no_risk(m), peak_of(*_gradients(m)), needed) if p]
     low, high = chart.low, chart.high = math.log2(limits.subnormal) - 3, math.log2(max([limits.largest, *peaks])) + 4
     stride = 2 ** max(1, math.ceil(math.log2((high - low) / 8)))
     exponents = range(math.ceil(low / stride) * stride, min(int(high - (high - low) / 30), 1023) + 1, stride)
@@ -106,17 +119,28 @@ def _peaks(chart: _Chart, diagnosis: Diagnosis) -> list[str]:
         diamond(85, 29) + label(93, 33, "gradient, as scaled", 11),
         cross(210, 29) + label(218, 33, "holds inf/NaN", 11),
         *chart.frame({2.0**e: f"2^{e}" for e in exponents}, {v: f"{name} {number(v)}" for name, v in lines.items()}),
-        *chart.series(dot, lambda module: module.peak, _values),  # which leaves masks out
+        *chart.series(dot, _at_risk, _values),
+        *chart.series(hollow_dot, at_no_risk, _values),
         *chart.series(diamond, lambda module: peak_of(*_gradients(module)), _values),
     ]
+    if any(map(at_no_risk, layers)):
+        parts.append(
+            hollow_dot(5, 45) + label(13, 49, "activation that is no risk: it stays in fp32, or is a mask", 11)
+        )
+    parts += _crosses(chart)
+    if chart.origin and needed:
+        column, origin = chart.origin
+        parts.append(chart.mark(large_dot, column, chart.y(needed), origin, f"needs {number(needed)}"))
+    return parts
+
+
+def _crosses(chart: _Chart) -> list[str]:
+    """Above the plot, a row for the activations that hold an inf or NaN, and one for the gradients."""
+    parts: list[str] = []
     for row, (name, ranges) in enumerate((("act", lambda module: [module.layer.activation]), ("grad", _gradients))):
         firsts = (next((m for m in column if is_bad(*ranges(m))), None) for column in chart.columns)
         crosses = [chart.mark(cross, at, _TOP - 22 + 13 * row, m, _values(m)) for at, m in enumerate(firsts) if m]
         parts += [*crosses, label(_LEFT - 5, _TOP - 18 + 13 * row, name, 11, MUTED, END)] if crosses else []
-    if chart.origin and needed:
-        parts.append(
-            chart.mark(large_dot, chart.origin[0], chart.y(needed), chart.origin[1], f"needs {number(needed)}")
-        )
     return parts
 
 

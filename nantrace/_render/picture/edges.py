@@ -3,7 +3,9 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from ..._data.diagnosis import Diagnosis
+from ..._data.diagnosis import Diagnosis, is_bad
+from ..style import HARMED
+from .order import later_calls
 from .view import Box, Tree, View
 
 _SHORTCUTS = 12
@@ -21,12 +23,18 @@ def damage_along(diagnosis: Diagnosis, tail: Box, head: Box) -> str | None:
     """Which way an inf or NaN went between two boxes: "forward", "backward", or not at all."""
     backward = diagnosis.origin is not None and diagnosis.origin.phase == "backward"
     source, victim = (head, tail) if backward else (tail, head)
-    if source.risk not in ("origin", "later_origin", "downstream") or victim.risk not in ("later_origin", "downstream"):
+    if source.risk not in HARMED or victim.risk not in HARMED:
+        return None
+    if victim.risk == "origin" and not _is_the_input(diagnosis, source):  # whose box leads into the whole model's
         return None
     carried, arrived = (box.bad_gradient if backward else box.bad_activation for box in (source, victim))
     if not arrived or not (carried or source.risk == "origin"):
         return None
     return "backward" if backward else "forward"
+
+
+def _is_the_input(diagnosis: Diagnosis, box: Box) -> bool:
+    return diagnosis.origin is not None and diagnosis.origin.phase == "input" and not box.members
 
 
 def find_edges(diagnosis: Diagnosis, view: View) -> list[Edge]:
@@ -74,15 +82,14 @@ def _connections(diagnosis: Diagnosis, view: View) -> dict[tuple[int, int], int]
         return {box: 0}
 
     origin, code = diagnosis.origin, view.origin_box
-    is_input = origin is not None and origin.phase == "input"
+    fed_by_the_input, later = _fed_by_the_input(diagnosis, view), later_calls(diagnosis)
     for index in view.span or range(len(diagnosis.flow)):
         module, parents = diagnosis.flow[index]
         arriving = _joined([senders[parent] for parent in parents])
-        if module in view.box_of:
-            box = view.box_of[module]
-            if is_input and code is not None and not parents and view.boxes[box].risk == "downstream":
-                arriving = {code: 0}
-            arriving = arrive(arriving, box)
+        if index in fed_by_the_input and code is not None:
+            arriving = arriving | {code: 0}
+        if module in view.box_of and index >= later.get(module, 0):
+            arriving = arrive(arriving, view.box_of[module])
         if index == diagnosis.origin_flow and code is not None:
             arriving = arrive(arriving, code)
         senders[index] = arriving
@@ -90,6 +97,22 @@ def _connections(diagnosis: Diagnosis, view: View) -> dict[tuple[int, int], int]
         last = senders[len(diagnosis.flow) - 1]  # the loss's backward pass is no part of the flow
         arrive({box: count for box, count in last.items() if view.boxes[box].bad_gradient}, code)
     return joins
+
+
+def _fed_by_the_input(diagnosis: Diagnosis, view: View) -> set[int]:
+    """If an inf or NaN came in with the data: the harmed entries of the flow that no harmed one feeds."""
+    if diagnosis.origin is None or diagnosis.origin.phase != "input" or view.origin_box is None:
+        return set()
+    harmed = {m.name for m in diagnosis.modules if m.layer.risk in HARMED and is_bad(m.layer.activation)}
+    first: set[int] = set()
+    reached: set[int] = set()
+    for index, (module, parents) in enumerate(diagnosis.flow):
+        if not reached.isdisjoint(parents):
+            reached.add(index)
+        elif module in harmed:
+            first.add(index)
+            reached.add(index)
+    return first
 
 
 def _joined(flows: list[dict[int, int]]) -> dict[int, int]:

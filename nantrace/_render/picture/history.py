@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 from ..._data.diagnosis import Moment
 from ..._data.formats import number
-from ..style import BLUE, GREEN, INK, MUTED, RULE, label
+from ..style import BLUE, GREEN, INK, MUTED, RULE, VERMILION, label
 from .graph import Picture
-from .marks import BOLD, END, MIDDLE, cross, line, plot_area
+from .marks import BOLD, END, MIDDLE, cross, large_dot, line, plot_area
 
 _LEFT, _PANEL, _WIDE_RANGE = 72, 96, 300
 
@@ -21,10 +22,36 @@ def _ticks(low: float, high: float, most: int, whole: bool) -> list[float]:
     return [at * stride for at in range(math.ceil(low / stride), math.floor(high / stride) + 1)] or [low]
 
 
-def draw_history(history: tuple[Moment, ...], width: float) -> Picture:
+class _Series(NamedTuple):
+    name: str
+    colour: str
+    points: dict[int, float]  # by step
+    has_whole_ticks: bool
+    tick_text: Callable[[float], str]
+
+
+def _series(history: tuple[Moment, ...]) -> list[_Series]:
+    losses = {moment.step: moment.loss for moment in history if moment.loss is not None}
+    scales = {moment.step: math.log2(moment.scale) for moment in history if moment.scale and moment.scale > 0}
+    loss = _Series("loss", BLUE, losses, False, number)
+    if losses and 0 < min(losses.values()) < max(losses.values()) / _WIDE_RANGE:
+        logs = {step: math.log10(value) for step, value in losses.items()}
+        loss = _Series("loss, log scale", BLUE, logs, True, lambda exponent: number(10.0**exponent))
+    return [loss, _Series("loss scale", GREEN, scales, True, "2^{:.0f}".format)]
+
+
+def _pointer(step: int, x: float, bottom: float, width: float) -> str:
+    """Tells the step of the report from the other skipped ones."""
+    shift, style = (4, f"{END} {BOLD}") if x > width / 2 else (-4, BOLD)
+    text = label(x + shift, 33, f"this report: step {step:,}", 11, VERMILION, style)
+    return f'<g id="reported">{line(x, 37, x, bottom, VERMILION, "2 2")}{large_dot(x, 46)}{text}</g>'
+
+
+def draw_history(history: tuple[Moment, ...], reported: int | None, width: float) -> Picture:
+    """`reported` is the step that the report is about."""
     if not history:
         return Picture(0, 0, "")
-    first, last, right = history[0].step, history[-1].step, width - 8
+    first, last, right = history[0].step, max(history[-1].step, reported or 0), width - 8
 
     def x_of(step: float) -> float:
         return _LEFT + 8 + (step - first) / max(last - first, 1) * (right - _LEFT - 24)
@@ -47,22 +74,15 @@ def draw_history(history: tuple[Moment, ...], width: float) -> Picture:
 
     parts = [label(0, 13, "The run so far", 13, INK, BOLD)]
     parts.append(cross(125, 9) + label(133, 13, "skipped step, or loss not finite", 11))
-    parts += [cross(x_of(moment.step), 28) for moment in history if moment.skipped or moment.loss is None]
-    losses = {moment.step: moment.loss for moment in history if moment.loss is not None}
-    scales = {moment.step: math.log2(moment.scale) for moment in history if moment.scale and moment.scale > 0}
-    series: list[tuple[str, str, dict[int, float], bool, Callable[[float], str]]] = [
-        ("loss", BLUE, losses, False, number)
-    ]
-    if losses and 0 < min(losses.values()) < max(losses.values()) / _WIDE_RANGE:
-        logs = {step: math.log10(loss) for step, loss in losses.items()}
-        series = [("loss, log scale", BLUE, logs, True, lambda exponent: number(10.0**exponent))]
-    series.append(("loss scale", GREEN, scales, True, "2^{:.0f}".format))
-    top = 38.0
-    for name, colour, points, whole, show in series:
+    parts += [cross(x_of(moment.step), 46) for moment in history if moment.skipped or moment.loss is None]
+    top = 56.0
+    for name, colour, points, whole, show in _series(history):
         if points:
             ticks = _ticks(min(points.values()), max(points.values()), 4, whole)
             parts += panel(top, name, colour, points, {tick: show(tick) for tick in ticks})
             top += _PANEL + 8
+    if reported is not None and reported >= first:
+        parts.append(_pointer(reported, x_of(reported), top - 8, width))
     for step in _ticks(first, last, 5, True):
         parts += [line(x_of(step), top - 8, x_of(step), top - 3, MUTED)]
         parts.append(label(x_of(step), top + 9, f"{step:,.0f}", 11, MUTED, MIDDLE))

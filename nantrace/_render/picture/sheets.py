@@ -18,8 +18,9 @@ class Sheets:
 
     def __init__(self, diagnosis: Diagnosis) -> None:
         self.diagnosis, self.tree = diagnosis, Tree(diagnosis)
-        self.rows = {name: at for at, name in enumerate(self.tree.modules)}
+        self.rows = {module.name: at for at, module in enumerate(diagnosis.modules)}
         self.focus = riskiest(diagnosis)[0].name if diagnosis.modules and not is_outside(diagnosis) else None
+        self.focus_row = "" if self.focus is None else self.rows[self.focus]
         self.path = set(self.tree.path_to(self.focus)) | {""}
         self.damage: str | None = None
         self._nodes: dict[str | None, list[int]] = {}

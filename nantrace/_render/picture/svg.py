@@ -19,10 +19,11 @@ from ..style import (
     escape,
     label,
     legend,
+    shorten,
     text_width,
     wrap,
 )
-from ..text import headline, verdict_rows
+from ..text import first_lines_of_code, headline, verdict_rows
 from .charts import draw_layers
 from .graph import Picture, draw_graph, swatch
 from .history import draw_history
@@ -30,7 +31,7 @@ from .history import draw_history
 MAX_SIDE = 1600
 _MARGIN, _GUTTER, _SIDE = 24, 32, 420
 _MIN_WIDTH = 1000
-_VERDICT_LINES = 18
+_VERDICT_LINES = 22
 _EMPTY = Picture(0, 0, "")
 
 
@@ -59,7 +60,7 @@ def to_svg(drawing: Drawing, with_verdict: bool = True) -> str:
     side = [
         _legend(diagnosis, graph.damage) if graph.body else _EMPTY,
         attempt("chart", lambda: draw_layers(diagnosis, _SIDE)),
-        attempt("history", lambda: draw_history(diagnosis.history, _SIDE)),
+        attempt("history", lambda: draw_history(diagnosis.history, diagnosis.step, _SIDE)),
         _paragraph(" ".join(drawing.guard.notes), _SIDE),
     ]
     width = max(_MIN_WIDTH, math.ceil(graph.width) + 2 * _MARGIN + _GUTTER + _SIDE)
@@ -96,8 +97,11 @@ def _verdict(diagnosis: Diagnosis, width: float) -> Picture:
     y += 6
     rows = []
     for row in verdict_rows(diagnosis):
-        first, *rest = wrap(printable(plain(row.text, quote="")), width - 70, 13)[:4]
-        rows += [(row.label, first), *(("", line) for line in rest)]
+        if row.text:
+            first, *rest = wrap(printable(plain(row.text, quote="")), width - 70, 13)[:4]
+            rows += [(row.label, first), *(("", line) for line in rest)]
+        else:
+            rows += [("", shorten(line, width - 70, 13)) for line in first_lines_of_code(row)]
     if len(rows) > _VERDICT_LINES:
         rows[_VERDICT_LINES - 1 :] = [("", "… and more, in the HTML report.")]
     for name, line in rows:

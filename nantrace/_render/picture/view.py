@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 
 from ..._data.diagnosis import Diagnosis, Module, is_bad
 from ..._data.formats import number, percent
-from ..style import figure, is_comparison, severity
+from ..style import HARMED, figure, is_comparison, severity, size_of
+from .order import in_drawing_order
 
 
 @dataclass
@@ -49,9 +50,9 @@ class View:
 
 class Tree:
     def __init__(self, diagnosis: Diagnosis) -> None:
-        self.modules = {module.name: module for module in diagnosis.modules}
+        self.modules = {module.name: module for module in in_drawing_order(diagnosis)}
         self.children: dict[str | None, list[str]] = {}
-        for module in diagnosis.modules:
+        for module in self.modules.values():
             self.children.setdefault(module.parent, []).append(module.name)
 
     def below(self, names: list[str]) -> list[Module]:
@@ -75,9 +76,8 @@ def riskiest(diagnosis: Diagnosis) -> list[Module]:
 
     def rank(module: Module) -> tuple[int, float, bool]:
         risk = module.layer.risk
-        size = module.layer.error if is_comparison(diagnosis) else module.peak
         seriousness = 0 if risk == "downstream" else severity(risk)
-        return -seriousness, -(size or 0.0), module.name in parents
+        return -seriousness, -size_of(diagnosis, module), module.name in parents
 
     return sorted(diagnosis.modules, key=rank)
 
@@ -214,6 +214,8 @@ def box_for(
 def _kind(group: list[Module]) -> str:
     first = group[0]
     if len(group) == 1:
+        if first.harmed_from is not None:
+            return f"{first.type}, a later call of {first.layer.calls:,}"
         return f"{first.type}, {first.layer.calls:,} calls" if first.layer.calls > 1 else first.type
     are_alike = all(module.type == first.type for module in group)
     return f"{len(group):,} × {first.type}" if are_alike else f"{len(group):,} modules"
@@ -223,9 +225,10 @@ def _figures(inside: list[Module], risk: str, diagnosis: Diagnosis) -> str:
     if is_comparison(diagnosis):
         errors = [module.layer.error for module in inside if module.layer.error is not None]
         return f"error {'up to ' if len(errors) > 1 else ''}{percent(max(errors, default=None))}"
-    activation = figure(*(module.layer.activation for module in inside))
-    if risk in ("near", "over"):
-        activation = number(max(module.peak or 0.0 for module in inside))
+    activations = [module.layer.activation for module in inside]
+    activation = number(max((module.highest for module in inside if module.highest is not None), default=None))
+    if is_bad(*activations) and risk in ("ok", *HARMED):
+        activation = figure(*activations)
     gradient = figure(*(r for module in inside for r in (module.layer.gradient, module.layer.parameter_gradient)))
     return f"act {activation} · grad {gradient}"
 
