@@ -29,7 +29,8 @@ def draw_layers(diagnosis: Diagnosis, width: float, height: float = 400) -> Pict
     parts = (_errors if compared else _peaks)(chart, diagnosis)
     half, below = (chart.right - _LEFT) / 2 - 12, chart.bottom + 15
     order = "in order of call" if later_calls(diagnosis) else "in order of first call"
-    captions = [f"{len(shown):,} layers {order}", *(row.caption for row in diagnosis.verdict if row.caption)]
+    count = "1 layer" if len(shown) == 1 else f"{len(shown):,} layers {order}"
+    captions = [count, *(row.caption for row in diagnosis.verdict if row.caption)]
     parts += [
         label(_LEFT, below, shorten(shown[0].name, half, 11), 11, MUTED),
         label(chart.right, below, shorten(shown[-1].name, half, 11), 11, MUTED, END),
