@@ -6,11 +6,11 @@ import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from . import __version__
 from ._report import Report, load
-from ._run import NoScript, run_script
+from ._run import NoScript, Settings, run_script
 
 _PHASES = ("parameter", "input", "forward", "backward", "optimizer")
 
@@ -24,21 +24,45 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="nantrace", description="Find where a training step's inf or NaN was born.")
     parser.add_argument("--version", action="version", version=f"nantrace {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    usage = "nantrace run [-o DIR] [--from-step N] [--keep-going] (SCRIPT | -m MODULE | COMMAND) [ARGS]"
-    run = commands.add_parser(
-        "run", usage=usage, prog="nantrace run", help="run a script, and stop it before an inf or NaN does lasting harm"
+    run = _script_parser(
+        commands,
+        "run",
+        "[--from-step N] [--keep-going] [--rescue]",
+        "run a script, and stop it before an inf or NaN does lasting harm",
     )
-    run.add_argument("-o", "--output", metavar="DIR", type=_path, default="nan-reports", help="default: %(default)s")
     run.add_argument("--from-step", metavar="N", type=_step, help="trace every step from N on as it runs")
     run.add_argument("--keep-going", action="store_true", help="report failures, but do not stop the script")
-    run.add_argument("-m", dest="is_module", action="store_true", help="what follows is a module, as for python -m")
-    run.add_argument("script", metavar="SCRIPT", help="or a command on the PATH; everything after it is passed to it")
+    run.add_argument(
+        "--rescue", action="store_true", help="apply a proven precision fix, or drop a bad step, and go on"
+    )
+    compare = _script_parser(commands, "compare", "[--step N]", "measure one step of a script against fp32")
+    compare.add_argument(
+        "--step", metavar="N", type=_step, default=3, help="the first applied update from N on; default: %(default)s"
+    )
     show = commands.add_parser("show", help="print or redraw a saved report")
     show.add_argument("path", metavar="PATH", type=_path, help="a .json report, or a folder with one for each rank")
     show.add_argument("-o", "--output", metavar="FILE", help="also write it as .svg, .html or .json")
     demo = commands.add_parser("demo", help="trace a small fp16 model that overflows")
     demo.add_argument("-o", "--output", metavar="FILE", default="nantrace-demo.svg", help="default: %(default)s")
     return parser
+
+
+def _script_parser(commands: Any, name: str, options: str, purpose: str) -> argparse.ArgumentParser:
+    usage = f"nantrace {name} [-o DIR] {options} (SCRIPT | -m MODULE | COMMAND) [ARGS]"
+    parser: argparse.ArgumentParser = commands.add_parser(name, usage=usage, prog=f"nantrace {name}", help=purpose)
+    parser.add_argument("-o", "--output", metavar="DIR", type=_path, default="nan-reports", help="default: %(default)s")
+    parser.add_argument("-m", dest="is_module", action="store_true", help="what follows is a module, as for python -m")
+    parser.add_argument(
+        "script", metavar="SCRIPT", help="or a command on the PATH; everything after it is passed to it"
+    )
+    return parser
+
+
+def _settings(given: argparse.Namespace) -> Settings:
+    folder = str(given.output.absolute())
+    if given.command == "compare":
+        return Settings(folder, compare_from=given.step)
+    return Settings(folder, given.from_step, given.keep_going, given.rescue)
 
 
 def _step(text: str) -> int:
@@ -49,10 +73,12 @@ def _step(text: str) -> int:
 
 def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
     """Ours, and the script's, which argparse would take `--` out of."""
-    for at, word in enumerate(arguments if arguments[:1] == ["run"] else ()):
+    if arguments[:1] not in (["run"], ["compare"]):
+        return arguments, []
+    for at, word in enumerate(arguments):
         before = arguments[at - 1]
         is_a_value = before == "-o" or (
-            len(before) > 2 and any(o.startswith(before) for o in ("--output", "--from-step"))
+            len(before) > 2 and any(o.startswith(before) for o in ("--output", "--from-step", "--step"))
         )
         if at and not word.startswith("-") and not is_a_value:
             return arguments[: at + 1], arguments[at + 1 :]
@@ -62,9 +88,9 @@ def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
 def main(arguments: Sequence[str] | None = None) -> int:
     ours, theirs = _split(list(sys.argv[1:] if arguments is None else arguments))
     given = _parser().parse_args(ours)
-    if given.command == "run":
+    if given.command in ("run", "compare"):
         try:
-            return run_script(given.script, given.is_module, theirs, given.output, given.from_step, given.keep_going)
+            return run_script(given.script, given.is_module, theirs, _settings(given))
         except NoScript as error:
             print(f"nantrace: {error}", file=sys.stderr)
             return 2

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from ._analysis import build_graph
 from ._data import storage, version_1
-from ._data.diagnosis import Diagnosis, Fix, Layer, Origin, StepWarning
+from ._data.diagnosis import Diagnosis, Fix, Layer, Onset, Origin, StepWarning
 from ._data.formats import for_the_console
 from ._render import Drawing, to_html, to_mimebundle, to_svg, to_text
 
@@ -44,7 +44,7 @@ class Report:
 
     @property
     def status(self) -> str:
-        """One of "healthy", "non_finite" and "incomplete"; from `compare`, also "imprecise"."""
+        """One of "healthy", "non_finite" and "incomplete". From `compare` also "imprecise", from a run "diverging"."""
         return self._diagnosis.status
 
     @property
@@ -69,8 +69,13 @@ class Report:
 
     @property
     def fix(self) -> Fix | None:
-        """From `compare`: the modules to keep in fp32 or the loss scale, if a rerun showed that they cure the step."""
+        """From `run`, `watch` and `compare`: what reruns of the step found, if they were made."""
         return self._diagnosis.fix
+
+    @property
+    def onset(self) -> Onset | None:
+        """From `run` and `watch`: when and why the run began to go wrong, if its history shows that."""
+        return self._diagnosis.onset
 
     @property
     def rank(self) -> int | None:
@@ -79,7 +84,7 @@ class Report:
 
     @property
     def step(self) -> int | None:
-        """For a report from `watch`, how many optimizer steps were attempted before this one."""
+        """For a report from `run` or `watch`, how many optimizer steps were attempted before this one."""
         return self._diagnosis.step
 
     @property
@@ -101,7 +106,12 @@ class Report:
         return build_graph(self.layers, self._diagnosis.flow)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a picture (.svg), a page to explore (.html), or data that `nantrace.load` reads back (.json)."""
+        """Write a picture (.svg), a page to explore (.html), or data that `nantrace.load` reads back (.json).
+
+        Raises:
+            ValueError: The suffix is none of these.
+            OSError: The file cannot be written. Any earlier one is left as it was.
+        """
         from . import __version__  # which is set after this module is imported
 
         path = Path(path).expanduser()
@@ -144,7 +154,27 @@ def report_of(diagnosis: Diagnosis) -> Report:
 
 
 def load(path: str | os.PathLike[str]) -> Report:
-    """Read a report that `Report.save` wrote as .json. Raises ValueError, with the cause, for any other file."""
+    """Read a saved report. It needs no torch.
+
+    Args:
+        path: A .json file that `Report.save`, `watch` or `nantrace run` wrote, in this release or an earlier one.
+
+    Returns:
+        The report, as it was.
+
+    Raises:
+        FileNotFoundError: There is no such file.
+        ValueError: It is damaged, too large, from a later release, or no report.
+
+    Example:
+        >>> import nantrace, tempfile, torch
+        >>> model, path = torch.nn.Linear(4, 1), tempfile.mkdtemp() + "/step.json"
+        >>> with nantrace.trace(model) as report:
+        ...     model(torch.ones(4)).backward()
+        >>> report.save(path)
+        >>> nantrace.load(path).status
+        'healthy'
+    """
     return report_of(storage.read(Path(path).expanduser()))
 
 

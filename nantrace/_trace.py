@@ -31,6 +31,25 @@ def trace(
         dtype: The float format that risk is measured against.
         ops: False measures only at module boundaries: cheaper, but it names no op, line or cause.
         compiled: True leaves compiled code compiled, and names the fused kernel. By default it is run eagerly.
+
+    Returns:
+        A context manager, which gives the Report.
+
+    Raises:
+        TypeError: `model` is no module or dict of modules, or `scaler` is no GradScaler.
+        ValueError: `dtype` is no float format.
+        RuntimeError: Another block is running. They cannot nest.
+
+    Example:
+        >>> import nantrace, torch
+        >>> model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU())
+        >>> _ = torch.nn.init.constant_(model[0].weight, 1000.0)
+        >>> with nantrace.trace(model) as report:
+        ...     with torch.autocast("cpu", torch.float16):
+        ...         loss = model(torch.full((2, 4), 100.0)).float().mean()
+        ...     loss.backward()
+        >>> report.origin.module, report.origin.op, report.origin.cause
+        ('0', 'addmm', 'overflow')
     """
     return _Block(Capture(Finder() if model is None else model, scaler, dtype, ops, compiled=compiled))
 

@@ -50,4 +50,4 @@ def _tell(logger: Any, report: Report) -> None:
     elif hasattr(logger, "run_id") and experiment is not None:  # MLflow
         experiment.log_text(logger.run_id, text, f"nantrace-step-{report.step}.txt")
     else:
-        logger.log_metrics({"nantrace/non_finite": 1}, report.step)
+        logger.log_metrics({f"nantrace/{report.status}": 1}, report.step)

@@ -16,7 +16,8 @@ CAPTURE = {"_data", "_torch", "_measure", "_capture.state"}
 ON_THE_MONITOR = {"_data", "_torch", "_capture", "_wording", "_rerun", "_outline", "_monitor", "_report"}
 MAY_IMPORT = {
     "_data": set(),
-    "_analysis": {"_data"},
+    "_analysis.onset": {"_data"},
+    "_analysis": {"_data", "_analysis.onset"},
     "_wording": {"_data"},
     "_render": {"_data", "_render.picture"},
     "_render.picture": {"_data", "_render"},
@@ -32,11 +33,12 @@ MAY_IMPORT = {
     "_capture": CAPTURE | {"_capture.adapters", "_capture.intercept", "_capture.per_op", "_capture.per_module"},
     "_rerun": {"_data", "_torch", "_measure", "_capture", "_analysis", "_wording"},
     "_outline": {"_data", "_torch", "_measure", "_capture", "_rerun"},
-    "_monitor": {"_data", "_torch", "_measure", "_capture", "_analysis", "_wording", "_rerun", "_outline", "_report"},
+    "_flight": {"_data", "_torch", "_analysis", "_rerun"},
+    "_monitor": ON_THE_MONITOR - {"_monitor"} | {"_measure", "_analysis", "_render", "_flight", "_compare"},
     "_watch": ON_THE_MONITOR,
     "_compare.tape": {"_data", "_torch", "_capture"},
     "_compare": {"_data", "_torch", "_analysis", "_wording", "_rerun", "_report", "_compare.tape"},
-    "_run": ON_THE_MONITOR | {"_measure", "_analysis"},
+    "_run": ON_THE_MONITOR | {"_measure", "_analysis", "_compare"},
 }
 
 

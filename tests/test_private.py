@@ -80,7 +80,7 @@ def test_tensors():
 def test_batched_kernels():
     copies = [torch.empty(2), torch.empty(1)]
     private.copy_all(copies, [torch.tensor([1.0, -3.0]), torch.tensor([torch.nan])])
-    assert str(torch.stack(private.norms(copies)).tolist()) == "[3.0, nan]"
+    assert str([copy.abs().max().item() for copy in copies]) == "[3.0, nan]"
     assert str(private.flatten(copies).tolist()) == "[1.0, -3.0, nan]"
 
 

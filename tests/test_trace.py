@@ -14,7 +14,7 @@ from torch import nn
 
 import nantrace
 from nantrace._capture.intercept import dispatch
-from nantrace._capture.per_op import window
+from nantrace._capture.per_op import pending
 from nantrace._measure import meter
 
 both_modes = pytest.mark.parametrize("ops", [True, False])
@@ -103,7 +103,7 @@ def test_a_backward_pass_after_the_block_does_not_reach_the_report(ops):
 @both_modes
 @pytest.mark.usefixtures("either_way")
 def test_no_tensor_is_kept_alive(ops, monkeypatch):
-    monkeypatch.setattr(window, "MAX_OPS", 4)
+    monkeypatch.setattr(pending, "MAX_OPS", 4)
     storages = []
 
     def note(x):

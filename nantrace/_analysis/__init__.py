@@ -6,11 +6,12 @@ from .blame import Blame
 from .damage import find_damage
 from .graph import build_graph
 from .hazards import find_hazards
+from .onset import History
 from .origin import find_culprits
 from .risk import judge_layers
 from .scale import find_safe_scale
 
-__all__ = ["analyse", "build_graph", "without_read_outs"]
+__all__ = ["History", "analyse", "build_graph", "without_read_outs"]
 
 
 def analyse(record: Record) -> Findings:
@@ -27,7 +28,7 @@ def analyse(record: Record) -> Findings:
 
 def without_read_outs(record: Record) -> Record:
     """A validation metric is no part of the training step that it stands beside."""
-    return record._replace(sightings=tuple(each for each in record.sightings if each.label.role != "metric"))
+    return record._replace(bad_tensors=tuple(each for each in record.bad_tensors if each.label.role != "metric"))
 
 
 def _gap(record: Record) -> Gap | None:

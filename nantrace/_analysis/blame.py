@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from .._data import ops
 from .._data.kinds import INF, KINDS, NAN, NEG
-from .._data.record import Event, Record, Sighting
+from .._data.record import BadTensor, Event, Record
 from .graph import feeds_a_module
 
 # An infinity that was stored before the step is a mask or a fault, and only its use tells which.
@@ -33,7 +33,7 @@ class Blame:
         self._suspects: list[list[frozenset[Suspect]]] = []
         for index, event in enumerate(self.events):  # an event only links to earlier ones
             self._suspects.append([self._suspects_of(index, event, slot) for slot in range(len(KINDS))])
-        self.harms = [(sighting, found) for sighting in record.sightings if (found := self._harm(sighting))]
+        self.harms = [(bad_tensor, found) for bad_tensor in record.bad_tensors if (found := self._harm(bad_tensor))]
 
     def suspects(self, events: tuple[int, ...], kinds: int = NAN | INF) -> frozenset[Suspect]:
         """A NaN that has spread stands for all that came of it, of any kind."""
@@ -87,50 +87,50 @@ class Blame:
         incoming = {self.events[link.event].stats.kinds & link.routes[0] for link in event.links}
         return event.base in ops.NORMALISES_ROWS and incoming <= {NEG, 0} and not event.made & NAN
 
-    def _harm(self, sighting: Sighting) -> Set[Suspect]:
+    def _harm(self, bad_tensor: BadTensor) -> Set[Suspect]:
         """Who is to blame for what this tensor holds. Nobody, if it does no harm there."""
-        role, found = sighting.label.role, self.suspects(sighting.events, sighting.stats.kinds)
-        if role == "input" or (role == "output" and self._is_judged_further_on(sighting)):
+        role, found = bad_tensor.label.role, self.suspects(bad_tensor.events, bad_tensor.stats.kinds)
+        if role == "input" or (role == "output" and self._is_judged_further_on(bad_tensor)):
             return set()
         if role in ("output", "checked"):
-            return self._harm_to_an_output(sighting, found)
+            return self._harm_to_an_output(bad_tensor, found)
         if role in ("metric", "skipped"):
-            return self._harm_to_an_output(sighting, found) if found else self._harm_of_a_mask_to_a_number(sighting)
+            return self._harm_to_an_output(bad_tensor, found) if found else self._harm_of_a_mask_to_a_number(bad_tensor)
         if role in ("parameter", "buffer", "state"):
-            return self._harm_to_a_stored_tensor(sighting, found)
-        if not found and sighting.events and (role == "gradient" or sighting.stats.size == 1):
-            return self._where_a_mask_did_harm(sighting)
+            return self._harm_to_a_stored_tensor(bad_tensor, found)
+        if not found and bad_tensor.events and (role == "gradient" or bad_tensor.stats.size == 1):
+            return self._where_a_mask_did_harm(bad_tensor)
         return found
 
-    def _is_judged_further_on(self, output: Sighting) -> bool:
+    def _is_judged_further_on(self, output: BadTensor) -> bool:
         """By the loss, by the check that raised, or by the output of the module that it feeds."""
         return bool(self.record.passes) or self.record.raised or feeds_a_module(self.record.flow, output.flow)
 
-    def _harm_to_an_output(self, sighting: Sighting, found: Set[Suspect]) -> Set[Suspect]:
-        return {suspect for suspect in found if not self._is_mask_in_output(suspect, sighting)}
+    def _harm_to_an_output(self, bad_tensor: BadTensor, found: Set[Suspect]) -> Set[Suspect]:
+        return {suspect for suspect in found if not self._is_mask_in_output(suspect, bad_tensor)}
 
-    def _harm_of_a_mask_to_a_number(self, sighting: Sighting) -> Set[Suspect]:
+    def _harm_of_a_mask_to_a_number(self, bad_tensor: BadTensor) -> Set[Suspect]:
         """The least of some masked scores is no fault, but their mean is."""
-        path = {self.events[index].base for index in self.path_of_infinity(sighting.events[0])}
-        return self._where_a_mask_did_harm(sighting) if path & (ops.SUMS | ops.AVERAGES) else set()
+        path = {self.events[index].base for index in self.path_of_infinity(bad_tensor.events[0])}
+        return self._where_a_mask_did_harm(bad_tensor) if path & (ops.SUMS | ops.AVERAGES) else set()
 
-    def _harm_to_a_stored_tensor(self, sighting: Sighting, found: Set[Suspect]) -> Set[Suspect]:
-        phases = {self.events[event].phase for event in sighting.events}
-        if not found and sighting.label.role == "parameter" and "optimizer" in phases:
-            return self._where_a_mask_did_harm(sighting)
-        return {suspect for suspect in found if not self._was_already_so(suspect, sighting)}
+    def _harm_to_a_stored_tensor(self, bad_tensor: BadTensor, found: Set[Suspect]) -> Set[Suspect]:
+        phases = {self.events[event].phase for event in bad_tensor.events}
+        if not found and bad_tensor.label.role == "parameter" and "optimizer" in phases:
+            return self._where_a_mask_did_harm(bad_tensor)
+        return {suspect for suspect in found if not self._was_already_so(suspect, bad_tensor)}
 
-    def _is_mask_in_output(self, suspect: Suspect, sighting: Sighting) -> bool:
+    def _is_mask_in_output(self, suspect: Suspect, bad_tensor: BadTensor) -> bool:
         born = self.events[suspect.event]
         if suspect.doubt:
             return suspect.doubt == LIKE_A_MASK or _is_mask(born)
         of_zeros_and_ones = born.base in ops.LOGS and all(o.stats[:2] == (0, 1) for o in born.operands)
-        added = any(self.events[index].base == "add" for index in self.path_of_infinity(sighting.events[0]))
-        return of_zeros_and_ones and added and sighting.stats.kinds == NEG
+        added = any(self.events[index].base == "add" for index in self.path_of_infinity(bad_tensor.events[0]))
+        return of_zeros_and_ones and added and bad_tensor.stats.kinds == NEG
 
-    def _was_already_so(self, suspect: Suspect, sighting: Sighting) -> bool:
+    def _was_already_so(self, suspect: Suspect, bad_tensor: BadTensor) -> bool:
         born = self.events[suspect.event]
-        was_stored = born.source == sighting.label or suspect.event in sighting.events
+        was_stored = born.source == bad_tensor.label or suspect.event in bad_tensor.events
         return born.source is not None and ((was_stored and born.between is None) or bool(suspect.doubt))
 
     def path_of_infinity(self, start: int) -> list[int]:
@@ -140,14 +140,14 @@ class Blame:
             path.append(links[0].event)
         return path[::-1]
 
-    def _where_a_mask_did_harm(self, sighting: Sighting) -> set[Suspect]:
+    def _where_a_mask_did_harm(self, bad_tensor: BadTensor) -> set[Suspect]:
         """A deliberate infinity reached a loss, gradient or weight whole: blame the op that let it in."""
-        if sighting.stats.nans:
+        if bad_tensor.stats.nans:
             return set()
-        path = self.path_of_infinity(sighting.events[0])
-        if sighting.label.role == "parameter" and self.events[path[0]].source is not None:
+        path = self.path_of_infinity(bad_tensor.events[0])
+        if bad_tensor.label.role == "parameter" and self.events[path[0]].source is not None:
             return set()  # it was a mask all along
-        phase = {"gradient": "backward", "parameter": "optimizer"}.get(sighting.label.role)
+        phase = {"gradient": "backward", "parameter": "optimizer"}.get(bad_tensor.label.role)
 
         def lets_it_in(event: Event) -> bool:
             if phase:
@@ -192,5 +192,5 @@ def batch_name(record: Record, start: int) -> str | None:
     reached = fed_by(record, start)
     if record.events[start].stats.size == 1:
         reached = list(itertools.takewhile(lambda at: at == start or only_moves(record.events[at]), reached))
-    inputs = (s for s in record.sightings if s.label.role == "input" and not set(reached).isdisjoint(s.events))
-    return next((sighting.label.name for sighting in inputs), None)
+    inputs = (s for s in record.bad_tensors if s.label.role == "input" and not set(reached).isdisjoint(s.events))
+    return next((bad_tensor.label.name for bad_tensor in inputs), None)

@@ -9,8 +9,8 @@ from .blame import Blame, fed_by
 
 
 def find_damage(record: Record, blame: Blame, culprits: list[Culprit], modules: tuple[Module, ...]) -> Damage:
-    harmed = {sighting.label for sighting, _ in blame.harms}
-    outputs = [each for each in record.sightings if each.label.role == "output" and not each.label.name]
+    harmed = {bad_tensor.label for bad_tensor, _ in blame.harms}
+    outputs = [each for each in record.bad_tensors if each.label.role == "output" and not each.label.name]
     reached = _reached_by(record, culprits[0].event)
     return Damage(
         harmed=dict(Counter(label.role for label in harmed)),

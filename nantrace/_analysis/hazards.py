@@ -42,12 +42,12 @@ def _absorbed(record: Record, blame: Blame) -> list[AbsorbedOverflow]:
 def _poisoned(record: Record, blame: Blame) -> Iterator[PoisonedState]:
     for role in ("buffer", "state"):
         left = [
-            sighting.label
-            for sighting in record.sightings
-            if sighting.final and sighting.label.role == role
-            for suspect in blame.suspects(sighting.events)
+            bad_tensor.label
+            for bad_tensor in record.bad_tensors
+            if bad_tensor.final and bad_tensor.label.role == role
+            for suspect in blame.suspects(bad_tensor.events)
             # A stored -inf is a mask, and so is +inf among zeros; a lone +inf is an observer that has seen nothing yet.
-            if not suspect.doubt or (suspect.kind == POS and sighting.stats.size > 1 and sighting.stats.high != 0)
+            if not suspect.doubt or (suspect.kind == POS and bad_tensor.stats.size > 1 and bad_tensor.stats.high != 0)
         ]
         if left:
             yield PoisonedState(list(dict.fromkeys(left)))

@@ -7,7 +7,7 @@ from .._data.diagnosis import Origin
 from .._data.findings import Culprit
 from .._data.formats import format_of
 from .._data.kinds import NAN
-from .._data.record import STORED, Event, Label, Pass, Record, Sighting, Site
+from .._data.record import STORED, BadTensor, Event, Label, Pass, Record, Site
 from .blame import Blame, Suspect, batch_name, fed_by, only_moves
 from .cause import find_cause
 
@@ -15,12 +15,12 @@ _MOST = 50
 
 
 def find_culprits(record: Record, blame: Blame) -> list[Culprit]:
-    reached: dict[int, tuple[Suspect, list[Sighting]]] = {}
-    for sighting, suspects in blame.harms:
+    reached: dict[int, tuple[Suspect, list[BadTensor]]] = {}
+    for bad_tensor, suspects in blame.harms:
         for suspect in sorted(suspects):
             known, harms = reached.get(suspect.event, (suspect, []))
             reached[suspect.event] = (known._replace(is_a_guess=known.is_a_guess and suspect.is_a_guess), harms)
-            harms.append(sighting)
+            harms.append(bad_tensor)
     # A rank's own fault outranks the copy of it that came back from the others.
     ranked = sorted(reached.values(), key=lambda entry: (_is_remote(record.events[entry[0].event]), entry[0]))
     culprits = [_describe(record, blame, suspect, harms) for suspect, harms in ranked[:_MOST]]
@@ -43,7 +43,7 @@ def _is_remote(event: Event) -> bool:
     return event.source is not None and event.source.role == "remote"
 
 
-def _describe(record: Record, blame: Blame, suspect: Suspect, harms: list[Sighting]) -> Culprit:
+def _describe(record: Record, blame: Blame, suspect: Suspect, harms: list[BadTensor]) -> Culprit:
     event = record.events[suspect.event]
     cause, magnitude = find_cause(suspect, blame)
     phase, site, tensor = _place(record, suspect, harms)
@@ -59,7 +59,7 @@ def _describe(record: Record, blame: Blame, suspect: Suspect, harms: list[Sighti
     return Culprit(origin, event, suspect.kind, event.evidence(suspect.kind), scale, next(updates, None), is_recomputed)
 
 
-def _place(record: Record, suspect: Suspect, harms: list[Sighting]) -> tuple[str, Site, str | None]:
+def _place(record: Record, suspect: Suspect, harms: list[BadTensor]) -> tuple[str, Site, str | None]:
     event = record.events[suspect.event]
     source, site, phase = event.source, event.site, event.phase
     if source is not None:
@@ -85,15 +85,15 @@ def _first_written(record: Record, start: int) -> Label | None:
     return next((target for target in targets if target and target.role in STORED), None)
 
 
-def _holds_only(record: Record, sighting: Sighting, origin: int) -> bool:
+def _holds_only(record: Record, bad_tensor: BadTensor, origin: int) -> bool:
     """Whether the named tensor is the origin's own output, or a copy of it."""
-    index = sighting.events[-1]
+    index = bad_tensor.events[-1]
     while index != origin and only_moves(record.events[index]) and record.events[index].links:
         index = record.events[index].links[0].event
     return index == origin
 
 
-def _scale_carried(record: Record, suspect: Suspect, harms: list[Sighting], magnitude: float | None) -> float | None:
+def _scale_carried(record: Record, suspect: Suspect, harms: list[BadTensor], magnitude: float | None) -> float | None:
     event = record.events[suspect.event]
     backward: Pass | None = None
     if event.backward is not None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._data.formats import FP16
-from .._data.record import LayerRecord, Pass, Record, Scaler, Sighting, Stats, Tally
+from .._data.record import BadTensor, LayerRecord, Pass, Record, Scaler, Stats, Tally
 from .._measure import Reading, merge
 from .._torch.model import rank
 from .state import BackwardPass, Context, Tracker
@@ -32,8 +32,8 @@ def collect(
         context.guard.note("the model also ran on another thread, which is not traced")
 
     def build() -> Record:
-        sightings = tuple(
-            Sighting(label, seen.reading.freeze(), tracker.events(seen), final, seen.flow)
+        bad_tensors = tuple(
+            BadTensor(label, seen.reading.freeze(), tracker.events(seen), final, seen.flow)
             for label, seen, final in log.watched
             if seen.reading.counts
         )
@@ -47,7 +47,7 @@ def collect(
             layers=layers,
             flow=tuple(log.flow),
             events=tuple(log.events if log.rows_are_samples else (e._replace(samples=None) for e in log.events)),
-            sightings=sightings,
+            bad_tensors=bad_tensors,
             outputs=sum(label.role == "output" and not label.name for label, _, _ in log.watched),
             absorptions=tuple(log.absorptions),
             passes=tuple(map(_pass, log.passes)),

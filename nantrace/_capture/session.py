@@ -17,8 +17,9 @@ from .._data.record import Record
 from .._torch import private
 from .._torch.compiler import patch_unseen
 from .._torch.deepspeed import Engine
+from .._torch.devices import is_capturing
 from .._torch.finder import Finder
-from .._torch.frames import Frames, Place, release_guards
+from .._torch.frames import CallStack, Frames, release_guards
 from .._torch.linalg import keep_linalg_exact
 from .._torch.model import Model, ModelIndex, active_scaler, scaler_types
 from .._torch.patching import patch
@@ -202,10 +203,10 @@ class Capture:
         while self.context.hooks:
             self.context.hooks.pop().remove()
 
-    def call_from(self, place: Place, frames: Frames | None, call: Callable[[], Any]) -> Any:
-        """For a replay: the call counts as made at that place in the script, with those frames on the stack."""
+    def call_from(self, call_stack: CallStack, frames: Frames | None, call: Callable[[], Any]) -> Any:
+        """For a replay: the call counts as made at that call stack in the script, with those frames on the stack."""
         current = self.context.position.current
-        outer, current.entry = current.entry, (sys._getframe(), place)
+        outer, current.entry = current.entry, (sys._getframe(), call_stack)
         if self.exits:
             self.exits.frames = frames
         try:
@@ -232,7 +233,7 @@ class Capture:
         with context.guard("read the model's state on exit"), private.Quiet():
             self.stored.close()
         with context.guard("fetch the statistics"), private.Quiet():
-            if not private.is_capturing():
+            if not is_capturing():
                 self.tracker.settle()
         with context.guard("tell why the block raised"):
             if self.exits:

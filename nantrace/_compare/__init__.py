@@ -7,14 +7,15 @@ import torch
 
 from .._data.comparison import Comparison
 from .._data.diagnosis import Diagnosis
+from .._data.failures import is_out_of_memory
 from .._report import Report, report_of
 from .._rerun import FunctionStep, Refused, Step
-from .._torch import private
 from .._torch.model import Model, ModelIndex, active_scaler
 from .._wording import describe, describe_comparison
 from .inquiry import NO_MEMORY, Inquiry
+from .updates import lost_updates
 
-__all__ = ["compare", "compare_step"]
+__all__ = ["compare", "compare_step", "lost_updates"]
 _DISTRIBUTED = (
     "compare cannot run on a distributed model: {why}. "
     "Load the weights and the batch into one process, or pass ddp.module and a function that calls only that."
@@ -70,7 +71,7 @@ def compare_step(step: Step, scaler: Any, optimizer: Any) -> Diagnosis:
     except Refused as refusal:
         raise RuntimeError(_DISTRIBUTED.format(why=refusal)) from None
     except (RuntimeError, MemoryError) as error:
-        if not private.is_out_of_memory(error):
+        if not is_out_of_memory(error):
             raise
     # Raised out here, so that no traceback keeps the step's tensors alive.
     raise torch.OutOfMemoryError(f"The step could not be recorded: {NO_MEMORY}. The model is as it was.")

@@ -10,20 +10,20 @@ from .._data.comparison import CURE, WHOLE, RoundedBuffer
 from .._data.record import Label
 from .._torch.tensors import dtype_name
 from .gradient import Gradient
-from .step import Take
-from .tape import HALF, Window
+from .step import Recording
+from .tape import HALF, View
 
 
-def find_rounded_buffer(take: Take, gradient: Gradient) -> RoundedBuffer | None:
-    read = {window.slot for op in gradient.plan.ops for window in op.operands}
+def find_rounded_buffer(recording: Recording, gradient: Gradient) -> RoundedBuffer | None:
+    read = {view.memory for op in gradient.plan.ops for view in op.operands}
     suspects = [
-        (label, window)
-        for label, window in take.before.items()
-        if label.role == "buffer" and window.dtype in HALF and window.slot in read and _may_be_rounded(window)
+        (label, view)
+        for label, view in recording.before.items()
+        if label.role == "buffer" and view.dtype in HALF and view.memory in read and _may_be_rounded(view)
     ]
 
-    def effect_of(buffers: list[tuple[Label, Window]]) -> float:
-        return gradient.with_altered({window.slot: _Unrounder(window.dtype) for _, window in buffers})
+    def effect_of(buffers: list[tuple[Label, View]]) -> float:
+        return gradient.with_altered({view.memory: _Unrounder(view.dtype) for _, view in buffers})
 
     if not suspects or (effect := effect_of(suspects)) <= WHOLE:
         return None
@@ -42,11 +42,11 @@ def _inexact(values: Tensor, dtype: torch.dtype) -> Tensor:
     return values.isfinite() & ~is_small_and_whole & (torch.frexp(values).mantissa.abs() != 0.5)
 
 
-def _may_be_rounded(buffer: Window) -> bool:
+def _may_be_rounded(buffer: View) -> bool:
     """Rounding leaves the last digits at random, while values such as 0.75 or 1,024 do not use them."""
-    if buffer.slot.start is None or buffer.strides is None:
+    if buffer.memory.start is None or buffer.strides is None:
         return False
-    values = buffer.slot.start.float()
+    values = buffer.memory.start.float()
     digits = torch.frexp(values).mantissa * (2 / torch.finfo(buffer.dtype).eps)
     return bool((_inexact(values, buffer.dtype) & (digits % 4 != 0)).any())
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from .._data.comparison import FLIPS, GROWTH, INEVITABLE, MODULE, NOISE, NUDGE, WHOLE, Convergence, Symptom
 from .._data.formats import format_of
 from .._data.record import Site
-from .step import Take
-from .tape import Choice, Op, Plan, Player, Rounding, Slot, Window
+from .step import Recording
+from .tape import Choice, Memory, Op, Plan, Rounding, TapePlayer, View
 
 _PATTERN = 4099  # a prime, so that no two rows of a weight are nudged alike
 _FEWEST_FLIPS = 3
@@ -41,27 +41,27 @@ class Errors(NamedTuple):
 class Gradient:
     """Of a step that has no loss, it is the outputs that are measured."""
 
-    def __init__(self, take: Take, tick: Callable[[], None]) -> None:
-        self.tick, self.weights = tick, take.weights
-        self.owners: dict[Window, set[str | None]] = {taped.window: {None} for taped in take.outputs}
-        for label, taped in take.gradients.items():
-            self.owners.setdefault(taped.window, {None}).add(label.module)
-        wanted = [*self.owners, *(loss.window for loss in take.losses)]
-        self.plan = Plan(take.recorder.tape, {window: window for window in wanted})
+    def __init__(self, recording: Recording, tick: Callable[[], None]) -> None:
+        self.tick, self.weights = tick, recording.weights
+        self.owners: dict[View, set[str | None]] = {taped.view: {None} for taped in recording.outputs}
+        for label, taped in recording.gradients.items():
+            self.owners.setdefault(taped.view, {None}).add(label.module)
+        wanted = [*self.owners, *(loss.view for loss in recording.losses)]
+        self.plan = Plan(recording.recorder.tape, {view: view for view in wanted})
         # A choice that no gradient depends on still matters if it is stored, as a router's balancing bias is.
-        stored = [taped.window for taped in take.after.values()]
-        self._with_state = Plan(take.recorder.tape, {window: window for window in (*wanted, *stored)})
+        stored = [taped.view for taped in recording.after.values()]
+        self._with_state = Plan(recording.recorder.tape, {view: view for view in (*wanted, *stored)})
         self.flips: dict[Site, tuple[int, int]] = {}  # how many choices differ from the true ones, and of how many
-        player = Player(Rounding())
+        player = TapePlayer(Rounding())
         player.on_choice = self._count_flips
         truth = self._all_of(player, self._with_state)
-        self.truth = {window: truth[window] for window in self.owners}
-        self.losses = _losses_of(take, truth)
+        self.truth = {view: truth[view] for view in self.owners}
+        self.losses = _losses_of(recording, truth)
         self.kept_narrow = player.kept_narrow
-        measure = _spread if take.outputs else _norm
-        self._sizes = {window: measure(true) for window, true in self.truth.items()}
-        made = (*take.outputs, *take.gradients.values())
-        self.errors = self._pooled({window: _norm(self.truth[window] - value) for window, value in made}, self._sizes)
+        measure = _spread if recording.outputs else _norm
+        self._sizes = {view: measure(true) for view, true in self.truth.items()}
+        made = (*recording.outputs, *recording.gradients.values())
+        self.errors = self._pooled({view: _norm(self.truth[view] - value) for view, value in made}, self._sizes)
 
     def symptoms(self) -> list[Symptom]:
         """The most telling first. After a flip the gradient belongs to another step, so flips lead."""
@@ -85,15 +85,15 @@ class Gradient:
         """The ops that lead to the symptom, and its size when only some of them round."""
         if symptom.site is not None:
             return self._flip_gauge(symptom.site)
-        return self.plan.ops, lambda how: self._against(self.truth, self._sizes, Player(how)).of(symptom.module)
+        return self.plan.ops, lambda how: self._against(self.truth, self._sizes, TapePlayer(how)).of(symptom.module)
 
     def _flip_gauge(self, site: Site) -> Gauge:
         choosing = [step.op for step in self._with_state.steps if step.chooses and step.op.site == site]
-        plan = Plan(self._with_state.ops, {window: window for op in choosing for window in op.pins})
+        plan = Plan(self._with_state.ops, {view: view for op in choosing for view in op.pins})
 
         def choices(rounding: Rounding) -> dict[Op, Choice]:
             self.tick()
-            player, made = Player(rounding), {}
+            player, made = TapePlayer(rounding), {}
             player.on_choice = lambda op, choice, recorded: made.update({op: choice} if op.site == site else {})
             player.play(plan, lambda key, value: None)
             return made
@@ -112,14 +112,14 @@ class Gradient:
     def near_convergence(self, symptoms: list[Symptom], dtype: str) -> dict[Symptom, Convergence]:
         """Those that come of a tiny true gradient: rounding the weights brings them, and they are gone nearby."""
         here, rounded = self.errors, self._nudged(format_of(dtype).step_at(1) * _RMS_ROUNDING)
-        moved = self._against(self.truth, self._sizes, Player(Rounding(), rounded))
+        moved = self._against(self.truth, self._sizes, TapePlayer(Rounding(), rounded))
         shares = {s: _ratio(moved.off[s.module], here.off[s.module]) for s in symptoms if s.site is None}
         if max(shares.values()) < INEVITABLE:
             return {}
         nearby = self._nudged(NUDGE, 1 - NUDGE)
-        truth = self._all_of(Player(Rounding(), nearby), self.plan)
-        sizes = {window: _norm(truth[window]) for window in self.truth}
-        there, found = self._against(truth, sizes, Player(Rounding(lambda op: True), nearby)), {}
+        truth = self._all_of(TapePlayer(Rounding(), nearby), self.plan)
+        sizes = {view: _norm(truth[view]) for view in self.truth}
+        there, found = self._against(truth, sizes, TapePlayer(Rounding(lambda op: True), nearby)), {}
         for symptom, share in shares.items():
             growth, error = _ratio(there.true[symptom.module], here.true[symptom.module]), there.of(symptom.module)
             is_tiny = share >= INEVITABLE and growth >= max(GROWTH, 1 / share)
@@ -127,14 +127,14 @@ class Gradient:
                 found[symptom] = Convergence(growth, error)
         return found
 
-    def with_altered(self, altered: dict[Slot, Callable[[Tensor], None]]) -> float:
+    def with_altered(self, altered: dict[Memory, Callable[[Tensor], None]]) -> float:
         """How far the true gradient moves when those tensors start from other values."""
-        return self._against(self.truth, self._sizes, Player(Rounding(), altered)).of(None)
+        return self._against(self.truth, self._sizes, TapePlayer(Rounding(), altered)).of(None)
 
     def with_rounded_weights(self, dtype: str) -> float:
         return self.with_altered(self._nudged(format_of(dtype).step_at(1) * _RMS_ROUNDING))
 
-    def _nudged(self, share: float, mean: float = 1.0) -> dict[Slot, Callable[[Tensor], None]]:
+    def _nudged(self, share: float, mean: float = 1.0) -> dict[Memory, Callable[[Tensor], None]]:
         """Each weight is multiplied by `mean`, give or take `share`."""
         noise = torch.randn(_PATTERN, generator=torch.Generator().manual_seed(0), device="cpu")
         pattern = mean + share * noise
@@ -144,30 +144,30 @@ class Gradient:
             flat[:whole].view(-1, _PATTERN).mul_(factors)
             flat[whole:].mul_(factors[: len(flat) - whole])
 
-        return dict.fromkeys((window.slot for window in self.weights), nudge)
+        return dict.fromkeys((view.memory for view in self.weights), nudge)
 
-    def _all_of(self, player: Player, plan: Plan) -> dict[Window, Tensor]:
+    def _all_of(self, player: TapePlayer, plan: Plan) -> dict[View, Tensor]:
         self.tick()
-        truth: dict[Window, Tensor] = {}
+        truth: dict[View, Tensor] = {}
         player.play(plan, truth.__setitem__)
         return truth
 
-    def _against(self, truth: dict[Window, Tensor], sizes: dict[Window, Tensor], player: Player) -> Errors:
+    def _against(self, truth: dict[View, Tensor], sizes: dict[View, Tensor], player: TapePlayer) -> Errors:
         self.tick()
         off = {}
 
-        def take(window: Window, value: Tensor) -> None:
-            if window in sizes:
-                off[window] = _norm(truth[window] - value)
+        def measure(view: View, value: Tensor) -> None:
+            if view in sizes:
+                off[view] = _norm(truth[view] - value)
 
-        player.play(self.plan, take)
+        player.play(self.plan, measure)
         return self._pooled(off, sizes)
 
-    def _pooled(self, off: dict[Window, Tensor], sizes: dict[Window, Tensor]) -> Errors:
+    def _pooled(self, off: dict[View, Tensor], sizes: dict[View, Tensor]) -> Errors:
         errors = Errors(defaultdict(float), defaultdict(float))
-        for window, owners in self.owners.items():
+        for view, owners in self.owners.items():
             for norms, sums in zip((off, sizes), errors):
-                square = float(norms[window]) ** 2
+                square = float(norms[view]) ** 2
                 for owner in owners:
                     sums[owner] += square
         return errors
@@ -196,9 +196,9 @@ def _spread(output: Tensor) -> Tensor:
     return _norm(finite - finite.nanmean(-1, keepdim=True))
 
 
-def _losses_of(take: Take, truth: dict[Window, Tensor]) -> tuple[float, float] | None:
+def _losses_of(recording: Recording, truth: dict[View, Tensor]) -> tuple[float, float] | None:
     """As it ran, and in fp32."""
-    if not take.losses:
+    if not recording.losses:
         return None
-    as_it_ran = sum(float(loss.value) for loss in take.losses)
-    return as_it_ran / take.factor, sum(float(truth[loss.window]) for loss in take.losses) / take.factor
+    as_it_ran = sum(float(loss.value) for loss in recording.losses)
+    return as_it_ran / recording.factor, sum(float(truth[loss.view]) for loss in recording.losses) / recording.factor

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._analysis import build_graph
-from .._data.comparison import CURE, Blame, Comparison, Cure, Symptom
-from .._data.failures import Guard
+from .._data.comparison import CURE, Comparison, Cure, RoundingCause, Symptom
+from .._data.failures import Guard, is_out_of_memory
 from .._data.findings import MAX_SCALE, Findings
 from .._rerun import Progress, Step, outermost, scaler_device, trial_of
 from .._torch import private
@@ -15,9 +15,9 @@ from .._torch.tensors import dtype_name
 from .constants import find_rounded_buffer
 from .gradient import Gradient
 from .search import Search
-from .step import Take, parameters_in, take_step
+from .step import Recording, parameters_in, record_step
 from .tape import HALF
-from .updates import Move, Update, moves_in, pooled
+from .updates import Move, UpdateTrial, moves_in, pooled
 
 _TRIES = 3  # of a remedy
 NO_MEMORY = "it ran out of memory. compare needs up to 2.5 times a plain step's: try a smaller batch"
@@ -29,10 +29,10 @@ class _Guard(Guard):
     strict = True
 
     def is_ours(self, error: Exception) -> bool:
-        return self.strict and not private.is_out_of_memory(error)
+        return self.strict and not is_out_of_memory(error)
 
     def reason_for(self, error: Exception) -> str | None:
-        return NO_MEMORY if private.is_out_of_memory(error) else None
+        return NO_MEMORY if is_out_of_memory(error) else None
 
 
 class Inquiry:
@@ -46,17 +46,17 @@ class Inquiry:
 
     def run(self) -> Comparison | Findings:
         """Findings, if the step has an inf or NaN."""
-        take = take_step(self.step, [], self.scale, self.scaler)
-        if take.found.origin is not None:
-            return take.found
-        moves = self._moves_of_the_optimizer(take)
+        recording = record_step(self.step, [], self.scale, self.scaler)
+        if recording.found.origin is not None:
+            return recording.found
+        moves = self._moves_of_the_optimizer(recording)
         if isinstance(moves, Findings):
             return moves
-        self.result, gradient = self._measure(take, self.scale, moves)
+        self.result, gradient = self._measure(recording, self.scale, moves)
         if gradient:
             with self.guard("weigh the rounding of the buffers"):
-                self.result = self.result._replace(rounded=find_rounded_buffer(take, gradient))
-        del take
+                self.result = self.result._replace(rounded=find_rounded_buffer(recording, gradient))
+        del recording
         if gradient and self.result.symptom:
             with self.guard("find what is to blame"):
                 self._locate(gradient)
@@ -66,17 +66,18 @@ class Inquiry:
             self.result = self.result._replace(cure=self._cure())
         return self.result._replace(gaps=(*self.result.gaps, *self.guard.notes))
 
-    def _moves_of_the_optimizer(self, passes: Take) -> list[Move] | Findings:
+    def _moves_of_the_optimizer(self, passes: Recording) -> list[Move] | Findings:
         moves: list[Move] = []
         if self.optimizer is None:
             return moves
-        update = Update(self.step, self.optimizer, passes, self.scale)
+        gradients = {label: taped.value for label, taped in passes.gradients.items()}
+        update = UpdateTrial(self.step, self.optimizer, gradients, self.scale)
         self.guard.strict = False
         with self.guard("try the optimizer's update"):
-            for take in update.takes(self.tick):
-                if take.found.origin is not None:
+            for recording in update.recordings(self.tick):
+                if recording.found.origin is not None:
                     return self._trace_with_update()
-                moves += moves_in(take, in_forward=False)
+                moves += moves_in(recording, in_forward=False)
         self.guard.strict = True
         return moves
 
@@ -94,18 +95,20 @@ class Inquiry:
                     trial.rerun.set_gradient_aside(weight)
             return trial.trace(then=update, scaler=self.scaler)
 
-    def _measure(self, take: Take, scale: float | None, moves: list[Move]) -> tuple[Comparison, Gradient | None]:
-        recorder, gradient = take.recorder, None
-        made = {window.dtype for op in recorder.tape for window in op.outputs}
-        halves = any(weight.dtype in HALF for weight in take.weights)
-        result = Comparison(take.found, tuple(dtype_name(dtype) for dtype in HALF if dtype in made), scale)
+    def _measure(
+        self, recording: Recording, scale: float | None, moves: list[Move]
+    ) -> tuple[Comparison, Gradient | None]:
+        recorder, gradient = recording.recorder, None
+        made = {view.dtype for op in recorder.tape for view in op.outputs}
+        halves = any(weight.dtype in HALF for weight in recording.weights)
+        result = Comparison(recording.found, tuple(dtype_name(dtype) for dtype in HALF if dtype in made), scale)
         result = result._replace(lost=pooled(moves), untried_update=halves and self.optimizer is None)
-        result = result._replace(of_outputs=bool(take.outputs))
+        result = result._replace(of_outputs=bool(recording.outputs))
         result = result._replace(dropped_dropout=recorder.dropped_dropout, gaps=tuple(recorder.guard.notes))
         with self.guard("run the step in fp32"):
             if not result.gaps:
-                result = result._replace(lost=pooled(moves + moves_in(take, in_forward=True)))
-                gradient = Gradient(take, self.tick)
+                result = result._replace(lost=pooled(moves + moves_in(recording, in_forward=True)))
+                gradient = Gradient(recording, self.tick)
         if gradient is None:
             return result, None
         gaps = [op.gap for op in gradient.plan.ops if op.gap]
@@ -148,7 +151,7 @@ class Inquiry:
             return self._try([lost.label.module or "" for lost in result.lost], self.scale)[0]
         return None
 
-    def _cure_by_scale(self, blame: Blame) -> Cure | None:
+    def _cure_by_scale(self, blame: RoundingCause) -> Cure | None:
         """A quarter of the largest that fits leaves room for the next batch."""
         found: Findings = self.result.found
         scale = MAX_SCALE * 2
@@ -181,17 +184,17 @@ class Inquiry:
     def _try(self, names: list[str], scale: float | None) -> tuple[Cure | None, Findings]:
         names = outermost(names)
         self.tick()
-        take = take_step(self.step, names, scale)
-        if take.found.origin is not None:
-            return None, take.found
-        before, (after, gradient) = self.result, self._measure(take, scale, [])
+        recording = record_step(self.step, names, scale)
+        if recording.found.origin is not None:
+            return None, recording.found
+        before, (after, gradient) = self.result, self._measure(recording, scale, [])
         if gradient is None:
-            return None, take.found
+            return None, recording.found
         left = gradient.size_of(before.symptom) if before.symptom else 0.0
         if not _is_cured(before, after, left):
-            return None, take.found
+            return None, recording.found
         device = scaler_device(ModelIndex(self.step.model))
-        return Cure(names, scale if scale != self.scale else None, left, device), take.found
+        return Cure(names, scale if scale != self.scale else None, left, device), recording.found
 
 
 def _feeders_of(names: list[str], found: Findings) -> list[str]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._data import ops
-from .._data.comparison import CURE, MOST_SITES, Blame, Symptom, Values
+from .._data.comparison import CURE, MOST_SITES, RoundingCause, Symptom, Values
 from .._data.formats import format_of
 from .._data.record import Site
 from .._torch.tensors import dtype_name
@@ -31,25 +31,25 @@ class Search:
         self.everything, self.how = frozenset(self.sites), Rounding()
         self._known: dict[Sites, float] = {frozenset(): 0.0}
 
-    def blame(self) -> Blame | None:
+    def blame(self) -> RoundingCause | None:
         """None if the tape's rounding does not account for the symptom."""
         if self._size_with(self.everything) < self.size / 2:
             self.how, self._known = Rounding(in_kernels=True), {frozenset(): 0.0}
             if self._size_with(self.everything) < self.size / CURE:
                 return None
         self.size = self._size_with(self.everything)
-        in_fp16 = any(window.dtype is torch.float16 for op in self.ops for window in op.outputs)
+        in_fp16 = any(view.dtype is torch.float16 for op in self.ops for view in op.outputs)
         underflows = in_fp16 and self._cures(self._play(lambda op: True, lambda op: True))
         sites = self._fewest()
         left = self._size_with(self.everything - set(sites)) if sites else None
         if not (sites or underflows):
-            return Blame("rounding", "forward", [], None, None, self.how.in_kernels, self._first_offset())
+            return RoundingCause("rounding", "forward", [], None, None, self.how.in_kernels, self._first_offset())
         # A cast may be to blame because of what the next op on its line makes of it.
         same_line = frozenset(site for site in self.sites if not sites or _line(site) == _line(sites[0]))
         backward, worst, values = self._look_at(same_line, underflows)
         sites.sort(key=lambda site: site != worst)
         cause = "underflow" if underflows else "rounding"
-        return Blame(cause, "backward" if backward else "forward", sites, left, values, self.how.in_kernels)
+        return RoundingCause(cause, "backward" if backward else "forward", sites, left, values, self.how.in_kernels)
 
     def _play(self, applies: Callable[[Op], bool], unbounded: Callable[[Op], bool] = lambda op: False) -> float:
         return self._gauge(self.how._replace(applies=applies, unbounded=unbounded))

@@ -16,7 +16,7 @@ from .._torch import private
 from .._torch.containers import tensors_in
 from .._torch.model import ModelIndex, gradient_of
 from .._torch.tensors import local
-from .tape import HALF, Recorder, Window
+from .tape import HALF, TapeRecorder, View
 
 _MOST_CALLS = 64
 Stored = Callable[[ModelIndex], Iterable[tuple[Label, Tensor]]]
@@ -25,40 +25,40 @@ Stored = Callable[[ModelIndex], Iterable[tuple[Label, Tensor]]]
 class Taped(NamedTuple):
     """A tensor that the step made: where it is on the tape, and what it held."""
 
-    window: Window
+    view: View
     value: Tensor
 
 
 @dataclass
-class Take:
+class Recording:
     """One recording. `before` and `after` hold the stored tensors that it wrote or replaced."""
 
-    recorder: Recorder = field(default_factory=Recorder)
+    recorder: TapeRecorder = field(default_factory=TapeRecorder)
     found: Findings = field(init=False)
-    before: dict[Label, Window] = field(default_factory=dict)
+    before: dict[Label, View] = field(default_factory=dict)
     after: dict[Label, Taped] = field(default_factory=dict)
     losses: list[Taped] = field(default_factory=list)  # each multiplied by `factor`
     factor: float = 1.0
     outputs: list[Taped] = field(default_factory=list)  # if there is no loss
     gradients: dict[Label, Taped] = field(default_factory=dict)  # a tied parameter has one Taped for all its labels
-    weights: list[Window] = field(default_factory=list)
+    weights: list[View] = field(default_factory=list)
 
     def record(self, rerun: Rerun, trace: Callable[..., Findings], stored: Stored) -> None:
         with private.Quiet():
-            self.before = {label: self.recorder.window(t) for label, t in stored(rerun.index) if local(t) is t}
+            self.before = {label: self.recorder.view(t) for label, t in stored(rerun.index) if local(t) is t}
         self.found = trace(observer=self.recorder)
         with private.Quiet():
             for label, tensor in stored(rerun.index):
-                window = self.recorder.window(tensor)
-                if local(tensor) is tensor and (window.slot.written or window.slot.start is None):
-                    self.after[label] = Taped(window, tensor.detach().clone())
+                view = self.recorder.view(tensor)
+                if local(tensor) is tensor and (view.memory.written or view.memory.start is None):
+                    self.after[label] = Taped(view, tensor.detach().clone())
 
     def taped(self, tensor: Tensor) -> Taped:
         inner = tensor if tensor.is_sparse else local(tensor)
         if inner is None:
             raise TypeError(f"compare cannot read a {type(tensor).__name__}. Use a model with ordinary tensors.")
         with private.Quiet():
-            return Taped(self.recorder.window(inner), inner.detach())
+            return Taped(self.recorder.view(inner), inner.detach())
 
 
 def parameters_in(index: ModelIndex) -> list[tuple[Label, Tensor]]:
@@ -70,36 +70,36 @@ def _half_weights_and_buffers(index: ModelIndex) -> list[tuple[Label, Tensor]]:
     return weights + [(label, buffer) for label, buffer in index.buffers() if buffer.is_floating_point()]
 
 
-def take_step(step: Step, fp32_modules: list[str], scale: float | None, scaler: Any = None) -> Take:
+def record_step(step: Step, fp32_modules: list[str], scale: float | None, scaler: Any = None) -> Recording:
     """The forward and backward passes."""
-    take = Take()
+    recording = Recording()
     with trial_of(step, fp32_modules, scale) as trial, _noting_outputs(trial.rerun.index) as of_the_model:
-        take.record(trial.rerun, partial(trial.trace, scaler=scaler), _half_weights_and_buffers)
-        if take.found.origin is not None:
-            return take
+        recording.record(trial.rerun, partial(trial.trace, scaler=scaler), _half_weights_and_buffers)
+        if recording.found.origin is not None:
+            return recording
         results = trial.results
         if not results.losses:  # tokens and the like have no error to measure, but the scores behind them do
             floats = [output for output in results.outputs if output.is_floating_point()]
-            take.outputs = [take.taped(output) for output in floats[:1] or of_the_model]
-        take.losses, take.factor = list(map(take.taped, results.losses)), results.factor
-        _tape_gradients(take, trial.rerun.index)
-    if not take.gradients and not take.outputs:
+            recording.outputs = [recording.taped(output) for output in floats[:1] or of_the_model]
+        recording.losses, recording.factor = list(map(recording.taped, results.losses)), results.factor
+        _tape_gradients(recording, trial.rerun.index)
+    if not recording.gradients and not recording.outputs:
         raise ValueError(
             "compare measures the gradient, and no parameter of the model got one. Return a loss that depends on "
             "trainable parameters, without torch.no_grad(), detach() or a backward pass of your own. Or return the "
             "model's outputs, to have those measured."
         )
-    return take
+    return recording
 
 
-def _tape_gradients(take: Take, index: ModelIndex) -> None:
+def _tape_gradients(recording: Recording, index: ModelIndex) -> None:
     known: dict[int, Taped] = {}
     for label, parameter in parameters_in(index):
         if (gradient := gradient_of(parameter)) is not None:
             if id(parameter) not in known:
-                known[id(parameter)] = take.taped(gradient)
-                take.weights.append(take.taped(parameter).window)
-            take.gradients[label] = known[id(parameter)]
+                known[id(parameter)] = recording.taped(gradient)
+                recording.weights.append(recording.taped(parameter).view)
+            recording.gradients[label] = known[id(parameter)]
 
 
 @contextmanager

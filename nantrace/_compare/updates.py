@@ -14,8 +14,8 @@ from .._rerun import Step
 from .._torch import private
 from .._torch.model import ModelIndex
 from .._torch.tensors import dtype_name, local
-from .step import Take, parameters_in
-from .tape import HALF, Plan, Player, Rounding, Window
+from .step import Recording, parameters_in
+from .tape import HALF, Plan, Rounding, TapePlayer, View
 
 _PARTS, _SMALLEST_PART = 8, 1 << 20  # the optimizer steps a part at a time, to spare memory
 _STRETCH = 1.25
@@ -49,34 +49,36 @@ def pooled(moves: list[Move]) -> tuple[LostUpdate, ...]:
     return tuple(update for _, update in found)
 
 
-def moves_in(take: Take, in_forward: bool) -> list[Move]:
-    wanted = {label: taped.window for label, taped in take.after.items() if taped.window.dtype.is_floating_point}
-    plan, truth = Plan(take.recorder.tape, wanted), dict[Label, Tensor]()
-    Player(Rounding()).play(plan, truth.__setitem__)
+def moves_in(recording: Recording, in_forward: bool) -> list[Move]:
+    wanted = {label: taped.view for label, taped in recording.after.items() if taped.view.dtype.is_floating_point}
+    plan, truth = Plan(recording.recorder.tape, wanted), dict[Label, Tensor]()
+    TapePlayer(Rounding()).play(plan, truth.__setitem__)
     moves = {}
     for label, true in truth.items():
-        window, actual = take.after[label]
-        if window.dtype in HALF and (before := _start_of(take, label, true)) is not None:
-            site = _last_write(plan, window) if in_forward else None
-            moves[label] = _move(label, before, actual.float(), true, window.dtype, site)
+        view, actual = recording.after[label]
+        if view.dtype in HALF and (before := _start_of(recording, label, true)) is not None:
+            site = _last_write(plan, view) if in_forward else None
+            moves[label] = _move(label, before, actual.float(), true, view.dtype, site)
     _blame_overshoot(moves)
-    new = moves.keys() - take.before.keys()
+    new = moves.keys() - recording.before.keys()
     suspects = [label for label, move in moves.items() if move.lost and label not in new]
-    excused = _soon_forgotten(take, suspects, truth) | {each for each in suspects if _is_made_up_for(take, each, truth)}
+    excused = _soon_forgotten(recording, suspects, truth) | {
+        each for each in suspects if _is_made_up_for(recording, each, truth)
+    }
     excused |= new
     return [move._replace(lost=0.0) if label in excused else move for label, move in moves.items()]
 
 
-def _start_of(take: Take, label: Label, true: Tensor) -> Tensor | None:
+def _start_of(recording: Recording, label: Label, true: Tensor) -> Tensor | None:
     """None if it has been replaced by a tensor of another form."""
-    old, new = take.before.get(label), take.after[label].window
+    old, new = recording.before.get(label), recording.after[label].view
     if old is None:
         return torch.zeros_like(true) if label.role == "state" else None
     return _content(old) if (old.shape, old.dtype) == (new.shape, new.dtype) else None
 
 
-def _last_write(plan: Plan, window: Window) -> Site | None:
-    return next((op.site for op in reversed(plan.ops) if window.slot in [w.slot for w in op.outputs]), None)
+def _last_write(plan: Plan, view: View) -> Site | None:
+    return next((op.site for op in reversed(plan.ops) if view.memory in [w.memory for w in op.outputs]), None)
 
 
 def _blame_overshoot(moves: dict[Label, Move]) -> None:
@@ -92,9 +94,9 @@ def _is_state_of(state: Label, weight: Label) -> bool:
     return state[:2] == ("state", weight.module) and (state.name or "").startswith(f"{weight.name}.")
 
 
-def _content(window: Window) -> Tensor:
-    assert window.slot.start is not None and window.strides is not None
-    return window.slot.start.as_strided(window.shape, window.strides, window.offset).float()
+def _content(view: View) -> Tensor:
+    assert view.memory.start is not None and view.strides is not None
+    return view.memory.start.as_strided(view.shape, view.strides, view.offset).float()
 
 
 def _move(label: Label, before: Tensor, actual: Tensor, true: Tensor, dtype: torch.dtype, site: Any) -> Move:
@@ -108,52 +110,54 @@ def _move(label: Label, before: Tensor, actual: Tensor, true: Tensor, dtype: tor
     return Move(whole, lost, float(made.abs().sum()), int(stuck.sum()) / max(int((meant != 0).sum()), 1), update)
 
 
-def _soon_forgotten(take: Take, suspects: list[Label], truth: dict[Label, Tensor]) -> set[Label]:
+def _soon_forgotten(recording: Recording, suspects: list[Label], truth: dict[Label, Tensor]) -> set[Label]:
     """A fast average stalls only when it is nearly there, and a copy of fp32 master weights does not stall at all."""
-    altered = {take.before[label].slot: partial(Tensor.mul_, other=_STRETCH) for label in suspects}
+    altered = {recording.before[label].memory: partial(Tensor.mul_, other=_STRETCH) for label in suspects}
     found = set()
 
     def judge(label: Label, stretched: Tensor) -> None:
-        old = take.before[label]
+        old = recording.before[label]
         push = float(_content(old).abs().nan_to_num(0, 0).sum()) * (_STRETCH - 1)
         rate = 1 - float((stretched - truth[label]).abs().nan_to_num(0, 0).sum()) / push if push else 0.0
         if rate * STALL > torch.finfo(old.dtype).eps / 2:
             found.add(label)
 
-    plan = Plan(take.recorder.tape, {label: take.after[label].window for label in suspects})
-    Player(Rounding(), altered).play(plan, judge)
+    plan = Plan(recording.recorder.tape, {label: recording.after[label].view for label in suspects})
+    TapePlayer(Rounding(), altered).play(plan, judge)
     return found
 
 
-def _is_made_up_for(take: Take, label: Label, truth: dict[Label, Tensor]) -> bool:
+def _is_made_up_for(recording: Recording, label: Label, truth: dict[Label, Tensor]) -> bool:
     """The optimizer's state may hold what the weight lost (Kahan summation), or the true weight itself."""
-    missed = take.after[label].value - truth[label]
+    missed = recording.after[label].value - truth[label]
     own = [other for other in truth if _is_state_of(other, label)]
     for other in (other for other in own if truth[other].shape == missed.shape):
-        value = take.after[other].value
+        value = recording.after[other].value
         rests = value - truth[other] + missed, value - truth[other] - missed, value - truth[label]
         if any(rest.norm() < missed.norm() / 2 for rest in rests):
             return True
     return False
 
 
-class Update:
+class UpdateTrial:
     """The optimizer's own step, on the gradients that the step made. It is not run if all is in fp32."""
 
-    def __init__(self, step: Step, optimizer: torch.optim.Optimizer, take: Take, scale: float | None) -> None:
+    def __init__(
+        self, step: Step, optimizer: torch.optim.Optimizer, gradients: dict[Label, Tensor], scale: float | None
+    ) -> None:
         self.step, self.optimizer, self.scale = step, optimizer, scale or 1.0
         self.members = {id(weight): weight for group in optimizer.param_groups for weight in group["params"]}
         named = {id(weight): (label, weight) for label, weight in reversed(parameters_in(ModelIndex(step.model)))}
         if not self.members.keys() & named.keys():
             raise ValueError("The optimizer holds none of the model's parameters. Pass the one that trains this model.")
         self.weights = [
-            (label, weight, take.gradients[label].value)
+            (label, weight, gradients[label])
             for label, weight in reversed(named.values())
-            if id(weight) in self.members and label in take.gradients
+            if id(weight) in self.members and label in gradients
             if any(tensor.dtype in HALF for _, tensor in self._stored([(label, weight, weight)]))
         ]
 
-    def takes(self, tick: Callable[[], None]) -> Iterator[Take]:
+    def recordings(self, tick: Callable[[], None]) -> Iterator[Recording]:
         limit = max(sum(weight.numel() for _, weight, _ in self.weights) // _PARTS, _SMALLEST_PART)
         part: list[Any] = []
         for entry in self.weights:
@@ -161,19 +165,19 @@ class Update:
             part += [entry] if entry[2].is_sparse or entry[2].any() else []
             if part and (entry is self.weights[-1] or sum(weight.numel() for _, weight, _ in part) >= limit):
                 tick()
-                yield self._take(part)
+                yield self._record(part)
                 part = []
 
-    def _take(self, part: list[Any]) -> Take:
-        take = Take()
+    def _record(self, part: list[Any]) -> Recording:
+        recording = Recording()
         with self.step.rerun(more=[self.optimizer]) as rerun:
             for weight in self.members.values():
                 rerun.set_gradient_aside(weight)
             for _, weight, gradient in part:
                 weight.grad = gradient / self.scale
             trace = partial(rerun.trace, lambda capture: private.step_without_hooks(self.optimizer))
-            take.record(rerun, trace, lambda index: self._stored(part))
-        return take
+            recording.record(rerun, trace, lambda index: self._stored(part))
+        return recording
 
     def _stored(self, part: list[Any]) -> Iterator[tuple[Label, Tensor]]:
         for label, weight, _ in part:
@@ -181,3 +185,13 @@ class Update:
             for key, value in self.optimizer.state.get(weight, {}).items():
                 if isinstance(value, Tensor) and local(value) is value:
                     yield Label("state", label.module, f"{label.name}.{key}"), value
+
+
+def lost_updates(step: Step, optimizer: torch.optim.Optimizer, weights: list[Tensor]) -> tuple[LostUpdate, ...]:
+    """Of the update that the optimizer is about to make to these weights, from the gradients that they have."""
+    wanted, named = set(map(id, weights)), parameters_in(ModelIndex(step.model))
+    gradients = {label: weight.grad for label, weight in named if id(weight) in wanted and weight.grad is not None}
+    if not gradients:
+        return ()
+    recordings = UpdateTrial(step, optimizer, gradients, None).recordings(lambda: None)
+    return pooled([move for each in recordings if not each.found.origin for move in moves_in(each, in_forward=False)])

@@ -12,5 +12,6 @@ __all__ = [
     "record",
     "storage",
     "verdict",
+    "vitals",
     "version_1",
 ]

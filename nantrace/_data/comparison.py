@@ -47,7 +47,7 @@ class Values(NamedTuple):
         return ratio if ratio > 2 else 1.0
 
 
-class Blame(NamedTuple):
+class RoundingCause(NamedTuple):
     """The sites to widen, the worst first; none if the error is spread. `left` is the symptom with those widened."""
 
     cause: str
@@ -105,7 +105,7 @@ class Comparison(NamedTuple):
     errors: dict[str, float] = {}  # by module
     losses: tuple[float, float] | None = None  # as it ran, and in fp32
     symptom: Symptom | None = None
-    blame: Blame | None = None
+    blame: RoundingCause | None = None
     convergence: Convergence | None = None
     unexplained: bool = False  # putting the rounding back does not bring the error back
     lost: tuple[LostUpdate, ...] = ()  # the worst first

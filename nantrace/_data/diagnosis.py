@@ -9,7 +9,21 @@ from .verdict import Row, Text
 
 @dataclass(frozen=True)
 class Origin:
-    """Where the earliest harmful inf or NaN was born, or precision was lost, and why. `cause` may gain values."""
+    """Where the earliest harmful inf or NaN was born, or precision was lost, and why.
+
+    Attributes:
+        phase: "input", "parameter" (it was stored before the step), "forward", "backward" or "optimizer".
+        module: Its name in the model: "" for the model's own code, None for code outside the model.
+        op: The ATen op, such as "addmm". In a backward pass, the forward op whose gradient it was. None if unknown.
+        cause: Such as "overflow" or "division_by_zero". Later releases may add values.
+        tensor: The input, parameter, buffer or gradient, where it was born in a named one.
+        call: Which call of the module it was, counting from 0.
+        file: The source file that called the op.
+        line: The line in that file.
+        magnitude: For an overflow, the value that did not fit.
+        samples: The rows of the batch in which it was born, if only some.
+        stack: The file, line and function of each frame that led there, the outermost first.
+    """
 
     phase: str
     module: str | None
@@ -27,7 +41,15 @@ class Origin:
 
 @dataclass(frozen=True)
 class Range:
-    """`min` and `max` cover the finite values, and are None if there are none. `dtype` is a name: "float16"."""
+    """The values of one or more tensors.
+
+    Attributes:
+        min: The least finite value, or None if none is finite.
+        max: The greatest finite value, or None.
+        nans: How many are NaN.
+        infs: How many are infinite, of either sign.
+        dtype: A name, such as "float16". Of several, the narrowest.
+    """
 
     min: float | None
     max: float | None
@@ -38,7 +60,16 @@ class Range:
 
 @dataclass(frozen=True)
 class Layer:
-    """One module, over all its calls. Gradients are as the hardware saw them, so scaled."""
+    """One module, over all its calls. Gradients are as the hardware saw them, so scaled.
+
+    Attributes:
+        calls: How often it was called.
+        risk: Such as "ok", "near" the format's limit, "over" it, "origin" or "downstream" of one.
+        activation: Its outputs, or None if it has no float ones.
+        gradient: The gradient of its outputs, or None if none came.
+        parameter_gradient: That of its own parameters, or None.
+        error: From `compare`, the relative error of that gradient.
+    """
 
     calls: int
     risk: str
@@ -46,12 +77,18 @@ class Layer:
     gradient: Range | None
     parameter_gradient: Range | None
     _: KW_ONLY
-    error: float | None = None  # from `compare`: the relative error of its own parameters' gradient
+    error: float | None = None
 
 
 @dataclass(frozen=True)
 class StepWarning:
-    """Something that is wrong although the step may be finite."""
+    """Something that is wrong although the step may be finite.
+
+    Attributes:
+        kind: Such as "underflow" or "climbing". Later releases may add values.
+        module: The module that it is about, if any.
+        message: What is wrong, and the remedy.
+    """
 
     kind: str
     module: str | None
@@ -62,11 +99,14 @@ class StepWarning:
 
 @dataclass(frozen=True, repr=False)
 class Fix:
-    """What `find_fix` or `compare` found. Print it for lines to paste.
+    """What reruns of a step found. Print it for lines to paste.
 
-    `loss_scale` is a safe power of two, from `find_fix` the largest, or None if the gradients need no scaling.
-    `verified` is True only if reruns with exactly this remedy showed the cure. For `find_fix` that is a finite loss
-    and gradients with no hidden overflow: in one rerun, or in one for each of 16 draws if the step uses random numbers.
+    Attributes:
+        fp32_modules: The modules to give to `keep_fp32`.
+        loss_scale: A safe power of two, for an overflow the largest; None if the gradients need no scaling.
+        fails_in_fp32: The step has a bug that no precision cures.
+        verified: Reruns with exactly this remedy showed the cure. For an overflow that is a finite step with no hidden
+            overflow: in one rerun, or in one for each of 16 draws if the step uses random numbers.
     """
 
     fp32_modules: list[str]
@@ -104,6 +144,22 @@ class Module:
 
 
 @dataclass(frozen=True)
+class Onset:
+    """When and why a run began to go wrong.
+
+    Attributes:
+        step: The first step that shows it, counting from 0.
+        module: Where, if it is in one module.
+        cause: "rate_jump", "optimizer_reset", "weights_replaced", "stale_gradients", "bad_batch", "scale_collapse",
+            "attention_logits", "diverging" or "unknown". Later releases may add values.
+    """
+
+    step: int
+    module: str | None
+    cause: str
+
+
+@dataclass(frozen=True)
 class Moment:
     """One step of a watched run. `loss` is None where it was not finite."""
 
@@ -111,6 +167,9 @@ class Moment:
     loss: float | None
     scale: float | None
     skipped: bool
+    _: KW_ONLY
+    rate: float | None = None  # the highest learning rate
+    evidence: float | None = None  # the figure that shows the onset's cause
 
 
 @dataclass(frozen=True)
@@ -134,6 +193,8 @@ class Diagnosis:
     stack_lines: tuple[str, ...] = ()  # the text of each frame of the origin's stack
     error: float | None = None
     fix: Fix | None = None
+    onset: Onset | None = None
+    evidence_name: str = ""  # of the figure in `history`
 
 
 def peak_of(*ranges: Range | None) -> float | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 import traceback
 from collections.abc import Callable
@@ -26,6 +27,12 @@ def _is_our_slip(error: Exception) -> bool:
     return isinstance(error, _SLIPS) and innermost.f_code.co_filename.startswith(OURS)
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """A device raises torch's own error, and the CPU's allocator a plain RuntimeError."""
+    device_error = getattr(sys.modules.get("torch"), "OutOfMemoryError", MemoryError)
+    return isinstance(error, (device_error, MemoryError)) or "DefaultCPUAllocator" in str(error)
+
+
 class Attempt:
     """A block that may fail for reasons that are not ours, such as the user's function or a full disk.
 
@@ -35,6 +42,7 @@ class Attempt:
 
     kind: type[BaseException] | None = None
     reason = ""
+    lacks_memory = False
 
     def __enter__(self) -> Attempt:
         return self
@@ -45,6 +53,7 @@ class Attempt:
     def caught(self, error: Exception) -> bool:
         if _is_strict() and _is_our_slip(error):
             raise InternalError("nantrace failed in its own code") from error
+        self.lacks_memory = is_out_of_memory(error)
         self.kind, self.reason = type(error), f"{type(error).__name__}: {str(error).partition(chr(10))[0][:160]}"
         return True
 

@@ -66,7 +66,7 @@ class Link(NamedTuple):
     routes: tuple[int, ...] = KINDS
 
 
-class Rounding(NamedTuple):
+class RoundedZero(NamedTuple):
     """Why a zero need not be one: `constant` was too small for `dtype`, or else `op` underflowed in it."""
 
     op: str
@@ -86,7 +86,7 @@ class Evidence(NamedTuple):
     wider: str | None = None
     magnitude: float | None = None
     sample: tuple[float | None, ...] = ()
-    rounding: Rounding | None = None
+    rounding: RoundedZero | None = None
     name: str | None = None  # of the optimizer's setting that is to blame, or of the op that answers NaN
     ignore_index: int | None = None  # of a loss whose labels are all that
 
@@ -144,7 +144,7 @@ class Event(NamedTuple):
         return self.nan_evidence if kind == NAN else self.inf_evidence
 
 
-class Sighting(NamedTuple):
+class BadTensor(NamedTuple):
     """A named tensor seen to be non-finite. `final` if it was still so when the block ended."""
 
     label: Label
@@ -236,7 +236,7 @@ class Record(NamedTuple):
     layers: tuple[LayerRecord, ...]
     flow: Flow
     events: tuple[Event, ...]
-    sightings: tuple[Sighting, ...]
+    bad_tensors: tuple[BadTensor, ...]
     outputs: int  # how many float tensors the model returned
     absorptions: tuple[Absorption, ...]
     passes: tuple[Pass, ...]

@@ -14,7 +14,7 @@ from .._data.kinds import NAN
 from .._torch import private
 from .._torch.tensors import REDUCIBLE, in_storage_order, is_readable, real
 from . import kernels
-from .reading import Reading, Source
+from .reading import Reading, Refetch
 from .transfer import Streams, to_host
 
 # Tests turn this on to run an accelerator's code path without one.
@@ -61,7 +61,7 @@ class Meter:
     def survey(self) -> None:
         self.room = min([MOST_ROOM, *(private.free_memory(device) // _SHARE for device in self.devices)])
 
-    def take(self, tensor: Tensor, source: Source | None = None, wanted: bool = True) -> Reading:
+    def take(self, tensor: Tensor, source: Refetch | None = None, wanted: bool = True) -> Reading:
         """Of the tensor as it is now. If it is not finite, its counts and range are exact only if they are `wanted`,
         and on a device only if `source` still has it at the fetch."""
         if self.defer_all or not tensor.is_cpu:
@@ -103,7 +103,7 @@ class Meter:
                 read = partial(private.to_list, both := like.new_empty(2))
         return self._ends.setdefault(like.dtype, (both.unbind(), read))
 
-    def queue(self, tensor: Tensor, source: Source | None = None, wanted: bool = True) -> Reading:
+    def queue(self, tensor: Tensor, source: Refetch | None = None, wanted: bool = True) -> Reading:
         """Like `take`, but it shares its kernels with others. `launch` it before the tensor is overwritten."""
         if tensor.is_cpu and not self.defer_all:
             return self.take(tensor, source, wanted)

@@ -11,7 +11,7 @@ from .._data.kinds import KINDS, kinds_among, kinds_present
 from .._data.record import Stats
 from .._torch.tensors import dtype_name
 
-Source = Callable[[], Tensor | None]  # gives a tensor again, or None once it has been overwritten
+Refetch = Callable[[], Tensor | None]  # gives a tensor again, or None once it has been overwritten
 
 
 class Reading:
@@ -21,7 +21,7 @@ class Reading:
     exact = True  # or else the counts only show which kinds the two ends were
     # Only on a device, until the figures have arrived.
     tensor: Tensor | None = None
-    source: Source | None = None
+    source: Refetch | None = None
     wanted = True
 
     def __init__(self, low: float, high: float, size: int, dtype: torch.dtype) -> None:

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch import private
-from .._torch.devices import widest_float
+from .._torch.devices import current_stream, widest_float
 
 
 class Streams:
@@ -17,13 +16,13 @@ class Streams:
         self._used: set[Any] = set()
 
     def note(self, device: torch.device) -> None:
-        self._used.add(private.current_stream(device))
+        self._used.add(current_stream(device))
 
     def wait(self) -> None:
         """The current stream needs no waiting for, since our own kernels and the fetch follow on it."""
         used, self._used = self._used, set()
         for stream in used:
-            if stream is not None and stream != private.current_stream(stream.device):
+            if stream is not None and stream != current_stream(stream.device):
                 stream.synchronize()
 
 

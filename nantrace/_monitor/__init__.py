@@ -3,10 +3,10 @@
 from . import hooks
 from .checker import Checkup, non_finite
 from .explainer import Explainer, Explanation, Request
-from .monitor import Monitor, Step, Verdict, weights_of
-from .outcomes import Attachments, Outcomes
+from .monitor import Monitor, StepState, Verdict, weights_of
+from .outcomes import Attachments
 from .ranks import Ranks
-from .triage import Triage
+from .run_log import RunLog
 
 __all__ = [
     "Attachments",
@@ -14,11 +14,10 @@ __all__ = [
     "Explainer",
     "Explanation",
     "Monitor",
-    "Outcomes",
     "Ranks",
     "Request",
-    "Step",
-    "Triage",
+    "RunLog",
+    "StepState",
     "Verdict",
     "hooks",
     "non_finite",

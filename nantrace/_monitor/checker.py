@@ -23,6 +23,7 @@ class Checkup(NamedTuple):
 
     losses: list[float]
     scale: float | None
+    figures: list[list[float]]  # the flight recorder's
     bad_loss: bool
     bad_gradients: bool  # of the update that is about to be made
     bad_earlier: bool  # gradients were bad, but may yet be repaired or cleared, or have been
@@ -58,6 +59,7 @@ class Subject(NamedTuple):
     buffers: list[Saved]
     output_peaks: list[Tensor]
     read_a_bad_number: bool
+    figures: list[Tensor]
 
 
 class Checker:
@@ -116,7 +118,7 @@ class Checker:
 
     def check(self, subject: Subject, ranks: Ranks) -> Checkup:
         buffers = [each for each in subject.buffers if self._is_checked(each)]
-        found = self._fetch(subject, buffers)
+        found, figures = self._fetch(subject, buffers)
         gradients, earlier, elsewhere = (_is_bad(found[name]) for name in ("gradients", "untouched", "others"))
         if not subject.updated:  # the step goes on, so all of its gradients may yet be repaired
             earlier, elsewhere = earlier or elsewhere, False
@@ -134,9 +136,10 @@ class Checker:
             "uncleared": uncleared,
         }
         scale = found["scale"][0] if found["scale"] else None
-        return Checkup(found["losses"], scale, **dict(zip(flags, ranks.any(*flags.values()))))
+        return Checkup(found["losses"], scale, figures, **dict(zip(flags, ranks.any(*flags.values()))))
 
-    def _fetch(self, subject: Subject, buffers: list[Saved]) -> dict[str, list[float]]:
+    def _fetch(self, subject: Subject, buffers: list[Saved]) -> tuple[dict[str, list[float]], list[list[float]]]:
+        """The probes by group, and the flight recorder's figures."""
         with private.Quiet():
             scale = private.scale_of(subject.scaler) if subject.scaler else None
             losses = [loss for loss in map(local_float, subject.losses) if loss is not None and not loss.is_meta]
@@ -151,12 +154,14 @@ class Checker:
                 "outputs": subject.output_peaks,
                 "scale": [scale] if isinstance(scale, Tensor) else [],
             }
-            fetched = iter(to_host([figure for group in groups.values() for figure in group]))
+            fetched = iter(to_host([figure for group in groups.values() for figure in group] + subject.figures))
             found = {name: [next(fetched)[0] for _ in group] for name, group in groups.items()}
         self.untouched = None
         if subject.updated:
             self.update, self.state = [], []
-        return found | {"scale": [scale]} if isinstance(scale, float) else found
+        if isinstance(scale, float):
+            found["scale"] = [scale]
+        return found, list(fetched)
 
     def _probe_step(self, weights: list[Tensor]) -> list[Tensor]:
         if not weights:

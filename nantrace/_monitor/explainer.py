@@ -25,7 +25,7 @@ from .._torch.tensors import dtype_name
 from .._wording import describe, runs
 from .ranks import Ranks
 
-_one_at_a_time = threading.RLock()  # a replay's patches are the whole process's
+replay_lock = threading.RLock()  # a replay's patches are the whole process's
 _PATIENCE = 30.0  # seconds. The replay that holds it may be waiting for this very thread.
 _FROM_OUTSIDE = ("input", "outside", "python", "unseen")
 
@@ -94,28 +94,28 @@ class Explainer:
             found = analyse(record)
         if record.raised and not found.raised_on_it:  # so the outputs count again
             found = analyse(record._replace(raised=False, cut_short=None))
-        return Explanation(describe(found), found)
+        return Explanation(describe(found, in_a_run=True), found)
 
     def from_update(self, record: Record) -> tuple[Diagnosis | None, bool]:
         """What a live trace shows an update to have spoilt, if anything; and whether that is a weight."""
-        if not any(sighting.label.role in ("parameter", "state") for sighting in record.sightings):
+        if not any(bad_tensor.label.role in ("parameter", "state") for bad_tensor in record.bad_tensors):
             return None, False
         found = analyse(without_read_outs(record))
         harmed = found.damage.harmed if found.damage else {}
-        return describe(found) if {"parameter", "state"} & set(harmed) else None, "parameter" in harmed
+        return describe(found, in_a_run=True) if {"parameter", "state"} & set(harmed) else None, "parameter" in harmed
 
     def explain(self, request: Request) -> Explanation:
         """Every rank that votes comes here together."""
         ranks = request.ranks
         units = sum(entry.unit is not None for entry in request.entries())
-        (is_blocked,) = ranks.any(self._obstacle(request) is not None)
+        (is_blocked,) = ranks.any(self.obstacle(request) is not None)
         if is_blocked:
-            return self.unexplained(self._obstacle(request) or "another rank could not replay it", request)
+            return self.unexplained(self.obstacle(request) or "another rank could not replay it", request)
         together = ranks.agree_on(units) and ranks.many
-        if not _one_at_a_time.acquire(timeout=-1 if ranks.many else _PATIENCE):
+        if not replay_lock.acquire(timeout=-1 if ranks.many else _PATIENCE):
             return self.unexplained("another thread was replaying a step of its own", request)
         with ExitStack() as undo:
-            undo.callback(_one_at_a_time.release)
+            undo.callback(replay_lock.release)
             explanation, compiled = self._eager_or_compiled(request, together)
             # An overflow that the scale caused can stand in front of one that it did not.
             if ranks.any(_may_be_the_scale(explanation))[0] and request.scale:
@@ -125,7 +125,7 @@ class Explainer:
                 return unscaled if explanation.blames_the_scale else explanation
             return explanation if together else self._with_writes_to_weights(explanation, request)
 
-    def _obstacle(self, request: Request) -> str | None:
+    def obstacle(self, request: Request) -> str | None:
         if is_tracing():
             return "it could not be replayed: the step is inside a trace block"
         if request.outline.obstacle:
@@ -170,8 +170,7 @@ class Explainer:
                 is_exact = not rewritten and (compiled or not private.anything_was_compiled())
                 differs = player.differs(is_exact)
         if attempt.kind:
-            lacks_memory = issubclass(attempt.kind, (MemoryError, torch.OutOfMemoryError))
-            what = "ran out of memory" if lacks_memory else "could not be completed"
+            what = "ran out of memory" if attempt.lacks_memory else "could not be completed"
             return self.unexplained(f"the replay {what} ({attempt.reason})", request)
         explanation = self.from_record(record, request)._replace(drew=rerun.drew, differs=differs)
         reason = _doubt_about(explanation, player, request)
@@ -187,7 +186,7 @@ class Explainer:
         entries = outline.to_play()
         if not any(entry.role is Role.BACKWARD for entry in entries):
             entries = [dataclasses.replace(entry, modes=entry.modes._replace(grad=False)) for entry in entries]
-        with _one_at_a_time, self._rerun(entries, together) as rerun:
+        with replay_lock, self._rerun(entries, together) as rerun:
             return self._trace(Player(entries, rerun), outline, rerun, None, floor=floor)
 
     def _rerun(self, entries: list[Entry], together: bool) -> Rerun:

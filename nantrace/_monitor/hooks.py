@@ -18,7 +18,7 @@ from .._torch.model import scaler_types
 from .._torch.patching import Shared
 
 
-class Listener(Protocol):
+class UpdateListener(Protocol):
     def before_closure(self, optimizer: Any) -> None:
         """The forward and backward passes are about to run inside the optimizer's step, as they do in Lightning."""
 
@@ -32,17 +32,20 @@ class Listener(Protocol):
 
     def after_update(self, optimizer: Any) -> None: ...
 
+    def after_refusal(self, optimizer: Any) -> None:
+        """A scaler has raised rather than unscale its gradients."""
+
 
 class _Thread(threading.local):
     is_announced = False  # a scaler or an engine is making the update, and may step an optimizer for it
 
 
 _thread = _Thread()
-_listeners: list[weakref.ref[Listener]] = []  # weak, so that a watcher that was never closed lets go of its model
+_listeners: list[weakref.ref[UpdateListener]] = []  # weak, so that a watcher that was never closed lets go of its model
 _dropped: weakref.WeakSet[Any] = weakref.WeakSet()  # scalers that have had a step taken away since their last update
 
 
-def listen(undo: ExitStack, listener: Listener) -> None:
+def listen(undo: ExitStack, listener: UpdateListener) -> None:
     _hooks.use(undo)
     _listeners.append(reference := weakref.ref(listener))
     undo.callback(_listeners.remove, reference)
@@ -52,6 +55,7 @@ def follow_scaler(undo: ExitStack, kind: type) -> None:
     """No optimizer hook fires on a step that a scaler skips."""
     patch_unseen(undo, kind, "step", _scaler_step)
     patch_unseen(undo, kind, "update", _scaler_update)
+    patch_unseen(undo, kind, "unscale_", _scaler_unscale)
 
 
 def _install(undo: ExitStack) -> None:
@@ -130,6 +134,14 @@ def _step_unless_dropped(step: Any, scaler: Any, optimizer: Any, *args: Any, **k
         private.optimizers_of(scaler).pop(id(optimizer), None)
         return None
     return step(scaler, optimizer, *args, **kwargs)
+
+
+def _scaler_unscale(unscale: Any, scaler: Any, optimizer: Any) -> Any:
+    try:
+        return unscale(scaler, optimizer)
+    except ValueError:
+        _tell("after_refusal", optimizer)
+        raise
 
 
 def drop_step(scaler: Any) -> None:

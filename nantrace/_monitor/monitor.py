@@ -1,6 +1,5 @@
 """Follows the steps of one thread: has each noted, checks it before its update, and has a bad one explained."""
 
-import dataclasses
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,25 +7,31 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from .._data.diagnosis import Diagnosis
 from .._data.failures import Guard
+from .._data.verdict import Row
+from .._data.vitals import Vitals
+from .._flight import FlightRecorder
 from .._outline import Outline, Recorder, follow_units
 from .._report import Report
 from .._rerun import Saved
 from .._torch import private
 from .._torch.deepspeed import Engine, on_each_gradient
-from .._torch.model import bad_setting, rank, world_size
-from .._wording import runs
+from .._torch.model import bad_setting, world_size
+from .._wording import rescue, runs
 from . import hooks
 from .checker import Checker, Checkup, Subject, non_finite, state_of
-from .explainer import Explainer, Explanation, Request
-from .outcomes import Attachments, Outcomes
+from .explainer import Explanation, Request
+from .outcomes import Attachments
 from .ranks import Ranks
-from .triage import Triage
+from .reporter import Reporter
+from .run_log import RunLog
 
 _STATE_EVERY = 32  # steps
+MAX_DROPS = 16  # steps in a row
 
 
 class Verdict(NamedTuple):
@@ -37,7 +42,7 @@ class Verdict(NamedTuple):
 
 
 @dataclass
-class Step:
+class StepState:
     """What is known of a step beyond its present stretch."""
 
     passes: int = 0  # backward ones
@@ -50,7 +55,7 @@ class Step:
     report: Report | None = None
 
 
-class Update(NamedTuple):
+class AppliedUpdate(NamedTuple):
     """As it was made. A schedule may change the settings before the weights are checked."""
 
     step: int
@@ -71,19 +76,24 @@ def weights_of(optimizer: Any) -> list[Tensor]:
 class Monitor:
     """`run` and `watch` each derive from it, to say when the recorder is on, and what is done about a verdict."""
 
-    sees_numbers = False  # whether one that is read outside a training step can be harm
+    judges_read_numbers = False  # whether one that is read outside a training step can be harm
     stops = False  # whether harm that would last ends the run
+    drops = False  # whether a bad step is first dropped
 
-    def __init__(self, explainer: Explainer, triage: Triage, outcomes: Outcomes, guard: Guard) -> None:
-        self.explainer, self.triage, self.outcomes, self.guard = explainer, triage, outcomes, guard
-        self.outline, self.checker, self.step = Outline(), Checker(), Step()
+    def __init__(self, run: RunLog, guard: Guard) -> None:
+        self.run, self.guard = run, guard
+        self.explainer, self.triage, self.outcomes = run.explainer, run.triage, run.outcomes
+        self.outline, self.checker, self.step = Outline(), Checker(), StepState()
         self.recorder = Recorder(self.outline, self, guard)
+        self.flight = FlightRecorder(guard)
+        self.reporter = Reporter(run, self.flight, self.outline)
+        self._dropped_in_a_row = 0
         self.scaler: Any = None
         self.losses: list[Tensor] = []  # of this stretch
         self.engine: Engine | None = None
-        self.update: Update | None = None  # the last, until its weights have been checked
+        self.update: AppliedUpdate | None = None  # the last, until its weights have been checked
         self.ranks = Ranks()
-        self._sound_update: Update | None = None  # the one that is being made
+        self._sound_update: AppliedUpdate | None = None  # the one that is being made
         # For each optimizer, the last step at which its state was known to be finite, and the last that probed it.
         self._state_checks: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
         self.with_spoilt_state: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -97,7 +107,7 @@ class Monitor:
 
     # What `run` and `watch` differ in
 
-    def act_on(self, verdict: Verdict | None, step: Step, optimizer: Any) -> None:
+    def act_on(self, verdict: Verdict | None, step: StepState, optimizer: Any) -> None:
         raise NotImplementedError
 
     def attach_to(self, explanation: Explanation) -> tuple[Diagnosis, Attachments]:
@@ -110,6 +120,12 @@ class Monitor:
 
     def loss_of(self, losses: list[float], scale: float | None) -> float:
         raise NotImplementedError
+
+    def is_to_be_dropped(self, checkup: Checkup, optimizer: Any) -> bool:
+        return checkup.would_last or checkup.bad_loss
+
+    def before_a_sound_update(self, number: int, optimizer: Any, checkup: Checkup) -> None:
+        """The outline is still there."""
 
     def explain(self, request: Request) -> Explanation:
         return self.explainer.explain(request)
@@ -127,7 +143,7 @@ class Monitor:
 
     # What the recorder and the hooks tell
 
-    def before_unit(self, unit: object) -> None:
+    def before_unit(self, unit: object, args: Any, kwargs: Any) -> None:
         if id(unit) in self.outline.called and self.outline.is_full:
             self.end_stretch()
 
@@ -145,6 +161,7 @@ class Monitor:
         self.outline.note_backward()
         with self.guard("look at the gradients"):
             self.checker.before_backward()
+        self.flight.before_backward()
 
     def before_closure(self, optimizer: Any) -> None:
         pass
@@ -157,6 +174,10 @@ class Monitor:
 
     def after_step(self, optimizer: Any) -> None:
         pass
+
+    def after_refusal(self, optimizer: Any) -> None:
+        with self.judging("tell why the scaler raised"):
+            self.run.remarks.note_refusal(weights_of(optimizer))
 
     def follow_engine(self, engine: Engine, undo: ExitStack) -> None:
         """DeepSpeed has its own gradients, scaler and steps."""
@@ -172,7 +193,10 @@ class Monitor:
     def judging(self, what: str) -> Iterator[None]:
         """A replay is no part of the step, so it is not noted."""
         with self.recorder.left_out(), self.guard(what):
-            yield
+            try:
+                yield
+            finally:
+                self.outcomes.flush()
 
     def end_step(self, optimizer: Any, weights: list[Tensor], counts: bool = True) -> None:
         """The gradients of these weights are about to be applied. With no optimizer, that is done by hand, or was."""
@@ -181,8 +205,9 @@ class Monitor:
             try:
                 self.is_ending_a_step = True
                 verdict = self._judge_step(optimizer, weights, counts)
+                verdict = self._settle(verdict, optimizer, weights)
             finally:
-                self.step, self.is_ending_a_step = Step(), False
+                self.step, self.is_ending_a_step = StepState(), False
                 self._last_explanation = step.explanation
                 self.cut(self.spans_updates)
         self.act_on(verdict, step, optimizer)
@@ -192,11 +217,16 @@ class Monitor:
         is_new = counts and self._is_a_new_step(optimizer)
         number = triage.steps if is_new else max(triage.steps - 1, 0)
         ranks = self.find_ranks()
-        checkup = self._check(weights, self.weights_beside(weights), ranks)
+        owner = next(iter(self.outline.state.modules.values()), None)
+        figures = self.flight.figures_before_update(optimizer, weights, owner) if is_new else []
+        checkup = self._check(weights, self.weights_beside(weights), ranks, figures)
         triage.note_attempt(id(optimizer), checkup, checkup.is_skipped)
         if is_new:
             self._updated_by.clear()
-            triage.note_step(self.loss_of(self.step.losses, checkup.scale), checkup.scale, checkup.is_skipped)
+            triage.steps += 1
+            loss = self.loss_of(self.step.losses, checkup.scale)
+            self.flight.file(Vitals(number, loss, checkup.scale, checkup.is_skipped), optimizer, checkup.figures)
+            self.recorder.around_modules = self.flight.probe.call_module if self.flight.probe else None
         else:
             self.step.explanation = self.step.explanation or self._last_explanation
         if checkup.bad_state and not checkup.bad_update:
@@ -206,7 +236,59 @@ class Monitor:
         self._remember(checkup)
         if optimizer is not None and not (checkup.bad_gradients or checkup.bad_update):
             self._expect_a_sound_update(optimizer, weights, number)
+        if is_new:
+            triage.note_step(is_a_back_off=checkup.is_skipped and report is None, is_applied=not checkup.bad_step)
+            self._look_at_the_run(checkup, number, optimizer, weights)
         return None if report is None else Verdict(report, checkup)
+
+    def _look_at_the_run(self, checkup: Checkup, number: int, optimizer: Any, weights: list[Tensor]) -> None:
+        """What is found here never stops a run."""
+        if self.triage.has_stalled(checkup):
+            self.reporter.note_stall(number)
+        if checkup.bad_step or checkup.bad_update:
+            return
+        if (diagnosis := self.reporter.onsets.alarm()) is not None:
+            self.reporter.publish(diagnosis, number, Attachments())
+        if optimizer is not None and self.engine is None:
+            track = self.flight.track
+            self.run.remarks.look_at(track.history, optimizer, weights, track.followed, self.outline)
+        self.before_a_sound_update(number, optimizer, checkup)
+
+    def _settle(self, verdict: Verdict | None, optimizer: Any, weights: list[Tensor]) -> Verdict | None:
+        """Drop the step, if that is asked for. What is returned is still to be acted on."""
+        if verdict is None:
+            self._dropped_in_a_row = 0
+        if verdict is None or not self.drops:
+            return verdict
+        if verdict.checkup.bad_update or self.engine is not None:
+            self._tell_of_the_rescue(verdict, rescue.too_late() if verdict.checkup.bad_update else rescue.not_ours())
+            return verdict
+        if not self.is_to_be_dropped(verdict.checkup, optimizer):
+            return None
+        self._dropped_in_a_row += 1
+        self._drop_step(optimizer, weights)
+        if self._dropped_in_a_row >= MAX_DROPS:
+            self._tell_of_the_rescue(verdict, rescue.gave_up(self._dropped_in_a_row))
+            return verdict
+        if self.run.rescue is not None:
+            self.run.rescue.note_dropped(self.triage.steps - 1)
+            if verdict.report in self.outcomes.reports and verdict.report.step == self.triage.steps - 1:
+                self._tell_of_the_rescue(verdict, rescue.dropped())
+        return None
+
+    def _tell_of_the_rescue(self, verdict: Verdict, news: Row) -> None:
+        if self.run.rescue is not None:
+            self.reporter.tell(verdict.report, news, None if verdict.checkup.bad_update else self.triage.steps - 1)
+
+    def _drop_step(self, optimizer: Any, weights: list[Tensor]) -> None:
+        """As if its batch had never come."""
+        self.restore_buffers(self.step)
+        for weight in (*weights, *self.weights_beside(weights)):
+            # An optimizer does nothing to a weight with no gradient. A hand-written update expects one.
+            weight.grad = None if optimizer is not None or weight.grad is None else torch.zeros_like(weight.grad)
+        if self.scaler:
+            hooks.drop_step(self.scaler)
+        self.flight.note_dropped()
 
     def _is_a_new_step(self, optimizer: Any) -> bool:
         """A second optimizer on the same gradients makes no second step."""
@@ -228,7 +310,7 @@ class Monitor:
         self.last_trained = (optimizer, self.outline.state.modules)
         self.checker.note_masks(optimizer, weights)
         sound = self.checker.sound_before(optimizer, weights)
-        self._sound_update = Update(number, optimizer, sound, attachments=self.keep_for_the_update())
+        self._sound_update = AppliedUpdate(number, optimizer, sound, attachments=self.keep_for_the_update())
 
     @property
     def is_making_a_sound_update(self) -> bool:
@@ -236,6 +318,7 @@ class Monitor:
 
     def after_update(self, optimizer: Any) -> None:
         self._updated_by.add(id(optimizer))
+        self.flight.after_update()
         update, self._sound_update = self._sound_update, None
         if update is not None and update.optimizer is optimizer:
             with self.guard("check an update"):
@@ -260,7 +343,7 @@ class Monitor:
                 if spoilt and optimizer not in self.with_spoilt_state and not non_finite([spoilt[0][0]]):
                     self.with_spoilt_state.add(optimizer)
                     step = max(self.triage.steps - 1, 0)
-                    self.publish(self.explainer.state_damage(spoilt, since, step), step, Attachments())
+                    self.reporter.publish(self.explainer.state_damage(spoilt, since, step), step, Attachments())
 
     def end_stretch(self, error: BaseException | None = None) -> Report | None:
         """Check what has been noted, and forget it. The step goes on, unless `error` has ended it."""
@@ -280,7 +363,7 @@ class Monitor:
             return report
         was_touched = self.checker.untouched is not None
         has_new_gradients = step.passes > step.passes_before
-        checkup = self._check([], self.weights_beside([]) if has_new_gradients else [], alone)
+        checkup = self._check([], self.weights_beside([]) if has_new_gradients else [], alone, [])
         # A script that looks at bad gradients, and then makes no update, has a scaler or a guard of its own.
         if was_touched and checkup.bad_earlier and checkup.scale is None:
             self.triage.note_attempt(None, checkup, skipped=True)
@@ -300,7 +383,7 @@ class Monitor:
                 return self._judge_update(self.checker.spoilt_the_weights(ranks))
         return None
 
-    def restore_buffers(self, step: Step) -> None:
+    def restore_buffers(self, step: StepState) -> None:
         with private.Quiet():
             for saved in step.buffers.values():
                 self.checker.last_sound(saved).restore()
@@ -310,13 +393,15 @@ class Monitor:
             self.ranks = Ranks(self.outline.state.modules.values(), self.guard.note)
         return self.ranks
 
-    def _check(self, updated: list[Tensor], others: list[Tensor], ranks: Ranks) -> Checkup:
+    def _check(self, updated: list[Tensor], others: list[Tensor], ranks: Ranks, figures: list[Tensor]) -> Checkup:
         outline, step = self.outline, self.step
         for saved in outline.state.buffers:
             step.buffers.setdefault(saved.key, saved)
-        peaks = outline.output_peaks if self.sees_numbers else []
-        has_read = self.sees_numbers and bool(outline.bad_reads or outline.raised_at)
-        subject = Subject(self.losses, self.scaler, updated, others, list(step.buffers.values()), peaks, has_read)
+        peaks = outline.output_peaks if self.judges_read_numbers else []
+        has_read = self.judges_read_numbers and bool(outline.bad_reads or outline.raised_at)
+        subject = Subject(
+            self.losses, self.scaler, updated, others, list(step.buffers.values()), peaks, has_read, figures
+        )
         outline.streams.wait()
         checkup = self.checker.check(subject, ranks)
         step.losses += checkup.losses
@@ -340,7 +425,8 @@ class Monitor:
         diagnosis = update.diagnosis or self.explainer.optimizer_damage(
             non_finite(update.weights), update.optimizer, update.bad_setting, update.step
         )
-        return self.publish(diagnosis, update.step, update.attachments, self.stops)
+        diagnosis = self.reporter.onsets.add_to_failure(diagnosis, None, update.step)
+        return self.reporter.publish(diagnosis, update.step, update.attachments, self.stops)
 
     def _judge_training(self, checkup: Checkup, number: int, ranks: Ranks, repeats: bool) -> Report | None:
         """None if a loss scaler is only doing its job."""
@@ -365,11 +451,15 @@ class Monitor:
             return None
         triage.spend_on_a_failure()
         triage.note_failure(number)
-        return self._report(explanation, checkup, number, is_carried, is_explained_somewhere=is_fault or is_overflow)
+        request = Request(self.outline, number, ranks, self.scaler, checkup.scale)
+        return self._report(explanation, checkup, request, is_carried, is_explained_somewhere=is_fault or is_overflow)
+
+    def _is_last(self, checkup: Checkup) -> bool:
+        return self.stops and checkup.would_last and not self.drops
 
     def _weigh_a_replay(self, checkup: Checkup, may_be_routine: bool) -> tuple[bool, bool]:
         """Whether one is worth its time, and whether the weights are ruined already, so that it could tell nothing."""
-        has_reported = bool(self.outcomes.reports) and not (self.stops and checkup.would_last)
+        has_reported = bool(self.outcomes.failures) and not self._is_last(checkup)
         is_ruined = has_reported and self._may_be_ruined and bool(non_finite(self.outline.weights()))
         return self.triage.is_worth_explaining(checkup, may_be_routine, has_reported), is_ruined
 
@@ -381,16 +471,25 @@ class Monitor:
         return earlier, True
 
     def _report(
-        self, explanation: Explanation, checkup: Checkup, number: int, is_carried: bool, is_explained_somewhere: bool
+        self,
+        explanation: Explanation,
+        checkup: Checkup,
+        request: Request,
+        is_carried: bool,
+        is_explained_somewhere: bool,
     ) -> Report:
         diagnosis, attachments = explanation.diagnosis, Attachments()
         if explanation.origin is None and (is_explained_somewhere or self._may_have_received_it(explanation)):
             diagnosis = runs.from_another_rank("backward")
         elif not is_carried:
             diagnosis, attachments = self.attach_to(explanation)
+        diagnosis = self.reporter.onsets.add_to_failure(diagnosis, explanation.found, request.step)
+        if is_carried:  # the outline that explained it is gone
+            explanation = explanation._replace(is_the_step=False)
         if self.triage.has_stalled(checkup):
             diagnosis = runs.with_collapse(diagnosis, checkup.scale, self.triage.skipped_in_a_row)
-        return self.publish(diagnosis, number, attachments, is_last=self.stops and checkup.would_last)
+            diagnosis = self.reporter.onsets.add_a_stall(diagnosis, request.step)
+        return self.reporter.publish_and_prove(diagnosis, attachments, explanation, request, self._is_last(checkup))
 
     def _may_have_received_it(self, explanation: Explanation) -> bool:
         """It does not vote, but its gradients are shared with other ranks, and its own replay was finite."""
@@ -411,8 +510,5 @@ class Monitor:
             return None
         self.triage.note_failure(request.step)
         diagnosis, attachments = self.attach_to(explanation)
-        return self.publish(diagnosis, request.step, attachments)
-
-    def publish(self, diagnosis: Diagnosis, step: int, attachments: Attachments, is_last: bool = False) -> Report:
-        diagnosis = dataclasses.replace(diagnosis, step=step, rank=rank(), history=tuple(self.triage.history))
-        return self.outcomes.add(diagnosis, attachments, is_last)
+        diagnosis = self.reporter.onsets.add_to_failure(diagnosis, explanation.found, request.step)
+        return self.reporter.publish_and_prove(diagnosis, attachments, explanation, request)

@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 from .._data.diagnosis import Diagnosis
 from .._data.failures import Attempt
 from .._data.folder import Folder
+from .._data.formats import for_the_console, printable
+from .._data.verdict import Row, plain
+from .._render import rows_as_text, to_text, verdict_rows
 from .._report import Report, report_of
 from .._wording import runs
 
@@ -28,25 +31,41 @@ class Outcomes:
         self.reports: list[Report] = []
         self.latest: Report | None = None
         self._known: dict[Any, Report] = {}
+        self._shown: dict[Report, list[Row]] = {}  # in the log
+        self._stems: dict[Report, Path] = {}
+        self._unwritten: dict[Report, list[str]] = {}  # each with the suffixes of its attachments
         self._repeats: Counter[int | None] = Counter()  # by the step of the report that they repeat
 
-    def add(self, diagnosis: Diagnosis, attachments: Attachments, is_last: bool = False) -> Report:
-        """Keep it if it is news. The step at which a run is stopped `is_last`, and always gets a report."""
-        origin = diagnosis.origin
-        key = origin and (origin.phase, origin.module, origin.op, origin.cause, origin.file, origin.line)
+    def add(self, diagnosis: Diagnosis, attachments: Attachments, is_last: bool, awaits_a_fix: bool) -> Report:
+        """Keep it if it is news. The step at which a run is stopped `is_last`, and always gets a report.
+
+        Its data is written at once, and its pictures at the next `flush`.
+        """
+        key = _kind_of(diagnosis)
         known = self._known.get(key)
         if known is not None and known.step == diagnosis.step and is_last:
             return known
-        is_consequence = origin is not None and origin.phase == "parameter" and bool(self.reports)
-        if not is_last and (known or is_consequence or len(self.reports) >= MAX_REPORTS):
+        if not is_last and not self._is_news(diagnosis, known):
             self.latest = known or self.latest
             self.count_repeat()
             return report_of(diagnosis)
-        self._known[key] = self.latest = report = self._publish(diagnosis, attachments)
+        report = self._known[key] = self._publish(diagnosis, attachments, awaits_a_fix)
+        if report.status == "non_finite":
+            self.latest = report
         self.reports.append(report)
         return report
 
-    def _publish(self, diagnosis: Diagnosis, attachments: Attachments) -> Report:
+    def _is_news(self, diagnosis: Diagnosis, known: Report | None) -> bool:
+        is_consequence = diagnosis.origin is not None and diagnosis.origin.phase == "parameter" and bool(self.failures)
+        alike = sum(report.status == diagnosis.status for report in self.reports)
+        return known is None and not is_consequence and alike < MAX_REPORTS
+
+    @property
+    def failures(self) -> list[Report]:
+        """The reports of an inf or NaN."""
+        return [report for report in self.reports if report.status == "non_finite"]
+
+    def _publish(self, diagnosis: Diagnosis, attachments: Attachments, awaits_a_fix: bool) -> Report:
         stem, written = self._reserve(diagnosis), []
         if stem is not None:
             written += self._write(stem, ".batch.pt", attachments.batch)
@@ -54,14 +73,42 @@ class Outcomes:
         if len(written) == 2:
             diagnosis = runs.with_replay_line(diagnosis, f"{stem}.json", attachments.by_a_trainer)
         report = report_of(diagnosis)
-        self.log.error("%s", report)
+        # A guess would be pasted before the proof had come.
+        shown = [row for row in verdict_rows(diagnosis) if not (awaits_a_fix and row.is_unproven)]
+        self._shown[report] = shown
+        self.log.error("%s", for_the_console(to_text(diagnosis, shown)))
         if stem is not None:
-            written[:0] = [each for kind in (".json", ".svg", ".html") for each in self._write(stem, kind, report.save)]
-            if ".json" not in written:
-                stem.with_name(f"{stem.name}.json").unlink(missing_ok=True)
-        if written:
-            self.log.warning("Wrote %s{%s}", stem, ",".join(written))
+            self._stems[report], self._unwritten[report] = stem, written
+            if awaits_a_fix:
+                self._write(stem, ".json", report.save)
         return report
+
+    def amend(self, report: Report, diagnosis: Diagnosis, since: int | None = None) -> None:
+        """With what has been found since. Only the new rows are logged, under the step `since` if that has passed."""
+        report._source = diagnosis
+        vars(report).pop("_drawing", None)
+        if report in self._stems:
+            self._unwritten.setdefault(report, [])
+        if report in self._shown:
+            news = [row for row in verdict_rows(diagnosis) if row not in self._shown[report]]
+            self._shown[report] += news
+            if news:
+                opening = "" if since is None else f"Step {since}, of the report on step {report.step}:\n"
+                self.log.error("%s%s", opening, for_the_console(rows_as_text(news)))
+
+    def log_row(self, step: int | None, news: Row) -> None:
+        self.log.warning("Step %s: %s", step, for_the_console(printable(plain(news.text))))
+
+    def flush(self) -> None:
+        while self._unwritten:
+            report, attached = self._unwritten.popitem()
+            stem = self._stems[report]
+            written = [each for kind in (".json", ".svg", ".html") for each in self._write(stem, kind, report.save)]
+            json = stem.with_name(f"{stem.name}.json")
+            if ".json" not in written and json.is_file() and not json.stat().st_size:
+                json.unlink()
+            if written + attached:
+                self.log.warning("Wrote %s{%s}", stem, ",".join(written + attached))
 
     def count_repeat(self) -> Report | None:
         step = self.latest.step if self.latest else None
@@ -75,6 +122,7 @@ class Outcomes:
         self.log.warning("Bad steps since step %s, as repeats or consequences: %d", step, self._repeats[step])
 
     def close(self) -> None:
+        self.flush()
         for step, count in self._repeats.items():
             if count & (count - 1):
                 self._log_repeats(step)
@@ -101,3 +149,11 @@ class Outcomes:
             return [suffix]
         self.log.warning("Could not write %s (%s).", path, attempt.reason)
         return []
+
+
+def _kind_of(diagnosis: Diagnosis) -> Any:
+    """Two reports of one kind tell the same."""
+    if diagnosis.status != "non_finite":
+        return diagnosis.status, diagnosis.step
+    origin = diagnosis.origin
+    return origin and (origin.phase, origin.module, origin.op, origin.cause, origin.file, origin.line)

@@ -5,12 +5,14 @@ ranks were ever out of step, and would need a device that its backend accepts.
 """
 
 import functools
+import json
 import operator
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
 from torch import nn
@@ -44,30 +46,35 @@ class Ranks:
     def any(self, *flags: bool) -> list[bool]:
         """For each flag, whether it is set on any rank."""
         own = sum(1 << at for at, flag in enumerate(flags) if flag)
-        joined = functools.reduce(operator.or_, self._gather(own), 0)
+        joined = functools.reduce(operator.or_, map(int, self._gather(str(own) if own else "")), 0)
         return [bool(joined >> at & 1) for at in range(len(flags))]
 
     def agree_on(self, count: int) -> bool:
-        return len(self._gather(count + 1)) == 1
+        return len(self._gather(str(count))) == 1
+
+    def share(self, own: Any, after: float) -> list[Any]:
+        """The distinct values that the ranks give, in one order. Some may arrive only `after` so many seconds."""
+        found = self._gather(json.dumps(own), _PATIENCE + timedelta(seconds=after))
+        return [json.loads(text) for text in sorted(found)]
 
     def wait_before_ending(self) -> None:
         """A launcher kills every rank as soon as one exits, and some may still be writing their reports."""
         if self.many:
-            self._gather(0)
+            self._gather("")
         elif world_size() > 1:
-            _meet("end", world_size(), 0, _PATIENCE_AT_THE_END)
+            _meet("end", world_size(), "", _PATIENCE_AT_THE_END)
 
-    def _gather(self, own: int) -> set[int]:
-        """The distinct numbers that the ranks give, other than 0."""
+    def _gather(self, own: str, patience: timedelta = _PATIENCE) -> set[str]:
+        """The distinct lines that the ranks give, other than the empty one."""
         if self.many:
-            if (found := _meet(self._group, self._size, own, _PATIENCE)) is not None:
+            if (found := _meet(self._group, self._size, own, patience)) is not None:
                 return found
             _disbanded.add(self._group)
             self._warn("could not hear from every rank, so from now on each checks its steps alone")
-        return {own} - {0}
+        return {own} - {""}
 
 
-def _meet(group: str, size: int, own: int, patience: timedelta) -> set[int] | None:
+def _meet(group: str, size: int, own: str, patience: timedelta) -> set[str] | None:
     """The last to arrive posts the result, and one that tires of waiting posts that there is none. The first wins."""
     _rounds[group] += 1
     prefix = f"nantrace/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{group}"
@@ -75,14 +82,14 @@ def _meet(group: str, size: int, own: int, patience: timedelta) -> set[int] | No
     with suppress(RuntimeError):  # the store's host may have gone
         store, post = private.default_store(), _NO_QUORUM
         if own:
-            store.append(given, f"{own},")
+            store.append(given, f"{own}\n")
         if store.add(count, 1) == size:
-            post = "0," + (",".join(set(store.get(given).decode().split(","))) if store.check([given]) else "")
+            post = "\n" + (store.get(given).decode() if store.check([given]) else "")
             for name in ("given", "count", "result"):
                 store.delete_key(f"{prefix}/{_rounds[group] - 1}/{name}")
         else:
             with suppress(RuntimeError):
                 store.wait([result], patience)
         posted = store.compare_set(result, "", post).decode()
-        return None if posted == _NO_QUORUM else {int(number) for number in posted.split(",") if number} - {0}
+        return None if posted == _NO_QUORUM else set(posted.splitlines()) - {""}
     return None

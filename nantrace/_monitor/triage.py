@@ -1,17 +1,15 @@
 """Decides what a checked step calls for: nothing, a count, or a replay and a report. It also keeps the run's tally."""
 
 import math
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Hashable
 
-from .._data.diagnosis import Moment
 from .checker import Checkup
 
 # Separate budgets, so that a bad batch that keeps coming back cannot hide a collapse.
 MAX_REPLAYS = {"exception": 32, "number": 32, "back-off": 64, "lone failure": 32, "run of failures": 32}
 _REPLAYS_OF_ONE_READ = 3
 LONG_RUN = 32  # skipped steps in a row
-HISTORY = 200
 
 
 class Triage:
@@ -20,7 +18,10 @@ class Triage:
     def __init__(self, first_step: int = 0) -> None:
         self.steps = first_step  # the number of the next
         self.failed, self._last_failed = 0, -1
-        self.history: deque[Moment] = deque(maxlen=HISTORY)
+        self.back_offs = self.late_back_offs = (
+            0  # steps that a scaler skipped for no fault; after its first applied one
+        )
+        self._has_applied = False
         self.skipped_in_a_row = 0
         self._skips: Counter[Hashable] = Counter()  # in a row, by optimizer
         self._replays: Counter[Hashable] = Counter()
@@ -37,9 +38,12 @@ class Triage:
             self._bad_in_a_row, self._routine_above = 0, math.inf
             self._last_good_scale = checkup.scale or self._last_good_scale
 
-    def note_step(self, loss: float, scale: float | None, skipped: bool) -> None:
-        self.history.append(Moment(self.steps, loss if math.isfinite(loss) else None, scale, skipped))
-        self.steps += 1
+    def note_step(self, is_a_back_off: bool, is_applied: bool) -> None:
+        """Once it has been judged."""
+        if is_a_back_off:
+            self.back_offs += 1
+            self.late_back_offs += self._has_applied
+        self._has_applied = self._has_applied or is_applied
 
     def note_failure(self, step: int) -> None:
         self._bad_in_a_row += 1

@@ -6,6 +6,7 @@ from .outline import ExpectedBackward, Outline
 from .player import Player, Tensors, UpdateReached
 from .recorder import Recorder
 from .step import OutlineStep
+from .templates import tensors_within
 from .units import (
     follow_compiled_functions,
     follow_module_calls,
@@ -37,5 +38,6 @@ __all__ = [
     "micro_batch_at",
     "objects_in",
     "recorder_between_units",
+    "tensors_within",
     "this_thread",
 ]

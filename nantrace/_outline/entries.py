@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .._rerun import Modes
 from .._torch import private
-from .._torch.frames import Frames, Place
+from .._torch.frames import CallStack, Frames
 from .._torch.randomness import RandomState
 
 
@@ -77,7 +77,7 @@ class Entry:
     arguments: Any
     operands: list[Any]
     modes: Modes
-    place: Place
+    call_stack: CallStack
     stretch: int  # the outline's number when it was noted
     unit: object = None  # the module, the Function's class or the compiled function
     modules: Sequence[nn.Module] = ()  # those that hold the unit's state

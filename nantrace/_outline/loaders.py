@@ -17,6 +17,7 @@ from .._data.failures import Guard
 from .._data.findings import Items
 from .._torch import private
 from .._torch.compiler import patch_unseen
+from .._torch.devices import is_capturing
 from .templates import tensors_within
 
 _BATCHES, _TENSORS = 512, 6  # how many are remembered, and how many tensors of each
@@ -65,7 +66,7 @@ def _next_batch(original: Callable[..., Any], iterator: Any) -> Any:
         indices = ordered.popleft() if ordered else None
     with _guard("note a batch's indices"):
         loader = private.loader_behind(iterator)
-        if loader.is_indexed and isinstance(indices, (list, tuple)) and not private.is_capturing():
+        if loader.is_indexed and isinstance(indices, (list, tuple)) and not is_capturing():
             rows = [t for t in tensors_within(batch) if _is_plain(t) and t.shape[:1] == (len(indices),)]
             with private.Quiet():
                 fingerprints = [(tensor.shape, _fingerprint(tensor).clone()) for tensor in rows[:_TENSORS]]

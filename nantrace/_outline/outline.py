@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from .._measure import Streams
 from .._rerun import Modes, in_rerun
 from .._torch import private
-from .._torch.frames import Place, user_place
+from .._torch.frames import CallStack, user_stack
+from .._torch.model import is_parallel
 from .._torch.randomness import RandomSources
 from .._torch.tensors import plain_storage
 from .entries import UNITS, Entry, Outside, Role, Slot, behind
@@ -26,6 +27,7 @@ MAX_SIZE = 20_000  # entries and module calls
 MAX_BYTES = 256 << 20  # of data
 _OVERDUE = 4  # at so many times those, it is cut anywhere
 CHEAP_BYTES = 256 << 10  # data that is copied wherever it is used
+_MAX_COPY_ON_A_DEVICE = 16 << 20
 _RANDOM_STATE_BYTES = 5 << 10
 _STRETCHES_SPANNED = 3
 _BETWEEN = (Role.COMPUTES, Role.WRITES, Role.WRITES_A_WEIGHT, Role.COLLECTIVE)
@@ -49,8 +51,8 @@ class Outline:
         self.called: dict[int, tuple[int, bool]] = {}  # by unit: its size, and whether it has code of the user's
         self.loose_weights: dict[int, Tensor] = {}  # those that calls were given as operands
         self.size = self.nbytes = 0
-        self.bad_reads: list[Place] = []  # where the script met a unit's number that is not finite
-        self.raised_at: list[Place] = []  # and an exception that may have come of one
+        self.bad_reads: list[CallStack] = []  # where the script met a unit's number that is not finite
+        self.raised_at: list[CallStack] = []  # and an exception that may have come of one
         self.output_peaks: list[Tensor] = []  # of modules that ran with no gradient
         self.gap: str | None = None  # something that the script computed out of our sight
         self.obstacle: str | None = None  # why it must not be played
@@ -114,7 +116,7 @@ class Outline:
 
         held = self.nbytes
         arguments = (template_of(args, replace), template_of(kwargs, replace) if kwargs else {})
-        entry = Entry(role, function, arguments, operands, Modes.now(), user_place(sys._getframe(1)), self.number)
+        entry = Entry(role, function, arguments, operands, Modes.now(), user_stack(sys._getframe(1)), self.number)
         entry.nbytes = self.nbytes - held
         if self.clock:
             entry.order = self.clock()
@@ -141,7 +143,7 @@ class Outline:
         nbytes, from_numpy = nbytes_of(tensor), _is_shared_with_numpy(tensor)
         if nbytes > MAX_BYTES:
             value, nbytes = None, 0
-        elif nbytes <= copy_limit or from_numpy:  # NumPy writes without raising the version
+        elif _is_copied(tensor, copy_limit) or from_numpy:  # NumPy writes without raising the version
             value = _copy_of(tensor)
         else:
             value = tensor
@@ -259,6 +261,9 @@ class Outline:
         self.earlier = []
         self._slots = {key: (tensor, _COMPUTED) for key, (tensor, _) in self._slots.items()}
 
+    def is_distributed(self) -> bool:
+        return any(map(is_parallel, self.state.modules.values()))
+
     def has_a_collective(self) -> bool:
         return any(entry.role is Role.COLLECTIVE for entry in self.entries)
 
@@ -314,7 +319,7 @@ class ExpectedBackward:
         operands, modes = [self.entry.operands[0], Outside(_copy_of(gradient))], Modes(False, False, {}, None)
         arguments: Any = (tuple(operands), {})
         outline = self._outline
-        entry = Entry(Role.BACKWARD, backward_from, arguments, operands, modes, self.entry.place, outline.number)
+        entry = Entry(Role.BACKWARD, backward_from, arguments, operands, modes, self.entry.call_stack, outline.number)
         entry.order = outline.clock() if outline.clock else 0
         outline.entries.append(entry)
         self.backward = entry
@@ -338,10 +343,15 @@ def _while_graph_lives(tensor: Tensor) -> Callable[[], Any] | None:
     return None if node is None else weakref.ref(node.metadata.setdefault("nantrace", _Token()))
 
 
+def _is_copied(tensor: Tensor, copy_limit: int) -> bool:
+    """A device may be all but full, and our copy must not be what the step runs out of memory for."""
+    return nbytes_of(tensor) <= (copy_limit if tensor.is_cpu else min(copy_limit, _MAX_COPY_ON_A_DEVICE))
+
+
 def _still_serves(slot: Outside, tensor: Tensor, copy_limit: int) -> bool:
     if slot.from_numpy or slot.version != private.version_of(tensor):
         return False
-    return slot.is_copy or nbytes_of(tensor) > copy_limit
+    return slot.is_copy or not _is_copied(tensor, copy_limit)
 
 
 def _copy_of(tensor: Tensor) -> Tensor:

@@ -159,7 +159,7 @@ class Player(Tensors):
                 entry.order = capture.context.position.order
                 follows = self.entries[at + 1] if at + 1 < len(self.entries) else None
                 try:
-                    capture.call_from(entry.place, entry.frames, partial(self._play, entry, follows, capture))
+                    capture.call_from(entry.call_stack, entry.frames, partial(self._play, entry, follows, capture))
                 except UpdateReached:
                     return
                 self.release(entry)

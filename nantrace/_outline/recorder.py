@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .._data.failures import Guard
+from .._data.failures import Guard, is_out_of_memory
 from .._rerun import in_rerun
 from .._torch import compiler, private
 from .._torch.frames import frames_of
@@ -32,10 +32,10 @@ _ITEM = methodcaller("item")
 _ABOUT_VALUES = (ValueError, ArithmeticError, AssertionError, torch.linalg.LinAlgError)
 
 
-class Listener(Protocol):
+class StretchListener(Protocol):
     """Hears of what may end a stretch. The recorder notes nothing meanwhile."""
 
-    def before_unit(self, unit: object) -> None: ...
+    def before_unit(self, unit: object, args: Any, kwargs: Any) -> None: ...
 
     def after_compiled_function(self) -> None: ...
 
@@ -47,11 +47,12 @@ class Listener(Protocol):
 class Recorder(TorchFunctionMode):
     """The mode is on the thread's stack while the recorder is `on`, and not `inside` a unit or code left out."""
 
-    def __init__(self, outline: Outline, listener: Listener, guard: Guard) -> None:
+    def __init__(self, outline: Outline, listener: StretchListener, guard: Guard) -> None:
         super().__init__()
         self.outline, self.listener, self.guard = outline, listener, guard
         self.on = self.inside = self._stacked = False
         self.unit: Entry | None = None  # the one that is running
+        self.around_modules: Callable[..., Any] | None = None  # stands around each module's call, inside units too
         self._thread: int | None = None
         self._tested: Tensor | None = None
 
@@ -110,7 +111,7 @@ class Recorder(TorchFunctionMode):
         """After `step_in`. `unit` tells a later call of the same one, and `modules` hold its state."""
         if self._is_out_of_reach():
             return
-        self.listener.before_unit(unit)
+        self.listener.before_unit(unit, args, kwargs)
         try:
             entry = self.outline.add(role, function, args, kwargs)
             self.outline.enter_unit(entry, unit, modules)
@@ -131,10 +132,10 @@ class Recorder(TorchFunctionMode):
 
     def _note_raised(self, entry: Entry, error: Exception) -> None:
         entry.raised = True
-        if private.is_out_of_memory(error):  # the script may try again with a smaller batch
+        if is_out_of_memory(error):  # the script may try again with a smaller batch
             self.outline.take_back(entry)
         elif isinstance(error, _ABOUT_VALUES):
-            self.outline.raised_at.append(entry.place)
+            self.outline.raised_at.append(entry.call_stack)
 
     def _note_peaks(self, outputs: list[Tensor]) -> None:
         """With no backward pass to come, a NaN among these may be all there is to see. A -inf is mostly a mask."""
@@ -331,7 +332,7 @@ class Recorder(TorchFunctionMode):
         entry = self._note_read(_ITEM, tensor)
         entry.expected = number
         if not self.outline.bad_reads and self.outline.comes_from_a_unit(entry):
-            self.outline.bad_reads.append(entry.place)
+            self.outline.bad_reads.append(entry.call_stack)
 
     def _note_read(self, function: Callable[..., Any], tensor: Tensor) -> Entry:
         entry = self.outline.add(Role.READS, function, (tensor,), {})

@@ -43,7 +43,7 @@ class ModuleState:
                 continue
             modules[id(module)] = module
             pending += private.children_of(module).values()
-            self.parameters += private.own_parameters(module).values()
+            self.parameters += private.parameters_of(module).values()
             if table := private.buffers_of(module):
                 buffers += [(table, name, buffer) for name, buffer in table.items() if type(buffer) in PLAIN]
             attributes = vars(module)

@@ -63,8 +63,8 @@ def _install(undo: ExitStack) -> None:
     patch_unseen(undo, nn.Module, "__setattr__", _set_attribute)
     patch_unseen(undo, *private.FUNCTION_APPLY, _apply_function)
     patch_unseen(undo, *private.FUNCTIONAL_CALL, _call_as_a_unit)
-    for kind in private.script_function_types():
-        patch_unseen(undo, kind, "__call__", _call_script_function)
+    for scripted in (torch.jit.ScriptFunction, torch.ScriptMethod):
+        patch_unseen(undo, scripted, "__call__", _call_script_function)
     patch(undo, torch.utils, "swap_tensors", _swap_tensors)
     for kind in _WITH_A_FAST_PATH:
         patch_unseen(undo, kind, "forward", _call_as_a_unit)
@@ -96,6 +96,8 @@ def _call_module(original: Callable[..., Any], module: nn.Module, /, *args: Any,
     recorder = this_thread.recorder
     if recorder is None and _starters and not private.is_replica(module):
         recorder = _starters[0]()
+    if recorder is not None and recorder.around_modules is not None:
+        original = partial(recorder.around_modules, original)
     if recorder is None or recorder.inside:
         return original(module, *args, **kwargs)
     recorder.on = True  # it is still paused if an optimizer's step has raised

@@ -29,7 +29,7 @@ def to_html(diagnosis: Diagnosis) -> str:
         return f'<p class="hint">nantrace {escape(guard.notes[-1])}.</p>'
 
     colours = "".join(f".node.{r}{{--fill:{k.fill};--stroke:{k.stroke};--ink:{k.ink}}}" for r, k in RISKS.items())
-    history = attempt("history", lambda d: _chart(draw_history(d.history, d.step, _CHART), "history", "The run so far"))
+    history = attempt("history", lambda d: _chart(draw_history(d, _CHART), "history", "The run so far"))
     views = f'<div id="history-alone">{history}</div>'
     if diagnosis.modules:
         views = f"""<div id="views">

@@ -60,7 +60,9 @@ def size_of(diagnosis: Diagnosis, module: Module) -> float:
 
 
 def accent(diagnosis: Diagnosis) -> str:
-    return {"non_finite": VERMILION, "imprecise": OCHRE, "healthy": GREEN}.get(diagnosis.status, MUTED)
+    return {"non_finite": VERMILION, "imprecise": OCHRE, "diverging": OCHRE, "healthy": GREEN}.get(
+        diagnosis.status, MUTED
+    )
 
 
 def legend(diagnosis: Diagnosis) -> tuple[str, dict[str, str]]:

@@ -8,6 +8,7 @@ from .._data.verdict import Row, plain
 
 MAX_LINES, WIDTH = 25, 116
 _LABEL, _CODE_LINES = 9, 8
+_INDENT = " " * (_LABEL + 2)
 
 
 def headline(diagnosis: Diagnosis) -> str:
@@ -26,8 +27,10 @@ def _with_the_fix(rows: tuple[Row, ...], fix: Fix | None) -> list[Row]:
     """What reruns found takes the place of a guess, unless a row already gives it."""
     if fix is None or any(row.paste == fix._lines for row in rows):
         return list(rows)
-    at = next((at for at, row in enumerate(rows) if row.is_unproven), len(rows))
-    return [*rows[:at], *_rows_of(fix), *rows[at + 1 :]]
+    at = next((at for at, row in enumerate(rows) if row.is_unproven or row.label == "rescue"), len(rows))
+    keeps_the_guess = not (fix.verified or fix.fails_in_fp32 or fix.fp32_modules)  # the search found nothing out
+    later = [row for row in rows[at:] if keeps_the_guess or not row.is_unproven]
+    return [*rows[:at], *_rows_of(fix), *later]
 
 
 def _rows_of(fix: Fix) -> list[Row]:
@@ -48,23 +51,31 @@ def first_lines_of_code(row: Row) -> list[str]:
 
 
 def _wrapped(row: Row) -> list[str]:
-    indent = " " * (_LABEL + 2)
     if not row.text:
-        return [indent + line for line in first_lines_of_code(row)]
+        return [_INDENT + line for line in first_lines_of_code(row)]
     return textwrap.wrap(
         printable(plain(row.text)),
         WIDTH,
         initial_indent=f"  {printable(row.label):<{_LABEL - 1}} ",
-        subsequent_indent=indent,
+        subsequent_indent=_INDENT,
         break_long_words=False,
         break_on_hyphens=False,
         max_lines=4,
     )
 
 
-def to_text(diagnosis: Diagnosis) -> str:
+def rows_as_text(rows: list[Row]) -> str:
+    """With every line of their code."""
+    lines = []
+    for row in rows:
+        lines += _wrapped(row) if row.text else [_INDENT + printable(line) for line in row.paste]
+    return "\n".join(lines)
+
+
+def to_text(diagnosis: Diagnosis, rows: list[Row] | None = None) -> str:
+    """With `rows`, only those."""
     lines = [headline(diagnosis)]
-    rows = verdict_rows(diagnosis)
+    rows = verdict_rows(diagnosis) if rows is None else rows
     for index, row in enumerate(rows):
         wrapped = _wrapped(row)
         room = MAX_LINES if index == len(rows) - 1 else MAX_LINES - 1  # the last line may have to say what is left out

@@ -3,6 +3,7 @@
 from .fix import find_fix
 from .fp32 import keep_fp32
 from .isolation import SMALL, Refused, Rerun, in_rerun, is_any_rerun_running
+from .naming import names_to_paste
 from .reachable import Contents, PythonState, modules_within_reach
 from .replay import replay
 from .saving import Archive, CallState, save_batch
@@ -37,6 +38,7 @@ __all__ = [
     "keep_fp32",
     "loss_in",
     "modules_within_reach",
+    "names_to_paste",
     "outermost",
     "replay",
     "save_batch",

@@ -20,7 +20,7 @@ from .._data.formats import is_library
 from .._torch.containers import ATOMS
 from .._torch.deepspeed import own_part
 from .._torch.objects import attributes_of
-from .._torch.randomness import Source, source_of
+from .._torch.randomness import RandomSource, source_of
 
 MAX_DEPTH = 8  # references, from a root or from the nearest module
 MAX_OBJECTS = 200_000
@@ -71,7 +71,7 @@ class PythonState:
     def __init__(self, roots: Iterable[Any], skipped: Iterable[Any] = ()) -> None:
         self.tensors: list[Tensor] = []
         self.modules: list[nn.Module] = []
-        self.generators: list[Source] = []
+        self.generators: list[RandomSource] = []
         self._restorers: list[Callable[[], None]] = []
         self._stand_ins: dict[int, Any] = {}
         self._array_bytes = 0

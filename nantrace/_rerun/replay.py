@@ -43,6 +43,26 @@ def replay(
         path: The step's `.json`, with its `.batch.pt` and `.snapshot.pt` beside it.
         model: Built as the watched one was. Its weights are replaced.
         compute_loss: The function that was watched. After a Trainer or Lightning run, leave it out.
+
+    Returns:
+        A function of no arguments, for `trace`, `find_fix` or `compare`.
+
+    Raises:
+        FileNotFoundError: One of the step's three files is missing.
+        ValueError: A file is damaged, or the model does not match the snapshot.
+        TypeError: The step needs `compute_loss`, and none was given.
+
+    Example:
+        >>> import nantrace, tempfile, torch
+        >>> model, folder = torch.nn.Linear(4, 1), tempfile.mkdtemp()
+        >>> def compute_loss(x):
+        ...     return model(x.log()).mean()
+        >>> watched = nantrace.watch(compute_loss, model, directory=folder, snapshot=True)
+        >>> watched(-torch.ones(2, 4)).backward()
+        >>> watched.close()
+        >>> step = nantrace.replay(f"{folder}/step-000000.json", torch.nn.Linear(4, 1), compute_loss)
+        >>> step().item()
+        nan
     """
     path, index = Path(path).expanduser(), ModelIndex(model)
     if compute_loss is not None and not callable(compute_loss):

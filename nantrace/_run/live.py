@@ -8,6 +8,7 @@ import torch
 from .._capture import Capture
 from .._data.record import Record
 from .._torch import compiler, private
+from .._torch.devices import is_capturing
 from .._torch.finder import Finder
 
 
@@ -23,7 +24,7 @@ class LiveTrace:
 
     def _can_change_modes(self) -> bool:
         """Whatever these were entered with, they put back when they end."""
-        if compiler.region_frame() is not None or private.current_node() or private.is_capturing():
+        if compiler.region_frame() is not None or private.current_node() or is_capturing():
             return False
         return private.is_top_mode(self._installed.mode if self._installed else None)
 

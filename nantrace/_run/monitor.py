@@ -15,15 +15,17 @@ from torch import Tensor
 from .._data.diagnosis import Diagnosis
 from .._data.failures import Guard
 from .._data.record import Record
-from .._monitor import Attachments, Checkup, Explanation, Monitor, Ranks, Request, Step, Verdict, hooks, weights_of
-from .._outline import ExpectedBackward, Role, batch_of, leave_out, micro_batch_at, this_thread
+from .._monitor import Attachments, Checkup, Explanation, Monitor, Ranks, Request, StepState, Verdict, hooks, weights_of
+from .._outline import ExpectedBackward, Role, batch_of, leave_out, micro_batch_at, tensors_within, this_thread
 from .._report import Report
 from .._rerun import save_batch
 from .._torch import compiler, private
 from .._torch.deepspeed import Engine
+from .._torch.devices import is_capturing
 from .._torch.model import gradient_of
 from .._torch.patching import patch
 from .._wording import runs
+from .comparing import compare_this_step
 from .console import log
 from .live import LiveTrace
 from .numbers import Numbers
@@ -38,12 +40,15 @@ LIVE_STEPS = 3
 class ScriptMonitor(Monitor):
     """A step ends where an optimizer is stepped or a scaler skips it; with no optimizer, at each backward pass."""
 
-    sees_numbers = True
+    judges_read_numbers = True
 
     def __init__(self, training: Training) -> None:
-        super().__init__(training.explainer, training.triage, training.outcomes, Guard(training.notes.note))
+        super().__init__(training.run, Guard(training.notes.note))
         self.outline.model_around = training.finder.model_around
         self.training, self.stops = training, not training.settings.keep_going
+        self.drops = training.settings.rescue
+        self._first_unit: int | None = None  # of this step, which is given the batch
+        self._exit_status: int | None = None  # once the step that was asked for has been compared
         self.live, self.numbers = LiveTrace(training.finder, training.stay_on_top), Numbers(self)
         self.in_backward = self.has_stopped = self._updated_in_backward = self._is_closed = False
         self.spoilt_the_weights = False
@@ -67,7 +72,7 @@ class ScriptMonitor(Monitor):
         """The thread has ended, perhaps of an exception."""
         if not self._is_closed and not self.has_stopped:
             self.recorder.step_in()
-            self.stops = False
+            self.stops = self.drops = False
             self.check_last_update(Ranks())
             self.check_optimizer_state()
             self.numbers.conclude(error)
@@ -135,7 +140,7 @@ class ScriptMonitor(Monitor):
 
     # Stretches
 
-    def before_unit(self, unit: object) -> None:
+    def before_unit(self, unit: object, args: Any, kwargs: Any) -> None:
         if self.training.has_stood_down:
             self.close()
             return
@@ -149,6 +154,9 @@ class ScriptMonitor(Monitor):
                 self.when_overdue()
             elif has_doubts and not self.find_ranks().many:
                 self.end_stretch()
+        if torch.is_grad_enabled() and self._first_unit in (None, id(unit)):
+            self._first_unit = id(unit)
+            self.flight.note_batch(tensors_within((args, kwargs)))
         self._trace_if_due(at_a_forward_pass=torch.is_grad_enabled())
 
     def after_compiled_function(self) -> None:
@@ -184,13 +192,13 @@ class ScriptMonitor(Monitor):
         self.end_stretch()
         if of_the_model:
             outline.forget_earlier()
-            self.step, self.checker.sound_buffers = Step(), {}
+            self.step, self.checker.sound_buffers = StepState(), {}
 
     def before_saving(self) -> None:
         """Spoilt weights must not be written over a good checkpoint."""
         if not self.ranks.many and self.check_last_update(self.ranks) is not None and self.stops:
             self.spoilt_the_weights = True
-            self._stop(Step())
+            self._stop(StepState())
 
     def before_gradients_change(self) -> None:
         """The script may repair them, or clear them and skip the step."""
@@ -264,8 +272,8 @@ class ScriptMonitor(Monitor):
         if not self._is_here():
             return
         if self.has_stopped:  # the script has caught the stop, and gone on
-            stop()
-        if private.is_capturing():
+            stop(1 if self._exit_status is None else self._exit_status)
+        if is_capturing():
             self.guard.note("cannot check the steps that a CUDA graph replays")
         elif self.in_backward:
             self._note_update_in_backward(optimizer)
@@ -285,7 +293,7 @@ class ScriptMonitor(Monitor):
                 self.checker.probe_on_arrival(gradient)
 
     def before_step(self, optimizer: Any) -> None:
-        if not self._is_here() or private.is_capturing():
+        if not self._is_here() or is_capturing():
             return
         with self.guard("trace an update"):
             if self.is_making_a_sound_update and self.training.is_first_update(optimizer):
@@ -302,7 +310,7 @@ class ScriptMonitor(Monitor):
                 self.live.capture.stored.after_step(optimizer)
 
     def after_update(self, optimizer: Any) -> None:
-        if not self._is_here() or self.in_backward or private.is_capturing():
+        if not self._is_here() or self.in_backward or is_capturing():
             return
         super().after_update(optimizer)
         self._begin_next_step()
@@ -317,6 +325,7 @@ class ScriptMonitor(Monitor):
                 self._judge_traced_update(record)
         if self.update is not None and self.update.diagnosis is not None:
             self.before_saving()
+        self.outcomes.flush()
         self._trace_if_due()
 
     def _judge_traced_update(self, record: Record) -> None:
@@ -326,7 +335,13 @@ class ScriptMonitor(Monitor):
                 self.update = update._replace(diagnosis=diagnosis)
             else:
                 self.with_spoilt_state.add(update.optimizer)
-                self.publish(diagnosis, update.step, Attachments())
+                self.reporter.publish(diagnosis, update.step, Attachments())
+
+    def before_a_sound_update(self, number: int, optimizer: Any, checkup: Checkup) -> None:
+        first = self.training.settings.compare_from
+        if first is not None and number >= first:
+            self._end_live()
+            self._exit_status = compare_this_step(self, number, optimizer, checkup.scale)
 
     # What is done about a bad step
 
@@ -347,13 +362,19 @@ class ScriptMonitor(Monitor):
                 return diagnosis, Attachments(partial(save_batch, (batch.args, batch.kwargs), more))
         return diagnosis, Attachments()
 
-    def act_on(self, verdict: Verdict | None, step: Step, optimizer: Any) -> None:
+    def act_on(self, verdict: Verdict | None, step: StepState, optimizer: Any) -> None:
+        self._first_unit = None
         self.training.keep_the_ledger()
-        if verdict is not None and verdict.checkup.would_last and self.stops:
+        if self._exit_status is not None:
+            self.has_stopped = True
+            self._stop_noting()
+            self.ranks.wait_before_ending()
+            stop(self._exit_status)
+        if verdict is not None and (verdict.checkup.would_last or self.drops) and self.stops:
             self.spoilt_the_weights = verdict.checkup.bad_update
             self._stop(step)
 
-    def _stop(self, step: Step) -> None:
+    def _stop(self, step: StepState) -> None:
         self.has_stopped = True
         with self.guard("put the buffers back"):
             self.restore_buffers(step)

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from .._data.diagnosis import Diagnosis
+from .._data.failures import is_out_of_memory
 from .._measure import is_finite
-from .._monitor import Attachments, Checkup, Explanation, Request
+from .._monitor import Attachments, Checkup, Explanation, Ranks, Request
 from .._outline import Role
 from .._torch import private
+from .._torch.devices import is_device_failure
 from .._torch.tensors import plain_storage
 from .console import log
 
@@ -53,7 +55,10 @@ class Numbers:
         elif explanation.blames_the_scale:
             return
         elif outline.bad_reads or _harmed(explanation) != {"metric"}:
-            self._publish(*monitor.attach_to(explanation), request.step)
+            monitor.reporter.publish_and_prove(
+                *monitor.attach_to(explanation), explanation, request._replace(ranks=Ranks())
+            )
+            monitor.training.keep_the_ledger()
         else:
             self._suspected = monitor.attach_to(explanation)
 
@@ -65,17 +70,17 @@ class Numbers:
             if request.outline.bad_reads:
                 self._publish(*self._suspected, request.step)
                 self._suspected = None
-        elif not monitor.outcomes.reports and not monitor.triage.skipped_in_a_row:  # or it is left from that step
+        elif not monitor.outcomes.failures and not monitor.triage.skipped_in_a_row:  # or it is left from that step
             self._publish(*monitor.attach_to(explanation), request.step)
 
     def _publish(self, diagnosis: Diagnosis, attachments: Attachments, step: int) -> None:
-        self.monitor.publish(diagnosis, step, attachments)
+        self.monitor.reporter.publish(diagnosis, step, attachments)
         self.monitor.training.keep_the_ledger()
 
     def conclude(self, ending: BaseException | None) -> None:
         """Of the script, or of its thread."""
         monitor, error = self.monitor, _error_behind(ending)
-        if error is not None and private.is_device_failure(error):
+        if error is not None and is_device_failure(error):
             command = f"nantrace run --from-step {monitor.triage.steps} {monitor.explainer.command}"
             log.error(
                 "nantrace: The device failed, so nothing can be replayed. If a NaN did that, `%s` names it.", command
@@ -83,10 +88,21 @@ class Numbers:
             return
         known, failed = len(monitor.outcomes.reports), monitor.triage.failed
         self.look_at_what_is_held()
-        monitor.end_stretch(None if error is None or private.is_out_of_memory(error) else error)
+        monitor.end_stretch(None if error is None or is_out_of_memory(error) else error)
         monitor.training.keep_the_ledger()
         if error is not None and len(monitor.outcomes.reports) > known and monitor.triage.failed == failed:
             log.error("nantrace: The script died soon after that. Its %s may have come of it.", type(error).__name__)
+        elif isinstance(error, OverflowError) and monitor.triage.failed == failed:
+            self._explain_overflow_error()
+
+    def _explain_overflow_error(self) -> None:
+        """As when the script works out a perplexity."""
+        monitor = self.monitor
+        with monitor.judging("tell why the script died"):
+            if (diagnosis := monitor.reporter.onsets.at_an_overflow_error()) is not None:
+                self._publish(diagnosis, Attachments(), monitor.triage.steps - 1)
+        if monitor.flight.track.history.episode is not None:
+            log.error("nantrace: The script died of an OverflowError after the run had diverged, as reported above.")
 
 
 def _read_total(tensor: Tensor) -> float:

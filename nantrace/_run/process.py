@@ -60,7 +60,9 @@ class Process:
     def end_as_a_child(self, error: BaseException | None) -> None:
         self.end_thread(error)
         if self.training is not None and self.training.has_something_to_say and not self._is_over:
-            log.info("nantrace: %s", self.training.summary())
+            self.settings.tell(f"steps {self.training.triage.steps}")
+            if self.settings.compare_from is None:
+                log.info("nantrace: %s", self.training.summary())
         self._is_over = True
 
     def _start_command(self, start: Callable[..., Any], process: Any, args: Any, *more: Any, **options: Any) -> Any:

@@ -1,6 +1,7 @@
 """Runs the script as Python would, or a command as a shell would, and has the last word when it ends."""
 
 import builtins
+import dataclasses
 import importlib.machinery
 import importlib.util
 import os
@@ -17,6 +18,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from types import ModuleType, TracebackType
+from typing import Any
 
 from .._data.failures import OURS
 from .._data.folder import Folder
@@ -32,21 +34,19 @@ class NoScript(Exception):
     """There is nothing of that name to run."""
 
 
-def run_script(
-    target: str, is_module: bool, arguments: list[str], folder: Path, from_step: int | None, keep_going: bool
-) -> int:
+def run_script(target: str, is_module: bool, arguments: list[str], settings: Settings) -> int:
     """The exit status, unless the script ends in an exception. Raises NoScript if there is no such script."""
     descriptor, ledger = tempfile.mkstemp(prefix="nantrace-")
     os.close(descriptor)
     command = shlex.join(["-m", target] if is_module else [target]) + (" ..." if arguments else "")
-    process = Process(Settings(str(folder.absolute()), from_step, keep_going, command, ledger))
+    process = Process(dataclasses.replace(settings, command=command, ledger=ledger))
     process.follow()
     try:
         start = _prepare_module(target, arguments) if is_module else _prepare_file_or_command(target, arguments)
     except BaseException:
         os.unlink(ledger)
         raise
-    Folder(folder).begin_run(log)
+    Folder(settings.folder).begin_run(log)
     first = os.getpid()
     try:
         start()
@@ -54,22 +54,30 @@ def run_script(
         conclude = partial(_conclude, process, first, error)
         if not isinstance(error, SystemExit):
             _after_the_traceback(conclude)
-        elif conclude() and not error.code:
-            return 1
+        elif (status := conclude()) is not None and (not error.code or settings.compare_from is not None):
+            return status
         raise
-    return int(_conclude(process, first, None))
+    return _conclude(process, first, None) or 0
 
 
-def _conclude(process: Process, first: int, error: BaseException | None) -> bool:
-    """Print the last lines. True if a thread or a process was stopped."""
+def _conclude(process: Process, first: int, error: BaseException | None) -> int | None:
+    """Print the last lines. Returns an exit status, if the script's own does not tell how the run went."""
     if os.getpid() != first:  # a child of `os.fork` has come to the script's end
         process.end_as_a_child(error)
-        return False
+        return None
     process.end_thread(error)
     threading._shutdown()  # type: ignore[attr-defined]  # waits for the script's threads, as Python is about to
-    events, training = process.settings.told(), process.training
+    events = process.settings.told()
     Path(process.settings.ledger).unlink(missing_ok=True)
     elsewhere = {event: {pid for pid, each in events if each == event and pid != first} for _, event in events}
+    if process.settings.compare_from is not None:
+        return _status_of_comparison(process, set(elsewhere))
+    _summarise(process.training, elsewhere)
+    return 1 if "stopped" in elsewhere else None
+
+
+def _summarise(training: Any, elsewhere: dict[str, set[int]]) -> None:
+    """`elsewhere` has the other processes that told of each event."""
     trained, reported = elsewhere.get("trained", set()), elsewhere.get("reported", set())
     if training is not None and not training.has_stood_down and (training.has_something_to_say or not trained):
         log.info("nantrace: %s", training.summary(failed_elsewhere=bool(reported)))
@@ -79,7 +87,18 @@ def _conclude(process: Process, first: int, error: BaseException | None) -> bool
         log.info("nantrace: %s", runs.summarise_children(len(trained | reported), len(reported)))
     for event in sorted(event for event in elsewhere if event.startswith("unfollowed ")):
         log.warning("nantrace could not follow %s.", event.removeprefix("unfollowed "))
-    return "stopped" in elsewhere
+
+
+def _status_of_comparison(process: Process, events: set[str]) -> int:
+    if "compared badly" in events or "stopped" in events:
+        return 1
+    if "compared well" in events:
+        return 0
+    if "could not compare" not in events:
+        steps = [int(event.split()[1]) for event in events if event.startswith("steps ")]
+        steps.append(process.training.triage.steps if process.training else 0)
+        log.error("nantrace: %s", runs.ended_before(max(steps), process.settings.compare_from or 0))
+    return 2
 
 
 def _prepare_file_or_command(given: str, arguments: list[str]) -> Callable[[], object]:

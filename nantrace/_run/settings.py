@@ -14,10 +14,12 @@ _STARTUP = str(Path(__file__).with_name("startup"))
 @dataclass(frozen=True)
 class Settings:
     folder: str
-    from_step: int | None
-    keep_going: bool
-    command: str  # without the script's arguments, which may hold a secret
-    ledger: str
+    from_step: int | None = None
+    keep_going: bool = False
+    rescue: bool = False
+    compare_from: int | None = None  # for `nantrace compare`, the first step that will do
+    command: str = ""  # without the script's arguments, which may hold a secret
+    ledger: str = ""
 
     @staticmethod
     def inherited() -> "Settings":

@@ -14,7 +14,7 @@ class StoppedInAPool(RuntimeError):
     """A pool's worker passes on only an Exception. Any other kills it, and its parent then waits for ever."""
 
 
-def stop() -> NoReturn:
+def stop(status: int = 1) -> NoReturn:
     if any(frame.f_code is multiprocessing.pool.worker.__code__ for frame, _ in traceback.walk_stack(sys._getframe())):  # type: ignore[attr-defined]
         raise StoppedInAPool("nantrace stopped this worker's training, before an inf or NaN could do lasting harm.")
-    raise Stopped(1)
+    raise Stopped(status)

@@ -15,7 +15,7 @@ from .._data.failures import Guard
 from .._data.folder import Folder
 from .._data.formats import printable
 from .._data.record import Record
-from .._monitor import Explainer, Outcomes, Triage
+from .._monitor import Explainer, RunLog
 from .._outline import Recorder, follow_compiled_functions, follow_module_calls, follow_new_threads, leave_out
 from .._rerun import in_rerun, is_any_rerun_running
 from .._torch import compiler, private
@@ -60,7 +60,8 @@ class Training:
         """All that a forked child does not inherit."""
         self.notes = Guard(lambda note: log.error("nantrace %s.", note))
         self._within_units: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
-        self.triage, self.outcomes = Triage(), Outcomes(Folder(self.settings.folder), log)
+        self.run = RunLog(self.explainer, Folder(self.settings.folder), log, self.settings.rescue)
+        self.triage, self.outcomes = self.run.triage, self.run.outcomes
         self._thread, self._monitors = _Thread(), list[ScriptMonitor]()
         self._updated: weakref.WeakSet[Any] = weakref.WeakSet()
         self._first_updates = 0
@@ -202,9 +203,20 @@ class Training:
 
     def summary(self, failed_elsewhere: bool = False) -> str:
         self.outcomes.close()
-        reported = [report.step or 0 for report in self.outcomes.reports]
-        is_whole = not self.notes.notes and not failed_elsewhere
-        steps, failed = self.triage.steps, self.triage.failed
-        only_predicted = self.has_called_a_model and not (steps or self._has_run_backward)
-        text = runs.summarise_run(steps, failed, reported, self._nearest, is_whole, only_predicted)
+        triage, reports = self.triage, self.outcomes.reports
+        tally = runs.Tally(
+            checked=triage.steps,
+            failed=triage.failed,
+            back_offs=triage.back_offs,
+            late_back_offs=triage.late_back_offs,
+            reported=[report.step or 0 for report in self.outcomes.failures],
+            onsets=[report.onset.step for report in reports if report.status == "diverging" and report.onset],
+            remarks=list(self.run.remarks.made.values()),
+            nearest=self._nearest,
+            is_whole=not self.notes.notes and not failed_elsewhere,
+            only_predicted=self.has_called_a_model and not (triage.steps or self._has_run_backward),
+        )
+        text = runs.summarise_run(tally)
+        if self.run.rescue is not None and (rescued := self.run.rescue.summary()):
+            text += f"\nnantrace: {rescued}"
         return text if rank() is None else f"Rank {rank()}: {text}"

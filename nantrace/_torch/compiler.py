@@ -25,7 +25,7 @@ class CompiledCall(NamedTuple):
     kwargs: dict[str, Any]
 
 
-class Listener(Protocol):
+class RegionListener(Protocol):
     """Hears of each thread's outermost regions."""
 
     def enter_region(self, frame: FrameType) -> None: ...
@@ -40,7 +40,7 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_listeners: list[Listener] = []
+_listeners: list[RegionListener] = []
 _hidden: dict[tuple[Any, str], None] = {}
 
 
@@ -69,7 +69,7 @@ def are_patches_lifted() -> bool:
     return _lifting.is_in_use
 
 
-def listen(undo: ExitStack, listener: Listener) -> None:
+def listen(undo: ExitStack, listener: RegionListener) -> None:
     with unpatched():  # on its import, the compiler notes how a module is called
         importlib.import_module(MODULE)
     _hooks.use(undo)

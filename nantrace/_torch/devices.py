@@ -29,3 +29,25 @@ def wait_for(devices: Iterable[torch.device]) -> None:
     for device in devices:
         if device.type in ("cuda", "xpu"):
             torch.get_device_module(device).synchronize(device)
+
+
+def current_stream(device: torch.device) -> Any:
+    return torch.accelerator.current_stream(device) if device.type in ("cuda", "xpu") else None
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being recorded, during which a sync is an error."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def is_device_failure(error: BaseException) -> bool:
+    """After one of these, every use of the device fails."""
+    return isinstance(error, getattr(torch, "AcceleratorError", ())) or str(error).startswith("CUDA error:")
+
+
+def default_generator(args: Any, kwargs: dict[str, Any]) -> Any:
+    """The one that a random op on a CUDA device draws from."""
+    device = kwargs.get("device") or next((arg.device for arg in args if isinstance(arg, torch.Tensor)), None)
+    if device is None or device.type != "cuda":
+        return None
+    return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]

@@ -24,23 +24,23 @@ class _Hidden(dict[str, bool]):
 
 
 HIDDEN = _Hidden()  # by file; generated code is added as it is met
-Place = tuple[CodeType, int, Any] | None  # the offset of an instruction, and the Place that called its function
+CallStack = tuple[CodeType, int, Any] | None  # the offset of an instruction, and the CallStack that called its function
 Frames = list[tuple[int, CodeType, int]]  # each one's id, code and instruction, the innermost first
 _FRAMES = 16
 
 
-def user_place(frame: FrameType | None, last: FrameType | None = None, beyond: Place = None) -> Place:
+def user_stack(frame: FrameType | None, last: FrameType | None = None, beyond: CallStack = None) -> CallStack:
     """The frames outside torch and nantrace, as far as `last`. Those further out are known already."""
     found = []
     while frame is not last and frame is not None:
         if not HIDDEN[frame.f_code.co_filename]:
             found.append(frame)
         frame = frame.f_back
-    place = beyond
+    call_stack = beyond
     while found:
         frame = found.pop()
-        place = (frame.f_code, frame.f_lasti, place)
-    return place
+        call_stack = (frame.f_code, frame.f_lasti, call_stack)
+    return call_stack
 
 
 def frames_of(frame: FrameType | None) -> Frames:

@@ -16,6 +16,7 @@ from torch.nn.utils import stateless
 from torch.utils import _device, _python_dispatch, _pytree
 from torch.utils.data import dataloader
 
+from .devices import is_capturing
 from .patching import patch
 
 _C: Any = torch._C
@@ -24,7 +25,7 @@ _Key = _C.DispatchKey
 sequence_nr: Callable[[], int] = _C._autograd._get_sequence_nr
 current_node: Callable[[], Any] = _C._current_autograd_node
 is_zero_tensor: Callable[[torch.Tensor], bool] = torch.Tensor._is_zerotensor
-to_list: Callable[[torch.Tensor], Any] = _C.TensorBase.tolist  # past the patch that sees the user's own reads
+to_list: Callable[[torch.Tensor], Any] = torch.Tensor.tolist  # past the patch that sees the user's own reads
 NoTorchFunction: Callable[[], Any] = _C.DisableTorchFunction
 mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
 AccumulateGrad: type = _C._functions.AccumulateGrad
@@ -199,14 +200,14 @@ def call_as_if_untraced(func: Any, args: Any, kwargs: Any, autocast_by: str | No
         return func(*args, **kwargs)
 
 
+def has_python_dispatch(tensor: torch.Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
 def unwrap_functorch(tensor: torch.Tensor) -> torch.Tensor:
     while is_functorch_wrapper(tensor):
         tensor = _C._functorch.get_unwrapped(tensor)
     return tensor
-
-
-def has_python_dispatch(tensor: torch.Tensor) -> bool:
-    return bool(_C._dispatch_keys(tensor).has(_Key.Python))
 
 
 def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
@@ -222,11 +223,6 @@ def function_class(node: Any) -> type | None:
     """The user's `autograd.Function` behind a node, if there is one."""
     function: type | None = getattr(node, "_forward_cls", None)
     return None if function is None or function.__module__.startswith("torch._library") else function
-
-
-def norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """The inf-norm of each tensor, in one kernel on an accelerator."""
-    return list(torch._foreach_norm(tensors, float("inf")))
 
 
 # Both `backward` and `grad` end here, even when they were imported by name before the block began.
@@ -408,15 +404,6 @@ def decomposition_of(func: Any) -> Callable[..., Any] | None:
     return importlib.import_module("torch._decomp").decomposition_table.get(func)
 
 
-def current_stream(device: torch.device) -> Any:
-    return _C._accelerator_getStream(device.index) if device.type in ("cuda", "xpu") else None
-
-
-def is_capturing() -> bool:
-    """Whether a CUDA graph is being recorded, during which a sync is an error."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-
-
 def free_memory(device: torch.device) -> int:
     """In bytes, with what the allocator has cached; a guess where the device does not tell."""
     if device.type != "cuda":
@@ -425,24 +412,6 @@ def free_memory(device: torch.device) -> int:
     reserved, allocated = (stats.get(f"{kind}_bytes.all.current", 0) for kind in ("reserved", "allocated"))
     fraction = getattr(_C, "_cuda_getMemoryFraction", lambda index: 1.0)(device.index)
     return max(0, int(min(free + reserved, fraction * total)) - allocated)
-
-
-def is_device_failure(error: BaseException) -> bool:
-    """After one of these, every use of the device fails."""
-    return isinstance(error, getattr(torch, "AcceleratorError", ())) or str(error).startswith("CUDA error:")
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """The CPU's allocator raises a plain RuntimeError."""
-    return isinstance(error, (torch.OutOfMemoryError, MemoryError)) or "DefaultCPUAllocator" in str(error)
-
-
-def default_generator(args: Any, kwargs: dict[str, Any]) -> Any:
-    """The one that a random op on a CUDA device draws from."""
-    device = kwargs.get("device") or next((arg.device for arg in args if isinstance(arg, torch.Tensor)), None)
-    if device is None or device.type != "cuda":
-        return None
-    return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
 
 
 pytree_leaves = _pytree.tree_leaves
@@ -564,7 +533,7 @@ is_transforming: Callable[[], bool] = _C._are_functorch_transforms_active
 
 def is_recording_a_graph() -> bool:
     """For the compiler, TorchScript or CUDA."""
-    return _C._is_tracing() or is_being_traced() or is_capturing()
+    return torch.jit.is_tracing() or is_being_traced() or is_capturing()
 
 
 def tags_of(function: Any) -> set[torch.Tag]:
@@ -594,11 +563,6 @@ def is_collective(function: Any) -> bool:
     return getattr(function, "__module__", None) == "torch.distributed.distributed_c10d"
 
 
-def script_function_types() -> list[type]:
-    """TorchScript's functions and methods, in the releases that have it."""
-    return [getattr(_C, name) for name in ("ScriptFunction", "ScriptMethod") if hasattr(_C, name)]
-
-
 def script_compilers() -> list[tuple[Any, str]]:
     module = sys.modules.get("torch.jit._recursive")
     return [(module, "create_script_module")] if hasattr(module, "create_script_module") else []
@@ -607,9 +571,6 @@ def script_compilers() -> list[tuple[Any, str]]:
 def is_replica(module: torch.nn.Module) -> bool:
     """One of `nn.DataParallel`'s, which runs on a thread of its own."""
     return bool(module.__dict__.get("_is_replica"))
-
-
-own_parameters: Callable[[torch.nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
 
 
 def as_from_numpy(tensor: torch.Tensor) -> torch.Tensor:
@@ -626,6 +587,6 @@ class Loader(NamedTuple):
 
 
 def loader_behind(iterator: Any) -> Loader:
-    indexed = iterator._auto_collation and iterator._dataset_kind == dataloader._DatasetKind.Map
+    indexed = iterator._auto_collation and not isinstance(iterator._dataset, torch.utils.data.IterableDataset)
     in_order = getattr(iterator, "_in_order", True)
     return Loader(iterator._dataset, iterator._collate_fn, iterator._num_workers, indexed and in_order)

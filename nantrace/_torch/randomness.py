@@ -14,7 +14,7 @@ from . import private
 from .model import ModelIndex
 
 
-class Source(NamedTuple):
+class RandomSource(NamedTuple):
     """A random generator, of any library."""
 
     get: Callable[[], Any]
@@ -30,45 +30,45 @@ def _bytes(state: Any) -> bytes:
     return pickle.dumps(state)  # NumPy's states hold arrays, which do not compare
 
 
-def source_of(value: Any) -> Source | None:
+def source_of(value: Any) -> RandomSource | None:
     """If it is a generator whose state can be had."""
     kind, numpy = type(value), sys.modules.get("numpy.random")
     if issubclass(kind, torch.Generator):
         return _behind(value)
     if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
-        return Source(value.getstate, value.setstate, value.seed)
+        return RandomSource(value.getstate, value.setstate, value.seed)
     if numpy and issubclass(kind, numpy.RandomState):
-        return Source(value.get_state, value.set_state, value.seed)
+        return RandomSource(value.get_state, value.set_state, value.seed)
     if numpy and issubclass(kind, (numpy.Generator, numpy.BitGenerator)):
         bits = getattr(value, "bit_generator", value)
 
         def put(state: Any) -> None:
             bits.state = state
 
-        return Source(lambda: bits.state, put, lambda seed: put(type(bits)(seed).state))
+        return RandomSource(lambda: bits.state, put, lambda seed: put(type(bits)(seed).state))
     return None
 
 
-def global_sources(devices: list[torch.device]) -> dict[str, Source]:
+def global_sources(devices: list[torch.device]) -> dict[str, RandomSource]:
     """Torch's, on the CPU and on these devices, Python's and NumPy's."""
     cpu = torch.default_generator
-    found = {"cpu": Source(cpu.get_state, cpu.set_state, cpu.manual_seed)}
-    found["python"] = Source(random.getstate, random.setstate, random.seed)
+    found = {"cpu": RandomSource(cpu.get_state, cpu.set_state, cpu.manual_seed)}
+    found["python"] = RandomSource(random.getstate, random.setstate, random.seed)
     if numpy := sys.modules.get("numpy.random"):
-        found["numpy"] = Source(numpy.get_state, numpy.set_state, numpy.seed)
+        found["numpy"] = RandomSource(numpy.get_state, numpy.set_state, numpy.seed)
     return found | {str(device): _on(device) for device in devices}
 
 
-def _on(device: torch.device) -> Source:
+def _on(device: torch.device) -> RandomSource:
     module = torch.get_device_module(device)
     if generators := getattr(module, "default_generators", ()):
         return _behind(generators[device.index])
     get, put = partial(module.get_rng_state, device), partial(module.set_rng_state, device=device)
-    return Source(get, put, module.manual_seed)
+    return RandomSource(get, put, module.manual_seed)
 
 
-def _behind(generator: torch.Generator) -> Source:
-    return Source(
+def _behind(generator: torch.Generator) -> RandomSource:
+    return RandomSource(
         generator.get_state,
         lambda state: _second_handle(generator).set_state(state),
         lambda seed: _second_handle(generator).manual_seed(seed),
@@ -91,7 +91,7 @@ def reseed_recurrent_layers(devices: list[torch.device]) -> None:
 
 
 class RandomState:
-    def __init__(self, sources: dict[str, Source]) -> None:
+    def __init__(self, sources: dict[str, RandomSource]) -> None:
         self.sources = sources
         self.states = {name: source.get() for name, source in sources.items()}
 
@@ -124,8 +124,8 @@ class RandomSources:
 
     def __init__(self) -> None:
         self._found_with: tuple[bool, bool] | None = None
-        self._of_torch: dict[str, Source] = {}
-        self._all: dict[str, Source] = {}
+        self._of_torch: dict[str, RandomSource] = {}
+        self._all: dict[str, RandomSource] = {}
         self._python: Any = None
 
     def save(self, generator: Any = None, of_python: bool = False) -> RandomState:

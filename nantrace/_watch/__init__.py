@@ -36,12 +36,29 @@ def watch(
         scaler: The run's `GradScaler`.
         directory: Where to write each report and its batch. With None, nothing is written.
         on_failure: "log" goes on. "raise" raises NonFiniteError before the optimizer touches the weights. "skip"
-            drops the step. A function is called with each new report, and the run goes on.
+            drops the step. "rescue" also applies a precision fix, if one is proven. A function is called with each
+            new report, and the run goes on.
         sample_every: Take the layers' ranges every so many steps, and warn of one that climbs towards fp16's limit.
         snapshot: Also write what `replay` needs. "trainable" leaves out frozen weights.
 
     Returns:
         A function to call in place of `compute_loss`, with `reports`, `warnings` and `close()`.
+
+    Raises:
+        TypeError, ValueError: An argument is of no use. That is checked here, and not hours into the run.
+
+    Example:
+        >>> import nantrace, torch
+        >>> model = torch.nn.Linear(4, 1)
+        >>> optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        >>> compute_loss = nantrace.watch(lambda x: model(x.log()).mean(), model, on_failure="skip")
+        >>> for batch in torch.ones(2, 4), -torch.ones(2, 4), torch.ones(2, 4):
+        ...     optimizer.zero_grad()
+        ...     compute_loss(batch).backward()
+        ...     optimizer.step()
+        >>> compute_loss.close()
+        >>> [(report.step, report.origin.op) for report in compute_loss.reports]
+        [(1, 'log')]
     """
     if not callable(compute_loss):
         raise TypeError(

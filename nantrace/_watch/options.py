@@ -21,8 +21,10 @@ class Options:
     snapshot: bool | str
 
     def __post_init__(self) -> None:
-        if self.on_failure not in ("log", "raise", "skip") and not callable(self.on_failure):
-            raise ValueError(f"on_failure must be 'log', 'raise', 'skip' or a function, not {self.on_failure!r}.")
+        if self.on_failure not in ("log", "raise", "skip", "rescue") and not callable(self.on_failure):
+            raise ValueError(
+                f"on_failure must be 'log', 'raise', 'skip', 'rescue' or a function, not {self.on_failure!r}."
+            )
         if isinstance(self.snapshot, str) and self.snapshot != "trainable":
             raise ValueError(f"snapshot must be True, False or 'trainable', not {self.snapshot!r}.")
         if self.sample_every is not None and (type(self.sample_every) is not int or self.sample_every < 1):
@@ -34,7 +36,11 @@ class Options:
 
 
 class NonFiniteError(RuntimeError):
-    """Raised by `watch(..., on_failure="raise")`, and when "skip" gives up. `report` is the bad step's Report."""
+    """Raised by `watch(..., on_failure="raise")`, and when "skip" or "rescue" gives up.
+
+    Attributes:
+        report: The bad step's Report.
+    """
 
     def __init__(self, report: Report) -> None:
         super().__init__(report)

@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -22,10 +22,9 @@ from .._monitor import (
     Explainer,
     Explanation,
     Monitor,
-    Outcomes,
     Ranks,
-    Step,
-    Triage,
+    RunLog,
+    StepState,
     Verdict,
     hooks,
     non_finite,
@@ -38,18 +37,18 @@ from .._outline import (
     Role,
     Tensors,
     follow_compiled_functions,
+    tensors_within,
     this_thread,
 )
 from .._report import Report, add_note
 from .._rerun import Archive, CallState, copies_of, current_autocast, in_rerun, loss_in, save_batch
 from .._torch import private
 from .._torch.deepspeed import Engine
+from .._torch.devices import is_capturing, is_device_failure
 from .._torch.model import Model, ModelIndex, active_scaler, gradient_of
 from .._wording import runs
 from .options import NonFiniteError, Options, logger
 from .sampling import Sampler
-
-MAX_SKIPS = 16  # in a row
 
 
 @dataclass
@@ -74,9 +73,10 @@ class Watcher(Monitor):
         if index.engine is not None:
             _refuse_under_deepspeed(index.engine, options)
         step_in()
-        outcomes = Outcomes(None if options.directory is None else Folder(options.directory), logger)
+        folder = None if options.directory is None else Folder(options.directory)
         guard = Guard(lambda note: logger.warning("nantrace.watch %s", note))
-        super().__init__(Explainer(model), Triage(first_step), outcomes, guard)
+        super().__init__(RunLog(Explainer(model), folder, logger, options.on_failure == "rescue", first_step), guard)
+        self.drops = options.on_failure in ("skip", "rescue")
         self.function, self.model, self.options, self.scaler = function, model, options, scaler
         self.archive = Archive(model, options.snapshot == "trainable")
         self.listeners = [options.on_failure] if callable(options.on_failure) else []
@@ -84,9 +84,10 @@ class Watcher(Monitor):
         every = options.sample_every
         self._sampler = Sampler(every, first_step, model, self.explainer, guard) if every else None
         self.warnings: list[StepWarning] = self._sampler.warnings if self._sampler else []
+        self.reporter.warnings = self.warnings
         self._thread: threading.Thread | None = None  # the one that trains
         self._calls: list[_Call] = []  # of this stretch
-        self._count = self._told = self._skips = 0  # calls in this step; reports passed on; skips in a row
+        self._count = self._told = 0  # calls in this step; reports passed on
         self._weights: list[Tensor] = []  # those that the latest calls used
         self._version = 0
         self._trained_on: list[Tensor] = []  # the losses of the last step that backward reached
@@ -119,7 +120,7 @@ class Watcher(Monitor):
         """A distributed watcher waits for the other ranks only if all are known to be here: `in_step`."""
         if self._closed:
             return
-        self._closed = True
+        self._closed, self.drops = True, False
         alone = not self.find_ranks().many
         if self._calls and alone and not self._by_hand:
             self._end_step(None)
@@ -127,8 +128,10 @@ class Watcher(Monitor):
         self.check_optimizer_state()
         self.undo.close()
         self.cut(None)
-        self.step, self.update, self.last_trained, self._weights = Step(), None, None, []
+        self.step, self.update, self.last_trained, self._weights = StepState(), None, None, []
         self.outcomes.close()
+        if self.run.rescue is not None and (summary := self.run.rescue.summary()):
+            logger.warning("%s", summary)
         self._tell_listeners()
 
     # Calls
@@ -138,6 +141,7 @@ class Watcher(Monitor):
             return self.function(*args, **kwargs)
         self._before_call()
         call = self._begin_call(args, kwargs)
+        self.flight.note_batch(tensors_within((args, kwargs)))
         try:
             result = self._run(partial(self.function, *args, **kwargs), call)
         except Exception as error:
@@ -154,7 +158,7 @@ class Watcher(Monitor):
         return result
 
     def _is_to_be_watched(self) -> bool:
-        if self._closed or self._inside or not torch.is_grad_enabled() or in_rerun() or private.is_capturing():
+        if self._closed or self._inside or not torch.is_grad_enabled() or in_rerun() or is_capturing():
             return False
         if self._thread is None and self.outcomes.folder is not None:
             self.outcomes.folder.begin_run(logger)
@@ -234,12 +238,12 @@ class Watcher(Monitor):
             self._end_step(None)
 
     def _explain_exception(self, error: Exception) -> None:
-        if isinstance(error, torch.OutOfMemoryError) or private.is_device_failure(error):
+        if isinstance(error, torch.OutOfMemoryError) or is_device_failure(error):
             return
         with self.judging("explain an exception"):
             if (report := self.judge_error(error)) is not None:
                 add_note(error, report)
-                if self.options.on_failure == "skip":
+                if self.drops:
                     with private.Quiet():
                         for saved in self.outline.state.buffers:
                             saved.restore()
@@ -258,7 +262,7 @@ class Watcher(Monitor):
         return self._weights_version() != self._version or all(gradient_of(weight) is None for weight in self._weights)
 
     def _owns(self, optimizer: Any) -> bool:
-        if self._inside or self._closed or private.is_capturing():
+        if self._inside or self._closed or is_capturing():
             return False
         if self.engine is not None:
             return optimizer is self.engine.engine
@@ -304,10 +308,6 @@ class Watcher(Monitor):
             diagnosis = runs.with_micro_batch(diagnosis, guilty.number, self._count if self.is_ending_a_step else None)
         return diagnosis, self._files_of(guilty)
 
-    def publish(self, diagnosis: Diagnosis, step: int, attachments: Attachments, is_last: bool = False) -> Report:
-        diagnosis = replace(diagnosis, warnings=(*diagnosis.warnings, *self.warnings))
-        return super().publish(diagnosis, step, attachments, is_last)
-
     def _guilty_call(self, order: int | None) -> _Call:
         if order is None:
             return self._calls[0]
@@ -334,35 +334,16 @@ class Watcher(Monitor):
 
     # What is done about a bad step
 
-    def act_on(self, verdict: Verdict | None, step: Step, optimizer: Any) -> None:
+    def act_on(self, verdict: Verdict | None, step: StepState, optimizer: Any) -> None:
         self._count = 0
         self._tell_listeners()
-        if verdict is None:
-            self._skips = 0
-        elif self._closed:
-            return
-        elif self.options.on_failure == "raise" or (
-            self.options.on_failure == "skip" and not self._skip(verdict, step, optimizer)
-        ):
+        if verdict is not None and (self.drops or self.options.on_failure == "raise") and not self._closed:
             self.before_raising()
             raise NonFiniteError(verdict.report)
 
-    def _skip(self, verdict: Verdict, step: Step, optimizer: Any) -> bool:
-        """Drop the step, as if its batch had never come. False if it is time to give up."""
-        checkup = verdict.checkup
-        if checkup.bad_update:
-            return False  # no skip brings those weights back
-        if optimizer is None or not (
-            checkup.would_last or checkup.bad_elsewhere or self._trained_on_a_bad_loss(checkup)
-        ):
-            return True
-        self.restore_buffers(step)
-        for weight in (*self._weights, *weights_of(optimizer)):
-            weight.grad = None  # an optimizer does nothing to such a weight
-        if self.scaler:
-            hooks.drop_step(self.scaler)
-        self._skips += 1
-        return self._skips < MAX_SKIPS
+    def is_to_be_dropped(self, checkup: Checkup, optimizer: Any) -> bool:
+        is_harmful = checkup.would_last or checkup.bad_elsewhere
+        return optimizer is not None and (is_harmful or self._trained_on_a_bad_loss(checkup))
 
     def _trained_on_a_bad_loss(self, checkup: Checkup) -> bool:
         """And not only on others, after the user had dropped the bad one."""
@@ -381,8 +362,9 @@ class Watcher(Monitor):
 
 
 def _refuse_under_deepspeed(engine: Engine, options: Options) -> None:
-    if options.on_failure == "skip" or (options.snapshot and engine.shards_weights):
+    if options.on_failure in ("skip", "rescue") or (options.snapshot and engine.shards_weights):
         raise ValueError(
-            'Under DeepSpeed, on_failure="skip" is not possible, nor a snapshot under ZeRO 3. The engine skips '
+            'Under DeepSpeed, on_failure="skip" is not possible, nor "rescue", nor a snapshot under ZeRO 3. '
+            "The engine skips "
             'bad steps itself in fp16, and in bf16 with "check_grad_overflow": true; and it saves its own weights.'
         )

@@ -6,7 +6,7 @@ from .._data import ops
 from .._data.findings import Culprit, Findings
 from .._data.formats import format_of, is_narrow, number
 from .._data.kinds import INF, NAN
-from .._data.record import Evidence, Rounding
+from .._data.record import Evidence, RoundedZero
 from .._data.verdict import Code
 from .phrases import (
     ASK_FIND_FIX,
@@ -106,7 +106,7 @@ def _keep_off_the_zero(culprit: Culprit) -> str:
     return "Keep the argument off that point: add an eps before the op."
 
 
-def _rounded_to_zero(rounding: Rounding) -> Advice:
+def _rounded_to_zero(rounding: RoundedZero) -> Advice:
     short = format_of(rounding.dtype).short
     if rounding.constant is not None:
         return Advice(

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 
 from .._data import ops
-from .._data.comparison import MODULE, WHOLE, Blame, Comparison, Cure, RoundedBuffer
+from .._data.comparison import MODULE, WHOLE, Comparison, Cure, RoundedBuffer, RoundingCause
 from .._data.diagnosis import Diagnosis, Fix, Module, Origin
 from .._data.findings import AbsorbedOverflow
 from .._data.formats import format_of, number, percent, power
@@ -78,7 +78,7 @@ def _fix_row(result: Comparison, remedy: Words) -> Row:
 
 
 def _origin(result: Comparison, site: Site) -> Origin | None:
-    blame, place = result.blame or Blame("rounding", "forward", [], None, None, False), (site.file, site.line)
+    blame, place = result.blame or RoundingCause("rounding", "forward", [], None, None, False), (site.file, site.line)
     if result.is_off:
         size = blame.values and abs(blame.values.size)
         return Origin(blame.phase, site.module, site.op, blame.cause, None, None, *place, size, stack=site.stack)
@@ -158,7 +158,7 @@ def _off(result: Comparison) -> tuple[str, list[Row]]:
     return headline, [*why, *_proof(blame), *fix]
 
 
-def _proof(blame: Blame) -> Iterator[Row]:
+def _proof(blame: RoundingCause) -> Iterator[Row]:
     ops_in: dict[str, list[str]] = {}
     for site in blame.sites:
         ops_in.setdefault(_place(site), []).append(_op(site))
@@ -169,7 +169,7 @@ def _proof(blame: Blame) -> Iterator[Row]:
         yield row("also", f"The other lines are {listed(lines[1:])}.")
 
 
-def _why(blame: Blame) -> str:
+def _why(blame: RoundingCause) -> str:
     values = blame.values
     assert values is not None
     limits, what = format_of(values.dtype), "gradients" if blame.phase == "backward" else "results"
@@ -214,7 +214,7 @@ def _effect(result: Comparison) -> str:
     return f"brings {what} from {percent(symptom.size)} to {percent(result.cure.left)}"
 
 
-def _remedy(result: Comparison, blame: Blame) -> Words:
+def _remedy(result: Comparison, blame: RoundingCause) -> Words:
     site, cure = next(iter(blame.sites), None), result.cure
     if cure:
         text = (_cure_in_short(cure), f" {_effect(result)}, verified by a rerun.")

@@ -4,12 +4,16 @@ from collections.abc import Iterator
 
 from .._data.comparison import WHOLE, Cure
 from .._data.diagnosis import Fix
-from .._data.findings import MAX_SCALE, NoFix, Proof
+from .._data.findings import MAX_SCALE, NoFix, Proof, Unproven
 from .._data.formats import percent, power, printable
 from .._data.verdict import plain
 from .advice import advise
-from .phrases import keep_fp32_call
+from .phrases import counted, keep_fp32_call
 from .verdict import describe
+
+Pasted = dict[str, list[str]]  # the names to give to `keep_fp32`, by the variable that holds their model
+
+_ONLY_ROOM = "# This only makes room for values that are running away. It does not cure what drives them."
 
 
 def describe_search(result: Proof | NoFix) -> Fix:
@@ -17,16 +21,42 @@ def describe_search(result: Proof | NoFix) -> Fix:
         return Fix([], None, result.fails_in_fp32, False, _describe_no_fix(result))
     # With fp16 weights, finite passes are no promise that the update will be finite.
     verified = result.changes or result.scaler_device is not None or result.loss is None
-    return Fix(result.modules, result.scale, False, verified, _describe_proof(result))
+    return Fix(
+        result.modules, result.scale, False, verified, _joined(_describe_proof(result, {"model": result.modules}))
+    )
+
+
+def describe_search_in_a_run(result: Proof | NoFix | Unproven, pasted: Pasted, is_runaway: bool) -> Fix:
+    """It stands under a verdict, and so repeats nothing of that."""
+    if isinstance(result, NoFix):
+        return Fix([], None, result.fails_in_fp32, False, _why_no_fix(result))
+    if isinstance(result, Unproven):
+        opening = f"The search for a fix {result.reason}, after {counted(result.reruns, 'rerun')}."
+        lines = [f"# {opening} It had got this far.", *keep_lines(pasted)] if result.modules else [opening]
+        return Fix(result.modules, None, False, False, _joined(lines))
+    if result.scale is not None and result.current_scale is not None and result.scale >= result.current_scale:
+        lines = _describe_proof(result._replace(scale=None), pasted)  # the run's own scale will do
+    else:
+        lines = _describe_proof(result, pasted)
+    if is_runaway:
+        lines.insert(1, _ONLY_ROOM)
+    return Fix(result.modules, result.scale, False, True, _joined(lines))
+
+
+def _joined(lines: list[str]) -> str:
+    return "\n".join(map(printable, lines))
+
+
+def _why_no_fix(result: NoFix) -> str:
+    text = "It also fails in fp32, so no precision or loss scale cures it."
+    if not result.fails_in_fp32:
+        text = f"It is finite in fp32, but {result.reruns} reruns found no set of modules that cures it."
+    return f"{text} That is under other random numbers than the step's own." if result.other_draw else text
 
 
 def _describe_no_fix(result: NoFix) -> str:
-    last, opening = result.last, "It also fails in fp32, so no precision or loss scale cures it."
-    if not result.fails_in_fp32:
-        opening = f"It is finite in fp32, but {result.reruns} reruns found no set of modules that cures it."
-    if result.other_draw:
-        opening += " That is under other random numbers than the step's own."
-    lines = [opening, describe(last).headline]
+    last = result.last
+    lines = [_why_no_fix(result), describe(last).headline]
     if last.culprits and result.fails_in_fp32:
         lines.append(plain(advise(last, last.culprits[0]).fix))
     return "\n  ".join(map(printable, lines))
@@ -52,8 +82,8 @@ def _when_nothing_changes(proof: Proof) -> Iterator[str]:
         yield "# These weights are fp16, where an optimizer's eps and squares vanish: keep them in fp32."
 
 
-def _describe_proof(proof: Proof) -> str:
-    modules, scale, current = proof.modules, proof.scale, proof.current_scale
+def _describe_proof(proof: Proof, pasted: Pasted) -> list[str]:
+    scale, current = proof.scale, proof.current_scale
     opening = "A fix, verified by a rerun"
     if not proof.changes:
         opening = "The forward pass is finite" if proof.loss is None else "The forward and backward passes are finite"
@@ -69,23 +99,27 @@ def _describe_proof(proof: Proof) -> str:
     now = f"; it is {power(current)} now" if current else ""
     or_more = " or more" if scale == MAX_SCALE else ""
     about = f"# The largest safe loss scale is {power(scale or 1)}{or_more}{now}."
-    return "\n".join(map(printable, lines + _to_paste(modules, scale, proof.scaler_device, about)))
+    return lines + _to_paste(pasted, scale, proof.scaler_device, about)
 
 
 def describe_cure(cure: Cure, effect: str) -> str:
     lines = [f"# A fix, verified by a rerun. It {effect}."]
     about = "# A loss scale that lifts the small gradients into fp16's range, and leaves room above."
-    return "\n".join(map(printable, lines + _to_paste(cure.modules, cure.scale, cure.scaler_device, about)))
+    return _joined(lines + _to_paste({"model": cure.modules}, cure.scale, cure.scaler_device, about))
 
 
-def _to_paste(modules: list[str], scale: float | None, scaler_device: str | None, about_scale: str) -> list[str]:
-    lines = []
-    if modules:
-        lines.append("# keep_fp32 is not part of a checkpoint: apply it again when you resume.")
-    if len(modules) == 1:
-        lines.append(keep_fp32_call(modules))
-    elif modules:
-        lines += ["nantrace.keep_fp32(model, [", *(f"    {name!r}," for name in modules), "])"]
+def keep_lines(pasted: Pasted) -> Iterator[str]:
+    for variable, names in pasted.items():
+        if len(names) == 1:
+            yield keep_fp32_call(names, variable)
+        elif names:
+            yield from (f"nantrace.keep_fp32({variable}, [", *(f"    {name!r}," for name in names), "])")
+
+
+def _to_paste(pasted: Pasted, scale: float | None, scaler_device: str | None, about_scale: str) -> list[str]:
+    lines = list(keep_lines(pasted))
+    if lines:
+        lines.insert(0, "# keep_fp32 is not part of a checkpoint: apply it again when you resume.")
     if scale is None:
         return lines
     if scaler_device is None:

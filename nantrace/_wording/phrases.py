@@ -30,8 +30,8 @@ def sentences(*parts: Words | bool | None) -> Text:
     return text_of(tuple(said[1:]))
 
 
-def keep_fp32_call(modules: Sequence[str]) -> str:
-    return f"nantrace.keep_fp32(model, {list(modules)!r})"
+def keep_fp32_call(modules: Sequence[str], variable: str = "model") -> str:
+    return f"nantrace.keep_fp32({variable}, {list(modules)!r})"
 
 
 def was_dropped(found: Findings, culprit: Culprit) -> bool:

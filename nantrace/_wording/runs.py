@@ -1,16 +1,18 @@
 """What is said of a step as part of a run."""
 
 import dataclasses
+from typing import NamedTuple
 
 from .._data.diagnosis import Diagnosis, Origin
 from .._data.findings import Items
 from .._data.formats import FP16, format_of, number, power, printable
 from .._data.record import Label
-from .._data.verdict import Code, Words, row
+from .._data.verdict import Code, Words, plain, row
 from .arithmetic import raise_the_optimizers_eps
 from .phrases import counted, in_rows, listed, module_name, sentences, tensor_name
 from .sources import bad_setting
 
+_ROUTINE_SKIPS, _ROUTINE_SHARE = 8, 0.05
 _TRACE = Code("nantrace.trace", bare=True)
 
 
@@ -48,41 +50,87 @@ def with_collapse(diagnosis: Diagnosis, scale: float | None, skipped: int) -> Di
     return with_line(diagnosis, "run", text)
 
 
-def summarise_run(
-    checked: int,
-    failed: int,
-    reported: list[int],
-    nearest: tuple[float, str] | None,
-    is_whole: bool,
-    only_predicted: bool,
-) -> str:
-    """`reported` are the steps that have reports. `nearest` is from the steps that were traced live."""
-    if not checked and only_predicted:
-        text = "The model's outputs were checked, and no backward pass ran."
-    elif not checked:
-        text = "No training step was checked: no backward pass reached an update."
-    elif failed:
-        text = f"{counted(checked, 'step')} checked, and {failed:,} failed."
-    elif reported or not is_whole:
-        text = f"{counted(checked, 'step')} checked."
-    else:
-        text = f"{counted(checked, 'step')} checked, and none failed."
-    if reported and only_predicted:
-        text += " An inf or NaN was reported."
-    elif reported:
-        steps = [str(step) for step in dict.fromkeys(reported)]
-        text += f" An inf or NaN was reported at {'step' if len(steps) == 1 else 'steps'} {listed(steps, 8)}."
+class Tally(NamedTuple):
+    """Of a whole run."""
+
+    checked: int
+    failed: int
+    back_offs: int  # steps that a scaler skipped for no fault
+    late_back_offs: int  # those among them that came after its first applied step
+    reported: list[int]  # the steps that have reports of an inf or NaN
+    onsets: list[int]  # of the episodes without one
+    remarks: list[str]
+    nearest: tuple[float, str] | None  # the largest value in the steps that were traced live, and its module
+    is_whole: bool
+    only_predicted: bool
+
+
+def summarise_run(tally: Tally) -> str:
+    reported = onsets = remarks = ""
+    if tally.reported:
+        reported = (
+            "An inf or NaN was reported."
+            if tally.only_predicted
+            else f"An inf or NaN was reported at {_steps(tally.reported)}."
+        )
+    if tally.onsets:
+        onsets = f"The run diverged from {_steps(tally.onsets)}."
+    if tally.remarks:
+        remarks = f"As warned above, {' and '.join(tally.remarks)}."
+    return plain(sentences(_checked(tally), reported, onsets, remarks, _skipped(tally), _nearest(tally.nearest)))
+
+
+def _steps(steps: list[int]) -> str:
+    distinct = [str(step) for step in dict.fromkeys(steps)]
+    return f"{'step' if len(distinct) == 1 else 'steps'} {listed(distinct, 8)}"
+
+
+def _checked(tally: Tally) -> str:
+    if not tally.checked and tally.only_predicted:
+        return "The model's outputs were checked, and no backward pass ran."
+    if not tally.checked:
+        return "No training step was checked: no backward pass reached an update."
+    checked = f"{counted(tally.checked, 'step')} checked"
+    if tally.failed:
+        return f"{checked}, and {tally.failed:,} failed."
+    has_doubts = tally.reported or tally.onsets or tally.remarks or not _is_routine(tally)
+    return f"{checked}." if has_doubts or not tally.is_whole else f"{checked}, and none failed."
+
+
+def _is_routine(tally: Tally) -> bool:
+    """A scaler skips some steps to find its scale, and after that about one each time that the scale grows."""
+    has_applied_one = tally.back_offs < tally.checked
+    return has_applied_one and tally.late_back_offs <= _ROUTINE_SKIPS + tally.checked * _ROUTINE_SHARE
+
+
+def _skipped(tally: Tally) -> str:
+    if not tally.back_offs:
+        return ""
+    skipped = f"The scaler skipped {counted(tally.back_offs, 'step')}"
+    if tally.back_offs == tally.checked:
+        return f"{skipped} while it looked for a scale that fits, so the model was never updated."
+    if _is_routine(tally):
+        return f"{skipped} to find a scale that fits, which is routine."
+    return f"{skipped}, which is more than routine. Raise its growth_interval, or clip the gradients."
+
+
+def ended_before(steps: int, wanted: int) -> str:
+    ended = f"The script ended after {counted(steps, 'step')}"
+    return f"{ended}, with no update at step {wanted} or later to compare. Give an earlier --step."
+
+
+def _nearest(nearest: tuple[float, str] | None) -> str:
     if nearest is None:
-        return text
+        return ""
     peak, name = nearest
     ratio, side = (FP16.largest / peak, "below") if peak <= FP16.largest else (peak / FP16.largest, "beyond")
     reached = f"{printable(module_name(name))} reached {number(peak)}"
-    return f"{text} Nearest the limit in the traced steps: {reached}, {number(ratio)}x {side} fp16's."
+    return f"Nearest the limit in the traced steps: {reached}, {number(ratio)}x {side} fp16's."
 
 
 def summarise_children(count: int, reported: int) -> str:
     text = f"Training was followed in {count:,} other {'process' if count == 1 else 'processes'}"
-    return f"{text}, and {reported:,} reported an inf or NaN." if reported else f"{text}, with no report."
+    return f"{text}, and {reported:,} reported trouble." if reported else f"{text}, with no report."
 
 
 def with_micro_batch(diagnosis: Diagnosis, guilty: int, count: int | None) -> Diagnosis:

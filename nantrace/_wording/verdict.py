@@ -54,9 +54,10 @@ _GAPS = {
 _LONGEST_CODE = 240  # characters of a source line. A report holds no more of it than it prints.
 
 
-def describe(found: Findings) -> Diagnosis:
+def describe(found: Findings, in_a_run: bool = False) -> Diagnosis:
+    """`in_a_run`: the search for a fix follows by itself, so no other tool is recommended."""
     record, first = found.record, found.culprits[0] if found.culprits else None
-    rows = _failure(found, first) if first else describe_outlook(found)
+    rows = _failure(found, first, in_a_run) if first else describe_outlook(found)
     return Diagnosis(
         status=found.status,
         headline=_blame(first) if first else _reassure(found),
@@ -153,7 +154,7 @@ def shown_in_the_stack(sources: Sources, origin: Origin) -> tuple[str, ...]:
     return tuple(_source_text(sources, file, line) if (file, line) in shown else "" for file, line, _ in origin.stack)
 
 
-def _failure(found: Findings, culprit: Culprit) -> Iterator[Row]:
+def _failure(found: Findings, culprit: Culprit, in_a_run: bool) -> Iterator[Row]:
     origin, advice = culprit.origin, advise(found, culprit)
     if not culprit.rivals:
         yield from _places(found, culprit)
@@ -166,7 +167,10 @@ def _failure(found: Findings, culprit: Culprit) -> Iterator[Row]:
         yield row("damage", sentences(_reach(found, culprit, found.damage), *_on_the_way(found, culprit, found.damage)))
     if scale := about_the_scale(found):
         yield scale
-    yield row("fix", sentences(advice.fix, advice.further), paste=advice.paste, is_unproven=bool(advice.paste))
+    further = advice.further
+    if in_a_run:
+        further = "That line is unproven, and later layers may overflow too." if advice.paste else ""
+    yield row("fix", sentences(advice.fix, further), paste=advice.paste, is_unproven=bool(advice.paste))
 
 
 def _places(found: Findings, culprit: Culprit) -> Iterator[Row]:

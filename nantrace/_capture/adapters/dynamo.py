@@ -8,7 +8,7 @@ from typing import Any
 
 from ..._torch import compiler, private
 from ..intercept import OpMode
-from ..state import Call, Context, Spot
+from ..state import Call, Context, Location
 
 
 class Regions:
@@ -50,6 +50,6 @@ class Regions:
                 name = names[id(module)]
                 if outer and outer.name == name:
                     return outer
-                return Call(name, parent=outer, spot=Spot("forward", order + 1, Call(name)))
+                return Call(name, parent=outer, location=Location("forward", order + 1, Call(name)))
             frame = frame.f_back
         return outer

@@ -35,7 +35,7 @@ _HARM = ("loss", "gradient", "output", "parameter", "state", "metric", "checked"
 _RISKY = ops.POLES | ops.EXPONENTIALS | {"sqrt", "pow", "acos", "asin"}
 
 
-class Source(NamedTuple):
+class FusedOp(NamedTuple):
     """One op that went into a kernel. `modules` are those around it, outermost first, as (id, path, class)."""
 
     op: str
@@ -43,8 +43,8 @@ class Source(NamedTuple):
     modules: tuple[tuple[str, str, str], ...]
 
 
-Kernel = dict[str, list[Source]]  # what went into each buffer that it writes; under "", into any
-Program = dict[str, Kernel]  # by the text of the statement that launches it
+Contents = dict[str, list[FusedOp]]  # what went into each buffer that it writes; under "", into any
+Program = dict[str, Contents]  # by the text of the statement that launches it
 _programs: dict[tuple[str, tuple[Any, ...]], list[Program]] = {}
 
 
@@ -94,7 +94,7 @@ class Origins:
         self._classes = {name: type(module).__name__ for name, module in self.index.modules.items()}
 
     def relocated(self, record: Record) -> Record:
-        if not any(sighting.label.role in _HARM for sighting in record.sightings):
+        if not any(bad_tensor.label.role in _HARM for bad_tensor in record.bad_tensors):
             return record
         if not self.runs:
             return _out_of_other_backends(record)
@@ -130,7 +130,7 @@ class Origins:
         fused = tuple(dict.fromkeys((source.op, *source.stack[-1][:2]) for source in sources if source.stack))
         return event._replace(site=site, fused=fused if event.opaque else ())
 
-    def _path_of(self, source: Source, run: GraphRun) -> list[str]:
+    def _path_of(self, source: FusedOp, run: GraphRun) -> list[str]:
         return [name for entry in source.modules if (name := self._name(run, *entry)) is not None]
 
     def _name(self, run: GraphRun, key: str, path: str, kind: str) -> str | None:
@@ -145,10 +145,10 @@ class Origins:
         return name if name is not None and self._classes.get(name) == kind else None
 
 
-def _suspects_in_kernel(event: Event, run: GraphRun) -> list[Source]:
+def _suspects_in_kernel(event: Event, run: GraphRun) -> list[FusedOp]:
     """The ops that may have made the event's values, the likeliest first."""
 
-    def preferring(is_likely: Callable[[str], bool]) -> list[Source]:
+    def preferring(is_likely: Callable[[str], bool]) -> list[FusedOp]:
         return [source for source in sources if is_likely(ops.base_name(source.op))] or sources
 
     statement = run.source.splitlines()[run.lines[event.order] - 1].strip()
@@ -187,7 +187,9 @@ def _out_of_other_backends(record: Record) -> Record:
 
 
 def _behind_harm(record: Record) -> set[int]:
-    found = {event for sighting in record.sightings if sighting.label.role in _HARM for event in sighting.events}
+    found = {
+        event for bad_tensor in record.bad_tensors if bad_tensor.label.role in _HARM for event in bad_tensor.events
+    }
     for at in reversed(range(len(record.events))):
         if at in found:
             found.update(link.event for link in record.events[at].links)
@@ -211,7 +213,7 @@ def _lower(graph: Any, grad: bool, autocast: tuple[tuple[str, torch.dtype], ...]
     def load(name: str) -> Any:
         return importlib.import_module(f"torch.{name}")
 
-    marked: list[Kernel] = []
+    marked: list[Contents] = []
     texts: list[str] = []
 
     def mark(original: Any, owner: Any, *args: Any, **kwargs: Any) -> Any:
@@ -247,7 +249,7 @@ def _lower(graph: Any, grad: bool, autocast: tuple[tuple[str, torch.dtype], ...]
     return [_program(text, marked) for text in texts]
 
 
-def _kernel_of(scheduled: list[Any]) -> Kernel:
+def _kernel_of(scheduled: list[Any]) -> Contents:
     """A C++ kernel may hold several loops that have nothing to do with each other."""
     behind: dict[str, set[Any]] = {}
     for each in scheduled:
@@ -257,7 +259,7 @@ def _kernel_of(scheduled: list[Any]) -> Kernel:
     return {name: _sources_of(nodes) for name, nodes in behind.items()}
 
 
-def _sources_of(nodes: Any) -> list[Source]:
+def _sources_of(nodes: Any) -> list[FusedOp]:
     return [_source_of(node) for node in sorted(nodes) if _computes(node)]
 
 
@@ -273,18 +275,18 @@ def _computes(node: Any) -> bool:
     return node.op == "call_function" and bool(private.schema_of(node.target)) and not info_for(node.target).view
 
 
-def _source_of(node: Any) -> Source:
+def _source_of(node: Any) -> FusedOp:
     frames = [(file, int(line), name) for file, line, name in _FRAME.findall(node.meta.get("stack_trace") or "")]
     around = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
     modules = tuple((key, path, getattr(kind, "__name__", str(kind))) for key, (path, kind) in around.items())
     name = info_for(node.target).name
     name = "_to_copy" if name == "convert_element_type" else name
-    return Source(name, tuple(frame for frame in frames if not HIDDEN[frame[0]]), modules)
+    return FusedOp(name, tuple(frame for frame in frames if not HIDDEN[frame[0]]), modules)
 
 
-def _program(text: str, marked: list[Kernel]) -> Program:
+def _program(text: str, marked: list[Contents]) -> Program:
     program: Program = {}
-    sources: Kernel = {}
+    sources: Contents = {}
     for line in map(str.strip, text.splitlines()):
         if line.startswith(_MARK):
             sources = marked[int(line.removeprefix(_MARK))]

@@ -13,9 +13,10 @@ from torch.overrides import has_torch_function
 
 from ..._torch import private
 from ..._torch.containers import tensors_in
+from ..._torch.devices import default_generator
 from ..._torch.opinfo import KNOWN, OpInfo, info_for, written_by
 from ..._torch.randomness import source_of
-from ..state import Context, Spot
+from ..state import Context, Location
 from .exits import ExitInterceptor
 
 MAX_OPS = 1_000_000
@@ -34,9 +35,14 @@ class Supervisor(Protocol):
 
 class Observer(Protocol):
     def observe(
-        self, op: OpInfo, args: Any, kwargs: dict[str, Any], run: Callable[..., Any], spot: Callable[[OpInfo], Spot]
+        self,
+        op: OpInfo,
+        args: Any,
+        kwargs: dict[str, Any],
+        run: Callable[..., Any],
+        location: Callable[[OpInfo], Location],
     ) -> Any:
-        """Stands around every op, and returns `run(args, kwargs)`. After that, `spot(op)` tells where it ran."""
+        """Stands around every op, and returns `run(args, kwargs)`. After that, `location(op)` tells where it ran."""
 
 
 class CompiledCode(Protocol):
@@ -103,7 +109,7 @@ class OpMode(private.Mode):
             self.note_new_node(op)
             return NotImplemented  # a DTensor or its like goes first, and its local ops come back here
         if self.observer:
-            return self.observer.observe(op, args, kwargs or {}, partial(self._run, op), self.position.spot)
+            return self.observer.observe(op, args, kwargs or {}, partial(self._run, op), self.position.location)
         if self.compiled_code:
             return self.compiled_code.in_its_module(self._run, op, args, kwargs)
         return self._run(op, args, kwargs)
@@ -188,7 +194,7 @@ class OpMode(private.Mode):
     def _before_rebinding(self, op: OpInfo, args: Any, kwargs: dict[str, Any]) -> None:
         self.show_supervisor(op, args, kwargs)
         if op.reshapes_in_place and self.meter.devices:
-            self._release(f"follow {op.name}")  # the window holds the very tensor that is about to change
+            self._release(f"follow {op.name}")  # the pending ops hold the very tensor that is about to change
 
     def _release(self, why: str) -> None:
         if not self.context.stands_aside():
@@ -209,7 +215,7 @@ class OpMode(private.Mode):
 
 def _rewinder(args: Any, kwargs: dict[str, Any]) -> Callable[[], None] | None:
     """The function takes back what a random op has drawn."""
-    if (source := source_of(kwargs.get("generator") or private.default_generator(args, kwargs))) is None:
+    if (source := source_of(kwargs.get("generator") or default_generator(args, kwargs))) is None:
         return None
     with private.Quiet():
         state = source.get()

@@ -12,6 +12,7 @@ from ..._data.failures import Attempt
 from ..._data.record import Label
 from ..._torch import private
 from ..._torch.containers import map_tensors, tensors_in
+from ..._torch.devices import is_device_failure
 from ..._torch.frames import Frames, frames_of
 from ..._torch.opinfo import OpInfo
 from ..._torch.randomness import undrawn
@@ -72,7 +73,7 @@ class ExitInterceptor:
         return [seen for each in left for seen in each.evidence()]
 
     def op_failed(self, op: OpInfo, args: Any, kwargs: dict[str, Any], error: Exception) -> None:
-        if self.log.stopped or isinstance(error, torch.OutOfMemoryError) or private.is_device_failure(error):
+        if self.log.stopped or isinstance(error, torch.OutOfMemoryError) or is_device_failure(error):
             return
         with self.context.guard(f"read the operands of {op.name}"), private.Quiet():
             found = self._behind((args, kwargs))
@@ -85,7 +86,7 @@ class ExitInterceptor:
         for each in _chain(error):
             if self._refused and isinstance(each, self._refused[0]) and self._refused[1] in str(each):
                 found += self._refused[2]
-            elif private.is_device_failure(each):
+            elif is_device_failure(each):
                 found += self._asserted
             for read, evidence in filter(None, reversed(self._recent)):
                 if not found and was_raised_on(each, read, self.context.position.order):

@@ -13,7 +13,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 from ..._data.record import Label
 from ..._torch import private
 from ..._torch.containers import tensors_in, tensors_in_objects
-from ..._torch.frames import runs_foreign_code, user_place
+from ..._torch.frames import runs_foreign_code, user_stack
 from ..state import Call, Context, LayerLog, Tracker
 from . import dispatch
 from .gradients import GradientInterceptor
@@ -41,7 +41,7 @@ class ModuleInterceptor:
         current = position.current
         outer, entry, outsider, call = current.call, current.entry, current.outsider, None
         try:
-            current.entry = (sys._getframe(), user_place(sys._getframe(1), *entry))
+            current.entry = (sys._getframe(), user_stack(sys._getframe(1), *entry))
             if name is None and self.adopt and not self.log.stopped:
                 self.adopt(module, outer is None)
                 name = self.names.get(id(module))

@@ -51,7 +51,7 @@ class StoredTensor(Observation):
     flow: int | None = None
 
 
-def _dirty(item: Crossing | StoredTensor) -> bool:
+def _is_bad(item: Crossing | StoredTensor) -> bool:
     return item.reading is not None and item.reading.counts is not None
 
 
@@ -90,11 +90,11 @@ class BoundaryHistory:
             for parent, direct in crossing.parents.items():
                 if parent.first is not crossing.first:
                     self._consumers.setdefault(parent.first, {})[crossing] = direct
-        timeline: list[tuple[int, int, Any, Any]] = [(p.order, 1, p, None) for p in self.crossings if _dirty(p)]
-        timeline += [(g.order, 1, g, crossing) for crossing in self.crossings for g in crossing.gradients if _dirty(g)]
+        timeline: list[tuple[int, int, Any, Any]] = [(p.order, 1, p, None) for p in self.crossings if _is_bad(p)]
+        timeline += [(g.order, 1, g, crossing) for crossing in self.crossings for g in crossing.gradients if _is_bad(g)]
         for history in self.stored.values():
             self._earlier.update(zip(history[1:], history))
-            timeline += [(stored.order, 0, stored, None) for stored in history if _dirty(stored)]
+            timeline += [(stored.order, 0, stored, None) for stored in history if _is_bad(stored)]
         for _, _, item, crossing in sorted(timeline, key=lambda entry: entry[:2]):
             if isinstance(item, Crossing):
                 event = self._forward(item, events)

@@ -15,14 +15,14 @@ from ..._torch import private
 from ..._torch.containers import tensors_in
 from ..._torch.opinfo import OpInfo, info_for
 from ..._torch.tensors import local, local_float
-from ..state import Context, Spot
+from ..state import Context, Location
 from .checks import Labels
-from .inherit import SAFE_IN, Clipping, bound_of, flags_of, rows_of
+from .inherit import SAFE_IN, GradientClipping, bound_of, flags_of, rows_of
 from .invocation import Invocation, Operand, returned, split
+from .pending import PendingOps
 from .recompute import mask_of
 from .shortcut import Shortcut
 from .values import LITERAL, OUTSIDE, PYTHON, REMOTE, UNSEEN, Flag, Table, Value, flags_among
-from .window import Window
 
 _COPY_LIMIT = 1 << 22  # elements of an operand that are worth saving before an in-place op destroys them
 _VIEWS_BETWEEN = 8  # two ops of one torch function
@@ -33,19 +33,21 @@ class OpFollower:
     def __init__(self, context: Context) -> None:
         self.context, self.position, self.log, self.meter = context, context.position, context.log, context.meter
         self.table = Table()
-        self.window, self.clipping = Window(context, self.table), Clipping(context.log)
+        self.pending, self.clipping = PendingOps(context, self.table), GradientClipping(context.log)
         # A module that returns a view of its input shares that storage, yet is a step in the dataflow.
         self.aliases: dict[int, tuple[weakref.ref[Tensor], Value, int]] = {}
-        self._run: tuple[Any, int, OpInfo] | None = None  # the place and order of the last op, and the first op there
+        self._run: tuple[Any, int, OpInfo] | None = (
+            None  # the call stack and order of the last op, and the first op there
+        )
         self.shortcut: Callable[[OpInfo, Any, Any], Any] = Shortcut(self).run
 
     def before(self, op: OpInfo, args: Any, kwargs: dict[str, Any]) -> list[Invocation]:
-        spot = self.position.spot(op)
-        invocations = [Invocation(op, *part, self.table.find, spot) for part in split(op, args, kwargs)]
-        first_readings, targets, began_with = [], [], self._first_of_this_call(op, spot)
+        location = self.position.location(op)
+        invocations = [Invocation(op, *part, self.table.find, location) for part in split(op, args, kwargs)]
+        first_readings, targets, began_with = [], [], self._first_of_this_call(op, location)
         for invocation in invocations:
             invocation.bad_setting, invocation.began_with = self.position.bad_setting, began_with
-            if spot.phase == "backward":
+            if location.phase == "backward":
                 invocation.backward = len(self.log.passes) - 1
             else:
                 invocation.flow = self.log.flow.join(self.flow_of(o.view, o.value) for o in invocation.inputs)
@@ -54,16 +56,16 @@ class OpFollower:
             elif not op.literal:
                 first_readings += self._read_operands(invocation)
                 targets += [(target, self._is_worth_saving(invocation, target)) for target, _ in invocation.targets]
-        if self.window.active:
+        if self.pending.active:
             self.meter.launch(first_readings)  # we would not see their owner overwrite them
         if targets:
-            self.window.before_overwriting(targets)
+            self.pending.before_overwriting(targets)
         return invocations
 
     def _read_operands(self, invocation: Invocation) -> list[Reading]:
         """Those that no op of ours has measured."""
         if invocation.op.picks_target:
-            self.window.lineage.last_labels = Labels.of(invocation)
+            self.pending.lineage.last_labels = Labels.of(invocation)
         if invocation.op.base == "copy" and invocation.targets and invocation.targets[0][0].value.source is REMOTE:
             self._finish_collective(invocation)
         readings = []
@@ -72,12 +74,14 @@ class OpFollower:
                 readings.append(self.read(operand))
         return readings
 
-    def _first_of_this_call(self, op: OpInfo, spot: Spot) -> str | None:
+    def _first_of_this_call(self, op: OpInfo, location: Location) -> str | None:
         """One torch function may run several ops, with no Python between them."""
-        place, run = spot.place and spot.place[:2], self._run
-        first = run[2] if run and place and run[0] == place and spot.order - run[1] <= _VIEWS_BETWEEN else op
-        self._run = (place, spot.order, first)
-        return None if first.moves or first.literal or spot.phase == "backward" else first.name
+        call_stack, run = location.call_stack and location.call_stack[:2], self._run
+        first = (
+            run[2] if run and call_stack and run[0] == call_stack and location.order - run[1] <= _VIEWS_BETWEEN else op
+        )
+        self._run = (call_stack, location.order, first)
+        return None if first.moves or first.literal or location.phase == "backward" else first.name
 
     def may_kill_the_device(self, op: OpInfo, args: Any) -> bool:
         """A device-side assert would take the statistics that are still there with it."""
@@ -86,7 +90,7 @@ class OpFollower:
 
     def read(self, operand: Operand) -> Reading:
         """Queue the measuring of something that no op of ours has measured."""
-        self.window.notice(operand.view)
+        self.pending.notice(operand.view)
         if operand.span is None:
             operand.reading = self.read_whole(operand.view, operand.value)
         else:
@@ -97,10 +101,10 @@ class OpFollower:
     def read_whole(self, tensor: Tensor, value: Value) -> Reading:
         value.met = value.met or self.position.order
         value.reading = reading = self.meter.queue(
-            tensor, partial(value.recover, tensor) if self.window.active else None
+            tensor, partial(value.recover, tensor) if self.pending.active else None
         )
         value.flags &= ~Flag.UNKNOWN
-        self.window.add_first_reading(value, reading)
+        self.pending.add_first_reading(value, reading)
         return reading
 
     def queue_view(self, operand: Operand, wanted: bool) -> Reading:
@@ -113,13 +117,13 @@ class OpFollower:
         """An in-place operand is copied if this op, or one that waits to be examined, could have gone wrong."""
         value, size, is_read = target.value, target.view.numel(), target in invocation.inputs
         wide_update = target.dtype.itemsize > 2 and (invocation.phase == "optimizer" or target in invocation.side_state)
-        if self.window.active:
-            recent = value.writer is not None and value.writer.order >= self.window.start and value.reading is not None
+        if self.pending.active:
+            recent = value.writer is not None and value.writer.order >= self.pending.start and value.reading is not None
             return not wide_update and (recent or (is_read and (target.floating or size > 1)))
         if not target.floating or not is_read or size > _COPY_LIMIT or value.flags & Flag.SPREAD:
             return False
         risky = not bound_of(invocation) < SAFE_IN.get(target.dtype, 0.0)
-        return bool(value.flags & Flag.DIRTY) or (risky and not (wide_update and size > _COPY_LIMIT >> 8))
+        return bool(value.flags & Flag.MAY_BE_BAD) or (risky and not (wide_update and size > _COPY_LIMIT >> 8))
 
     def is_older(self, tensor: Tensor) -> bool:
         """Whether its storage holds anything that no op in the block has made or written."""
@@ -143,10 +147,10 @@ class OpFollower:
             value.flags = Flag.UNKNOWN
 
     def holds_much(self) -> bool:
-        return self.window.bytes > self.meter.room // 8
+        return self.pending.bytes > self.meter.room // 8
 
     def release(self) -> None:
-        self.window.close()
+        self.pending.close()
 
     def after(self, invocations: list[Invocation], result: Any) -> None:
         for index, invocation in enumerate(invocations):
@@ -162,12 +166,12 @@ class OpFollower:
         if invocations and invocations[0].op.writes and invocations[0].op.ignored:
             # A destination may be a buffer whose owner frees it, as FSDP's are.
             self.meter.launch(o.reading for each in invocations for o in each.outputs if o.reading)
-        self.window.ops += invocations
-        self.window.close_if_full()
+        self.pending.ops += invocations
+        self.pending.close_if_full()
 
     def _replace(self, before: Operand) -> Value:
         value = self.table.replace(before.view)
-        self.window.overwrite(before, value)
+        self.pending.overwrite(before, value)
         value.labels = before.value.labels
         return value
 
@@ -182,20 +186,20 @@ class OpFollower:
             value.flags = 0
             _leave_unread(output, PYTHON if op.literal else UNSEEN)
             if op.uninitialised:
-                value.allocation, value.is_blank = invocation.spot, True
+                value.allocation, value.is_blank = invocation.location, True
             return
         if before is not None and output.span is not None:
             self._keep_the_rest(before.value, value)
         if invocation.phase == "optimizer" and not self.position.optimizers:
             self.clipping.note(invocation, output)
         if _is_still_arriving(invocation, output.view):
-            self.window.note_arriving(value)
+            self.pending.note_arriving(value)
         if (key and op.leaves_notes) or value.is_arriving:
             _leave_unread(output, LITERAL if key else UNSEEN)
             invocation.handovers.append((value, [o.value for o in invocation.inputs if o is not mask_of(invocation)]))
             return
         invocation.outputs.append(output)
-        self.window.notice(output.view)
+        self.pending.notice(output.view)
         if output.floating:
             self._bound_or_measure(invocation, output)
 
@@ -214,11 +218,11 @@ class OpFollower:
             value = self._replace(before)
         else:
             value = self.table.replace(tensor) if sibling is None else sibling
-            self.window.bytes += 0 if invocation.op.uninitialised else tensor.nbytes
+            self.pending.bytes += 0 if invocation.op.uninitialised else tensor.nbytes
         if tensor is not result:
-            invocation.ordinary = False
+            invocation.is_rerunnable = False
         # Autograd takes a gradient over, rather than copy it, only if nothing else refers to that very tensor.
-        if self.window.active and invocation.phase == "backward":
+        if self.pending.active and invocation.phase == "backward":
             tensor = tensor.detach()
         output = Operand(tensor, value, key)
         output.replaces, output.is_sibling = before, sibling is not None
@@ -227,7 +231,7 @@ class OpFollower:
     def _inherit(self, invocation: Invocation, output: Operand) -> None:
         value, is_stepping = output.value, bool(self.position.optimizers)
         value.flags = flags_of(invocation, output, is_stepping)
-        value.flow, value.writer = invocation.flow, invocation.spot
+        value.flow, value.writer = invocation.flow, invocation.location
         if not is_stepping and not value.flags & Flag.SCALED:
             value.rows = rows_of(invocation, output)
         if invocation.op.cast and invocation.inputs and (source := invocation.inputs[0]).value.labels:
@@ -246,7 +250,7 @@ class OpFollower:
         if (op.copies or not half) and (bound := bound_of(invocation)) < limit:
             value.peak = max(bound, output.replaces.value.peak) if output.replaces and output.span else bound
             return
-        wanted = not self.window.active and not any(o.value.flags & Flag.SPREAD for o in invocation.inputs)
+        wanted = not self.pending.active and not any(o.value.flags & Flag.SPREAD for o in invocation.inputs)
         if output.span is None:
             value.reading = output.reading = self.meter.queue(output.view, output.get, wanted)
         else:
@@ -261,7 +265,7 @@ class OpFollower:
             if tensor is not None:
                 value = self._replace(Operand(tensor, self.table.find(tensor)))
                 value.flags = Flag.UNKNOWN | flags_among(sent) & Flag.SCALED
-                value.flow, value.source, value.writer = invocation.flow, REMOTE, invocation.spot
+                value.flow, value.source, value.writer = invocation.flow, REMOTE, invocation.location
                 invocation.handovers.append((value, sent))
 
     def _finish_collective(self, copy: Invocation) -> None:
@@ -281,7 +285,7 @@ class OpFollower:
     def follow_whole_node(self, gradients: Any, results: Any) -> None:
         """A backward node that ran without the mode counts as one op."""
         invocations = self.before(_WHOLE_NODE, [tensors_in(gradients)], {})
-        invocations[0].ordinary = False
+        invocations[0].is_rerunnable = False
         self.after(invocations, tensors_in(results))
 
     def flow_of(self, tensor: Tensor, value: Value) -> int | None:

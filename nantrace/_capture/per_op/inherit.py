@@ -57,7 +57,7 @@ def rows_of(invocation: Invocation, output: Operand) -> Rows | None:
     """In a backward pass it is worked out only for what comes from saved tensors alone, or once it is not finite."""
     if not any(operand.value.rows for operand in invocation.inputs):
         return output.replaces.value.rows if output.replaces and output.span else None
-    if not invocation.ordinary or invocation.op.per_tensor:
+    if not invocation.is_rerunnable or invocation.op.per_tensor:
         return MIXED
     args, kwargs = invocation.raw()
     rows = rows_after(invocation.op, args, kwargs, [operand.value for operand in invocation.operands], output.view)
@@ -73,7 +73,7 @@ def rows_of(invocation: Invocation, output: Operand) -> Rows | None:
 def bound_of(invocation: Invocation) -> float:
     """No output element is larger than this, if the operands' own bounds hold."""
     op, inputs, numbers = invocation.op, invocation.inputs, invocation.numbers
-    if op.bound is None or not invocation.ordinary or any(number != number for number in numbers):
+    if op.bound is None or not invocation.is_rerunnable or any(number != number for number in numbers):
         return inf
     peaks = [o.value.peak if o.floating else 1.0 if o.dtype is torch.bool else inf for o in inputs]
     if op.moves and not (op.cast or op.base in ("copy", "cat", "stack", "where")):
@@ -85,8 +85,8 @@ def bound_of(invocation: Invocation) -> float:
         return inf
 
 
-class Clipping:
-    """Clipping that comes before unscaling compares scaled gradients with an unscaled threshold."""
+class GradientClipping:
+    """GradientClipping that comes before unscaling compares scaled gradients with an unscaled threshold."""
 
     def __init__(self, log: Log) -> None:
         self.log, self.threshold = log, 0.0

@@ -12,7 +12,7 @@ from ..._measure import Reading
 from ..._torch.axes import Axes, axes_of
 from ..._torch.opinfo import OpInfo
 from ..._torch.tensors import is_float, local, span_of
-from ..state import Spot
+from ..state import Location
 from .values import Value
 
 
@@ -42,16 +42,16 @@ class Invocation:
     """`args` and `kwargs` are the op's own, with an Operand in place of each tensor."""
 
     def __init__(
-        self, op: OpInfo, args: Any, kwargs: dict[str, Any], find: Callable[[Tensor], Value], spot: Spot
+        self, op: OpInfo, args: Any, kwargs: dict[str, Any], find: Callable[[Tensor], Value], location: Location
     ) -> None:
-        self.op, self.spot, self.phase = op, spot, spot.phase
+        self.op, self.location, self.phase = op, location, location.phase
         self.operands: list[Operand] = []
         self.inputs: list[Operand] = []
         self.targets: list[tuple[Operand, Tensor]] = []
         self.outputs: list[Operand] = []
         self.numbers: list[float] = []
         self.handovers: list[tuple[Value, list[Value]]] = []  # what a collective wrote, and what went into it
-        self.ordinary = True  # no sparse, nested or unreadable operand, so the op can be run again
+        self.is_rerunnable = True  # no sparse, nested or unreadable operand, so the op can be run again
         self.backward: int | None = None  # the number of its pass
         self.flow: int | None = None
         self.bad_setting: str | None = None  # of the optimizer that ran it
@@ -65,7 +65,7 @@ class Invocation:
         op = self.op
         if isinstance(arg, Tensor):
             tensor = local(arg)
-            self.ordinary = self.ordinary and tensor is arg
+            self.is_rerunnable = self.is_rerunnable and tensor is arg
             if tensor is None:
                 return None
             operand = Operand(tensor, find(tensor), key)
@@ -94,7 +94,7 @@ class Invocation:
 
     def argument_of(self, output: Operand) -> int | None:
         """For a kernel that bypasses the dispatcher, where in its own arguments that output stands."""
-        positions = self.kwargs.get("positions") if self.op.opaque and self.ordinary else None
+        positions = self.kwargs.get("positions") if self.op.opaque and self.is_rerunnable else None
         return positions[self.operands.index(output.replaces)] if positions and output.replaces else None
 
     def feeding(self, output: Operand) -> list[Operand]:
@@ -142,10 +142,10 @@ class Deferred(NamedTuple):
     backward: int
 
     def unpack(self) -> Invocation:
-        values, spot = iter(self.values), self.value.writer
-        assert spot is not None
-        invocation = Invocation(self.op, self.args, self.kwargs, lambda tensor: next(values), spot)
-        invocation.backward = self.backward if spot.phase == "backward" else None
+        values, location = iter(self.values), self.value.writer
+        assert location is not None
+        invocation = Invocation(self.op, self.args, self.kwargs, lambda tensor: next(values), location)
+        invocation.backward = self.backward if location.phase == "backward" else None
         invocation.outputs.append(Operand(self.result, self.value, 0))
         invocation.outputs[0].reading = self.value.reading
         return invocation

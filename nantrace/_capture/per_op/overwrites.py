@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from ..._measure import Meter
 from ..._torch.containers import tensors_in
 from ..._torch.tensors import is_float, span_of
-from ..state import Call, Log, Spot
+from ..state import Call, Location, Log
 from .values import Flag, Table, Value
 
 
@@ -20,7 +20,7 @@ def spoilt_input(table: Table, meter: Meter, call: Call | None) -> Value | None:
     for each in call.callers():
         for tensor in tensors_in(each.arguments):
             value = table.known(tensor)
-            if value is None or value.flags & (Flag.DIRTY | Flag.UNKNOWN) or not is_float(tensor):
+            if value is None or value.flags & (Flag.MAY_BE_BAD | Flag.UNKNOWN) or not is_float(tensor):
                 continue
             if not meter.defers(tensor) and (reading := meter.take(tensor)).counts:
                 value.spoil(reading, span_of(tensor))
@@ -28,17 +28,17 @@ def spoilt_input(table: Table, meter: Meter, call: Call | None) -> Value | None:
     return None
 
 
-def blame(log: Log, since: Spot, until: Spot | None) -> Spot:
+def blame(log: Log, since: Location, until: Location | None) -> Location:
     """With no `until`, it was not found before the step's end."""
     if since.phase == "backward":  # only a hand-written backward can call such a kernel
-        calls = {spot.call for spot in (since, until) if spot and spot.inner}
-        return Spot(since.phase, since.order, calls.pop() if len(calls) == 1 else None)
+        calls = {location.call for location in (since, until) if location and location.inner}
+        return Location(since.phase, since.order, calls.pop() if len(calls) == 1 else None)
     if since.phase == "optimizer":
-        return Spot(since.phase, since.order)
+        return Location(since.phase, since.order)
     if since.call is None or until is None or until.phase != "forward":
-        return Spot("forward", since.order, since.call and since.call.callers()[0])
+        return Location("forward", since.order, since.call and since.call.callers()[0])
     between = (call for call in log.foreign_calls if since.order < call.scope < until.order)
-    return Spot("forward", since.order, until.call and _among_those_that_ran(since.call, between, until.call))
+    return Location("forward", since.order, until.call and _among_those_that_ran(since.call, between, until.call))
 
 
 def _among_those_that_ran(writer: Call, between: Iterable[Call], finder: Call) -> Call | None:

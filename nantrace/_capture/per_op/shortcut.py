@@ -19,7 +19,7 @@ from ..._torch import private
 from ..._torch.bounds import SAFE
 from ..._torch.opinfo import OpInfo
 from ..._torch.tensors import REDUCIBLE, covers_storage, span_of
-from ..state import Spot
+from ..state import Location
 from .invocation import Deferred
 from .rows import rows_after
 from .values import Flag, Value, pass_on
@@ -30,9 +30,9 @@ if TYPE_CHECKING:
 _WIDE_FLOATS = frozenset({torch.float32, torch.bfloat16, torch.float64})
 _INDICES = frozenset({torch.int64, torch.int32, torch.bool})
 _NEEDS_A_LOOK = Flag.UNKNOWN | Flag.TESTED | Flag.FROM_FLOAT
-_UNKNOWN, _DIRTY, _SPREAD, _WIDTH = Flag.UNKNOWN, Flag.DIRTY, Flag.SPREAD, Flag.WIDTH
+_UNKNOWN, _MAY_BE_BAD, _SPREAD, _WIDTH = Flag.UNKNOWN, Flag.MAY_BE_BAD, Flag.SPREAD, Flag.WIDTH
 _FROM_OUTPUTS, _SCALED = Flag.FROM_OUTPUTS, Flag.SCALED
-_NOT_CALM, _OF_GRADIENTS = Flag.DIRTY | Flag.LARGE, Flag.SCALED | Flag.FLUSHED
+_NOT_CALM, _OF_GRADIENTS = Flag.MAY_BE_BAD | Flag.LARGE, Flag.SCALED | Flag.FLUSHED
 _HAS_INDICES = 1 << 20  # beside the operands' own flags
 _Parameter, _STRIDED = torch.nn.Parameter, torch.strided
 _storage_of, _mode_count = Tensor.untyped_storage, private.mode_count
@@ -51,11 +51,11 @@ class Shortcut:
 
     def __init__(self, follower: OpFollower) -> None:
         context = follower.context
-        self.follower, self.table, self.aliases, self.window = (
+        self.follower, self.table, self.aliases, self.pending = (
             follower,
             follower.table,
             follower.aliases,
-            follower.window,
+            follower.pending,
         )
         self.position, self.meter, self.log = context.position, context.meter, context.log
         self.current, self.guard = context.position.current, context.guard("follow an op")
@@ -73,7 +73,7 @@ class Shortcut:
         if self.aliases and not self.aliases.keys().isdisjoint(map(id, args[op.operands])):
             return None
         call = self.current.call
-        writer: Spot = call.spot if call else self.position.rough_spot(op)  # type: ignore[assignment]
+        writer: Location = call.location if call else self.position.rough_location(op)  # type: ignore[assignment]
         if (plan := self._plan(op, args, values[0], flags, peaks, writer.phase)) is None:
             return None
         result = op.call(*args, **kwargs) if kwargs else op.call(*args)
@@ -88,7 +88,7 @@ class Shortcut:
     def _read_operands(self, op: OpInfo, args: Any, values: Values, peaks: list[float]) -> int:
         """Fills in the two lists, and returns the flags of them all: UNKNOWN if one is out of the ordinary."""
         table, flags = self.table, 0
-        floats = REDUCIBLE if self.window.active else _WIDE_FLOATS
+        floats = REDUCIBLE if self.pending.active else _WIDE_FLOATS
         for arg in args[op.operands]:
             kind = type(arg)
             if kind is Tensor or kind is _Parameter:
@@ -126,12 +126,12 @@ class Shortcut:
             limit, notable = self.floor, flags & _NOT_CALM
             inherited = (op.width or flags & _WIDTH) | flags & _FROM_OUTPUTS | op.sums | first.flags & op.keeps_sum
         elif phase == "backward":
-            limit, notable, inherited = SAFE, flags & _DIRTY, flags & _OF_GRADIENTS
+            limit, notable, inherited = SAFE, flags & _MAY_BE_BAD, flags & _OF_GRADIENTS
         elif self.position.optimizers:
-            limit, notable, inherited = SAFE, flags & _DIRTY, first.flags & _WIDTH if op.writes else 0
+            limit, notable, inherited = SAFE, flags & _MAY_BE_BAD, first.flags & _WIDTH if op.writes else 0
         else:
             return None
-        if self.window.active:
+        if self.pending.active:
             return None if op.several or op.writes else (flags, inherited, inf, self._defer)
         if op.writes and not covers_storage(args[0]):
             return None
@@ -148,11 +148,11 @@ class Shortcut:
         return None if op.writes else (flags, inherited, inf, self._measure)
 
     def _note_output(
-        self, op: OpInfo, args: Any, kwargs: Any, values: Values, out: Tensor, writer: Spot, plan: Plan
+        self, op: OpInfo, args: Any, kwargs: Any, values: Values, out: Tensor, writer: Location, plan: Plan
     ) -> bool:
         """False if it needs the general path after all."""
         (flags, inherited, peak, settle), first = plan, values[0]
-        if out.dtype not in (REDUCIBLE if self.window.active else _WIDE_FLOATS):
+        if out.dtype not in (REDUCIBLE if self.pending.active else _WIDE_FLOATS):
             return False
         if settle and (out.is_nested or out.layout is not _STRIDED):
             return False
@@ -209,18 +209,18 @@ class Shortcut:
         """On a device its reading arrives later, with many others."""
         if not self.meter.defers(out):
             return False
-        window, passes = self.window, self.log.passes
+        pending, passes = self.pending, self.log.passes
         with self.guard, private.Quiet():
             self.table[id(_storage_of(out))] = value
-            value.writer = spot = self.position.spot(op)
+            value.writer = location = self.position.location(op)
             # Autograd takes a gradient over, rather than copy it, only if nothing else refers to that very tensor.
-            held = out.detach() if spot.phase == "backward" else out
+            held = out.detach() if location.phase == "backward" else out
             value.reading = self.meter.queue(held, partial(value.recover, held), False)
             if value.flags & _SCALED and held.dtype is torch.float16 and not op.copies:
                 passes[-1].narrow_gradients.append(value.reading)
-            window.ops.append(Deferred(op, args, kwargs or {}, values, held, value, len(passes) - 1))
-            window.bytes += held.nbytes
-            window.close_if_full()
+            pending.ops.append(Deferred(op, args, kwargs or {}, values, held, value, len(passes) - 1))
+            pending.bytes += held.nbytes
+            pending.close_if_full()
         return True
 
 

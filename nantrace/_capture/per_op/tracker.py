@@ -21,20 +21,20 @@ from ..._torch.tensors import (
     local_float,
     span_of,
 )
-from ..state import Call, Context, Leaving, Observation, Spot, ValueTracker
+from ..state import Call, Context, Leaving, Location, Observation, ValueTracker
 from .follow import OpFollower
 from .invocation import Operand
 from .rows import find_rows, rows_of_input
 from .values import OUTSIDE, PYTHON, UNSEEN, Flag, ObservedValue, Value
 
-_UNPROVEN = Flag.UNKNOWN | Flag.DIRTY
+_UNPROVEN = Flag.UNKNOWN | Flag.MAY_BE_BAD
 
 
 class OpTracker(ValueTracker):
     def __init__(self, context: Context) -> None:
         self.context, self.position, self.log, self.meter = context, context.position, context.log, context.meter
         self.follower = OpFollower(context)
-        self.table, self.window, self.aliases = self.follower.table, self.follower.window, self.follower.aliases
+        self.table, self.pending, self.aliases = self.follower.table, self.follower.pending, self.follower.aliases
 
     def introduce(self, named: list[tuple[Tensor, Label]]) -> None:
         readings = []
@@ -63,7 +63,7 @@ class OpTracker(ValueTracker):
         if module.__dict__.get("batch_first") is False and args and (value := self.table.known(args[0])):
             if args[0].dim() == 3 and find_rows(args[0], value.rows) == (0, 1):
                 self.log.rows_are_samples = False  # they are its time steps
-        call.scope, call.spot = position.order, Spot("forward", position.order + 1, call)
+        call.scope, call.location = position.order, Location("forward", position.order + 1, call)
         if call.foreign:
             self.log.foreign_calls.append(call)
 
@@ -95,13 +95,13 @@ class OpTracker(ValueTracker):
                 self.log.watched.append((Label("output", call.name, "attribute"), seen, False))
 
     def leave_torch(self, tensor: Tensor, shared: bool) -> Leaving:
-        if shared and self.window.active:
-            self.window.close()  # while it still has the values that its op gave it
+        if shared and self.pending.active:
+            self.pending.close()  # while it still has the values that its op gave it
         inner = local(tensor)
         if inner is None or (value := self.table.known(inner)) is None and not tensor.numel() == 1:
             return Leaving(None, False, False, list)
         value = self.table.find(inner)
-        calm = not self.window.active and not value.flags & (Flag.UNKNOWN | Flag.DIRTY | Flag.TAINTED)
+        calm = not self.pending.active and not value.flags & (Flag.UNKNOWN | Flag.MAY_BE_BAD | Flag.TAINTED)
         blank = shared and value.source is UNSEEN and value.flags & Flag.UNKNOWN
         seen = None if blank else self.observe(inner, again=True)
         if seen is not None and not (seen.reading.counts or seen.reading.missing):
@@ -109,8 +109,8 @@ class OpTracker(ValueTracker):
         if shared and is_float(inner) and value.writer is not None and not value.flags & Flag.UNKNOWN:
             later = self.table.replace(inner)  # so that it is read again before its next use
             later.flags, later.flow, later.rows = value.flags | Flag.UNKNOWN, value.flow, value.rows
-            later.dirt, later.labels, later.source = value.dirt, value.labels, PYTHON
-            later.writer = Spot(
+            later.bad_parts, later.labels, later.source = value.bad_parts, value.labels, PYTHON
+            later.writer = Location(
                 self.position.phase(), self.position.order, self.position.current.call, None, self.position.here()
             )
 
@@ -135,11 +135,11 @@ class OpTracker(ValueTracker):
 
     def is_doubtful(self, tensor: Tensor) -> bool:
         value = self.table.known(tensor)
-        doubts = Flag.DIRTY | Flag.TAINTED | (Flag.UNKNOWN if is_float(tensor) else 0)
+        doubts = Flag.MAY_BE_BAD | Flag.TAINTED | (Flag.UNKNOWN if is_float(tensor) else 0)
         return value is not None and bool(value.flags & doubts)
 
     def catch_up(self) -> None:
-        self.window.close()
+        self.pending.close()
 
     def leave(self, call: Call, outputs: list[Tensor]) -> list[Observation | None]:
         number = private.sequence_nr()
@@ -150,7 +150,7 @@ class OpTracker(ValueTracker):
         if call.leaf:
             self._route_through(call, outputs)
         # On a device a second look costs a kernel, so only the model's own outputs get one.
-        again = call.parent is None or (call.foreign and not self.window.active)
+        again = call.parent is None or (call.foreign and not self.pending.active)
         return [self.observe(output, None, again) for output in outputs]
 
     def _route_through(self, call: Call, outputs: list[Tensor]) -> None:
@@ -175,8 +175,8 @@ class OpTracker(ValueTracker):
             tensor, value, span = inner, self.table.find(inner), span_of(inner)
         if label is not None:
             self._name_gradient(value, span, label)
-        if self.window.active:
-            reading = self._read_in_a_window(Operand(tensor, value), label, again)
+        if self.pending.active:
+            reading = self._read_later(Operand(tensor, value), label, again)
         elif span is None and value.peak < inf and (again or value.reading is None):
             if not (reading := self.meter.take(tensor)).counts:
                 value.reading, value.peak = reading, reading.peak
@@ -192,13 +192,13 @@ class OpTracker(ValueTracker):
         if label.role == "gradient" and not value.labels:
             value.labels = ((span, label),)
             if value.source is OUTSIDE:  # not there on entry, so made out of our sight
-                value.source, value.writer = UNSEEN, Spot("backward", self.position.order)
+                value.source, value.writer = UNSEEN, Location("backward", self.position.order)
 
     def _note_if_spoilt(self, value: Value, reading: Reading, span: Span | None) -> None:
         """It was taken to be finite, so something out of our sight has written to it."""
-        if value.peak < inf and not self.window.active:
-            here = Spot(self.position.phase(), self.position.order, self.position.current.call)
-            self.window.lineage.events_behind(value, reading, span, here)
+        if value.peak < inf and not self.pending.active:
+            here = Location(self.position.phase(), self.position.order, self.position.current.call)
+            self.pending.lineage.events_behind(value, reading, span, here)
 
     def _read_at_once(self, tensor: Tensor, value: Value, span: Span | None) -> Reading:
         reading = value.reading
@@ -210,9 +210,9 @@ class OpTracker(ValueTracker):
             self.meter.count([(reading, tensor)])
         return reading
 
-    def _read_in_a_window(self, operand: Operand, label: Label | None, again: bool) -> Reading:
+    def _read_later(self, operand: Operand, label: Label | None, again: bool) -> Reading:
         if operand.value.is_arriving:
-            self.window.close()
+            self.pending.close()
         value, reading = operand.value, operand.known()
         if again and (value.peak < inf if reading is None else reading.tensor is None and not reading.counts):
             reading = self.follower.queue_view(operand, True)  # what is known of it is from earlier
@@ -234,7 +234,7 @@ class OpTracker(ValueTracker):
         seen: list[Observation | None] = [
             self.observe(tensor, label, again or (by_hand and self._is_hand_written(tensor))) for tensor, label in named
         ]
-        if again and self.window.active:
+        if again and self.pending.active:
             self.meter.launch([each.reading for each in seen if each])
         return seen
 
@@ -243,7 +243,7 @@ class OpTracker(ValueTracker):
         return value is not None and value.writer is not None and value.writer.inner is not None
 
     def knows_finite(self, tensor: Tensor) -> bool:
-        value = None if self.window.active else self.table.known(tensor)
+        value = None if self.pending.active else self.table.known(tensor)
         return value is not None and value.peak < inf and not value.flags & _UNPROVEN
 
     def start_backward(self, gradients: list[Tensor]) -> None:
@@ -252,12 +252,12 @@ class OpTracker(ValueTracker):
                 self.table.find(inner).flags |= Flag.SCALED
 
     def end_backward(self) -> None:
-        self.window.close()  # the gradients and weights are too large to copy
+        self.pending.close()  # the gradients and weights are too large to copy
 
     def settle(self) -> None:
-        self.window.close()
+        self.pending.close()
         self.context.fetch()
-        self.window.lineage.let_go()
+        self.pending.lineage.let_go()
 
     def events(self, observation: ObservedValue) -> tuple[int, ...]:
-        return self.window.lineage.events_behind(observation.value, observation.reading, observation.span)
+        return self.pending.lineage.events_behind(observation.value, observation.reading, observation.span)

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from ..._data.formats import is_narrow
-from ..._data.record import Label, Rounding
+from ..._data.record import Label, RoundedZero
 from ..._measure import Reading
 from ..._torch import opinfo
 from ..._torch.tensors import PLAIN, Span, dtype_name, is_readable, overlap, span_of
-from ..state import Observation, Spot
+from ..state import Location, Observation
 from .rows import Rows
 
 OUTSIDE, LITERAL, PYTHON, REMOTE, UNSEEN = map(Label, ("outside", "literal", "python", "remote", "unseen"))
@@ -35,7 +35,7 @@ class Flag:
     WIDTH = NARROW | WIDE | NEUTRAL
     # Facts about one value.
     UNKNOWN = 32  # not all of the storage has been measured since something we cannot follow wrote to it
-    DIRTY = 64  # may hold an inf or NaN
+    MAY_BE_BAD = 64  # may hold an inf or NaN
     LARGE = 128  # near or over the risk format's limit
     EXTREME = 256  # large on purpose, as a mask is
     TESTED = 512  # booleans that say where another tensor is non-finite
@@ -55,18 +55,18 @@ class Value(weakref.ref):
     peak: float  # bounds every element from above
     flow: int | None
     reading: Reading | None  # covers the whole storage
-    writer: Spot | None
+    writer: Location | None
     rows: Rows | None  # None if it does not come from the batch
 
     # Most values keep these defaults.
-    dirt: tuple[tuple[int, Span | None], ...] = ()  # the events behind its infs and NaNs, and the bytes of each
+    bad_parts: tuple[tuple[int, Span | None], ...] = ()  # the events behind its infs and NaNs, and the bytes of each
     source = UNSEEN  # explains an inf or NaN that no event does
     labels: tuple[tuple[Span | None, Label], ...] = ()
     cast_from: Label | None = None
     tested: tuple[Any, ...] = ()  # if it is tainted, observations of the values that were not finite
-    rounding: Rounding | None = None
+    rounding: RoundedZero | None = None
     after_step: Reading | None = None  # how an optimizer left it
-    allocation: Spot | None = None  # while parts of it may never have been written
+    allocation: Location | None = None  # while parts of it may never have been written
     is_blank = False  # allocated, and nothing has written to it
     is_arriving = False  # on its way from a device, so that it cannot be read before the next fetch
     is_partly_older = False  # than the block, although an op has written to other parts
@@ -80,11 +80,11 @@ class Value(weakref.ref):
         return next((label for where, label in self.labels if overlap(span, where)), None)
 
     def events(self, span: Span | None) -> tuple[int, ...]:
-        return tuple([event for event, where in self.dirt if span is None or overlap(span, where)])
+        return tuple([event for event, where in self.bad_parts if span is None or overlap(span, where)])
 
     def spoil(self, reading: Reading, span: Span | None) -> None:
         """It was taken to be finite, and this reading shows otherwise."""
-        self.flags, self.peak = self.flags | Flag.DIRTY, inf
+        self.flags, self.peak = self.flags | Flag.MAY_BE_BAD, inf
         self.reading = reading if span is None else None
 
     def readings(self) -> tuple[Reading, ...]:
@@ -144,14 +144,16 @@ def pass_on(operands: list[Value], output: Value, span: Span | None = None) -> N
 
     Another operand's NaN is left out. It may be harmless, while one that has spread is sure to do harm.
     """
-    dirt: tuple[tuple[int, Span | None], ...] = ()
+    bad_parts: tuple[tuple[int, Span | None], ...] = ()
     for value in operands:
-        if value.flags & Flag.SPREAD and value.dirt and value.dirt is not dirt:
-            if not dirt and span is None and value.dirt[-1][1] is value.dirt[0][1] is None:
-                dirt = value.dirt
-            elif value.dirt != dirt:
-                dirt = tuple((event, span) for event in sorted({e for e, _ in dirt + value.dirt})[:_MOST_SHARED])
-    output.flags, output.peak, output.dirt = output.flags | Flag.DIRTY | Flag.SPREAD, inf, dirt
+        if value.flags & Flag.SPREAD and value.bad_parts and value.bad_parts is not bad_parts:
+            if not bad_parts and span is None and value.bad_parts[-1][1] is value.bad_parts[0][1] is None:
+                bad_parts = value.bad_parts
+            elif value.bad_parts != bad_parts:
+                bad_parts = tuple(
+                    (event, span) for event in sorted({e for e, _ in bad_parts + value.bad_parts})[:_MOST_SHARED]
+                )
+    output.flags, output.peak, output.bad_parts = output.flags | Flag.MAY_BE_BAD | Flag.SPREAD, inf, bad_parts
 
 
 class Table(dict[int, Value]):

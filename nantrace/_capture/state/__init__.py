@@ -2,7 +2,7 @@
 
 from .context import Context, Leaving, Observation, Tracker, ValueTracker
 from .log import BackwardPass, Exit, LayerLog, Log
-from .sites import Call, Spot
+from .sites import Call, Location
 
 __all__ = [
     "BackwardPass",
@@ -13,7 +13,7 @@ __all__ = [
     "Leaving",
     "Log",
     "Observation",
-    "Spot",
+    "Location",
     "Tracker",
     "ValueTracker",
 ]

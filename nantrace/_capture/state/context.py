@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._data.failures import Guard
 from ..._data.record import Label
 from ..._measure import Meter, Reading, Tallier
-from ..._torch import private
+from ..._torch.devices import is_capturing, is_device_failure
 from ..._torch.model import ModelIndex
 from .log import Log
 from .position import Position
@@ -24,7 +24,7 @@ class _DeviceGuard(Guard):
         self.log = log
 
     def is_ours(self, error: Exception) -> bool:
-        if private.is_device_failure(error):
+        if is_device_failure(error):
             self.log.device_failed = True
             self.log.stopped = self.log.stopped or "the device failed, and the last ops' statistics were lost with it"
             return False
@@ -42,7 +42,7 @@ class Context:
         self.hooks: list[Any] = []  # handles to remove
 
     def stands_aside(self) -> bool:
-        if not self.log.stopped and private.is_capturing():
+        if not self.log.stopped and is_capturing():
             self.log.stopped = "recording stopped where a CUDA graph was captured; trace a step before that"
         return bool(self.log.stopped)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ..._data.record import Absorption, Clipping, Event, Label, OptimizerStep
 from ..._measure import Reading
-from .sites import Call, Spot
+from .sites import Call, Location
 
 MAX_EVENTS = 200_000
 
@@ -27,7 +27,7 @@ class BackwardPass:
     end: float = inf  # the order of its last op
 
     def __post_init__(self) -> None:
-        self.spot = Spot("backward", self.order + 1)  # stands for those of its ops, as a Call's does
+        self.location = Location("backward", self.order + 1)  # stands for those of its ops, as a Call's does
 
 
 class Exit(NamedTuple):
@@ -36,7 +36,7 @@ class Exit(NamedTuple):
     order: int
     seen: Any
     single: bool  # as one number
-    place: Any
+    call_stack: Any
 
 
 class LayerLog:

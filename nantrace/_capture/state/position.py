@@ -1,4 +1,4 @@
-"""Where the step is right now: its phase, its module call, and the spot of the op that is running."""
+"""Where the step is right now: its phase, its module call, and the location of the op that is running."""
 
 import sys
 import threading
@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from ..._torch import private
-from ..._torch.frames import HIDDEN, Place, user_place
+from ..._torch.frames import HIDDEN, CallStack, user_stack
 from ..._torch.model import ModelIndex
 from .log import BackwardPass
-from .sites import Call, Marks, OnThisThread, Spot
+from .sites import Call, Location, Marks, OnThisThread
 
 
 class Position:
@@ -40,24 +40,24 @@ class Position:
             return "forward" if torch.is_grad_enabled() and not self.creates_graph else "backward"
         return "optimizer" if self.after_backward else "forward"
 
-    def rough_spot(self, op: Any) -> Spot:
-        """Stands for the ops outside any module whose own spots will not be needed."""
+    def rough_location(self, op: Any) -> Location:
+        """Stands for the ops outside any module whose own locations will not be needed."""
         if self.backward is not None and (self.creates_graph or not torch.is_grad_enabled()):
             by_hand = self.has_custom_nodes and private.function_class(private.current_node())
-            return self.spot(op) if by_hand else self.backward.spot
-        return Spot(self.phase(), self.order)
+            return self.location(op) if by_hand else self.backward.location
+        return Location(self.phase(), self.order)
 
     def mark(self, number: int, op: Any) -> None:
-        """Note the op that has just created an autograd node. Two frames of the mode lie under the op's caller."""
-        call, (entry, place) = self.current.call, self.current.entry
+        """Note the op that has just created an autograd node. Two frames of the mode lie under its caller."""
+        call, (entry, call_stack) = self.current.call, self.current.entry
         if call is None:
             return self._mark_outside_the_model(number, op)
         # Most ops come straight from a `forward`, with only torch's frame between that and ours, and need no walk.
         if not (torch.is_grad_enabled() and sys._getframe(5) is entry):
-            place = self.maker()
+            call_stack = self.maker()
         elif not HIDDEN[(frame := sys._getframe(3)).f_code.co_filename]:
-            place = (frame.f_code, frame.f_lasti, place)
-        return self.marks.add(number, op, call, place)
+            call_stack = (frame.f_code, frame.f_lasti, call_stack)
+        return self.marks.add(number, op, call, call_stack)
 
     def _mark_outside_the_model(self, number: int, op: Any) -> None:
         node = private.current_node() if self.backward else None
@@ -67,14 +67,14 @@ class Position:
         else:
             self.marks.add(number, op, (mark[1] if mark else None) or self.current.outsider, self.maker())
 
-    def maker(self) -> Place:
-        """The place that makes a node. With grad off it is a custom Function's: the line that led to its `forward`."""
+    def maker(self) -> CallStack:
+        """The call stack that makes a node. With grad off it is a custom Function's, up to the call of `forward`."""
         frame, (entry, beyond) = sys._getframe(2), self.current.entry
         outer = None if torch.is_grad_enabled() else frame
         self.has_custom_nodes |= outer is not None
         while outer is not None and (outer.f_code.co_name != "forward" or outer.f_code.co_varnames[:1] == ("self",)):
             outer = None if outer is entry else outer.f_back
-        return user_place(outer.f_back if outer else frame, entry, beyond)
+        return user_stack(outer.f_back if outer else frame, entry, beyond)
 
     def call_behind_node(self) -> Call | None:
         """The module call that created the autograd node now running."""
@@ -82,14 +82,14 @@ class Position:
         mark = node and self.marks.find(node)
         return mark[1] if mark else None
 
-    def here(self) -> Place:
-        return user_place(sys._getframe(1), *self.current.entry)
+    def here(self) -> CallStack:
+        return user_stack(sys._getframe(1), *self.current.entry)
 
-    def spot(self, op: Any) -> Spot:
-        """For a backward kernel, the call, op and place are those of the forward op that created its node."""
+    def location(self, op: Any) -> Location:
+        """For a backward kernel, the call, op and call stack are those of the forward op that created its node."""
         phase, order = self.phase(), self.order
         if phase != "backward":
-            return Spot(
+            return Location(
                 phase,
                 order,
                 self.current.call or self.current.outsider or self.call_behind_node(),
@@ -98,18 +98,20 @@ class Position:
             )
         node = private.current_node()
         if node is None:
-            return Spot(phase, order, None, op.name, self.here())
+            return Location(phase, order, None, op.name, self.here())
         if type(node) is private.AccumulateGrad:
             leaf = node.variable  # type: ignore[attr-defined]
             owner = self.index.owner_of(leaf) if isinstance(leaf, torch.nn.Parameter) else None
-            return Spot(phase, order, owner and Call(owner[0]), op.name)
+            return Location(phase, order, owner and Call(owner[0]), op.name)
         mark = self.marks.find(node)
         if mark and mark[0] is not None and mark[0].view and op.base == "add":
             mark = self.marks.consumer(node) or mark  # two gradients are being joined
-        forward, call, place, _ = mark or (None, None, None, 0)
+        forward, call, call_stack, _ = mark or (None, None, None, 0)
         if op.opaque:
-            return Spot(phase, order, call, op.name, self.here())
+            return Location(phase, order, call, op.name, self.here())
         if (function := private.function_class(node)) is not None:
-            return Spot(phase, order, call, function.__name__, place, Spot(phase, order, call, op.name, self.here()))
+            return Location(
+                phase, order, call, function.__name__, call_stack, Location(phase, order, call, op.name, self.here())
+            )
         name = forward.name if forward else node.name()
-        return Spot(phase, order, call, name, place, None, self.marks.is_of_a_gradient(mark))
+        return Location(phase, order, call, name, call_stack, None, self.marks.is_of_a_gradient(mark))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ..._data.record import Site
 from ..._torch import private
-from ..._torch.frames import Place
+from ..._torch.frames import CallStack
 
 _NUMBERS_PER_OP = 8  # an in-place op on a view creates several nodes
 
@@ -29,7 +29,7 @@ class Call:
     scope: Any = None  # the tracker's own notes
     inputs: int = 0
     outsider: str | None = None
-    spot: Spot | None = None  # stands for those of its ops whose own spots will not be needed
+    location: Location | None = None  # stands for those of its ops whose own locations will not be needed
     foreign: bool = False  # its code is not torch's, so it may call a kernel that we cannot see
     arguments: Any = ()  # while it runs
 
@@ -48,15 +48,15 @@ class Call:
         return shared[-1] if shared else None
 
 
-class Spot(NamedTuple):
+class Location(NamedTuple):
     """When and where an op ran: cheap to note, and made into a Site only if it is ever needed."""
 
     phase: str
     order: int
     call: Call | None = None
     op: str | None = None
-    place: Place = None
-    inner: Spot | None = None  # the line inside a hand-written backward
+    call_stack: CallStack = None
+    inner: Location | None = None  # the line inside a hand-written backward
     is_second_derivative: bool = False
 
     @property
@@ -64,9 +64,9 @@ class Spot(NamedTuple):
         return self.call.name if self.call else None
 
     def site(self) -> Site:
-        stack, place = [], self.place
-        while place is not None:
-            code, offset, place = place
+        stack, call_stack = [], self.call_stack
+        while call_stack is not None:
+            code, offset, call_stack = call_stack
             stack.append((code.co_filename, _line_of(code, offset), code.co_name))
         file, line, _ = stack[0] if stack else (None, None, None)
         index, outsider = (self.call.index, self.call.outsider) if self.call else (None, None)
@@ -85,12 +85,12 @@ class OnThisThread(threading.local):
 
     call: Call | None = None  # the innermost of the model's
     outsider: Call | None = None
-    # Our own frame around the innermost call of any module, and the place of that call.
-    entry: tuple[FrameType | None, Place] = (None, None)
+    # Our own frame around the innermost call of any module, and the call stack of that call.
+    entry: tuple[FrameType | None, CallStack] = (None, None)
 
 
-# (op, call, place, thread). The op is None where a module call came before any op did.
-Mark = tuple[Any, Call | None, Place, int]
+# (op, call, call_stack, thread). The op is None where a module call came before any op did.
+Mark = tuple[Any, Call | None, CallStack, int]
 
 
 class Marks:
@@ -102,9 +102,9 @@ class Marks:
         self._of_gradients: set[int] = set()  # the ids of marks that were made in a backward pass with a graph
         self._rivals: dict[int, list[Mark]] = {}  # numbers restart on each thread
 
-    def add(self, number: int, op: Any, call: Call | None, place: Place) -> None:
+    def add(self, number: int, op: Any, call: Call | None, call_stack: CallStack) -> None:
         """Note who took the sequence number before `number`."""
-        self.latest, mark = number, (op, call, place, threading.get_ident())
+        self.latest, mark = number, (op, call, call_stack, threading.get_ident())
         if (first := self._marks.setdefault(number - 1, mark)) is not mark and first[3] != mark[3]:
             self._rivals.setdefault(number - 1, []).append(mark)
 

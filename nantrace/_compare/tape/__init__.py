@@ -1,8 +1,8 @@
 """A step as a list of ops that can be played again in fp32, with any part of its rounding put back."""
 
 from .choices import Choice
-from .ops import HALF, Op, Plan, Slot, Tape, Window
-from .player import Player, Rounding
-from .recorder import Recorder
+from .ops import HALF, Memory, Op, Plan, Tape, View
+from .player import Rounding, TapePlayer
+from .recorder import TapeRecorder
 
-__all__ = ["HALF", "Choice", "Op", "Plan", "Player", "Recorder", "Rounding", "Slot", "Tape", "Window"]
+__all__ = ["HALF", "Choice", "Op", "Plan", "TapePlayer", "TapeRecorder", "Rounding", "Memory", "Tape", "View"]

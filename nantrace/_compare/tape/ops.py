@@ -1,4 +1,4 @@
-"""What a tape holds. A tensor is a window on a storage, so views and in-place ops need no special care."""
+"""What a tape holds. A tensor is a view on a storage, so views and in-place ops need no special care."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ HALF = (torch.float16, torch.bfloat16)
 
 
 @dataclass(slots=True, eq=False)
-class Slot:
+class Memory:
     """One storage, of `size` elements. `start` is its content, if no op on the tape made it."""
 
     dtype: torch.dtype
@@ -27,10 +27,10 @@ class Slot:
 
 
 @dataclass(slots=True, eq=False)
-class Window:
+class View:
     """With no `strides` it is a whole tensor that has no storage, such as a sparse one."""
 
-    slot: Slot
+    memory: Memory
     dtype: torch.dtype
     shape: tuple[int, ...] = ()
     strides: tuple[int, ...] | None = None
@@ -47,9 +47,9 @@ class Op:
     call: Callable[..., Any] | None  # None if all that it makes is pinned
     args: Any
     kwargs: dict[str, Any]
-    results: list[Window | None]
-    written: list[Window]
-    pins: dict[Window, Tensor]
+    results: list[View | None]
+    written: list[View]
+    pins: dict[View, Tensor]
     site: Site
     backward: bool
     rounds: bool  # it made half-precision values that its operands did not already hold
@@ -57,12 +57,12 @@ class Op:
     gap: str | None = None  # why it cannot be played truly
 
     @property
-    def outputs(self) -> list[Window]:
-        return [window for window in (*self.results, *self.written) if window]
+    def outputs(self) -> list[View]:
+        return [view for view in (*self.results, *self.written) if view]
 
     @property
-    def operands(self) -> list[Window]:
-        return [item for item in leaves((self.args, tuple(self.kwargs.values()))) if isinstance(item, Window)]
+    def operands(self) -> list[View]:
+        return [item for item in leaves((self.args, tuple(self.kwargs.values()))) if isinstance(item, View)]
 
 
 Tape = list[Op]
@@ -83,29 +83,29 @@ def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
 
 
 @dataclass
-class Step:
+class PlannedOp:
     op: Op
     chooses: bool  # and something wanted depends on the choice
-    finishes: list[tuple[Hashable, Window]] = field(default_factory=list)
-    frees: list[Slot] = field(default_factory=list)
+    finishes: list[tuple[Hashable, View]] = field(default_factory=list)
+    frees: list[Memory] = field(default_factory=list)
 
 
 class Plan:
     """The ops that lead to the wanted tensors, and the moment at which each storage can be let go."""
 
-    def __init__(self, tape: Tape, wanted: Mapping[Any, Window]) -> None:
-        waiting: dict[Slot, list[tuple[Hashable, Window]]] = {}
-        for key, window in wanted.items():
-            waiting.setdefault(window.slot, []).append((key, window))
-        needed, freed = set(waiting), set[Slot]()
-        self.steps: list[Step] = []
+    def __init__(self, tape: Tape, wanted: Mapping[Any, View]) -> None:
+        waiting: dict[Memory, list[tuple[Hashable, View]]] = {}
+        for key, view in wanted.items():
+            waiting.setdefault(view.memory, []).append((key, view))
+        needed, freed = set(waiting), set[Memory]()
+        self.steps: list[PlannedOp] = []
         for op in reversed(tape):
-            made = {window.slot for window in op.outputs}
+            made = {view.memory for view in op.outputs}
             if needed.isdisjoint(made):
                 continue
-            step = Step(op, op.chooses and any(window.slot in needed for window in op.pins))
-            step.finishes = [entry for slot in made for entry in waiting.pop(slot, ())]
-            read = {window.slot for window in op.operands}
+            step = PlannedOp(op, op.chooses and any(view.memory in needed for view in op.pins))
+            step.finishes = [entry for memory in made for entry in waiting.pop(memory, ())]
+            read = {view.memory for view in op.operands}
             step.frees = list((made | read) - freed)
             needed |= read
             freed.update(step.frees)

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from ..._data import ops
+from ..._data.failures import is_out_of_memory
 from ..._torch import private
 from .choices import Choice
-from .ops import HALF, Op, Plan, Slot, Window, leaves, map_leaves
+from .ops import HALF, Memory, Op, Plan, View, leaves, map_leaves
 
 
 class Rounding(NamedTuple):
@@ -22,27 +23,27 @@ class Rounding(NamedTuple):
     witness: Callable[[Op, Tensor, torch.dtype], None] | None = None  # is shown each result before it is rounded
 
 
-class Player:
+class TapePlayer:
     """For one playing. `altered` changes the start of some storages: it is given a flat fp32 copy."""
 
-    def __init__(self, rounding: Rounding, altered: Mapping[Slot, Callable[[Tensor], Any]] | None = None) -> None:
+    def __init__(self, rounding: Rounding, altered: Mapping[Memory, Callable[[Tensor], Any]] | None = None) -> None:
         self.rounding, self.altered = rounding, altered or {}
         self.kept_narrow: set[str] = set()  # ops that have no fp32 kernel
-        self._buffers: dict[Slot, Tensor] = {}
+        self._buffers: dict[Memory, Tensor] = {}
         self.on_choice: Callable[[Op, Choice, Tensor], None] = lambda op, choice, recorded: None
 
     def play(self, plan: Plan, take: Callable[[Any, Tensor], None]) -> None:
         """Each wanted tensor is handed to `take` as soon as it is final."""
         # Nothing here requires grad, but a kernel may skip the notes for its backward pass while grad is off.
         with torch.enable_grad(), private.no_autocast(), _no_tf32():
-            for key, window in plan.untouched:
-                take(key, self._read(window))
+            for key, view in plan.untouched:
+                take(key, self._read(view))
             for step in plan.steps:
                 self._run(step.op, step.chooses)
-                for key, window in step.finishes:
-                    take(key, self._read(window))
-                for slot in step.frees:
-                    self._buffers.pop(slot, None)
+                for key, view in step.finishes:
+                    take(key, self._read(view))
+                for memory in step.frees:
+                    self._buffers.pop(memory, None)
 
     def _run(self, op: Op, chooses: bool) -> None:
         rounds = op.rounds and self.rounding.applies(op)
@@ -54,17 +55,17 @@ class Player:
         for place, result in zip(op.results, results):
             if place and result is not None:
                 self._keep(place, result)
-        for window in op.outputs:
-            if rounds and window.dtype in HALF and window not in op.pins and window.slot in self._buffers:
-                self._round(op, self._read(window), window.dtype)
+        for view in op.outputs:
+            if rounds and view.dtype in HALF and view not in op.pins and view.memory in self._buffers:
+                self._round(op, self._read(view), view.dtype)
 
     def _pin(self, op: Op, args: Any, kwargs: dict[str, Any], results: list[Any], chooses: bool) -> None:
         """Puts the recorded draws and choices in place of those just made."""
-        for window, pin in op.pins.items():
-            pin = pin.to(window.slot.device, _wide(window.dtype), copy=window.slot.written)
-            at = next((at for at, other in enumerate(op.results) if other is window), None)
+        for view, pin in op.pins.items():
+            pin = pin.to(view.memory.device, _wide(view.dtype), copy=view.memory.written)
+            at = next((at for at, other in enumerate(op.results) if other is view), None)
             if at is None:
-                self._read(window).copy_(pin)
+                self._read(view).copy_(pin)
                 continue
             if chooses and pin.numel():
                 choice = Choice(op.info, args, kwargs, results[at])
@@ -84,7 +85,7 @@ class Player:
         try:
             return op.call(*args, **kwargs)
         except (RuntimeError, TypeError, ValueError, AssertionError) as error:
-            if private.is_out_of_memory(error) or not any(window.dtype in HALF for window in op.operands):
+            if is_out_of_memory(error) or not any(view.dtype in HALF for view in op.operands):
                 raise
         self.kept_narrow.add(op.info.name)
         return self._as_recorded(op, args, kwargs)
@@ -92,12 +93,12 @@ class Player:
     def _as_recorded(self, op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
         assert op.call is not None
         wide = dict(zip(op.operands, (item for item in leaves((args, list(kwargs.values()))) if torch.is_tensor(item))))
-        narrow = {window: tensor.to(window.dtype) for window, tensor in wide.items()}
-        given = map_leaves((op.args, list(op.kwargs.values())), lambda x: narrow[x] if isinstance(x, Window) else x)
+        narrow = {view: tensor.to(view.dtype) for view, tensor in wide.items()}
+        given = map_leaves((op.args, list(op.kwargs.values())), lambda x: narrow[x] if isinstance(x, View) else x)
         result = op.call(*given[0], **dict(zip(op.kwargs, given[1])))
-        for window, tensor in narrow.items():
-            if any(window.slot is target.slot for target in op.written):
-                wide[window].copy_(tensor)
+        for view, tensor in narrow.items():
+            if any(view.memory is target.memory for target in op.written):
+                wide[view].copy_(tensor)
         return map_leaves(result, lambda item: item.to(_wide(item.dtype)) if torch.is_tensor(item) else item)
 
     def _round(self, op: Op, values: Tensor, dtype: torch.dtype) -> None:
@@ -110,42 +111,42 @@ class Player:
             values.copy_(values.to(dtype))
 
     def _widened(self, item: Any) -> Any:
-        if isinstance(item, Window):
+        if isinstance(item, View):
             return self._read(item)
         return _wide(item) if isinstance(item, torch.dtype) else item
 
-    def _read(self, window: Window) -> Tensor:
-        slot, buffer = window.slot, self._buffers.get(window.slot)
-        if buffer is None and slot.start is None:  # a kernel's note to itself, which its stand-in does not make
-            buffer = torch.zeros(slot.size, dtype=_wide(slot.dtype), device=slot.device)
-        elif buffer is None and slot.start is not None:
-            buffer = slot.start  # one that is only read is widened at each use, so that no second model is held
-            if slot.written or slot in self.altered:
-                buffer = self._buffers[slot] = buffer.to(_wide(slot.dtype), copy=True)
-                self.altered.get(slot, id)(buffer)
+    def _read(self, view: View) -> Tensor:
+        memory, buffer = view.memory, self._buffers.get(view.memory)
+        if buffer is None and memory.start is None:  # a kernel's note to itself, which its stand-in does not make
+            buffer = torch.zeros(memory.size, dtype=_wide(memory.dtype), device=memory.device)
+        elif buffer is None and memory.start is not None:
+            buffer = memory.start  # one that is only read is widened at each use, so that no second model is held
+            if memory.written or memory in self.altered:
+                buffer = self._buffers[memory] = buffer.to(_wide(memory.dtype), copy=True)
+                self.altered.get(memory, id)(buffer)
         assert buffer is not None
-        if window.strides is not None and not slot.workspace:
-            if window.dtype != slot.dtype:  # the same bytes read as another type
-                buffer = buffer.as_strided((slot.size,), (1,)).to(slot.dtype)
-                buffer = buffer[: buffer.nbytes // window.dtype.itemsize * window.dtype.itemsize // buffer.itemsize]
-                buffer = buffer.view(window.dtype)
-            buffer = buffer.as_strided(window.shape, window.strides, buffer.storage_offset() + window.offset)
-        buffer = buffer.conj() if window.conjugate else buffer
-        return (private.negated_view(buffer) if window.negative else buffer).to(_wide(window.dtype))
+        if view.strides is not None and not memory.workspace:
+            if view.dtype != memory.dtype:  # the same bytes read as another type
+                buffer = buffer.as_strided((memory.size,), (1,)).to(memory.dtype)
+                buffer = buffer[: buffer.nbytes // view.dtype.itemsize * view.dtype.itemsize // buffer.itemsize]
+                buffer = buffer.view(view.dtype)
+            buffer = buffer.as_strided(view.shape, view.strides, buffer.storage_offset() + view.offset)
+        buffer = buffer.conj() if view.conjugate else buffer
+        return (private.negated_view(buffer) if view.negative else buffer).to(_wide(view.dtype))
 
-    def _keep(self, window: Window, result: Tensor) -> None:
-        """Later windows count on the layout that the recorded kernel chose."""
-        slot = window.slot
+    def _keep(self, view: View, result: Tensor) -> None:
+        """Later views count on the layout that the recorded kernel chose."""
+        memory = view.memory
         if (
-            window.strides is None
-            or slot.workspace
-            or (result.stride() == window.strides and result.numel() == slot.size)
+            view.strides is None
+            or memory.workspace
+            or (result.stride() == view.strides and result.numel() == memory.size)
         ):
-            self._buffers[slot] = result
+            self._buffers[memory] = result
             return
-        if slot not in self._buffers:
-            self._buffers[slot] = torch.zeros(slot.size, dtype=_wide(slot.dtype), device=slot.device)
-        self._read(window).copy_(result)
+        if memory not in self._buffers:
+            self._buffers[memory] = torch.zeros(memory.size, dtype=_wide(memory.dtype), device=memory.device)
+        self._read(view).copy_(result)
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
@@ -155,9 +156,9 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 def _changes_nothing(cast: Op) -> bool:
     """In fp32 most casts are copies, which need not be made."""
     source, target = cast.args[0], cast.results[0]
-    if target is None or source.slot.written or target.slot.written:
+    if target is None or source.memory.written or target.memory.written:
         return False
-    return _wide(source.dtype) == _wide(target.dtype) and source.slot.device == target.slot.device
+    return _wide(source.dtype) == _wide(target.dtype) and source.memory.device == target.memory.device
 
 
 @contextmanager

@@ -60,7 +60,7 @@ def to_svg(drawing: Drawing, with_verdict: bool = True) -> str:
     side = [
         _legend(diagnosis, graph.damage) if graph.body else _EMPTY,
         attempt("chart", lambda: draw_layers(diagnosis, _SIDE)),
-        attempt("history", lambda: draw_history(diagnosis.history, diagnosis.step, _SIDE)),
+        attempt("history", lambda: draw_history(diagnosis, _SIDE)),
         _paragraph(" ".join(drawing.guard.notes), _SIDE),
     ]
     width = max(_MIN_WIDTH, math.ceil(graph.width) + 2 * _MARGIN + _GUTTER + _SIDE)

@@ -37,7 +37,7 @@ def find_absorption(lineage: Lineage, invocation: Invocation, output: Operand) -
                     (yield from in_parts(lineage.context.meter, invocation, output, check, operand))
                 )
             if changed:
-                lineage.context.log.absorptions.append(Absorption(event, invocation.spot.site(), output.value.flow))
+                lineage.context.log.absorptions.append(Absorption(event, invocation.location.site(), output.value.flow))
                 return
 
 
@@ -51,7 +51,7 @@ def find_tie(lineage: Lineage, invocation: Invocation, output: Operand) -> Askin
         return
     dim = (invocation.op.defaults | invocation.named).get("dim")
     if (yield [(values.isposinf().sum(dim) > 1).any()])[0]:
-        lineage.context.log.absorptions.append(Absorption(event, invocation.spot.site(), output.value.flow))
+        lineage.context.log.absorptions.append(Absorption(event, invocation.location.site(), output.value.flow))
 
 
 def may_be_clipped(invocation: Invocation, output: Operand) -> bool:
@@ -67,14 +67,14 @@ def find_clipping(lineage: Lineage, invocation: Invocation, output: Operand) -> 
     peak = max((reading.peak for source in sources if (reading := source.known())), default=0.0)
     limits = format_of(dtype)
     if peak > limits.largest + limits.step_at(limits.largest):
-        lineage.context.log.clippings.append(Clipping(invocation.spot.site(), dtype, peak))
+        lineage.context.log.clippings.append(Clipping(invocation.location.site(), dtype, peak))
 
 
 def _changed_the_result(overflowed: Operand, magnitude: float, exponential: bool, part: Part) -> Asking[bool]:
     """Whether a finite output is wrong where `overflowed` is infinite, rather than the limit it saturates to."""
     invocation, output, overflowed = part.invocation, part.output, part.twins[overflowed]
     result, operand, base = comparable(output), comparable(overflowed), invocation.op.base
-    if result is None or operand is None or not invocation.ordinary:
+    if result is None or operand is None or not invocation.is_rerunnable:
         return False
     wrong = operand.isinf().to(result.device, non_blocking=operand.is_cpu) & result.isfinite()
 

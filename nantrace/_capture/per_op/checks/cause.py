@@ -11,7 +11,7 @@ from torch import Tensor
 from ...._data import ops
 from ...._data.formats import FP32, format_of
 from ...._data.kinds import INF, NAN
-from ...._data.record import Event, Evidence, Rounding
+from ...._data.record import Event, Evidence, RoundedZero
 from ...._measure import Asking
 from ..invocation import Invocation, Operand
 from ..recompute import Change, comparable, look_inside, relaunch, rerun, wider_dtypes
@@ -218,7 +218,7 @@ def _compare_with_wider(birth: Birth, change: Change | None) -> Asking[None]:
             birth.wider, birth.magnitude, birth.positions = "finite", peak, made
             break
         birth.wider, birth.positions = "inf" if peak == peak else "nan", made & ~again.isfinite()
-    if birth.invocation.op.pointwise and birth.invocation.ordinary:
+    if birth.invocation.op.pointwise and birth.invocation.is_rerunnable:
         at = birth.positions.flatten().to(torch.uint8).argmax()
         picked = [_pick(arg, birth.positions.shape, at) for arg in birth.invocation.args]
         numbers = iter((yield [one for one in picked if isinstance(one, Tensor)]))
@@ -240,7 +240,7 @@ def _pick(arg: Any, shape: torch.Size, at: Tensor) -> Tensor | float | None:
     return element.abs() if element.is_complex() else element
 
 
-def _rounding(birth: Birth) -> Rounding | None:
+def _rounding(birth: Birth) -> RoundedZero | None:
     """Why an operand that is 0 at the failing position should not have been. A divisor comes last."""
     for operand in reversed(birth.invocation.inputs):
         if isinstance(operand.key, int) and operand.key < len(birth.sample) and birth.sample[operand.key] == 0:

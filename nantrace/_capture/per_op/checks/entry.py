@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from ...._data import ops
 from ...._data.kinds import INF, NAN
-from ...state import Exit, Log, Spot
+from ...state import Exit, Location, Log
 from ..invocation import Invocation
 
 _SPELLINGS = {"inf", "infty", "infinity", "ninf", "pinf"}
 
 
-class Entry(NamedTuple):
+class Arrival(NamedTuple):
     """With none of these, it is deliberate."""
 
     left_at: Exit | None = None
@@ -22,29 +22,29 @@ class Entry(NamedTuple):
     name: str | None = None  # of the optimizer's setting, or of the op whose answer it is
 
 
-def enter_tensor(log: Log, spot: Spot, kinds: int, single: bool, filled: bool = False) -> Entry:
+def enter_tensor(log: Log, location: Location, kinds: int, single: bool, filled: bool = False) -> Arrival:
     """`filled`: it was given to an op that writes a constant, as masks are made."""
-    on_the_line, in_the_function = _spells_infinity(*spot.place[:2]) if spot.place else (False, False)
+    on_the_line, in_the_function = _spells_infinity(*location.call_stack[:2]) if location.call_stack else (False, False)
     if not kinds & NAN and on_the_line:
-        return Entry()
+        return Arrival()
     # An infinity can turn into a NaN out there, but not the other way round.
     wanted = NAN | INF if kinds & NAN else kinds if filled else INF
-    gone = [each for each in log.exits if each.order <= spot.order and each.seen.reading.kinds & wanted]
+    gone = [each for each in log.exits if each.order <= location.order and each.seen.reading.kinds & wanted]
     if gone:
-        return Entry(
+        return Arrival(
             max(reversed(gone), key=lambda each: (bool(each.seen.reading.kinds & kinds), each.single == single))
         )
-    return Entry() if not kinds & NAN and (filled or in_the_function) else Entry(cause="outside_torch")
+    return Arrival() if not kinds & NAN and (filled or in_the_function) else Arrival(cause="outside_torch")
 
 
-def enter_number(log: Log, invocation: Invocation, kinds: int) -> Entry:
+def enter_number(log: Log, invocation: Invocation, kinds: int) -> Arrival:
     """Of one among the op's own arguments."""
-    op, spot, began_with = invocation.op, invocation.spot, invocation.began_with
+    op, location, began_with = invocation.op, invocation.location, invocation.began_with
     if invocation.bad_setting:
-        return Entry(cause="hyperparameter", name=invocation.bad_setting)
+        return Arrival(cause="hyperparameter", name=invocation.bad_setting)
     if kinds & NAN and op.moves and began_with is not None:  # as `logdet` does for a negative determinant
-        return Entry(cause="domain", name=began_with)
-    return enter_tensor(log, spot, kinds, True, op.moves or op.base in ops.CLAMPS)
+        return Arrival(cause="domain", name=began_with)
+    return enter_tensor(log, location, kinds, True, op.moves or op.base in ops.CLAMPS)
 
 
 @functools.lru_cache(maxsize=256)

@@ -11,7 +11,7 @@ from ...._data.kinds import INF, NAN
 from ...._data.record import STORED, Event, Label, Link, Stats
 from ...._measure import Asking, Reading
 from ...._torch.tensors import Span
-from ...state import Call, Context, Exit, Spot
+from ...state import Call, Context, Exit, Location
 from ..invocation import Invocation, Operand
 from ..overwrites import blame, spoilt_input
 from ..values import LITERAL, OUTSIDE, PYTHON, UNSEEN, Flag, Table, Value
@@ -48,7 +48,7 @@ class Lineage:
         self.unsorted: set[int] = set()  # events with several origins whose elements could not be told apart
         self.last_labels: Labels | None = None
         self._doomed: set[int] = set()  # events whose NaNs are sure to reach a gradient
-        self._last_finite: dict[int, Spot] = {}  # for each overwriting that nothing has run into yet
+        self._last_finite: dict[int, Location] = {}  # for each overwriting that nothing has run into yet
 
     def add(self, event: Event, is_mask: bool = False) -> int:
         index = self.context.log.add_event(event)
@@ -72,7 +72,7 @@ class Lineage:
             self.overflows[index] = max(overflows)
 
     def events_behind(
-        self, value: Value, reading: Reading, span: Span | None, found_at: Spot | None = None
+        self, value: Value, reading: Reading, span: Span | None, found_at: Location | None = None
     ) -> tuple[int, ...]:
         """The events that explain a non-finite view of `value`. If none does, the view is a source."""
         if events := value.events(span):
@@ -85,45 +85,47 @@ class Lineage:
             index = self._add_spoilt(value, reading.freeze(), label, found_at)
         else:
             index = self._add_source(value, reading, label)
-        value.dirt += ((index, span),)
+        value.bad_parts += ((index, span),)
         return (index,)
 
-    def _add_spoilt(self, value: Value, stats: Stats, label: Label, found_at: Spot | None) -> int:
+    def _add_spoilt(self, value: Value, stats: Stats, label: Label, found_at: Location | None) -> int:
         if label is not UNSEEN:  # any code may reach a stored tensor, so only an optimizer can be caught at it
             if value.after_step and value.after_step.counts:
-                return self.add(_overwriting(Spot("optimizer", value.met, Call(label.module)), stats, ()))
-            spot = Spot("forward", (found_at or self.context.position).order)
-            return self.add(_overwriting(spot, stats, ())._replace(source=label))
+                return self.add(_overwriting(Location("optimizer", value.met, Call(label.module)), stats, ()))
+            location = Location("forward", (found_at or self.context.position).order)
+            return self.add(_overwriting(location, stats, ())._replace(source=label))
         earlier = spoilt_input(self.table, self.context.meter, found_at and found_at.call)
-        since = (earlier or value).writer or Spot("forward", value.met)
+        since = (earlier or value).writer or Location("forward", value.met)
         between = (since.module, found_at.module) if found_at else (since.module,)
         index = self.add(_overwriting(blame(self.context.log, since, found_at), stats, between))
         if earlier:
-            earlier.dirt += ((index, None),)
+            earlier.bad_parts += ((index, None),)
         return index
 
-    def add_measured_too_late(self, spot: Spot, seen: Event, samples: tuple[int, ...] | None) -> int:
-        """The result of the op at that spot. The first op to read it will narrow down who overwrote it."""
-        event = _overwriting(blame(self.context.log, spot, None), seen.stats, (spot.module,))
-        self._last_finite[index := self.add(event._replace(samples=samples, or_made_by=seen.site.op))] = spot
+    def add_measured_too_late(self, location: Location, seen: Event, samples: tuple[int, ...] | None) -> int:
+        """The result of the op at that location. The first op to read it will narrow down who overwrote it."""
+        event = _overwriting(blame(self.context.log, location, None), seen.stats, (location.module,))
+        self._last_finite[index := self.add(event._replace(samples=samples, or_made_by=seen.site.op))] = location
         return index
 
-    def _narrow_down(self, events: tuple[int, ...], found_at: Spot) -> None:
+    def _narrow_down(self, events: tuple[int, ...], found_at: Location) -> None:
         for index in self._last_finite.keys() & events:
             since = self._last_finite.pop(index)
-            spot = blame(self.context.log, since, found_at)
-            site = spot._replace(call=Call.around([spot.call, since.call])).site()  # the op is not cleared for certain
+            location = blame(self.context.log, since, found_at)
+            site = location._replace(
+                call=Call.around([location.call, since.call])
+            ).site()  # the op is not cleared for certain
             self.events[index] = self.events[index]._replace(site=site, between=(since.module, found_at.module))
 
     def _add_source(self, value: Value, reading: Reading, label: Label) -> int:
-        spot, stats = value.allocation or value.writer or Spot("input", value.met), reading.freeze()
+        location, stats = value.allocation or value.writer or Location("input", value.met), reading.freeze()
         if label.module is not None and label.role != "input":
-            spot = spot._replace(order=0)  # it was there before the step began
+            location = location._replace(order=0)  # it was there before the step began
         elif label is OUTSIDE and self.context.position.other_threads:
-            label, spot = UNSEEN, spot._replace(phase="forward")
-        event = Event(spot.order, spot.phase, spot.site(), stats, source=label)
+            label, location = UNSEEN, location._replace(phase="forward")
+        event = Event(location.order, location.phase, location.site(), stats, source=label)
         if label is PYTHON:
-            entry = enter_tensor(self.context.log, spot, stats.kinds, stats.size == 1)
+            entry = enter_tensor(self.context.log, location, stats.kinds, stats.size == 1)
             event = (
                 self.coming_back(event, entry.left_at)
                 if entry.left_at
@@ -135,7 +137,7 @@ class Lineage:
         """Out there, any kind may have turned into any other."""
         seen = left_at.seen
         links = (Link(e, (NAN | INF,) * 3) for e in self.events_behind(seen.value, seen.reading, seen.span))
-        where = Spot("forward", left_at.order, place=left_at.place).site()
+        where = Location("forward", left_at.order, call_stack=left_at.call_stack).site()
         return event._replace(source=None, kernel=event.kernel or "copy", links=(*event.links, *links), left_at=where)
 
     def spread_if_old(self, invocation: Invocation, events: list[int]) -> bool:
@@ -152,7 +154,7 @@ class Lineage:
     def _patience(self, invocation: Invocation, index: int) -> float:
         passes, stats = self.context.log.passes, self.events[index].stats
         if invocation.phase == "forward":
-            has_a_graph = any(o.view.requires_grad for o in invocation.inputs if o.value.flags & Flag.DIRTY)
+            has_a_graph = any(o.view.requires_grad for o in invocation.inputs if o.value.flags & Flag.MAY_BE_BAD)
             is_doomed = index in self._doomed and has_a_graph
         elif passes and passes[-1].loss and passes[-1].loss.counts:
             return 1
@@ -179,7 +181,7 @@ class Lineage:
             known = None if again else operand.known()
             if (known is not None and (known.exact or id(known) in counted)) or (tensor := operand.get()) is None:
                 continue
-            if known is None and not (operand.value.flags & Flag.DIRTY and tensor.numel()):
+            if known is None and not (operand.value.flags & Flag.MAY_BE_BAD and tensor.numel()):
                 operand.reading = meter.queue(tensor, operand.get)
                 needs_fetch |= operand.reading.missing
             else:
@@ -196,9 +198,9 @@ def _spoils_a_gradient(invocation: Invocation) -> bool:
     if invocation.phase != "forward":
         return not invocation.op.pointwise
     return sum(operand.view.requires_grad for operand in invocation.inputs) > 1 or any(
-        operand.view.requires_grad and not operand.value.flags & Flag.DIRTY for operand in invocation.inputs
+        operand.view.requires_grad and not operand.value.flags & Flag.MAY_BE_BAD for operand in invocation.inputs
     )
 
 
-def _overwriting(spot: Spot, stats: Stats, between: tuple[str | None, ...]) -> Event:
-    return Event(spot.order, spot.phase, spot.site(), stats, source=UNSEEN, between=between)
+def _overwriting(location: Location, stats: Stats, between: tuple[str | None, ...]) -> Event:
+    return Event(location.order, location.phase, location.site(), stats, source=UNSEEN, between=between)

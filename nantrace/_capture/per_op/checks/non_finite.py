@@ -11,7 +11,7 @@ from ...._data.kinds import INF, NAN, kinds_among
 from ...._data.record import Argument, Event, Evidence, Link, Stats
 from ...._measure import Asking, Reading
 from ...._torch import private
-from ...state import Spot
+from ...state import Location
 from ..inherit import rows_of
 from ..invocation import Invocation, Operand
 from ..recompute import Part, in_parts
@@ -21,7 +21,7 @@ from .details import describe_weight, with_ignored_labels, with_parameters
 from .entry import enter_number
 from .lineage import Lineage
 from .mixture import add_by_origin, events_in
-from .passage import Passage, Routes, coarse_routes, only_passes_on, trace_through, without_infinities
+from .propagation import Propagation, Routes, coarse_routes, only_passes_on, trace_through, without_infinities
 from .samples import find_samples
 
 _DESCRIBED = 4  # operands
@@ -38,8 +38,8 @@ def read_what_explains(lineage: Lineage, invocations: list[Invocation]) -> Askin
             if output.reading is None or not output.reading.counts:
                 continue
             feeding = invocation.feeding(output)
-            if invocation.incoming & Flag.DIRTY and output.reading.kinds & NAN:  # it may only have passed one on
-                feeding = [operand for operand in feeding if operand.value.flags & Flag.DIRTY]
+            if invocation.incoming & Flag.MAY_BE_BAD and output.reading.kinds & NAN:  # it may only have passed one on
+                feeding = [operand for operand in feeding if operand.value.flags & Flag.MAY_BE_BAD]
             wanted += [output, *feeding]
     yield from lineage.read(wanted)
 
@@ -47,47 +47,47 @@ def read_what_explains(lineage: Lineage, invocations: list[Invocation]) -> Askin
 def explain(lineage: Lineage, invocation: Invocation, output: Operand) -> Asking[None]:
     value, reading = output.value, output.reading
     if reading is not None and reading.counts:
-        feeding, of_siblings = invocation.feeding(output), value.dirt if output.is_sibling else ()
+        feeding, of_siblings = invocation.feeding(output), value.bad_parts if output.is_sibling else ()
         if any(o.value.flags & Flag.SPREAD for o in feeding) and (reading.kinds & NAN or invocation.op.moves):
             pass_on([operand.value for operand in feeding], value, output.span)
         else:
             yield from lineage.read([output])
             events = yield from _add_events(lineage, invocation, output, reading.freeze())
-            value.dirt = tuple((event, output.span) for event in events)
+            value.bad_parts = tuple((event, output.span) for event in events)
             if lineage.spread_if_old(invocation, events):
                 value.flags |= Flag.SPREAD
-        value.dirt = of_siblings + value.dirt
+        value.bad_parts = of_siblings + value.bad_parts
     if output.span is not None and output.replaces is not None:  # the rest of the storage stays as it was
         replaced = output.span if output.view.is_contiguous() else ()
-        kept = tuple(entry for entry in output.replaces.value.dirt if entry[1] != replaced)
-        value.dirt = kept[-_MOST_SPANS:] + value.dirt
+        kept = tuple(entry for entry in output.replaces.value.bad_parts if entry[1] != replaced)
+        value.bad_parts = kept[-_MOST_SPANS:] + value.bad_parts
 
 
 def _add_events(lineage: Lineage, invocation: Invocation, output: Operand, stats: Stats) -> Asking[list[int]]:
-    value, spot, literal = output.value, invocation.spot, kinds_among(invocation.numbers)
-    dirty = yield from _dirty_operands(lineage, invocation, output, not literal)
+    value, location, literal = output.value, invocation.location, kinds_among(invocation.numbers)
+    bad_operands = yield from _bad_operands(lineage, invocation, output, not literal)
     event = Event(
-        *(spot.order, spot.phase, spot.site(), stats, invocation.op.name),
-        inner=spot.inner and spot.inner.site(),
+        *(location.order, location.phase, location.site(), stats, invocation.op.name),
+        inner=location.inner and location.inner.site(),
         backward=invocation.backward if value.flags & Flag.SCALED else None,
         flow=value.flow,
         target=value.label(output.span),
         opaque=invocation.op.opaque,
         argument=invocation.argument_of(output),
     )
-    first_nan = not any(reading.kinds & NAN for reading in dirty.values())
+    first_nan = not any(reading.kinds & NAN for reading in bad_operands.values())
     if first_nan:
         event = yield from _with_operands(lineage, invocation, output, event)
-    routes, fresh = coarse_routes(invocation, dirty), None
-    is_plain = only_passes_on(invocation, stats, dirty, literal) if dirty else bool(literal)
+    routes, fresh = coarse_routes(invocation, bad_operands), None
+    is_plain = only_passes_on(invocation, stats, bad_operands, literal) if bad_operands else bool(literal)
     if not is_plain:
-        event, routes, fresh = yield from _look_closely(lineage, invocation, output, event, dirty, literal)
-    if not dirty and (yield from _was_measured_too_late(lineage, invocation, output, event)):
-        return [lineage.add_measured_too_late(spot, event, (yield from find_samples(output, False)))]
+        event, routes, fresh = yield from _look_closely(lineage, invocation, output, event, bad_operands, literal)
+    if not bad_operands and (yield from _was_measured_too_late(lineage, invocation, output, event)):
+        return [lineage.add_measured_too_late(location, event, (yield from find_samples(output, False)))]
     if literal:
         event = _with_number(lineage, invocation, event, literal)
-    event = yield from _with_links(lineage, event, dirty, routes, spot)
-    if (event.made and (fresh is not None or not dirty)) or (first_nan and stats.nans):
+    event = yield from _with_links(lineage, event, bad_operands, routes, location)
+    if (event.made and (fresh is not None or not bad_operands)) or (first_nan and stats.nans):
         event = yield from _with_samples(invocation, output, event, fresh)
     return (yield from add_by_origin(lineage, invocation, output, event, fresh))
 
@@ -99,15 +99,15 @@ def _was_measured_too_late(lineage: Lineage, invocation: Invocation, output: Ope
 
 
 def _with_links(
-    lineage: Lineage, event: Event, dirty: dict[Operand, Reading], routes: Routes, spot: Spot
+    lineage: Lineage, event: Event, bad_operands: dict[Operand, Reading], routes: Routes, location: Location
 ) -> Asking[Event]:
     """To the events of the operands whose infs and NaNs reached the output."""
     links = list(event.links)
-    for operand, reading in dirty.items():
+    for operand, reading in bad_operands.items():
         if any(routes[operand]):
-            behind = yield from _events_behind(lineage, operand, reading, spot)
+            behind = yield from _events_behind(lineage, operand, reading, location)
             links += [Link(index, routes[operand]) for index in (yield from events_in(lineage, operand, behind))]
-    return event._replace(links=tuple(links), drops_unsorted=_drops_unsorted(lineage, event, dirty))
+    return event._replace(links=tuple(links), drops_unsorted=_drops_unsorted(lineage, event, bad_operands))
 
 
 def _with_samples(invocation: Invocation, output: Operand, event: Event, fresh: Tensor | None) -> Asking[Event]:
@@ -117,10 +117,10 @@ def _with_samples(invocation: Invocation, output: Operand, event: Event, fresh: 
     return event._replace(samples=samples)
 
 
-def _drops_unsorted(lineage: Lineage, event: Event, dirty: dict[Operand, Reading]) -> bool:
+def _drops_unsorted(lineage: Lineage, event: Event, bad_operands: dict[Operand, Reading]) -> bool:
     if not lineage.unsorted:
         return False
-    for operand, reading in dirty.items():
+    for operand, reading in bad_operands.items():
         kept = event.stats.bad if event.base in ops.SELECTS else sum(reading.counts or ())
         for index in lineage.unsorted.intersection(operand.value.events(operand.span)):
             if (event.base in ops.SELECTS or operand.span is not None) and kept < lineage.events[index].stats.bad:
@@ -138,9 +138,9 @@ def _moved(operand: Operand) -> bool:
     return second.low < first.low or second.high > first.high
 
 
-def _events_behind(lineage: Lineage, operand: Operand, reading: Reading, spot: Spot) -> Asking[tuple[int, ...]]:
+def _events_behind(lineage: Lineage, operand: Operand, reading: Reading, location: Location) -> Asking[tuple[int, ...]]:
     is_new = not operand.value.events(operand.span)
-    events = lineage.events_behind(operand.value, reading, operand.span, spot)
+    events = lineage.events_behind(operand.value, reading, operand.span, location)
     if is_new and operand.value.rows:
         samples = yield from find_samples(operand, bool(reading.kinds & NAN))
         lineage.events[events[0]] = lineage.events[events[0]]._replace(samples=samples)
@@ -182,10 +182,12 @@ def _described(invocation: Invocation, operand: Operand, reading: Reading) -> Ar
 
 def note_taint(lineage: Lineage, invocation: Invocation, output: Operand) -> Asking[None]:
     """A check that raises reads such an output, and the blame goes to the floats behind it."""
-    dirty = [operand for operand in invocation.inputs if operand.floating and operand.value.flags & Flag.DIRTY]
+    bad_operands = [
+        operand for operand in invocation.inputs if operand.floating and operand.value.flags & Flag.MAY_BE_BAD
+    ]
     if not invocation.incoming & Flag.SPREAD:
-        yield from lineage.read(dirty)
-    known = ((operand, operand.known() or operand.value.reading) for operand in dirty)
+        yield from lineage.read(bad_operands)
+    known = ((operand, operand.known() or operand.value.reading) for operand in bad_operands)
     tested = [ObservedValue(o.value, seen or _some_nan(o), o.span, o.value.flow) for o, seen in known]
     output.value.tested = (*tested, *(seen for o in invocation.inputs for seen in o.value.tested))[:_DESCRIBED]
 
@@ -197,26 +199,31 @@ def _some_nan(operand: Operand) -> Reading:
 
 
 def _look_closely(
-    lineage: Lineage, invocation: Invocation, output: Operand, event: Event, dirty: dict[Operand, Reading], literal: int
+    lineage: Lineage,
+    invocation: Invocation,
+    output: Operand,
+    event: Event,
+    bad_operands: dict[Operand, Reading],
+    literal: int,
 ) -> Asking[tuple[Event, Routes, Tensor | None]]:
     """The event with what the op made and why; the routes; and where it made that, if one look covered it all."""
-    change = without_infinities(invocation) if dirty and not invocation.op.pointwise else None
+    change = without_infinities(invocation) if bad_operands and not invocation.op.pointwise else None
 
-    def look(part: Part) -> Asking[tuple[Passage, Event]]:
-        passage, seen = Passage({}, None, event.stats.kinds), event
-        if dirty:
-            passage = yield from trace_through(part, event.stats, dirty, literal)
-        passage = passage._replace(made=passage.made & ~invocation.op.masks)
-        if passage.made:
-            seen = yield from _with_operands(lineage, invocation, output, event._replace(made=passage.made))
-            seen = yield from gather_evidence(part.invocation, part.output, seen, passage.fresh, change)
+    def look(part: Part) -> Asking[tuple[Propagation, Event]]:
+        propagation, seen = Propagation({}, None, event.stats.kinds), event
+        if bad_operands:
+            propagation = yield from trace_through(part, event.stats, bad_operands, literal)
+        propagation = propagation._replace(made=propagation.made & ~invocation.op.masks)
+        if propagation.made:
+            seen = yield from _with_operands(lineage, invocation, output, event._replace(made=propagation.made))
+            seen = yield from gather_evidence(part.invocation, part.output, seen, propagation.fresh, change)
             seen = yield from with_ignored_labels(lineage, invocation, seen)
-        return passage._replace(fresh=passage.fresh if part.invocation is invocation else None), seen
+        return propagation._replace(fresh=propagation.fresh if part.invocation is invocation else None), seen
 
     found = yield from in_parts(lineage.context.meter, invocation, output, look, output)
-    routes: Routes = dict.fromkeys(dirty, (0, 0, 0)) if found else coarse_routes(invocation, dirty)
-    for passage, seen in found:
-        routes = {o: tuple(a | b for a, b in zip(routes[o], passage.routes[o])) for o in dirty}
+    routes: Routes = dict.fromkeys(bad_operands, (0, 0, 0)) if found else coarse_routes(invocation, bad_operands)
+    for propagation, seen in found:
+        routes = {o: tuple(a | b for a, b in zip(routes[o], propagation.routes[o])) for o in bad_operands}
         event = event._replace(
             made=event.made | seen.made,
             operands=seen.operands or event.operands,
@@ -233,11 +240,11 @@ def _worse(*both: Evidence | None) -> Evidence | None:
     return max(filter(None, both), key=lambda each: (each.wider != "finite", each.magnitude or 0.0), default=None)
 
 
-def _dirty_operands(
+def _bad_operands(
     lineage: Lineage, invocation: Invocation, output: Operand, to_blame: bool
 ) -> Asking[dict[Operand, Reading]]:
     feeding = invocation.feeding(output)
-    suspects = [operand for operand in feeding if operand.value.flags & (Flag.DIRTY | Flag.UNKNOWN)]
+    suspects = [operand for operand in feeding if operand.value.flags & (Flag.MAY_BE_BAD | Flag.UNKNOWN)]
     yield from lineage.read(suspects)
     for operand in suspects:
         if operand.known() is None and (events := operand.value.events(operand.span)):  # overwritten: go by its events

@@ -21,13 +21,13 @@ def take_in(value: Value, reading: Reading, floor: float) -> None:
         if value.source in (OUTSIDE, PYTHON) and reading.high <= 0 and reading.high in (0, reading.low):
             value.flags |= Flag.EXTREME
     if reading.counts:
-        value.peak, value.flags = inf, value.flags | Flag.DIRTY
+        value.peak, value.flags = inf, value.flags | Flag.MAY_BE_BAD
 
 
 def note_ranges(lineage: Lineage, invocation: Invocation) -> None:
-    """Sets the flags that the other checks go by. It asks nothing, so that a whole window can be flagged at once."""
+    """Sets the flags that the other checks go by. It asks nothing, so that many ops can be flagged at once."""
     for value, sent in invocation.handovers:
-        value.flags |= flags_among(sent) & Flag.DIRTY
+        value.flags |= flags_among(sent) & Flag.MAY_BE_BAD
     incoming = 0 if invocation.op.collective else _flags_of_operands(invocation, lineage.context.floor)
     invocation.incoming = incoming if invocation.phase == "forward" else incoming & ~Flag.LARGE
     for output in invocation.outputs:
@@ -38,7 +38,7 @@ def note_ranges(lineage: Lineage, invocation: Invocation) -> None:
             value.flags |= _flags_of_discrete(invocation, output)
         if output.span is not None and output.replaces is not None:  # the rest of the storage stays as it was
             value.peak = max(value.peak, output.replaces.value.peak)
-            value.flags |= output.replaces.value.flags & (Flag.DIRTY | Flag.LARGE | Flag.TESTED | Flag.EXTREME)
+            value.flags |= output.replaces.value.flags & (Flag.MAY_BE_BAD | Flag.LARGE | Flag.TESTED | Flag.EXTREME)
 
 
 def _flags_of_operands(invocation: Invocation, floor: float) -> int:
@@ -48,7 +48,7 @@ def _flags_of_operands(invocation: Invocation, floor: float) -> int:
         if operand.reading is None:
             continue
         if operand.reading.counts:
-            flags |= Flag.DIRTY
+            flags |= Flag.MAY_BE_BAD
         elif operand.reading.peak >= floor:
             flags |= Flag.LARGE
     return flags
@@ -57,9 +57,9 @@ def _flags_of_operands(invocation: Invocation, floor: float) -> int:
 def _flags_of_discrete(invocation: Invocation, output: Operand) -> int:
     """Of integers or booleans."""
     incoming, flags = invocation.incoming, 0
-    if incoming & (Flag.DIRTY | Flag.TAINTED):
+    if incoming & (Flag.MAY_BE_BAD | Flag.TAINTED):
         flags |= Flag.TAINTED
-    is_a_test = incoming & Flag.DIRTY and invocation.op.base in ops.FINITENESS_TESTS
+    is_a_test = incoming & Flag.MAY_BE_BAD and invocation.op.base in ops.FINITENESS_TESTS
     if output.dtype is torch.bool and (is_a_test or incoming & Flag.TESTED):
         flags |= Flag.TESTED
     return flags
@@ -67,7 +67,7 @@ def _flags_of_discrete(invocation: Invocation, output: Operand) -> int:
 
 def _note_range(lineage: Lineage, invocation: Invocation, output: Operand) -> None:
     value = output.value
-    reading = lineage.read_if_free(output) if invocation.incoming & (Flag.DIRTY | Flag.LARGE) else output.reading
+    reading = lineage.read_if_free(output) if invocation.incoming & (Flag.MAY_BE_BAD | Flag.LARGE) else output.reading
     if reading is None:
         return
     if reading.missing:
@@ -84,14 +84,14 @@ def _note_range(lineage: Lineage, invocation: Invocation, output: Operand) -> No
             narrow = is_narrow(dtype_name(output.dtype)) and not invocation.op.moves
             _note_peak(lineage, invocation, reading.peak, narrow or value.flags & Flag.WIDTH == Flag.NARROW)
     if reading.counts:
-        value.peak, value.flags = inf, value.flags | Flag.DIRTY
+        value.peak, value.flags = inf, value.flags | Flag.MAY_BE_BAD
 
 
 def _is_deliberate(lineage: Lineage, invocation: Invocation) -> bool:
     """Whether a large output is a mask, or something that a mask went into."""
     op, inputs, numbers = invocation.op, invocation.inputs, invocation.numbers
     if op.base in ops.CLAMPS and inputs:
-        return bool(inputs[0].value.flags & (Flag.EXTREME | Flag.DIRTY))
+        return bool(inputs[0].value.flags & (Flag.EXTREME | Flag.MAY_BE_BAD))
     if invocation.incoming & Flag.EXTREME or (op.moves and any(abs(n) >= lineage.context.floor for n in numbers)):
         return True
     if op.base != "mul" or not len(inputs) == len(numbers) == 1:
@@ -111,7 +111,7 @@ def note_operand_peaks(lineage: Lineage, invocation: Invocation) -> Asking[None]
 
 
 def _note_peak(lineage: Lineage, invocation: Invocation, peak: float, narrow: bool) -> None:
-    if (call := invocation.spot.call) and (layer := lineage.context.log.layers.get(call.name)):
+    if (call := invocation.location.call) and (layer := lineage.context.log.layers.get(call.name)):
         layer.any_peak = max(layer.any_peak, peak)
         if invocation.op.width == Flag.NARROW:
             layer.matmul_peak = max(layer.matmul_peak, peak)

@@ -4,7 +4,7 @@ import torch
 
 from ...._data import ops
 from ...._data.formats import FP16, format_of
-from ...._data.record import Rounding
+from ...._data.record import RoundedZero
 from ...._measure import Asking, Reading, count_true
 from ...._torch.opinfo import OpInfo
 from ...._torch.tensors import dtype_name
@@ -21,16 +21,18 @@ def inherit_underflow(invocation: Invocation) -> None:
         if invocation.phase == "backward":
             value.flags |= flags_among(operand.value for operand in invocation.inputs) & Flag.FLUSHED
         elif output.floating and (rounding := _rounding_of(invocation, output)):
-            if rounding.constant or not invocation.incoming & (Flag.DIRTY | Flag.EXTREME):  # a mask makes true zeros
+            if rounding.constant or not invocation.incoming & (
+                Flag.MAY_BE_BAD | Flag.EXTREME
+            ):  # a mask makes true zeros
                 value.rounding = rounding
 
 
-def _rounding_of(invocation: Invocation, output: Operand) -> Rounding | None:
+def _rounding_of(invocation: Invocation, output: Operand) -> RoundedZero | None:
     op, numbers, inputs, dtype = invocation.op, invocation.numbers, invocation.inputs, dtype_name(output.dtype)
     if op.base in ops.ADDS_EPS and numbers and 0 < numbers[0] <= format_of(dtype).subnormal / 2:
-        return Rounding(op.name, invocation.spot.module, dtype, numbers[0])
+        return RoundedZero(op.name, invocation.location.module, dtype, numbers[0])
     if op.positive:
-        return Rounding(op.name, invocation.spot.module, dtype)
+        return RoundedZero(op.name, invocation.location.module, dtype)
     if op.keeps_zero and inputs and (op.base != "mul" or len(inputs) == 1) and 0 not in numbers:
         return inputs[0].value.rounding
     return None
@@ -56,7 +58,7 @@ def find_underflow(lineage: Lineage, invocation: Invocation, output: Operand) ->
         if invocation.phase == "backward" and kept < true / 2:
             output.value.flags |= Flag.FLUSHED
         elif invocation.phase != "backward" and kept < true:
-            output.value.rounding = Rounding(invocation.op.name, invocation.spot.module, "float16")
+            output.value.rounding = RoundedZero(invocation.op.name, invocation.location.module, "float16")
 
 
 def _count_non_zeros(part: Part) -> Asking[list[float]]:

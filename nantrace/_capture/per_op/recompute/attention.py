@@ -30,7 +30,7 @@ def look_inside(invocation: Invocation, output: Operand) -> Asking[Inside | None
     named = invocation.named
     wanted = [named["query"], named["key"], named["value"], invocation.args[0], mask_of(invocation), output]
     tensors = [operand.get() for operand in wanted if operand]
-    if not invocation.ordinary or any(tensor is None for tensor in tensors) or named["query"].view.dim() != 4:
+    if not invocation.is_rerunnable or any(tensor is None for tensor in tensors) or named["query"].view.dim() != 4:
         return None
     heads = _Heads(*(operand and operand.get() for operand in wanted))
     seen = heads.work_out(

@@ -59,7 +59,7 @@ def in_parts(
 
 def _cut(invocation: Invocation, output: Operand, count: int) -> list[Part]:
     whole = Part(invocation, output, {operand: operand for operand in (*invocation.operands, *invocation.outputs)})
-    if count < 2 or not invocation.ordinary or not invocation.op.sliceable:
+    if count < 2 or not invocation.is_rerunnable or not invocation.op.sliceable:
         return [whole]
     axes, shape = invocation.axes(output), output.view.shape
     through = {operand: axes(operand.key or 0, operand.view.shape) for operand in invocation.operands}

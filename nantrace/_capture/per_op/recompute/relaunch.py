@@ -11,7 +11,7 @@ from .wider import Change
 def relaunch(invocation: Invocation, output: Operand, change: Change) -> Tensor | None:
     """That output, with its float inputs changed. None if the kernel cannot safely be launched again."""
     again, copies = invocation.kwargs.get("again"), {}
-    if again is None or not invocation.ordinary or output.replaces is None:
+    if again is None or not invocation.is_rerunnable or output.replaces is None:
         return None
     with Attempt(), as_current(output.view.device):
         for operand in invocation.operands:

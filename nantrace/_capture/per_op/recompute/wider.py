@@ -53,7 +53,7 @@ def _devices_of(invocation: Invocation) -> set[torch.device]:
 
 def _can_be_run_again(invocation: Invocation, dtype: torch.dtype | None) -> bool:
     op, devices = invocation.op, _devices_of(invocation)
-    if not invocation.ordinary or op.higher_order or op.attention or op.opaque:
+    if not invocation.is_rerunnable or op.higher_order or op.attention or op.opaque:
         return False
     if any(operand.get() is None for operand in invocation.inputs):
         return False
@@ -138,7 +138,7 @@ def comparable(operand: Operand) -> Tensor | None:
 
 def aligned(invocation: Invocation, output: Operand) -> dict[Operand, Tensor] | None:
     """Each float operand of a pointwise op at the output's shape, with 0 where the op does not select it."""
-    if not invocation.op.pointwise or not invocation.ordinary:
+    if not invocation.op.pointwise or not invocation.is_rerunnable:
         return None
     base, tensors = invocation.op.base, {}
     for operand in invocation.feeding(output):

@@ -12,8 +12,8 @@ from .non_finite import explain, note_taint, read_what_explains
 from .ranges import note_operand_peaks, note_ranges
 from .underflow import find_underflow, inherit_underflow, is_near_zero, may_underflow
 
-_DOUBTFUL = Flag.DIRTY | Flag.TAINTED
-_NOTABLE = Flag.DIRTY | Flag.TESTED | Flag.UNKNOWN
+_DOUBTFUL = Flag.MAY_BE_BAD | Flag.TAINTED
+_NOTABLE = Flag.MAY_BE_BAD | Flag.TESTED | Flag.UNKNOWN
 
 
 def examine(lineage: Lineage, ops: list[Invocation | Deferred]) -> None:
@@ -60,16 +60,18 @@ def _run_checks(lineage: Lineage, notable: list[Invocation], ops: list[Invocatio
         return
     meter, guard = lineage.context.meter, lineage.context.guard
     outputs = [(each, output) for each in notable for output in each.outputs]
-    dirty = [each for each in notable if each.incoming & _DOUBTFUL or flags_among(_written(each)) & Flag.DIRTY]
+    with_bad_values = [
+        each for each in notable if each.incoming & _DOUBTFUL or flags_among(_written(each)) & Flag.MAY_BE_BAD
+    ]
     # These need nothing from each other.
     underflows = [find_underflow(lineage, *pair) for pair in outputs if may_underflow(*pair)]
     checks = underflows + [note_operand_peaks(lineage, each) for each in notable if each.incoming & Flag.LARGE]
     checks += [find_clipping(lineage, *pair) for pair in outputs if may_be_clipped(*pair)]
-    checks.append(read_what_explains(lineage, dirty))
+    checks.append(read_what_explains(lineage, with_bad_values))
     answer_all(list(map(Task, checks)), meter, guard)
     if underflows:
         _pass_underflow_on(ops[1:])
-    answer_all(_explaining_tasks(lineage, dirty), meter, guard)
+    answer_all(_explaining_tasks(lineage, with_bad_values), meter, guard)
 
 
 def _pass_underflow_on(ops: list[Invocation | Deferred]) -> None:
@@ -80,12 +82,12 @@ def _pass_underflow_on(ops: list[Invocation | Deferred]) -> None:
             inherit_underflow(each.unpack())
 
 
-def _explaining_tasks(lineage: Lineage, dirty: list[Invocation]) -> list[Task]:
+def _explaining_tasks(lineage: Lineage, with_bad_values: list[Invocation]) -> list[Task]:
     """Each waits for those that explain its operands."""
     tasks: list[Task] = []
     writers: dict[int, Task] = {}
-    for each in dirty:
-        unexplained = [value for value in _read(each) if value.flags & _DOUBTFUL and not value.dirt]
+    for each in with_bad_values:
+        unexplained = [value for value in _read(each) if value.flags & _DOUBTFUL and not value.bad_parts]
         is_from_python = kinds_among(each.numbers) or any(value.source is PYTHON for value in unexplained)
         if is_from_python and lineage.context.log.exits:
             earlier = list(tasks)  # it may have come back from any of them
@@ -104,7 +106,7 @@ def _read(invocation: Invocation) -> list[Value]:
 def _needs_a_check(invocation: Invocation) -> bool:
     if invocation.incoming & (_DOUBTFUL | Flag.LARGE) or invocation.op.collective:
         return True
-    return any(o.value.flags & Flag.DIRTY or is_narrow(dtype_name(o.dtype)) for o in invocation.outputs)
+    return any(o.value.flags & Flag.MAY_BE_BAD or is_narrow(dtype_name(o.dtype)) for o in invocation.outputs)
 
 
 def _written(invocation: Invocation) -> list[Value]:
@@ -115,7 +117,7 @@ def _explain_outputs(lineage: Lineage, invocation: Invocation, earlier: list[Tas
     """An op's events link to its operands', so it waits for the ops that wrote them."""
     yield from (task for task in earlier if not task.done)
     for value, sent in invocation.handovers:
-        value.dirt = tuple(dict.fromkeys((event, None) for other in sent for event, _ in other.dirt))
+        value.bad_parts = tuple(dict.fromkeys((event, None) for other in sent for event, _ in other.bad_parts))
         value.flags |= flags_among(sent) & Flag.SPREAD
     for output in invocation.outputs:
         if output.floating:

@@ -13,7 +13,7 @@ MAX_OPS = 1 << 14
 _SAVED_WHOLE = 1 << 20  # bytes of a storage that is copied whole when a part of it is overwritten
 
 
-class Window:
+class PendingOps:
     """It closes when it holds the meter's room, so the step's memory grows by no more than that."""
 
     def __init__(self, context: Context, table: Table) -> None:

@@ -1,0 +1,45 @@
+"""What is usual for a run's loss."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..._data.vitals import Vitals
+
+WINDOW, LAG = 50, 5  # steps
+_ENOUGH = 10  # losses, to know their scatter by
+_LEAST_RISE, _RISE_WHILE_UNSURE = 0.25, 2.0  # over the median, as shares of it
+
+
+class Band(NamedTuple):
+    middle: float
+    ceiling: float  # a loss above it has left the band
+
+
+def band_of(steps: Sequence[Vitals]) -> Band | None:
+    losses = sorted(each.loss for each in steps if math.isfinite(each.loss))
+    if not losses:
+        return None
+    middle = statistics.median(losses)
+    if len(losses) < _ENOUGH:
+        return Band(middle, losses[-1] + _RISE_WHILE_UNSURE * abs(middle))
+    return Band(middle, max(losses[-1], middle + _LEAST_RISE * abs(middle)))
+
+
+def band_before(steps: Sequence[Vitals], at: int) -> Band | None:
+    """Lagged, so that the start of a rise does not widen it."""
+    end = max(at - LAG, 1)
+    return band_of(steps[max(end - WINDOW, 0) : end])
+
+
+def departure(steps: Sequence[Vitals]) -> int | None:
+    """Where among them the loss left its band, if it is still outside at the end."""
+    found = None
+    for at in reversed(range(1, len(steps))):
+        band = band_before(steps, at)
+        if band is not None and steps[at].loss > band.ceiling:
+            found = at
+        elif (len(steps) if found is None else found) - at > LAG:
+            break
+    return found

@@ -1,0 +1,48 @@
+"""Growth over many steps, as the explanation of an alarm; and the figure that shows each cause."""
+
+from collections.abc import Callable, Hashable, Iterable
+
+from ..._data.vitals import Probe, Trouble, Vitals
+
+_GROWN = 10
+_LARGE_LOGIT, _ONE_HOT = 1000.0, 0.9
+
+
+def of_attention(probes: list[Probe], best_step: int) -> Trouble | None:
+    """The loss has risen since that step. Some models have large logits from the start, so they must have grown."""
+    if not probes or not probes[-1].attention:
+        return None
+    module, now = max(probes[-1].attention.items(), key=lambda item: item[1])
+    series = {probe.step: probe.attention[module].largest_logit for probe in probes if module in probe.attention}
+    before = series[max((step for step in series if step <= best_step), default=min(series))]
+    if now.largest_logit < max(_LARGE_LOGIT, _GROWN * before) or now.sharpness < _ONE_HOT:
+        return None
+    return Trouble(best_step, "attention_logits", before, now.largest_logit, series=series, subjects=(module,))
+
+
+def of_activations(probes: list[Probe], module: Hashable) -> Trouble | None:
+    """Of that module's output, or if it was not probed, of the largest."""
+    if len(probes) < 3:
+        return None
+    if module not in probes[-1].peaks:
+        module = max(probes[-1].peaks, key=probes[-1].peaks.__getitem__)
+    series = {probe.step: peak for probe in probes if (peak := probe.peaks.get(module, 0.0)) < float("inf") and peak}
+    peaks = list(series.values())
+    if len(peaks) < 3 or max(peaks[-3:]) < _GROWN * peaks[0]:
+        return None
+    step = next(step for step, peak in series.items() if peak > _GROWN**0.5 * peaks[0])
+    return Trouble(step, "diverging", peaks[0], max(peaks[-3:]), "activation", series, (module,))
+
+
+def series_of(trouble: Trouble, steps: Iterable[Vitals]) -> dict[int, float]:
+    def of_the_batch(step: Vitals) -> float | None:
+        spread = step.batch.get(trouble.subjects[0])
+        return spread and (spread.peak if trouble.figure == "peak" else spread.deviation)
+
+    figures: dict[str, Callable[[Vitals], float | None]] = {
+        "optimizer_reset": lambda step: step.with_state,
+        "weights_replaced": lambda step: max(step.replaced.values(), default=None),
+        "bad_batch": of_the_batch,
+    }
+    figure = figures.get(trouble.cause, lambda step: step.update)
+    return {step.step: value for step in steps if (value := figure(step)) is not None}

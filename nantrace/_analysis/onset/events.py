@@ -1,0 +1,97 @@
+"""Things that are done to a run at one step. One that the run has borne before is no event."""
+
+import math
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+
+from ..._data.vitals import Spread, Trouble, Vitals
+
+_JUMP, _BEYOND_THE_HIGHEST = 2.5, 2.0  # of a rate: over the last step's, and over any so far
+_MOVED = 0.1  # of a weight, relative to its size
+_ODD, _KNOWN_AFTER = 5.0, 10  # a batch is odd by this factor, once so many have been seen
+LONGEST_RUN = 16  # of odd batches. More are a new kind of data.
+
+
+@dataclass
+class _Extremes:
+    """Of one tensor of the batches so far."""
+
+    peak: float
+    deviation: float
+    count: int = 0
+
+    def oddness_of(self, new: Spread) -> tuple[str, float, float] | None:
+        """Which figure is odd, its extreme so far, and its value."""
+        if self.count < _KNOWN_AFTER or not math.isfinite(self.peak):
+            return None
+        if self.peak > 0 and not new.peak <= _ODD * self.peak:
+            return "peak", self.peak, new.peak
+        if new.deviation < self.deviation / _ODD:
+            return "deviation", self.deviation, new.deviation
+        return None
+
+    def take_in(self, new: Spread) -> None:
+        if not math.isnan(new.peak):
+            self.peak, self.deviation = max(self.peak, new.peak), min(self.deviation, new.deviation)
+            self.count += 1
+
+
+class Events:
+    def __init__(self) -> None:
+        self.odd_in_a_row = 0
+        self.stale_since: int | None = None  # from this step on, the gradients have never been cleared
+        self._highest_rates: dict[int, float] = {}
+        self._extremes: dict[Hashable, _Extremes] = {}
+        self._odd_batches: list[dict[Hashable, Spread]] = []
+        self._has_been_reset = False
+        self._largest_move = 0.0
+
+    def find(self, now: Vitals, last: Vitals | None) -> Iterator[Trouble]:
+        if not now.has_leftover:
+            self.stale_since = None
+        elif self.stale_since is None:
+            self.stale_since = now.step
+        yield from self._rate_jump(now, last)
+        yield from self._reset(now, last)
+        yield from self._replacement(now)
+        yield from self._odd_batch(now)
+
+    def _rate_jump(self, now: Vitals, last: Vitals | None) -> Iterator[Trouble]:
+        for group, (before, after) in enumerate(zip((last or now).rates, now.rates)):
+            highest = self._highest_rates.get(group, 0.0)
+            if highest > 0 and after >= _JUMP * before and after >= _BEYOND_THE_HIGHEST * highest:
+                yield Trouble(now.step, "rate_jump", before, after)
+                break
+        for group, rate in enumerate(now.rates):
+            self._highest_rates[group] = max(rate, self._highest_rates.get(group, 0.0))
+
+    def _reset(self, now: Vitals, last: Vitals | None) -> Iterator[Trouble]:
+        if last is not None and now.with_state < last.with_state / 2 and not self._has_been_reset:
+            self._has_been_reset = True
+            yield Trouble(now.step, "optimizer_reset", last.with_state, now.with_state)
+
+    def _replacement(self, now: Vitals) -> Iterator[Trouble]:
+        """Clipping or averaging the weights moves them at every step."""
+        largest = max(now.replaced.values(), default=0.0)
+        if largest > max(_MOVED, _ODD * self._largest_move):
+            moved = tuple(weight for weight, move in now.replaced.items() if move > 0)
+            yield Trouble(
+                now.step, "weights_replaced", 0.0, largest, subjects=() if len(moved) == len(now.replaced) else moved
+            )
+        self._largest_move = max(largest, self._largest_move)
+
+    def _odd_batch(self, now: Vitals) -> Iterator[Trouble]:
+        known = [(key, self._extremes[key].oddness_of(new)) for key, new in now.batch.items() if key in self._extremes]
+        odd = [(key, oddness) for key, oddness in known if oddness]
+        self.odd_in_a_row = self.odd_in_a_row + 1 if odd else 0
+        if self.odd_in_a_row == 1:
+            key, (figure, before, after) = odd[0]
+            yield Trouble(now.step, "bad_batch", before, after, figure, subjects=(key,))
+        self._odd_batches.append(now.batch)
+        if not 0 < self.odd_in_a_row <= LONGEST_RUN:
+            self._bear(self._odd_batches)
+
+    def _bear(self, batches: list[dict[Hashable, Spread]]) -> None:
+        while batches:
+            for key, spread in batches.pop().items():
+                self._extremes.setdefault(key, _Extremes(0.0, math.inf)).take_in(spread)

@@ -1,0 +1,237 @@
+"""The latest steps of one optimizer, and the alarms that they raise.
+
+An alarm comes only from the loss, the scaler or a non-finite value. Growth alone means nothing, since healthy runs
+grow their weights and logits a hundredfold. It serves only to explain an alarm.
+"""
+
+import math
+from collections import deque
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from ..._data.vitals import Probe, Trouble, Vitals
+from . import build_ups
+from .band import LAG, WINDOW, Band, band_before, band_of, departure
+from .events import LONGEST_RUN, Events
+
+STEPS, _PROBES = 200, 32
+_FATAL, _FATAL_STEPS = 1000, 5  # times the first losses, for so many steps
+_FAR = 10  # times the first loss, or the usual one
+_LEAST_START = 0.1  # some losses begin at 0
+_HARMED = 3  # of five losses in a row must lie outside the band, after an event
+_LARGE_UPDATE = 0.1  # relative to the weights
+_SHRUNK = 3  # a weight has shrunk by this factor
+_CALM = 20  # steps in the band end an episode
+
+
+@dataclass
+class _Suspect:
+    """An event whose harm is still to be seen."""
+
+    event: Trouble
+    band: Band
+    patience: int  # steps
+    outside: deque[bool] = field(default_factory=lambda: deque(maxlen=LAG))  # whether each of the last losses was
+
+
+class History:
+    def __init__(self) -> None:
+        self.steps: deque[Vitals] = deque(maxlen=STEPS)
+        self.count = 0
+        self.episode: Trouble | None = None  # that has begun, and not ended
+        self._probes: list[Probe] = []
+        self._events, self._recent_events = Events(), deque[Trouble](maxlen=8)
+        self._suspects: list[_Suspect] = []
+        self._first_losses: list[float] = []
+        self._last_near_start = 0  # the last step whose loss was of the size of the first
+        self._best: tuple[float, int] | None = None  # the lowest middle of a band so far, and its step
+        self._reported: tuple[object, ...] = ()  # the step and the cause of the last trouble
+        self._largest_sizes: dict[Hashable, float] = {}
+        self._ceiling, self._calm = math.inf, 0  # of the band before the episode, and the steps under it
+
+    def add(self, now: Vitals, update: float | None, stuck: float | None) -> None:
+        """`update` and `stuck` are of the step before."""
+        last = self.steps[-1] if self.steps else None
+        if last is not None:
+            last.update, last.stuck = update, stuck
+        self._follow_suspects(now, list(self._events.find(now, last)))
+        self.steps.append(now)
+        self.count += 1
+        for weight, size in now.sizes.items():
+            self._largest_sizes[weight] = max(size, self._largest_sizes.get(weight, 0.0))
+        if math.isfinite(now.loss) and len(self._first_losses) < 3:
+            self._first_losses.append(now.loss)
+        if abs(now.loss) <= 2 * self._first_size:
+            self._last_near_start = now.step
+        self._calm = self._calm + 1 if now.loss <= self._ceiling and not now.skipped else 0
+        if self._calm >= _CALM:
+            self.episode = None
+
+    def add_probe(self, probe: Probe) -> None:
+        """The first stays, to measure growth against."""
+        self._probes = [*self._probes[:1], *self._probes[1:][-_PROBES:], probe]
+
+    @property
+    def _first_size(self) -> float:
+        return max(abs(self._first_losses[0]) if self._first_losses else 0.0, _LEAST_START)
+
+    def _follow_suspects(self, now: Vitals, events: list[Trouble]) -> None:
+        self._recent_events += events
+        if events and (band := band_of(list(self.steps)[-WINDOW:])) is not None:
+            self._suspects += [_Suspect(each, band, LAG if each.cause == "bad_batch" else WINDOW) for each in events]
+        odd = self._events.odd_in_a_row
+        for suspect in self._suspects:
+            if not odd:  # an odd batch has an odd loss, which shows no harm to the model
+                suspect.patience -= 1
+                suspect.outside.append(now.loss > suspect.band.ceiling)
+            elif odd > LONGEST_RUN and suspect.event.cause == "bad_batch":
+                suspect.patience = -1
+        self._suspects = [suspect for suspect in self._suspects if suspect.patience >= 0]
+
+    # Alarms. Each gives a trouble once, and begins an episode with it.
+
+    def alarm(self) -> Trouble | None:
+        """After a finite step."""
+        if self.episode is not None:
+            return None
+        trouble = self._harmful_event() or self._run_away() or self._slow_decay() or self._spike_after_shrinking()
+        if trouble is None or trouble[:2] == self._reported:  # the loss may go in and out of its band
+            return None
+        return self._begin(trouble)
+
+    def at_a_failure(self, is_at_the_edge: bool, module: Hashable) -> Trouble | None:
+        """The last step has an inf or NaN. `is_at_the_edge`: a value in `module` only just left its format's range."""
+        if self.episode is not None or not self.steps:
+            return self.episode and self._with_losses(self.episode)
+        trouble = self._rise(least=_FAR)
+        if trouble is None:
+            events = self._events_since(self.steps[-1].step - LAG)
+            trouble = next((e for e in events if e.cause != "bad_batch" or self._events.odd_in_a_row), None)
+        if trouble is None and is_at_the_edge and (trouble := build_ups.of_activations(self._probes, module)):
+            events = self._events_since(self.steps[-1].step - 2 * WINDOW)
+            trouble = self._begin(next((e for e in events if e.cause != "bad_batch"), None) or self._stale() or trouble)
+            self._ceiling = -math.inf  # the values stay large, whatever the loss does
+            return trouble
+        return self._begin(trouble)
+
+    def at_a_stall(self) -> Trouble | None:
+        """The scaler has skipped step after step."""
+        skipped: list[Vitals] = []
+        for each in reversed(self.steps):
+            if not each.skipped:
+                break
+            skipped.append(each)
+        if self.episode is not None or not skipped or not all(math.isfinite(each.loss) for each in skipped):
+            return None
+        return self._begin(
+            Trouble(skipped[-1].step, "scale_collapse", skipped[-1].scale or 0.0, skipped[0].scale or 0.0)
+        )
+
+    def at_an_overflow_error(self) -> Trouble | None:
+        """The script has died of one."""
+        return None if self.episode is not None else self._begin(self._rise(least=_FAR))
+
+    def _begin(self, trouble: Trouble | None) -> Trouble | None:
+        if trouble is None:
+            return None
+        steps = list(self.steps)
+        band = band_of([each for each in steps if each.step < trouble.step][-WINDOW:] or steps[:1])
+        self.episode = trouble._replace(usual_loss=band and band.middle)
+        self._ceiling, self._calm, self._suspects = band.ceiling if band else math.inf, 0, []
+        if trouble.figure == "loss" and trouble.after < 0:
+            self._ceiling = -math.inf
+        elif trouble.cause == "attention_logits" and self._best:  # the band before it holds the first, high losses
+            self._ceiling = self._best[0] + (self._first_losses[0] - self._best[0]) / 4
+        self._recent_events.clear()
+        self._reported = trouble[:2]
+        found = self._with_losses(self.episode)
+        if trouble.cause == "bad_batch" and trouble.step == steps[-1].step:  # it has had no time to harm the model
+            self.episode = None
+        return found
+
+    def _with_losses(self, trouble: Trouble) -> Trouble:
+        since = [each for each in self.steps if each.step >= trouble.step and math.isfinite(each.loss)]
+        worst = max(since, key=lambda each: abs(each.loss), default=None)
+        return trouble._replace(
+            worst_loss=(worst.step, worst.loss) if worst else None,
+            series=trouble.series or build_ups.series_of(trouble, self.steps),
+            rate=max(self.steps[-1].rates, default=None),
+        )
+
+    def _harmful_event(self) -> Trouble | None:
+        return next((suspect.event for suspect in self._suspects if sum(suspect.outside) >= _HARMED), None)
+
+    def _run_away(self) -> Trouble | None:
+        """A loss that is far above its start is fatal, or else is reported only with a cause."""
+        if not abs(self.steps[-1].loss) > _FAR * self._first_size or self._events.odd_in_a_row:
+            return None
+        latest, start = list(self.steps)[-2 * _FATAL_STEPS :], max(self._first_size, *map(abs, self._first_losses))
+        is_fatal = len(latest) > _FATAL_STEPS and all(
+            abs(each.loss) > _FATAL * start for each in latest[-_FATAL_STEPS:]
+        )
+        is_far = sum(each.loss > _FAR * self._first_size for each in latest) >= 2
+        takes_large_steps = any((each.update or 0.0) > _LARGE_UPDATE for each in latest)
+        if is_fatal or (is_far and (takes_large_steps or self._stale())):
+            return self._rise(least=0) or Trouble(self.steps[-1].step, "unknown")
+        return None
+
+    def _slow_decay(self) -> Trouble | None:
+        """The loss has given back half of what it had gained."""
+        if self.count % LAG or self.count < 2 * WINDOW or (band := band_of(list(self.steps)[-WINDOW:])) is None:
+            return None
+        self._best = best, step = min(self._best or (math.inf, 0), (band.middle, self.steps[-1].step - WINDOW // 2))
+        gain = self._first_losses[0] - best
+        if gain < abs(self._first_losses[0]) / 4 or band.middle < best + gain / 2:
+            return None
+        return self._stale() or build_ups.of_attention(self._probes, step)
+
+    def _spike_after_shrinking(self) -> Trouble | None:
+        """Weight decay may shrink a weight whose size a norm hides, until its steps are too large for it."""
+        now = self.steps[-1]
+        shrunk = [weight for weight, size in now.sizes.items() if size < self._largest_sizes[weight] / _SHRUNK]
+        if not shrunk or not now.loss > self._first_size / 4 or self._events.odd_in_a_row or self.count < WINDOW:
+            return None
+        steps = list(self.steps)
+        band = band_before(steps, len(steps) - 1)
+        if band is None or band.ceiling <= 0 or min(steps[-2].loss, now.loss) < _FAR * band.ceiling:
+            return None
+        if events := self._events_before(now.step):
+            return events[0]
+        series = {each.step: each.sizes[shrunk[0]] for each in steps if shrunk[0] in each.sizes}
+        sizes = self._largest_sizes[shrunk[0]], now.sizes[shrunk[0]]
+        return Trouble(steps[-2].step, "diverging", *sizes, "weight", series, (shrunk[0],))
+
+    # Explanations
+
+    def _rise(self, least: float) -> Trouble | None:
+        """Of a loss that has left its band, and has grown to `least` times its usual size."""
+        steps = list(self.steps)
+        while steps and not math.isfinite(steps[-1].loss):
+            steps.pop()
+        if len(steps) < 2:
+            return None
+        left = [at for at in [departure(steps)] if at is not None]
+        left += [at for at, each in enumerate(steps) if each.step > self._last_near_start][:1]
+        if not left or (band := band_before(steps, min(left))) is None:
+            return None
+        first, last = steps[min(left)], steps[-1]
+        if abs(last.loss) < least * max(abs(band.middle), _LEAST_START):
+            return None
+        if cause := next(iter(self._events_before(first.step)), None) or self._stale():
+            return cause
+        is_gradual = last.step > first.step or (steps[min(left) - 1].update or 0.0) > _LARGE_UPDATE
+        return Trouble(first.step, "diverging" if is_gradual else "unknown", band.middle, last.loss, "loss")
+
+    def _events_since(self, step: int) -> list[Trouble]:
+        return [event for event in self._recent_events if event.step >= step]
+
+    def _events_before(self, step: int) -> list[Trouble]:
+        """That may be why the loss left its band there. What a batch does shows soon."""
+        events = [event for event in self._events_since(step - WINDOW) if event.step <= step + LAG]
+        return [event for event in events if event.cause != "bad_batch" or event.step >= step - LONGEST_RUN]
+
+    def _stale(self) -> Trouble | None:
+        since = self._events.stale_since
+        if since is None or self.steps[-1].step - since < LAG:
+            return None
+        return Trouble(since, "stale_gradients", after=self.steps[-1].step - since + 1)

@@ -1,0 +1,79 @@
+"""Now and then, takes the peak of each module's output and the largest attention logits, as a forward pass runs."""
+
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .._data.failures import Guard
+from .._rerun import in_rerun
+from .._torch import private
+from .._torch.compiler import patch_unseen
+from .._torch.tensors import REDUCIBLE, is_readable, local
+
+_MOST_FIGURES = 4096
+_QUERIES, _KEYS = 32, 512  # of the first sample, from which a fused kernel's logits are worked out
+
+
+class ForwardProbe:
+    """Its figures are tensors on the device, by the module's id."""
+
+    def __init__(self, guard: Guard) -> None:
+        self.guard, self._thread = guard, threading.get_ident()
+        self.peaks: list[tuple[int, Tensor]] = []
+        self.attention: list[tuple[int, Tensor, Tensor]] = []  # the largest logit, and the sharpness
+        self._running: list[int] = []
+
+    def call_module(self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._running and not self._is_a_training_pass():
+            return original(module, *args, **kwargs)
+        with ExitStack() as undo:
+            if not self._running:
+                patch_unseen(undo, F, "scaled_dot_product_attention", self._fused_attention)
+                for owner in (torch, Tensor):
+                    patch_unseen(undo, owner, "softmax", self._softmax)
+            self._running.append(id(module))
+            undo.callback(self._running.pop)
+            result = original(module, *args, **kwargs)
+        output = result[0] if type(result) is tuple and result else result
+        if self._can_read(output):
+            with self.guard("take a layer's peak"), private.Quiet():
+                self.peaks.append((id(module), torch.linalg.vector_norm(output, torch.inf)))
+        return result
+
+    def _is_a_training_pass(self) -> bool:
+        is_out_of_reach = in_rerun() or private.current_node() or private.is_recording_a_graph()
+        return torch.is_grad_enabled() and not is_out_of_reach and len(self.peaks) < _MOST_FIGURES
+
+    def _can_read(self, value: Any) -> bool:
+        if type(value) is not Tensor or value.dtype not in REDUCIBLE or threading.get_ident() != self._thread:
+            return False
+        return local(value) is value and value.numel() > 0 and is_readable(value) and not private.is_recording_a_graph()
+
+    def _softmax(self, original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        weights, scores = original(*args, **kwargs), args[0] if args else None
+        if self._running and self._can_read(weights) and _looks_like_attention(weights) and self._can_read(scores):
+            with self.guard("take the attention logits"), private.Quiet():
+                self.attention.append((self._running[-1], args[0][0].amax(), weights[0].amax(-1).float().mean()))
+        return weights
+
+    def _fused_attention(self, original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        result, given = original(*args, **kwargs), dict(zip(("query", "key"), args), **kwargs)
+        query, key = given["query"], given["key"]
+        if self._running and self._can_read(query) and self._can_read(key) and query.dim() == key.dim() == 4:
+            with self.guard("take the attention logits"), private.Quiet():
+                queries = query[0, :: max(query.size(1) // key.size(1), 1), -_QUERIES:].float()
+                scores = queries @ key[0, :, -_KEYS:].float().mT * (given.get("scale") or query.size(3) ** -0.5)
+                self.attention.append(
+                    (self._running[-1], scores.amax(), torch.special.softmax(scores, -1).amax(-1).mean())
+                )
+        return result
+
+
+def _looks_like_attention(weights: Tensor) -> bool:
+    """It has heads, or as many keys as queries. A softmax over classes has neither."""
+    return weights.dim() == 4 or (weights.dim() == 3 and weights.size(1) == weights.size(2))

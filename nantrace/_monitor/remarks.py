@@ -1,0 +1,81 @@
+"""Points out, once each, what keeps a run from learning although nothing in it is inf or NaN."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._analysis import History
+from .._compare import lost_updates
+from .._data.vitals import Vitals
+from .._outline import Outline, OutlineStep
+from .._torch import private
+from .._torch.model import gradient_of
+from .._torch.tensors import local
+from .._wording import remarks
+from .explainer import Explainer
+
+_WITHOUT_GRADIENT = 8  # steps in a row
+_STUCK = 0.3  # of the sampled values. Only then is the update tried in fp32.
+_TRIED_ELEMENTS = 1 << 24
+
+
+class Remarks:
+    def __init__(self, explainer: Explainer, log: logging.Logger) -> None:
+        self.explainer, self.log = explainer, log
+        self.made: dict[str, str] = {}  # by kind, the short form for the summary
+        self._tried_while: set[bool] = set()  # the rate was rising, and it was not
+
+    def say(self, kind: str, remark: remarks.Remark) -> None:
+        if kind not in self.made:
+            self.made[kind] = remark.in_short
+            self.log.warning("nantrace: Warning: %s", remark.message)
+
+    def look_at(
+        self,
+        history: History,
+        optimizer: Any,
+        weights: list[Tensor],
+        followed: Callable[[], list[Tensor]],
+        outline: Outline,
+    ) -> None:
+        """Before a sound update."""
+        if history.count % _WITHOUT_GRADIENT == 0 and history.count & (history.count - 1) == 0:
+            self._look_for_gradients(list(history.steps)[-_WITHOUT_GRADIENT:], weights)
+        if history.count > 2 and history.steps[-1].scale is None and history.steps[-2].stuck is not None:
+            self._try_the_update(history.steps[-2], history.steps[-1], optimizer, followed(), outline)
+
+    def _look_for_gradients(self, steps: Sequence[Vitals], weights: list[Tensor]) -> None:
+        """The samples may have missed them, so this step's are read whole."""
+        if "no gradient" in self.made or any(each.has_gradient for each in steps):
+            return
+        with private.Quiet():
+            gradients = [local(gradient) for weight in weights if (gradient := gradient_of(weight)) is not None]
+            if all(gradient is not None and not gradient.any() for gradient in gradients):
+                self.say("no gradient", remarks.no_gradient(len(steps)))
+
+    def _try_the_update(
+        self, last: Vitals, now: Vitals, optimizer: Any, weights: list[Tensor], outline: Outline
+    ) -> None:
+        """During a warm-up, small updates are meant, and only an overshoot counts."""
+        is_warming_up = now.rates > last.rates
+        is_suspect = (last.stuck or 0.0) > _STUCK or any(weight.dtype is torch.float16 for weight in weights)
+        if "lost update" in self.made or is_warming_up in self._tried_while or not is_suspect:
+            return
+        if private.mode_count():  # a live trace would take the trial for the script's own update
+            return
+        self._tried_while.add(is_warming_up)
+        few = [weight for weight in weights if weight.numel() <= _TRIED_ELEMENTS][:4]
+        step = OutlineStep([], outline.state, self.explainer.model_of(outline.entries), None)
+        lost = [each for each in lost_updates(step, optimizer, few) if each.overshoot or not is_warming_up]
+        if lost:
+            self.say("lost update", remarks.lost_update(max(lost, key=lambda each: each.overshoot or 0.0)))
+
+    def note_refusal(self, weights: list[Tensor]) -> None:
+        """A scaler has raised rather than unscale their gradients."""
+        halves = [weight for weight in weights if weight.grad is not None and weight.grad.dtype is torch.float16]
+        if halves:
+            owners = [self.explainer.name_of(weight)[0] for weight in halves[:8]]
+            self.say("refused", remarks.refused(list(dict.fromkeys(owners)), len(halves), len(halves) == len(weights)))

@@ -1,0 +1,103 @@
+"""From an explained failure to a finished report: its onset, the search for its fix, and a rescue's part in it."""
+
+import dataclasses
+from typing import Any
+
+from .._data.diagnosis import Diagnosis, StepWarning
+from .._data.findings import Findings, Proof
+from .._data.verdict import Row
+from .._flight import FlightRecorder
+from .._outline import Outline
+from .._report import Report
+from .._rerun import names_to_paste
+from .._torch.model import rank
+from .._wording import describe_search_in_a_run, onset, rescue
+from .explainer import Explanation, Request
+from .onsets import Onsets
+from .outcomes import Attachments
+from .prover import MOST_SECONDS, Searched, can_be_searched, search_for_a_fix
+from .run_log import RunLog
+
+
+class Reporter:
+    def __init__(self, run: RunLog, flight: FlightRecorder, outline: Outline) -> None:
+        self.run, self.outcomes, self.flight = run, run.outcomes, flight
+        self.onsets = Onsets(flight, run.explainer, outline)
+        self.warnings: list[StepWarning] = []  # of the run so far, which go into each report
+        self._incurable: set[Any] = set()  # origins that no precision cures
+
+    def publish(
+        self,
+        diagnosis: Diagnosis,
+        step: int,
+        attachments: Attachments,
+        is_last: bool = False,
+        awaits_a_fix: bool = False,
+    ) -> Report:
+        history = diagnosis.history or self.flight.moments({})
+        warnings = (*diagnosis.warnings, *self.warnings)
+        diagnosis = dataclasses.replace(diagnosis, step=step, rank=rank(), history=history, warnings=warnings)
+        return self.outcomes.add(diagnosis, attachments, is_last, awaits_a_fix)
+
+    def publish_and_prove(
+        self,
+        diagnosis: Diagnosis,
+        attachments: Attachments,
+        explanation: Explanation,
+        request: Request,
+        is_last: bool = False,
+    ) -> Report:
+        """The verdict comes first, since the search takes time and may be cut short. Every rank that votes is here."""
+        is_searchable = can_be_searched(explanation)
+        report = self.publish(diagnosis, request.step, attachments, is_last, awaits_a_fix=is_searchable)
+        is_new = report in self.outcomes.reports and report.fix is None
+        searched = None
+        if is_searchable and explanation.found and (is_new or self._may_rescue(explanation.found)):
+            searched = search_for_a_fix(self.run.explainer, request, explanation.found)
+            self._add_fix(report, searched, explanation.found)
+        proof = searched.result if searched and isinstance(searched.result, Proof) else None
+        proofs = request.ranks.share(proof and (proof.modules, proof.scale), after=MOST_SECONDS)
+        self._apply([each for each in proofs if each and each[0]], report, request)
+        return report
+
+    def _may_rescue(self, found: Findings) -> bool:
+        return self.run.rescue is not None and _place_of(found) not in self._incurable
+
+    def _add_fix(self, report: Report, searched: Searched | None, found: Findings) -> None:
+        diagnosis = report._diagnosis
+        if searched is None or not isinstance(searched.result, Proof):
+            self._incurable.add(_place_of(found))
+        if searched is not None:
+            pasted = names_to_paste(searched.model, searched.modules)
+            fix = describe_search_in_a_run(searched.result, pasted, onset.is_runaway(diagnosis.onset))
+            diagnosis = dataclasses.replace(diagnosis, fix=fix)
+        self.outcomes.amend(report, diagnosis)
+
+    def _apply(self, proofs: list[Any], report: Report, request: Request) -> None:
+        """All the ranks' fixes on each, so that they stay alike. One that is on its own must not change its model."""
+        is_alone_among_others = rank() is not None and not request.ranks.many and request.outline.is_distributed()
+        if self.run.rescue is None or not proofs or is_alone_among_others:
+            return
+        modules = list(dict.fromkeys(name for names, _ in proofs for name in names))
+        scale = min((scale for _, scale in proofs if scale), default=None)
+        model = self.run.explainer.model_of(request.entries())
+        self.tell(report, rescue.applied(modules, self.run.rescue.apply(model, modules, request.scaler, scale)))
+
+    def tell(self, report: Report, news: Row, step: int | None = None) -> None:
+        """Add a row to a report. If it only repeats another, and so is not kept, the row is logged all the same."""
+        if report in self.outcomes.reports and step in (None, report.step):
+            diagnosis = report._diagnosis
+            self.outcomes.amend(report, dataclasses.replace(diagnosis, verdict=(*diagnosis.verdict, news)))
+        else:
+            self.outcomes.log_row(report.step if step is None else step, news)
+
+    def note_stall(self, step: int) -> None:
+        """The first of the skipped steps may have been reported before it was known that the rest would follow."""
+        if (report := self.outcomes.latest) is not None and report.onset is None:
+            if (diagnosis := self.onsets.add_a_stall(report._diagnosis, step)).onset is not None:
+                self.outcomes.amend(report, diagnosis, since=step)
+
+
+def _place_of(found: Findings) -> Any:
+    origin = found.origin
+    return origin and (origin.module, origin.op, origin.cause, origin.line)

@@ -1,0 +1,166 @@
+"""When a run began to go wrong, the evidence, and the remedy for that cause."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from .._data.diagnosis import Diagnosis, Onset
+from .._data.formats import number, percent, power
+from .._data.verdict import Code, Words, row
+from .._data.vitals import Trouble
+from .phrases import module_name, sentences
+
+_GO_BACK = "Go back to a checkpoint from before that step."
+
+
+class _Told(NamedTuple):
+    headline: str
+    evidence: str
+    remedy: Words
+    figure: str = "update / weight"  # the name of the series
+
+
+def _rate_jump(trouble: Trouble, module: str | None) -> _Told:
+    evidence = f"The rate went from {number(trouble.before)} to {number(trouble.after)} at step {trouble.step:,}, "
+    remedy = "Check the schedule. On a resume, load the scheduler's state too. If the jump is meant, warm up to it."
+    return _Told("the learning rate jumped", f"{evidence}far above any before.", sentences(remedy, _GO_BACK))
+
+
+def _optimizer_reset(trouble: Trouble, module: str | None) -> _Told:
+    evidence = (
+        f"It had state for {trouble.before:,.0f} parameters, and at step {trouble.step:,} for {trouble.after:,.0f}."
+    )
+    remedy = (
+        "Save and load ",
+        Code("optimizer.state_dict()"),
+        " with the weights. If the state is gone, warm the rate up again.",
+    )
+    return _Told("the optimizer lost its state", evidence, remedy, "with state")
+
+
+def _weights_replaced(trouble: Trouble, module: str | None) -> _Told:
+    whose = f"A weight of {module}" if module else "A weight"
+    evidence = f"{whose} changed by {percent(trouble.after)} between the last update and step {trouble.step:,}."
+    remedy = (
+        "Find what writes to the weights between steps: a checkpoint that is loaded, an average that is swapped in "
+    )
+    remedy += "and not out again, or a layer that is initialised anew."
+    return _Told("something other than the optimizer changed the weights", evidence, remedy, "change")
+
+
+def _stale_gradients(trouble: Trouble, module: str | None) -> _Told:
+    evidence = f"For {trouble.after:,.0f} steps, every backward pass has added to the gradients of the update before."
+    remedy = ("Call ", Code("optimizer.zero_grad()"), " after each update.")
+    return _Told("the gradients are never cleared", evidence, remedy)
+
+
+def _bad_batch(trouble: Trouble, module: str | None) -> _Told:
+    before, after = number(trouble.before), number(trouble.after)
+    evidence = f"Its values vary by {after}, where those of every earlier batch varied by at least {before}."
+    if trouble.figure == "peak":
+        evidence = f"It holds a value of {after}, where no earlier batch went beyond {before}."
+    if not math.isfinite(trouble.after):
+        evidence = "It holds an inf or NaN, as no earlier batch did."
+    remedy = f"Look at the data of step {trouble.step:,}, and mend or filter it."
+    return _Told("a batch was unlike the rest", evidence, remedy, f"batch {trouble.figure}")
+
+
+def _scale_collapse(trouble: Trouble, module: str | None) -> _Told:
+    evidence = f"Its scale has since gone from {power(trouble.before)} to "
+    evidence += f"{power(trouble.after)}. The loss is finite, but the model is not being trained."
+    return _Told("the scaler began to skip every step", evidence, "")
+
+
+def _attention_logits(trouble: Trouble, module: str | None) -> _Told:
+    evidence = f"The largest logit in {module_name(module)} went from {number(trouble.before)} to "
+    evidence += f"{number(trouble.after)}, so each query now attends to one key."
+    remedy = f"Normalise the queries and the keys (QK norm), or lower the learning rate{_now(trouble)}."
+    return _Told("the attention logits ran away", evidence, remedy, "largest logit")
+
+
+def _diverging(trouble: Trouble, module: str | None) -> _Told:
+    lower = f"Lower the learning rate{_now(trouble)}"
+    if trouble.figure == "activation":
+        evidence = f"The output of {module_name(module)} grew from {number(trouble.before)} to {number(trouble.after)}."
+        remedy = f"{lower}, add weight decay, or normalise there or put a penalty on its size."
+        return _Told("the activations began to run away", evidence, remedy, "activation")
+    if trouble.figure == "weight":
+        evidence = (
+            f"The weights of {module_name(module)} had shrunk from {number(trouble.before)} to {number(trouble.after)}."
+        )
+        remedy = f"{lower}. If a norm follows that layer, exempt it from weight decay: its steps grow as it shrinks."
+        return _Told("the loss spiked", evidence, remedy, "weight")
+    if trouble.after < 0:
+        remedy = "A term of the loss may have no lower bound. Find what the model gains by growing, and bound it."
+        return _Told("the loss began to fall without bound", "No sudden change came before it.", remedy)
+    remedy = f"{lower} or warm it up, and clip the gradients. If a target comes from the model itself, bound it."
+    return _Told("the loss began to diverge", "No sudden change came before it.", remedy)
+
+
+def _unknown(trouble: Trouble, module: str | None) -> _Told:
+    return _Told("the loss jumped, for no reason that was seen", "", "Look at what the script does at that step.")
+
+
+def _now(trouble: Trouble) -> str:
+    return "" if trouble.rate is None else f" (it is {trouble.rate:.3g})"
+
+
+_TELLERS: dict[str, Callable[[Trouble, str | None], _Told]] = {
+    "rate_jump": _rate_jump,
+    "optimizer_reset": _optimizer_reset,
+    "weights_replaced": _weights_replaced,
+    "stale_gradients": _stale_gradients,
+    "bad_batch": _bad_batch,
+    "scale_collapse": _scale_collapse,
+    "attention_logits": _attention_logits,
+    "diverging": _diverging,
+    "unknown": _unknown,
+}
+
+
+def _about_the_loss(trouble: Trouble) -> str:
+    if trouble.usual_loss is None or trouble.worst_loss is None or trouble.cause == "scale_collapse":
+        return ""
+    (step, worst), usual = trouble.worst_loss, trouble.usual_loss
+    if trouble.figure == "activation" and abs(worst) < 2 * abs(usual):
+        return ""
+    return f"The loss had been about {number(usual)}, and reached {number(worst)} at step {step:,}."
+
+
+def _onset(trouble: Trouble, module: str | None) -> Onset:
+    """Where activations grow need not be where the fault is."""
+    return Onset(trouble.step, None if trouble.cause == "diverging" else module, trouble.cause)
+
+
+def diverging(trouble: Trouble, module: str | None) -> Diagnosis:
+    """Of a run with no inf or NaN."""
+    told = _TELLERS[trouble.cause](trouble, module)
+    rows = [row("began", sentences(told.evidence, _about_the_loss(trouble)))]
+    if told.remedy:
+        rows.append(row("fix", told.remedy))
+    headline = f"Diverging since step {trouble.step:,}, when {told.headline}"
+    return Diagnosis("diverging", headline, tuple(rows), onset=_onset(trouble, module), evidence_name=told.figure)
+
+
+def with_onset(diagnosis: Diagnosis, trouble: Trouble, module: str | None, step: int) -> Diagnosis:
+    """Of a failure at that step. An earlier onset leads, and its remedy takes the place of that for the last op."""
+    told = _TELLERS[trouble.cause](trouble, module)
+    diagnosis = dataclasses.replace(diagnosis, onset=_onset(trouble, module), evidence_name=told.figure)
+    is_this_batch = trouble.cause == "bad_batch" and trouble.step == step
+    if is_this_batch or trouble.cause in ("scale_collapse", "unknown"):
+        began = row("began", sentences(f"At step {trouble.step:,}, {told.headline}.", told.evidence))
+        return dataclasses.replace(diagnosis, verdict=(began, *diagnosis.verdict))
+    began = row("began", sentences(told.evidence, _about_the_loss(trouble)))
+    ended = row("ended", diagnosis.headline)
+    of_the_op = [each for each in diagnosis.verdict if each.label not in ("fix", "scale", "values", "damage")]
+    return dataclasses.replace(
+        diagnosis,
+        headline=f"The trouble began at step {trouble.step:,}, when {told.headline}",
+        verdict=(began, row("fix", told.remedy), ended, *of_the_op),
+    )
+
+
+def is_runaway(onset: Onset | None) -> bool:
+    """Whether more range would only put the failure off."""
+    return onset is not None and onset.cause not in ("bad_batch", "scale_collapse", "unknown")

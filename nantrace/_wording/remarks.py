@@ -1,0 +1,48 @@
+"""What is said of a run that gets nowhere although nothing in it is inf or NaN."""
+
+from typing import NamedTuple
+
+from .._data.comparison import LostUpdate
+from .._data.formats import format_of, number, percent, printable
+from .phrases import counted, listed, module_name, tensor_name
+
+
+class Remark(NamedTuple):
+    message: str
+    in_short: str  # for the run's last lines
+
+
+def no_gradient(steps: int) -> Remark:
+    message = f"The gradients have been zero for {steps} steps in a row, so the loss teaches the model nothing. "
+    message += "Check that its masks and weights leave something, and that it depends on the model."
+    return Remark(message, "the gradients were zero")
+
+
+def lost_update(lost: LostUpdate) -> Remark:
+    name, short = printable(tensor_name(lost.label)), format_of(lost.dtype).short
+    if lost.overshoot:
+        message = f"The optimizer's {name} is stored in {short}, where it underflows, so the weights move "
+        message += f"{number(lost.overshoot)} times as far as in fp32. Keep the weights in fp32, and use autocast."
+        return Remark(message, f"the updates of the {short} weights overshot")
+    message = (
+        f"{percent(lost.share)} of the update of {name} is lost: it is stored in {short}, and rounds back to where "
+    )
+    message += "it was. Keep the weights in fp32 and use autocast, or use an optimizer with fp32 master weights, "
+    message += "Kahan summation or stochastic rounding."
+    return Remark(message, f"updates were lost in {short}")
+
+
+def refused(owners: list[str | None], count: int, is_all: bool) -> Remark:
+    """`owners` are the first modules of the `count` fp16 weights."""
+    names = printable(listed(list(map(module_name, owners)), 3))
+    which = (
+        f"all of the weights, from {names.partition(',')[0]} on"
+        if is_all
+        else f"{counted(count, 'weight')}, in {names}"
+    )
+    message = f"The scaler refuses fp16 gradients, and the optimizer trains fp16 weights: {which}. Hold the trained "
+    message += "weights in fp32, and let autocast make the fp16 copies. Before the optimizer is made: "
+    message += (
+        "`for weight in model.parameters(): weight.data = weight.data.float() if weight.requires_grad else weight.data`"
+    )
+    return Remark(message, "the scaler refused fp16 gradients")
