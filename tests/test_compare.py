@@ -415,7 +415,7 @@ def test_bad_arguments_are_named():
     model, x = mlp(), torch.randn(4, 8)
     for error, words, loss, options in [
         (TypeError, "function of no arguments", model, {}),
-        (TypeError, "one number", lambda: model(x), {}),
+        (TypeError, "returned a str", lambda: str(model(x)), {}),
         (ValueError, "never called the model", lambda: x.sum(), {}),
         (ValueError, "no parameter of the model got one", lambda: model(x).sum().detach(), {}),
         (TypeError, "optimizer must be", lambda: model(x).sum(), {"optimizer": "adam"}),

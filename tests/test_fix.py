@@ -102,15 +102,15 @@ def test_everything_is_left_as_it_was(capsys, monkeypatch):
     assert (random.getstate(), scaler.state_dict(), model.counter) == (*before[1:], 0)
     assert model.spike.up.weight.grad is gradient and criterion.weight.grad is None
     assert not any("forward" in vars(module) for module in model.modules())
-    assert "rerun 2" in capsys.readouterr().err
+    assert "rerun 1 (all in fp32)" in capsys.readouterr().err
 
 
 def test_bad_arguments():
     model = chain(layer=linear(1.0))
     with pytest.raises(TypeError, match="lambda"):
         nantrace.find_fix(model(ONES).sum(), model)
-    with pytest.raises(TypeError, match=r"shape \(2, 4\)"):
-        nantrace.find_fix(lambda: model(ONES), model)
+    with pytest.raises(TypeError, match="returned a NoneType"):
+        nantrace.find_fix(lambda: print(model(ONES)), model)
     with pytest.raises(ValueError, match="never called the model"):
         nantrace.find_fix(lambda: ONES.sum(), model)
     with pytest.raises(ValueError, match="Did you mean 'layer'"):

@@ -52,7 +52,8 @@ def test_keep_going_changes_nothing(run, launch, options):
     """At step 3 the scale is still too high, and that overflow stands in front of the fault."""
     done = run(LOOP, "--keep-going", *options, "-m", "train", "3", "12", "15")
     assert (done.returncode, done.found) == (7, [(3, FAULT)]), done.stderr
-    assert "20 steps checked, and 3 failed. An inf or NaN was reported at step 3. Nearest the limit" in done.stderr
+    assert "20 steps checked, and 3 failed. An inf or NaN was reported at step 3." in done.stderr
+    assert "skipped 7 steps: 3 for a fault, and 4 to find a scale that fits, which is routine." in done.stderr
     assert done.stdout == launch(LOOP, "train.py", "3", "12", "15", launcher=()).stdout
 
 
@@ -82,7 +83,8 @@ def test_spawned_workers_and_ctrl_c(launch):
 def test_a_collapse_and_an_unwritable_folder(run):
     source = LOOP.replace("scaler.update()", "scaler.update(2.0**30)").replace("range(20)", "range(50)")
     done = run(source, "-o", "train.py/reports", "train.py")
-    assert done.returncode == 1 and "skipped 32 steps in a row" in done.stderr and "routine" not in done.stderr
+    assert done.returncode == 1 and "skipped 32 steps in a row" in done.stderr
+    assert done.stderr.count("routine") == 1 and "skipped 32 steps and stalled, which is not routine" in done.stderr
 
 
 def test_a_script_with_no_module_and_no_optimizer(run):

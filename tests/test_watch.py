@@ -132,7 +132,8 @@ def test_repeats_are_counted_and_replays_are_bounded(tmp_path, caplog):
     model.log.register_forward_pre_hook(lambda *_: calls.put(1))
     watched = train(model, batches(200, bad=range(1, 200, 2)), 8.0, directory=tmp_path)
     assert found(watched) == [(1, FAULT)] and len(list(tmp_path.iterdir())) == 4
-    assert 200 < calls.qsize() <= 200 + triage.MAX_REPLAYS["lone failure"] and "consequences: 99" in caplog.text
+    reruns = triage.MAX_REPLAYS["lone failure"] + 2  # the search for a fix tries it as it is, and in fp32
+    assert 200 < calls.qsize() <= 200 + reruns and "consequences: 99" in caplog.text
 
 
 @pytest.mark.parametrize(

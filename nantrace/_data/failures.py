@@ -22,11 +22,6 @@ def _is_strict() -> bool:
     return os.environ.get("NANTRACE_STRICT") == "1"
 
 
-def _is_our_slip(error: Exception) -> bool:
-    *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
-    return isinstance(error, _SLIPS) and innermost.f_code.co_filename.startswith(OURS)
-
-
 def is_out_of_memory(error: BaseException) -> bool:
     """A device raises torch's own error, and the CPU's allocator a plain RuntimeError."""
     device_error = getattr(sys.modules.get("torch"), "OutOfMemoryError", MemoryError)
@@ -51,11 +46,22 @@ class Attempt:
         return isinstance(error, Exception) and not isinstance(error, InternalError) and self.caught(error)
 
     def caught(self, error: Exception) -> bool:
-        if _is_strict() and _is_our_slip(error):
+        if _is_strict() and self.is_a_slip(error):
             raise InternalError("nantrace failed in its own code") from error
         self.lacks_memory = is_out_of_memory(error)
         self.kind, self.reason = type(error), f"{type(error).__name__}: {str(error).partition(chr(10))[0][:160]}"
         return True
+
+    def is_a_slip(self, error: Exception) -> bool:
+        *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
+        return isinstance(error, _SLIPS) and innermost.f_code.co_filename.startswith(OURS)
+
+
+class Fitting(Attempt):
+    """Of our patches to another library, where a missing attribute only shows another version of it."""
+
+    def is_a_slip(self, error: Exception) -> bool:
+        return not isinstance(error, AttributeError) and super().is_a_slip(error)
 
 
 class Guard:

@@ -30,6 +30,7 @@ class Vitals:
     # These are known a step later.
     update: float | None = None  # relative to the weights' size, the median over the parameters
     stuck: float | None = None  # of half-precision values with a gradient, the share that it left as they were
+    largest_move: float | None = None  # of any half-precision value
 
 
 class Attention(NamedTuple):
@@ -52,9 +53,7 @@ class Trouble(NamedTuple):
     cause: str  # as in `Onset`
     before: float = 0.0
     after: float = 0.0
-    figure: str = (
-        ""  # which, if a cause has several: "peak" or "deviation" of a batch; "loss", "activation" or "weight"
-    )
+    figure: str = ""  # if a cause has several: "peak" or "deviation" of a batch; "loss", "activation" or "weight"
     series: dict[int, float] = {}
     subjects: tuple[Hashable, ...] = ()  # the modules or weights that the figure is of, unless it is of them all
     usual_loss: float | None = None

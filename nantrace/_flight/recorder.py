@@ -95,9 +95,8 @@ class FlightRecorder:
         track = self._tracks.pop(key, None)
         if track is None or (track.owner and track.owner() is None):
             track = Track(optimizer, owner)
-        self._has_a_successor = optimizer is not None and (
-            track.optimizer is None or track.optimizer() is not optimizer
-        )
+        known = track.optimizer() if track.optimizer else None
+        self._has_a_successor = optimizer is not None and known is not optimizer
         if self._has_a_successor:
             track.optimizer = weakref.ref(optimizer)
         if self._has_a_successor or track.history.count % _PROBE_LATER == 0:
@@ -119,11 +118,12 @@ class FlightRecorder:
         for key, _ in self._batch:
             new, old = Spread(*next(values)), vitals.batch.get(key)
             vitals.batch[key] = Spread(max(new.peak, old.peak), min(new.deviation, old.deviation)) if old else new
-        if self._has_a_successor and any(
-            vitals.replaced.values()
-        ):  # fresh weights and a fresh optimizer: another training
-            self.track.history = History()
-        self.track.history.add(vitals, single.get("update"), single.get("stuck"))
+        if self._has_a_successor and any(vitals.replaced.values()):
+            self.track.history = History()  # fresh weights and a fresh optimizer: another training
+        if self.track.history.steps:
+            last = self.track.history.steps[-1]
+            last.update, last.stuck, last.largest_move = map(single.get, ("update", "stuck", "largest_move"))
+        self.track.history.add(vitals)
         if self.probe and self.probe.peaks:
             self.track.history.add_probe(_read(self.probe, vitals.step, [value for (value,) in values]))
         self._begin_step()

@@ -69,6 +69,7 @@ class WeightSamples:
             figures["sizes"] = size / _VALUES**0.5
             figures["replaced"] = (changed / (size + moved)).nan_to_num(0.0, 0.0)
             if self._gradients is not None and weights[0].element_size() == 2:
+                figures["largest_move"] = (after - before).abs().max()
                 had_gradient = self._gradients != 0
                 figures["stuck"] = (had_gradient & (after == before)).float().sum() / had_gradient.float().sum()
         if gradients is not None:

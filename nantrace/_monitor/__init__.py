@@ -3,10 +3,11 @@
 from . import hooks
 from .checker import Checkup, non_finite
 from .explainer import Explainer, Explanation, Request
-from .monitor import Monitor, StepState, Verdict, weights_of
+from .monitor import Monitor
 from .outcomes import Attachments
 from .ranks import Ranks
 from .run_log import RunLog
+from .step import StepState, Verdict, weights_of
 
 __all__ = [
     "Attachments",

@@ -1,14 +1,12 @@
 """Follows the steps of one thread: has each noted, checks it before its update, and has a bad one explained."""
 
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._data.diagnosis import Diagnosis
 from .._data.failures import Guard
@@ -17,60 +15,21 @@ from .._data.vitals import Vitals
 from .._flight import FlightRecorder
 from .._outline import Outline, Recorder, follow_units
 from .._report import Report
-from .._rerun import Saved
 from .._torch import private
 from .._torch.deepspeed import Engine, on_each_gradient
 from .._torch.model import bad_setting, world_size
 from .._wording import rescue, runs
 from . import hooks
-from .checker import Checker, Checkup, Subject, non_finite, state_of
+from .checker import Checker, Checkup, Subject, non_finite
 from .explainer import Explanation, Request
+from .optimizer_state import OptimizerStates
 from .outcomes import Attachments
 from .ranks import Ranks
 from .reporter import Reporter
 from .run_log import RunLog
+from .step import AppliedUpdate, StepState, Verdict, weights_of
 
-_STATE_EVERY = 32  # steps
 MAX_DROPS = 16  # steps in a row
-
-
-class Verdict(NamedTuple):
-    """On a step that failed."""
-
-    report: Report
-    checkup: Checkup
-
-
-@dataclass
-class StepState:
-    """What is known of a step beyond its present stretch."""
-
-    passes: int = 0  # backward ones
-    passes_before: int = 0  # in earlier stretches
-    passes_looked_at: int = 0  # when the gradients were last probed, before the script changed them
-    losses: list[float] = field(default_factory=list)
-    buffers: dict[tuple[int, str], Saved] = field(default_factory=dict)  # as they were when it began
-    explanation: Explanation | None = None  # of what an earlier stretch left in the gradients or the buffers
-    spoilt_buffers: bool = False
-    report: Report | None = None
-
-
-class AppliedUpdate(NamedTuple):
-    """As it was made. A schedule may change the settings before the weights are checked."""
-
-    step: int
-    optimizer: Any
-    weights: list[Tensor]
-    bad_setting: str | None = None
-    attachments: Attachments = Attachments()
-    diagnosis: Diagnosis | None = None  # from a live trace of it
-
-
-def weights_of(optimizer: Any) -> list[Tensor]:
-    """It may be a DeepSpeed engine."""
-    if isinstance(optimizer, nn.Module):
-        return list(optimizer.parameters())
-    return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
 class Monitor:
@@ -94,9 +53,7 @@ class Monitor:
         self.update: AppliedUpdate | None = None  # the last, until its weights have been checked
         self.ranks = Ranks()
         self._sound_update: AppliedUpdate | None = None  # the one that is being made
-        # For each optimizer, the last step at which its state was known to be finite, and the last that probed it.
-        self._state_checks: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
-        self.with_spoilt_state: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.optimizer_states = OptimizerStates()
         self.last_trained: object = None  # the optimizer and the model, held for the check when the run ends
         self._updated_by: set[int] = set()  # the optimizers that have had their turn in the last step
         self._last_explanation: Explanation | None = None  # for a second optimizer on the same gradients
@@ -237,7 +194,7 @@ class Monitor:
         if optimizer is not None and not (checkup.bad_gradients or checkup.bad_update):
             self._expect_a_sound_update(optimizer, weights, number)
         if is_new:
-            triage.note_step(is_a_back_off=checkup.is_skipped and report is None, is_applied=not checkup.bad_step)
+            triage.note_step(checkup, has_a_report=report is not None)
             self._look_at_the_run(checkup, number, optimizer, weights)
         return None if report is None else Verdict(report, checkup)
 
@@ -323,27 +280,16 @@ class Monitor:
         if update is not None and update.optimizer is optimizer:
             with self.guard("check an update"):
                 self.checker.probe_update(update.weights)
-                self._probe_state_if_due(optimizer, update.step)
+                if self.optimizer_states.is_due(optimizer, update.step):
+                    self.checker.probe_state(optimizer)
                 self.update = update._replace(bad_setting=bad_setting(optimizer) if self.engine is None else None)
-
-    def _probe_state_if_due(self, optimizer: Any, step: int) -> None:
-        """An inf in a second moment freezes its weight for good, and makes no NaN. It stays, so a rare look will do."""
-        _, probed_at = self._state_checks.setdefault(optimizer, (step, step))
-        if step - probed_at >= _STATE_EVERY:
-            self._state_checks[optimizer] = (probed_at, step)
-            self.checker.probe_state(optimizer)
 
     def check_optimizer_state(self) -> None:
         """It does not stop a run, whose other weights go on learning."""
         with self.judging("check an optimizer's state"):
-            for optimizer, (since, _) in list(self._state_checks.items()):
-                state = state_of(optimizer)
-                bad = set(map(id, non_finite([tensor for _, _, tensor in state])))
-                spoilt = [(weight, name) for weight, name, tensor in state if id(tensor) in bad]
-                if spoilt and optimizer not in self.with_spoilt_state and not non_finite([spoilt[0][0]]):
-                    self.with_spoilt_state.add(optimizer)
-                    step = max(self.triage.steps - 1, 0)
-                    self.reporter.publish(self.explainer.state_damage(spoilt, since, step), step, Attachments())
+            step = max(self.triage.steps - 1, 0)
+            for tensors, sound_at in self.optimizer_states.newly_spoilt():
+                self.reporter.publish(self.explainer.state_damage(tensors, sound_at, step), step, Attachments())
 
     def end_stretch(self, error: BaseException | None = None) -> Report | None:
         """Check what has been noted, and forget it. The step goes on, unless `error` has ended it."""

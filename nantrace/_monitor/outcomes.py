@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,9 +14,10 @@ from .._data.formats import for_the_console, printable
 from .._data.verdict import Row, plain
 from .._render import rows_as_text, to_text, verdict_rows
 from .._report import Report, report_of
-from .._wording import runs
+from .._wording import onset, runs
 
 MAX_REPORTS = 8
+_KINDS = (".json", ".svg", ".html")
 Writer = Callable[[Path], set[str] | None]  # it returns the classes of what it had to leave out
 
 
@@ -34,6 +36,8 @@ class Outcomes:
         self._shown: dict[Report, list[Row]] = {}  # in the log
         self._stems: dict[Report, Path] = {}
         self._unwritten: dict[Report, list[str]] = {}  # each with the suffixes of its attachments
+        self._remove_once_written: dict[Report, Path] = {}  # the stem of the report that each has replaced
+        self._news: list[Report] = []
         self._repeats: Counter[int | None] = Counter()  # by the step of the report that they repeat
 
     def add(self, diagnosis: Diagnosis, attachments: Attachments, is_last: bool, awaits_a_fix: bool) -> Report:
@@ -52,8 +56,27 @@ class Outcomes:
         report = self._known[key] = self._publish(diagnosis, attachments, awaits_a_fix)
         if report.status == "non_finite":
             self.latest = report
+            self._replace_the_warning_of(report)
         self.reports.append(report)
+        self._news.append(report)
         return report
+
+    def take_news(self) -> list[Report]:
+        """The reports since the last call."""
+        news, self._news = self._news, []
+        return news
+
+    def _replace_the_warning_of(self, failure: Report) -> None:
+        """An episode has one report. A failure's says all that "diverging" did, if its chart goes back so far."""
+        began, history = failure.onset, failure._diagnosis.history
+        if began is None or not history or history[0].step > began.step:
+            return
+        for earlier in [each for each in self.reports if each.status == "diverging" and each.onset == began]:
+            self.reports.remove(earlier)
+            self.log.warning("This report takes the place of the one on step %s.", earlier.step)
+            self._unwritten.pop(earlier, None)
+            if (stem := self._stems.pop(earlier, None)) is not None and failure in self._stems:
+                self._remove_once_written[failure] = stem
 
     def _is_news(self, diagnosis: Diagnosis, known: Report | None) -> bool:
         is_consequence = diagnosis.origin is not None and diagnosis.origin.phase == "parameter" and bool(self.failures)
@@ -103,12 +126,16 @@ class Outcomes:
         while self._unwritten:
             report, attached = self._unwritten.popitem()
             stem = self._stems[report]
-            written = [each for kind in (".json", ".svg", ".html") for each in self._write(stem, kind, report.save)]
+            written = [each for kind in _KINDS for each in self._write(stem, kind, report.save)]
             json = stem.with_name(f"{stem.name}.json")
             if ".json" not in written and json.is_file() and not json.stat().st_size:
                 json.unlink()
             if written + attached:
                 self.log.warning("Wrote %s{%s}", stem, ",".join(written + attached))
+            if ".json" in written and (replaced := self._remove_once_written.pop(report, None)):
+                for kind in _KINDS:
+                    with suppress(OSError):
+                        replaced.with_name(replaced.name + kind).unlink()
 
     def count_repeat(self) -> Report | None:
         step = self.latest.step if self.latest else None
@@ -156,4 +183,6 @@ def _kind_of(diagnosis: Diagnosis) -> Any:
     if diagnosis.status != "non_finite":
         return diagnosis.status, diagnosis.step
     origin = diagnosis.origin
+    if origin is not None and origin.cause == "overflow" and onset.is_runaway(diagnosis.onset):
+        return diagnosis.onset  # values that run away overflow in one place after another
     return origin and (origin.phase, origin.module, origin.op, origin.cause, origin.file, origin.line)

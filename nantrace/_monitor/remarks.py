@@ -20,6 +20,8 @@ from .explainer import Explainer
 _WITHOUT_GRADIENT = 8  # steps in a row
 _STUCK = 0.3  # of the sampled values. Only then is the update tried in fp32.
 _TRIED_ELEMENTS = 1 << 24
+_OVERSHOOT = 20  # times the rate, which is about how far an optimizer moves a weight if it divides by a mean square
+_MOST_LOOKS = 4
 
 
 class Remarks:
@@ -27,6 +29,7 @@ class Remarks:
         self.explainer, self.log = explainer, log
         self.made: dict[str, str] = {}  # by kind, the short form for the summary
         self._tried_while: set[bool] = set()  # the rate was rising, and it was not
+        self._looks_at_state = 0
 
     def say(self, kind: str, remark: remarks.Remark) -> None:
         if kind not in self.made:
@@ -45,6 +48,7 @@ class Remarks:
         if history.count % _WITHOUT_GRADIENT == 0 and history.count & (history.count - 1) == 0:
             self._look_for_gradients(list(history.steps)[-_WITHOUT_GRADIENT:], weights)
         if history.count > 2 and history.steps[-1].scale is None and history.steps[-2].stuck is not None:
+            self._look_for_an_overshoot(history.steps[-2], optimizer, followed)
             self._try_the_update(history.steps[-2], history.steps[-1], optimizer, followed(), outline)
 
     def _look_for_gradients(self, steps: Sequence[Vitals], weights: list[Tensor]) -> None:
@@ -55,6 +59,16 @@ class Remarks:
             gradients = [local(gradient) for weight in weights if (gradient := gradient_of(weight)) is not None]
             if all(gradient is not None and not gradient.any() for gradient in gradients):
                 self.say("no gradient", remarks.no_gradient(len(steps)))
+
+    def _look_for_an_overshoot(self, last: Vitals, optimizer: Any, followed: Callable[[], list[Tensor]]) -> None:
+        """A trial in fp32 cannot show what the state has lost already, since it starts from that state."""
+        rate, move = max(last.rates, default=0.0), last.largest_move or 0.0
+        if "lost update" in self.made or not 0 < _OVERSHOOT * rate < move or self._looks_at_state >= _MOST_LOOKS:
+            return
+        self._looks_at_state += 1
+        for weight in followed():
+            if (key := _underflowed_state(optimizer.state.get(weight, {}), weight)) is not None:
+                self.say("lost update", remarks.overshoot(self.explainer.name_of(weight), key, move / rate))
 
     def _try_the_update(
         self, last: Vitals, now: Vitals, optimizer: Any, weights: list[Tensor], outline: Outline
@@ -79,3 +93,14 @@ class Remarks:
         if halves:
             owners = [self.explainer.name_of(weight)[0] for weight in halves[:8]]
             self.say("refused", remarks.refused(list(dict.fromkeys(owners)), len(halves), len(halves) == len(weights)))
+
+
+def _underflowed_state(state: dict[str, Any], weight: Tensor) -> str | None:
+    """The key of a mean of squares in fp16 that is 0 where another mean shows that there were gradients."""
+    alike = {key: value for key, value in state.items() if type(value) is Tensor and value.shape == weight.shape}
+    with private.Quiet():
+        for key, squares in alike.items():
+            if squares.dtype is torch.float16 and squares.min() >= 0:
+                if any((other.ne(0) & squares.eq(0)).any() for other in alike.values()):
+                    return key
+    return None

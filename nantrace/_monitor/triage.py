@@ -18,9 +18,10 @@ class Triage:
     def __init__(self, first_step: int = 0) -> None:
         self.steps = first_step  # the number of the next
         self.failed, self._last_failed = 0, -1
-        self.back_offs = self.late_back_offs = (
-            0  # steps that a scaler skipped for no fault; after its first applied one
-        )
+        self.skipped = 0  # steps, by a scaler
+        self.back_offs = 0  # those among them that had no fault
+        self.late_back_offs = 0  # and that came after the first applied step
+        self.has_ever_stalled = False
         self._has_applied = False
         self.skipped_in_a_row = 0
         self._skips: Counter[Hashable] = Counter()  # in a row, by optimizer
@@ -38,12 +39,14 @@ class Triage:
             self._bad_in_a_row, self._routine_above = 0, math.inf
             self._last_good_scale = checkup.scale or self._last_good_scale
 
-    def note_step(self, is_a_back_off: bool, is_applied: bool) -> None:
+    def note_step(self, checkup: Checkup, has_a_report: bool) -> None:
         """Once it has been judged."""
-        if is_a_back_off:
+        self.skipped += checkup.is_skipped
+        if checkup.is_skipped and not has_a_report:
             self.back_offs += 1
             self.late_back_offs += self._has_applied
-        self._has_applied = self._has_applied or is_applied
+        self._has_applied = self._has_applied or not checkup.bad_step
+        self.has_ever_stalled = self.has_ever_stalled or self.has_stalled(checkup)
 
     def note_failure(self, step: int) -> None:
         self._bad_in_a_row += 1

@@ -334,7 +334,7 @@ class ScriptMonitor(Monitor):
             if spoilt_weights:  # the ranks act on that together
                 self.update = update._replace(diagnosis=diagnosis)
             else:
-                self.with_spoilt_state.add(update.optimizer)
+                self.optimizer_states.note_reported(update.optimizer)
                 self.reporter.publish(diagnosis, update.step, Attachments())
 
     def before_a_sound_update(self, number: int, optimizer: Any, checkup: Checkup) -> None:

@@ -13,17 +13,18 @@ from .._analysis import analyse
 from .._capture import when_the_user_steps_in
 from .._data.failures import Guard
 from .._data.folder import Folder
-from .._data.formats import printable
+from .._data.formats import FP16, printable
 from .._data.record import Record
 from .._monitor import Explainer, RunLog
 from .._outline import Recorder, follow_compiled_functions, follow_module_calls, follow_new_threads, leave_out
+from .._report import Report
 from .._rerun import in_rerun, is_any_rerun_running
 from .._torch import compiler, private
 from .._torch.containers import tensors_in
 from .._torch.finder import Finder
 from .._torch.model import rank
 from .._torch.patching import patch
-from .._wording import runs, warning_for
+from .._wording import onset, runs, warning_for
 from .console import log
 from .helpers import follow_helpers
 from .importing import after_import
@@ -181,7 +182,10 @@ class Training:
     def learn_from(self, record: Record, is_early: bool) -> None:
         """What only a live trace can tell."""
         parents = {layer.parent for layer in record.layers}
-        top = max(record.layers, key=lambda layer: (layer.peak or 0.0, layer.name not in parents), default=None)
+        layers = list(record.layers)
+        if "float16" in record.formats:  # a larger value was then held in fp32, where it is safe
+            layers = [layer for layer in layers if (layer.peak or 0.0) <= FP16.largest]
+        top = max(layers, key=lambda layer: (layer.peak or 0.0, layer.name not in parents), default=None)
         if top and top.peak and (self._nearest is None or top.peak > self._nearest[0]):
             self._nearest = (top.peak, top.name)
         if is_early and record.passes:
@@ -207,10 +211,12 @@ class Training:
         tally = runs.Tally(
             checked=triage.steps,
             failed=triage.failed,
+            skipped=triage.skipped,
             back_offs=triage.back_offs,
             late_back_offs=triage.late_back_offs,
+            has_stalled=triage.has_ever_stalled,
             reported=[report.step or 0 for report in self.outcomes.failures],
-            onsets=[report.onset.step for report in reports if report.status == "diverging" and report.onset],
+            onsets=[report.onset.step for report in reports if report.onset and _has_diverged(report)],
             remarks=list(self.run.remarks.made.values()),
             nearest=self._nearest,
             is_whole=not self.notes.notes and not failed_elsewhere,
@@ -220,3 +226,7 @@ class Training:
         if self.run.rescue is not None and (rescued := self.run.rescue.summary()):
             text += f"\nnantrace: {rescued}"
         return text if rank() is None else f"Rank {rank()}: {text}"
+
+
+def _has_diverged(report: Report) -> bool:
+    return report.status == "diverging" or onset.is_runaway(report.onset)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._capture import step_in
 from .._data.diagnosis import Diagnosis, StepWarning
-from .._data.failures import Attempt, Guard
+from .._data.failures import Attempt, Fitting, Guard
 from .._data.folder import Folder
 from .._monitor import (
     Attachments,
@@ -87,7 +87,7 @@ class Watcher(Monitor):
         self.reporter.warnings = self.warnings
         self._thread: threading.Thread | None = None  # the one that trains
         self._calls: list[_Call] = []  # of this stretch
-        self._count = self._told = 0  # calls in this step; reports passed on
+        self._count = 0  # calls in this step
         self._weights: list[Tensor] = []  # those that the latest calls used
         self._version = 0
         self._trained_on: list[Tensor] = []  # the losses of the last step that backward reached
@@ -103,7 +103,7 @@ class Watcher(Monitor):
         if self.scaler is not None and type(self.scaler) is not torch.amp.GradScaler and engine is None:
             hooks.follow_scaler(self.undo, type(self.scaler))
         if engine is not None:
-            with Attempt() as attempt:
+            with Fitting() as attempt:
                 self.follow_engine(engine, self.undo)
             if attempt.kind:
                 self.guard.note(f"stands down, since this version of DeepSpeed does not fit ({attempt.reason})")
@@ -350,8 +350,7 @@ class Watcher(Monitor):
         return checkup.bad_loss and self.ranks.any(bool(non_finite(self._trained_on)))[0]
 
     def _tell_listeners(self) -> None:
-        news, self._told = self.outcomes.reports[self._told :], len(self.outcomes.reports)
-        for report in news:
+        for report in self.outcomes.take_news():
             for listener in self.listeners:
                 with Attempt() as attempt:  # an alert that cannot be sent must not end the run
                     listener(report)
@@ -364,7 +363,6 @@ class Watcher(Monitor):
 def _refuse_under_deepspeed(engine: Engine, options: Options) -> None:
     if options.on_failure in ("skip", "rescue") or (options.snapshot and engine.shards_weights):
         raise ValueError(
-            'Under DeepSpeed, on_failure="skip" is not possible, nor "rescue", nor a snapshot under ZeRO 3. '
-            "The engine skips "
-            'bad steps itself in fp16, and in bf16 with "check_grad_overflow": true; and it saves its own weights.'
+            'Under DeepSpeed, on_failure="skip" is not possible, nor "rescue", nor a snapshot under ZeRO 3. The engine '
+            'skips bad steps itself in fp16, and in bf16 with "check_grad_overflow": true; it saves its own weights.'
         )

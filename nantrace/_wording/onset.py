@@ -28,14 +28,10 @@ def _rate_jump(trouble: Trouble, module: str | None) -> _Told:
 
 
 def _optimizer_reset(trouble: Trouble, module: str | None) -> _Told:
-    evidence = (
-        f"It had state for {trouble.before:,.0f} parameters, and at step {trouble.step:,} for {trouble.after:,.0f}."
-    )
-    remedy = (
-        "Save and load ",
-        Code("optimizer.state_dict()"),
-        " with the weights. If the state is gone, warm the rate up again.",
-    )
+    before, after = f"{trouble.before:,.0f}", f"{trouble.after:,.0f}"
+    evidence = f"It had state for {before} parameters, and at step {trouble.step:,} for {after}."
+    save = ("Save and load ", Code("optimizer.state_dict()"), " with the weights.")
+    remedy = sentences(save, "If the state is gone, warm the rate up again.")
     return _Told("the optimizer lost its state", evidence, remedy, "with state")
 
 
@@ -44,8 +40,8 @@ def _weights_replaced(trouble: Trouble, module: str | None) -> _Told:
     evidence = f"{whose} changed by {percent(trouble.after)} between the last update and step {trouble.step:,}."
     remedy = (
         "Find what writes to the weights between steps: a checkpoint that is loaded, an average that is swapped in "
+        "and not out again, or a layer that is initialised anew."
     )
-    remedy += "and not out again, or a layer that is initialised anew."
     return _Told("something other than the optimizer changed the weights", evidence, remedy, "change")
 
 
@@ -67,14 +63,14 @@ def _bad_batch(trouble: Trouble, module: str | None) -> _Told:
 
 
 def _scale_collapse(trouble: Trouble, module: str | None) -> _Told:
-    evidence = f"Its scale has since gone from {power(trouble.before)} to "
-    evidence += f"{power(trouble.after)}. The loss is finite, but the model is not being trained."
+    fall = f"Its scale has since gone from {power(trouble.before)} to {power(trouble.after)}."
+    evidence = f"{fall} The loss is finite, but the model is not being trained."
     return _Told("the scaler began to skip every step", evidence, "")
 
 
 def _attention_logits(trouble: Trouble, module: str | None) -> _Told:
-    evidence = f"The largest logit in {module_name(module)} went from {number(trouble.before)} to "
-    evidence += f"{number(trouble.after)}, so each query now attends to one key."
+    growth = f"from {number(trouble.before)} to {number(trouble.after)}"
+    evidence = f"The largest logit in {module_name(module)} went {growth}, so each query now attends to one key."
     remedy = f"Normalise the queries and the keys (QK norm), or lower the learning rate{_now(trouble)}."
     return _Told("the attention logits ran away", evidence, remedy, "largest logit")
 
@@ -153,7 +149,10 @@ def with_onset(diagnosis: Diagnosis, trouble: Trouble, module: str | None, step:
         return dataclasses.replace(diagnosis, verdict=(began, *diagnosis.verdict))
     began = row("began", sentences(told.evidence, _about_the_loss(trouble)))
     ended = row("ended", diagnosis.headline)
-    of_the_op = [each for each in diagnosis.verdict if each.label not in ("fix", "scale", "values", "damage")]
+    # Where no op could be blamed, the fix says how to find it.
+    has_an_op = diagnosis.origin is not None and diagnosis.origin.cause != "unknown"
+    superseded = ("fix", "scale", "values", "damage") if has_an_op else ()
+    of_the_op = [each for each in diagnosis.verdict if each.label not in superseded]
     return dataclasses.replace(
         diagnosis,
         headline=f"The trouble began at step {trouble.step:,}, when {told.headline}",

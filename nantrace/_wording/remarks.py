@@ -21,28 +21,38 @@ def no_gradient(steps: int) -> Remark:
 def lost_update(lost: LostUpdate) -> Remark:
     name, short = printable(tensor_name(lost.label)), format_of(lost.dtype).short
     if lost.overshoot:
-        message = f"The optimizer's {name} is stored in {short}, where it underflows, so the weights move "
-        message += f"{number(lost.overshoot)} times as far as in fp32. Keep the weights in fp32, and use autocast."
-        return Remark(message, f"the updates of the {short} weights overshot")
+        return _overshoot(name, short, f"{number(lost.overshoot)} times as far as in fp32")
     message = (
         f"{percent(lost.share)} of the update of {name} is lost: it is stored in {short}, and rounds back to where "
+        "it was. Keep the weights in fp32 and use autocast, or use an optimizer with fp32 master weights, "
+        "Kahan summation or stochastic rounding."
     )
-    message += "it was. Keep the weights in fp32 and use autocast, or use an optimizer with fp32 master weights, "
-    message += "Kahan summation or stochastic rounding."
     return Remark(message, f"updates were lost in {short}")
+
+
+def overshoot(weight: tuple[str | None, str | None], key: str, times_the_rate: float) -> Remark:
+    """`weight` is its module and its name there, and `key` is that of the state that has underflowed in fp16."""
+    name = printable(".".join(filter(None, (*weight, key))))
+    return _overshoot(name, "fp16", f"by up to {number(times_the_rate)} times the learning rate")
+
+
+def _overshoot(state: str, short: str, how_far: str) -> Remark:
+    message = (
+        f"The optimizer's {state} is stored in {short}, where it underflows, so the weights move {how_far}. "
+        "Keep the weights in fp32, and use autocast."
+    )
+    return Remark(message, f"the updates of the {short} weights overshot")
 
 
 def refused(owners: list[str | None], count: int, is_all: bool) -> Remark:
     """`owners` are the first modules of the `count` fp16 weights."""
-    names = printable(listed(list(map(module_name, owners)), 3))
-    which = (
-        f"all of the weights, from {names.partition(',')[0]} on"
-        if is_all
-        else f"{counted(count, 'weight')}, in {names}"
-    )
-    message = f"The scaler refuses fp16 gradients, and the optimizer trains fp16 weights: {which}. Hold the trained "
-    message += "weights in fp32, and let autocast make the fp16 copies. Before the optimizer is made: "
-    message += (
+    names = [printable(module_name(owner)) for owner in owners]
+    which = f"{counted(count, 'weight')}, in {listed(names, 3)}"
+    if is_all:
+        which = f"all of the weights, from {names[0]} on"
+    message = (
+        f"The scaler refuses fp16 gradients, and the optimizer trains fp16 weights: {which}. Hold the trained "
+        "weights in fp32, and let autocast make the fp16 copies. Before the optimizer is made: "
         "`for weight in model.parameters(): weight.data = weight.data.float() if weight.requires_grad else weight.data`"
     )
     return Remark(message, "the scaler refused fp16 gradients")

@@ -55,10 +55,12 @@ class Tally(NamedTuple):
 
     checked: int
     failed: int
-    back_offs: int  # steps that a scaler skipped for no fault
-    late_back_offs: int  # those among them that came after its first applied step
+    skipped: int  # by a scaler
+    back_offs: int  # those among them that had no fault
+    late_back_offs: int  # and that came after its first applied step
+    has_stalled: bool
     reported: list[int]  # the steps that have reports of an inf or NaN
-    onsets: list[int]  # of the episodes without one
+    onsets: list[int]  # the steps at which the run began to diverge
     remarks: list[str]
     nearest: tuple[float, str] | None  # the largest value in the steps that were traced live, and its module
     is_whole: bool
@@ -77,7 +79,8 @@ def summarise_run(tally: Tally) -> str:
         onsets = f"The run diverged from {_steps(tally.onsets)}."
     if tally.remarks:
         remarks = f"As warned above, {' and '.join(tally.remarks)}."
-    return plain(sentences(_checked(tally), reported, onsets, remarks, _skipped(tally), _nearest(tally.nearest)))
+    nearest = "" if reported or onsets or remarks else _nearest(tally.nearest)
+    return plain(sentences(_checked(tally), reported, onsets, remarks, _skipped(tally), nearest))
 
 
 def _steps(steps: list[int]) -> str:
@@ -104,14 +107,22 @@ def _is_routine(tally: Tally) -> bool:
 
 
 def _skipped(tally: Tally) -> str:
-    if not tally.back_offs:
+    if not tally.skipped:
         return ""
-    skipped = f"The scaler skipped {counted(tally.back_offs, 'step')}"
+    skipped = f"The scaler skipped {counted(tally.skipped, 'step')}"
+    if tally.has_stalled:
+        return f"{skipped} and stalled, which is not routine."
+    if not tally.back_offs:
+        return f"{skipped} for a fault, which is not routine."
     if tally.back_offs == tally.checked:
         return f"{skipped} while it looked for a scale that fits, so the model was never updated."
-    if _is_routine(tally):
-        return f"{skipped} to find a scale that fits, which is routine."
-    return f"{skipped}, which is more than routine. Raise its growth_interval, or clip the gradients."
+    if not _is_routine(tally):
+        return f"{skipped}, which is more than routine. Raise its growth_interval, or clip the gradients."
+    if faults := tally.skipped - tally.back_offs:
+        return (
+            f"{skipped}: {faults:,} for a fault, and {tally.back_offs:,} to find a scale that fits, which is routine."
+        )
+    return f"{skipped} to find a scale that fits, which is routine."
 
 
 def ended_before(steps: int, wanted: int) -> str:

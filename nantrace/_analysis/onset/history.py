@@ -49,11 +49,8 @@ class History:
         self._largest_sizes: dict[Hashable, float] = {}
         self._ceiling, self._calm = math.inf, 0  # of the band before the episode, and the steps under it
 
-    def add(self, now: Vitals, update: float | None, stuck: float | None) -> None:
-        """`update` and `stuck` are of the step before."""
+    def add(self, now: Vitals) -> None:
         last = self.steps[-1] if self.steps else None
-        if last is not None:
-            last.update, last.stuck = update, stuck
         self._follow_suspects(now, list(self._events.find(now, last)))
         self.steps.append(now)
         self.count += 1
@@ -193,7 +190,7 @@ class History:
             return None
         steps = list(self.steps)
         band = band_before(steps, len(steps) - 1)
-        if band is None or band.ceiling <= 0 or min(steps[-2].loss, now.loss) < _FAR * band.ceiling:
+        if band is None or not all(0 < _FAR * band.ceiling <= each.loss for each in steps[-2:]):
             return None
         if events := self._events_before(now.step):
             return events[0]

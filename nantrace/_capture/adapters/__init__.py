@@ -7,7 +7,7 @@ from functools import partial
 
 from torch import Tensor
 
-from ..._data.failures import Attempt
+from ..._data.failures import Fitting
 from ..._data.record import Record
 from ..intercept import Kernels
 from ..state import Context
@@ -31,7 +31,7 @@ class Adapters:
     def fit(self, library: str, install: Callable[[ExitStack], None]) -> bool:
         """One that does not fit the installed version leaves nothing behind."""
         if library not in self._misfits:
-            with Attempt() as attempt, ExitStack() as undo:
+            with Fitting() as attempt, ExitStack() as undo:
                 install(undo)
                 self._undo.enter_context(undo.pop_all())
             self._misfits[library] = attempt.reason
