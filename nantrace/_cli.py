@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from . import __version__
-from ._report import Report, load
+from ._data.formats import for_the_console
+from ._render import whole_text
+from ._report import load
 from ._run import NoScript, Settings, run_script
-
-_PHASES = ("parameter", "input", "forward", "backward", "optimizer")
+from ._story import story_of
 
 
 class _Parser(argparse.ArgumentParser):
@@ -39,8 +40,8 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument(
         "--step", metavar="N", type=_step, default=3, help="the first applied update from N on; default: %(default)s"
     )
-    show = commands.add_parser("show", help="print or redraw a saved report")
-    show.add_argument("path", metavar="PATH", type=_path, help="a .json report, or a folder with one for each rank")
+    show = commands.add_parser("show", help="print or redraw a saved report, or tell a run's story")
+    show.add_argument("path", metavar="PATH", type=_path, help="a .json report, or a run's folder of them")
     show.add_argument("-o", "--output", metavar="FILE", help="also write it as .svg, .html or .json")
     demo = commands.add_parser("demo", help="trace a small fp16 model that overflows")
     demo.add_argument("-o", "--output", metavar="FILE", default="nantrace-demo.svg", help="default: %(default)s")
@@ -102,9 +103,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
             from ._demo import run
 
             report = run()
+        elif given.path.is_dir():
+            lines, report = story_of(given.path)
+            _say("\n".join(lines))
         else:
-            report = _first_in(given.path) if given.path.is_dir() else load(given.path)
-        _say(report)
+            report = load(given.path)
+        _say(for_the_console(whole_text(report._diagnosis)))
         if given.output:
             report.save(given.output)
             _say(f"Wrote {given.output}")
@@ -124,36 +128,3 @@ def _say(text: object) -> None:
         print(text, flush=True)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
-def _when(report: Report) -> tuple[int, bool, int]:
-    assert report.origin is not None
-    phase = _PHASES.index(report.origin.phase) if report.origin.phase in _PHASES else len(_PHASES)
-    return report.step or 0, report.origin.cause == "other_rank", phase
-
-
-def _first_in(folder: Path) -> Report:
-    """The report in which the trouble began, after a line that says which that is."""
-    reports: dict[str, Report] = {}
-    for path in sorted(path for path in folder.iterdir() if path.suffix.lower() == ".json"):
-        try:
-            reports[path.name] = load(path)
-        except (OSError, ValueError) as error:
-            print(f"nantrace: skipped a file: {error}", file=sys.stderr)
-    if not reports:
-        raise ValueError(f"There is no report in {str(folder)!r}. Save each rank's there, as .json.")
-    failed = {name: report for name, report in reports.items() if report.origin is not None}
-    if not failed:
-        name = min(reports, key=lambda name: reports[name].status == "healthy")
-        _say(f"None of the {len(reports)} reports has an origin. This is {name}:")
-        return reports[name]
-    name = min(failed, key=lambda name: _when(failed[name]))
-    earliest = _when(failed[name])
-    ranks = sorted({r.rank for r in failed.values() if _when(r) == earliest and r.rank is not None})
-    if earliest[1]:
-        _say("Every rank here only received it: the report of the rank where it began is missing.")
-    elif ranks:
-        _say(f"It began on {'ranks' if len(ranks) > 1 else 'rank'} {', '.join(map(str, ranks))}. This is {name}:")
-    else:
-        _say(f"The earliest of {len(reports)} reports is {name}.")
-    return failed[name]

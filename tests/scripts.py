@@ -69,15 +69,16 @@ def _main(folder, words, strict):
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
         os.dup2(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), descriptor)
     try:
-        sys.exit(main(["run", *words]))
+        sys.exit(main(words))
     except Exception:  # as Python would end, which multiprocessing does not
         sys.excepthook(*sys.exc_info())
         sys.exit(1)
 
 
-def forked(folder, source, *words, start=MODEL):
+def forked(folder, source, *words, start=MODEL, command="run"):
     (folder / "train.py").write_text(start + textwrap.dedent(source))
-    child = _FORKING.Process(target=_main, args=[folder, words or ["train.py"], os.environ.get("NANTRACE_STRICT", "")])
+    words = [command, *(words or ["train.py"])]
+    child = _FORKING.Process(target=_main, args=[folder, words, os.environ.get("NANTRACE_STRICT", "")])
     child.start()
     child.join(200)
     child.kill()

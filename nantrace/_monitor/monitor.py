@@ -194,7 +194,7 @@ class Monitor:
         if optimizer is not None and not (checkup.bad_gradients or checkup.bad_update):
             self._expect_a_sound_update(optimizer, weights, number)
         if is_new:
-            triage.note_step(checkup, has_a_report=report is not None)
+            triage.note_step(checkup, has_a_report=report is not None, drops=self.drops)
             self._look_at_the_run(checkup, number, optimizer, weights)
         return None if report is None else Verdict(report, checkup)
 

@@ -12,7 +12,7 @@ from .._data.failures import Attempt
 from .._data.folder import Folder
 from .._data.formats import for_the_console, printable
 from .._data.verdict import Row, plain
-from .._render import rows_as_text, to_text, verdict_rows
+from .._render import rows_as_text, verdict_rows, whole_text
 from .._report import Report, report_of
 from .._wording import onset, runs
 
@@ -99,7 +99,7 @@ class Outcomes:
         # A guess would be pasted before the proof had come.
         shown = [row for row in verdict_rows(diagnosis) if not (awaits_a_fix and row.is_unproven)]
         self._shown[report] = shown
-        self.log.error("%s", for_the_console(to_text(diagnosis, shown)))
+        self.log.error("%s", for_the_console(whole_text(diagnosis, shown)))
         if stem is not None:
             self._stems[report], self._unwritten[report] = stem, written
             if awaits_a_fix:

@@ -37,7 +37,8 @@ def _rows_of(fix: Fix) -> list[Row]:
     if not fix.fp32_modules and fix.loss_scale is None:  # its text then says why there is no remedy
         return [Row("rerun", (" ".join(fix._text.split()),))]
     if fix.verified:
-        return [Row("proven", ("A rerun has verified these lines.",)), Row("", (), paste=fix._lines)]
+        where = " after the line that builds the model" if fix.fp32_modules else ""
+        return [Row("proven", (f"Paste these lines{where}.",)), Row("", (), paste=fix._lines)]
     heading = Row("unproven", ("No rerun has verified these lines.",))
     return [heading, Row("", (), paste=fix._lines, is_unproven=True)]
 
@@ -46,7 +47,7 @@ def first_lines_of_code(row: Row) -> list[str]:
     """For the text and the SVG, which have little room."""
     lines = list(map(printable, row.paste))
     if len(lines) > _CODE_LINES:
-        lines[_CODE_LINES - 1 :] = ["# ... print(report.fix) gives all the lines."]
+        lines[_CODE_LINES - 1 :] = ["# ... The page, `nantrace show` and print(report.fix) give all the lines."]
     return lines
 
 
@@ -72,10 +73,15 @@ def rows_as_text(rows: list[Row]) -> str:
     return "\n".join(lines)
 
 
-def to_text(diagnosis: Diagnosis, rows: list[Row] | None = None) -> str:
-    """With `rows`, only those."""
-    lines = [headline(diagnosis)]
+def whole_text(diagnosis: Diagnosis, rows: list[Row] | None = None) -> str:
+    """For a log or a command, whose reader has no report to ask for the rest. With `rows`, only those."""
     rows = verdict_rows(diagnosis) if rows is None else rows
+    return "\n".join(filter(None, [headline(diagnosis), rows_as_text(rows)]))
+
+
+def to_text(diagnosis: Diagnosis) -> str:
+    """Cut to `MAX_LINES`."""
+    lines, rows = [headline(diagnosis)], verdict_rows(diagnosis)
     for index, row in enumerate(rows):
         wrapped = _wrapped(row)
         room = MAX_LINES if index == len(rows) - 1 else MAX_LINES - 1  # the last line may have to say what is left out

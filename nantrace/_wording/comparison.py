@@ -208,9 +208,8 @@ def _effect(result: Comparison) -> str:
     symptom = result.symptom
     if result.cure is None or symptom is None:
         return "lets the update through"
-    what = {"whole": f"{_measured_thing(result)}'s error", "module": "that layer's error", "flips": "the flips"}[
-        symptom.kind
-    ]
+    names = {"whole": f"{_measured_thing(result)}'s error", "module": "that layer's error", "flips": "the flips"}
+    what = names[symptom.kind]
     return f"brings {what} from {percent(symptom.size)} to {percent(result.cure.left)}"
 
 
@@ -218,9 +217,8 @@ def _remedy(result: Comparison, blame: RoundingCause) -> Words:
     site, cure = next(iter(blame.sites), None), result.cure
     if cure:
         text = (_cure_in_short(cure), f" {_effect(result)}, verified by a rerun.")
-        if cure.scale:
-            return text, " ", Code("print(report.fix)"), " gives the lines to paste."
-        return (_by_hand(site), " Or: ", text) if site and not site.module else text
+        is_outside_any_module = site is not None and not site.module and not cure.scale
+        return (_by_hand(site), " Or: ", text) if site and is_outside_any_module else text
     if site:
         return _by_hand(site)
     if blame.cause == "underflow":
@@ -236,7 +234,7 @@ def _cure_in_short(cure: Cure) -> Words:
     if not cure.modules:
         return f"A loss scale of {power(cure.scale or 1)}"
     if len(cure.modules) > 3:
-        return f"Keeping the {len(cure.modules)} modules of ", Code("report.fix"), " in fp32"
+        return f"Keeping the {len(cure.modules)} modules below in fp32"
     return Code(keep_fp32_call(cure.modules))
 
 
@@ -307,7 +305,7 @@ def _unsure(result: Comparison) -> tuple[str, list[Row]]:
 
 def _fine(result: Comparison) -> tuple[str, list[Row]]:
     if not result.formats:
-        hint = "If the run uses autocast, enter it inside compute_loss."
+        hint = "If the run is meant to use autocast, it was off in this step, or on for another device."
         return "Healthy: nothing in this step is computed in half precision.", [row("note", hint)]
     headline = f"Healthy: in {_short(result)} {_measured_thing(result)} is within {percent(result.error)} of fp32's."
     return headline, [_measured(result)]
