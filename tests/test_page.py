@@ -360,6 +360,24 @@ def test_a_watched_run_keeps_its_warning_and_points_at_its_step(show):
         assert view.locator("#reported").text_content() == "this report: step 27"
 
 
+def test_an_onset_a_proven_fix_and_a_rescue_are_shown(show):
+    model = chain(first=linear(30.0), norm=nn.LayerNorm(4), last=nn.Linear(4, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    watched = nantrace.watch(half_autocast()(lambda x: model(x).float().square().mean()), model, on_failure="rescue")
+    for step in range(31):
+        optimizer.zero_grad()
+        watched(torch.randn(8, 4) * (2000 if step == 30 else 1)).backward()
+        optimizer.step()
+    watched.close()
+    (report,) = watched.reports
+    page = show(report)
+    assert page.locator(".paste code").inner_text() == str(report.fix)
+    assert "From now on first runs in fp32" in page.locator(".verdict").inner_text()
+    for view in (page, show(report, ".svg")):
+        onset, graph = view.locator("#onset"), view.get_by_text("smallest subnormal")
+        assert onset.text_content() == "began: step 30" and onset.bounding_box()["y"] < graph.bounding_box()["y"]
+
+
 def test_a_drag_pans_and_opens_no_box(show, resnet):
     page = show(resnet)
     folded = box(page, "layer3.0–3")

@@ -62,7 +62,7 @@ def network():
 
 
 def pasted(lines):
-    return NETWORK.replace("# the model is built", f"import nantrace\n{lines}")
+    return NETWORK.replace("# the model is built", str(lines))
 
 
 def test_the_fix_is_proven_after_the_verdict_and_not_applied(run, tmp_path):
@@ -111,7 +111,8 @@ def test_a_rescue_applies_the_fix_drops_a_bad_batch_and_sums_up(run):
     assert (done.returncode, float(done.stdout)) == (0, pytest.approx(in_fp32, rel=0.05)), done.stderr
     assert done.said.count("From now on one runs in fp32") == 1
     assert "kept 1 module in fp32 and dropped 2 steps (6, 20)" in done.said and "scaler skipped" not in done.said
-    assert done.stderr.endswith("    nantrace.keep_fp32(model, ['one'])\n")
+    assert "stay so" not in str(done.reports[0])
+    assert done.stderr.endswith("    import nantrace\n    nantrace.keep_fp32(model, ['one'])\n")
 
 
 def test_a_dropped_step_leaves_the_run_as_if_its_batch_had_never_come(run, tmp_path):

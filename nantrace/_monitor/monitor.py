@@ -194,7 +194,8 @@ class Monitor:
         if optimizer is not None and not (checkup.bad_gradients or checkup.bad_update):
             self._expect_a_sound_update(optimizer, weights, number)
         if is_new:
-            triage.note_step(checkup, has_a_report=report is not None, drops=self.drops)
+            is_cut_off = self.drops or (self._is_last(checkup) and not triage.has_stalled(checkup))
+            triage.note_step(checkup, has_a_report=report is not None, is_cut_off=is_cut_off)
             self._look_at_the_run(checkup, number, optimizer, weights)
         return None if report is None else Verdict(report, checkup)
 
@@ -215,7 +216,10 @@ class Monitor:
         """Drop the step, if that is asked for. What is returned is still to be acted on."""
         if verdict is None:
             self._dropped_in_a_row = 0
-        if verdict is None or not self.drops:
+            return None
+        if self._is_last(verdict.checkup) and not verdict.checkup.bad_update:
+            self.reporter.note_buffers_restored(verdict.report)
+        if not self.drops:
             return verdict
         if verdict.checkup.bad_update or self.engine is not None:
             self._tell_of_the_rescue(verdict, rescue.too_late() if verdict.checkup.bad_update else rescue.not_ours())
@@ -224,6 +228,7 @@ class Monitor:
             return None
         self._dropped_in_a_row += 1
         self._drop_step(optimizer, weights)
+        self.reporter.note_buffers_restored(verdict.report)
         if self._dropped_in_a_row >= MAX_DROPS:
             self._tell_of_the_rescue(verdict, rescue.gave_up(self._dropped_in_a_row))
             return verdict

@@ -91,6 +91,13 @@ class Reporter:
         else:
             self.outcomes.log_row(report.step if step is None else step, news)
 
+    def note_buffers_restored(self, report: Report) -> None:
+        """Its warning that they stay spoilt no longer holds."""
+        diagnosis = report._diagnosis
+        warnings = tuple(warning for warning in diagnosis.warnings if warning.kind != "poisoned_state")
+        if warnings != diagnosis.warnings:
+            self.outcomes.amend(report, dataclasses.replace(diagnosis, warnings=warnings))
+
     def note_stall(self, step: int) -> None:
         """The first of the skipped steps may have been reported before it was known that the rest would follow."""
         if (report := self.outcomes.latest) is not None and report.onset is None:

@@ -39,9 +39,9 @@ class Triage:
             self._bad_in_a_row, self._routine_above = 0, math.inf
             self._last_good_scale = checkup.scale or self._last_good_scale
 
-    def note_step(self, checkup: Checkup, has_a_report: bool, drops: bool) -> None:
-        """Once it has been judged. With `drops`, a step that has a report never gets to the scaler."""
-        if checkup.is_skipped and not (has_a_report and drops):
+    def note_step(self, checkup: Checkup, has_a_report: bool, is_cut_off: bool) -> None:
+        """Once it has been judged. `is_cut_off`: if it has a report, it is dropped or stopped before the scaler."""
+        if checkup.is_skipped and not (has_a_report and is_cut_off):
             self.skipped += 1
         if checkup.is_skipped and not has_a_report:
             self.back_offs += 1

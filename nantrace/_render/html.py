@@ -14,7 +14,7 @@ from .style import FONT, RISKS, escape, legend
 from .table import badge, table_html
 from .text import headline
 
-_CHART = 460
+_CHART, _WIDE_CHART = 460, 900
 
 
 def to_html(diagnosis: Diagnosis) -> str:
@@ -29,13 +29,15 @@ def to_html(diagnosis: Diagnosis) -> str:
         return f'<p class="hint">nantrace {escape(guard.notes[-1])}.</p>'
 
     colours = "".join(f".node.{r}{{--fill:{k.fill};--stroke:{k.stroke};--ink:{k.ink}}}" for r, k in RISKS.items())
-    history = attempt("history", lambda d: _chart(draw_history(d, _CHART), "history", "The run so far"))
-    views = f'<div id="history-alone">{history}</div>'
+    history_leads = diagnosis.onset is not None or not diagnosis.modules
+    width = _WIDE_CHART if history_leads else _CHART
+    history = attempt("history", lambda d: _chart(draw_history(d, width), "history", "The run so far"))
+    views = f'<div id="leading">{history}</div>' if history_leads else ""
     if diagnosis.modules:
-        views = f"""<div id="views">
+        views += f"""<div id="views">
 <section>{attempt("graph", _graph)}</section>
 <section>{attempt("chart", lambda d: _chart(draw_layers(d, _CHART, 360), "chart", "Chart of the layers"))}
-<div id="current" role="status"></div>{history}</section>
+<div id="current" role="status"></div>{"" if history_leads else history}</section>
 </div>
 <h2>Layers</h2>
 <p class="tools">

@@ -7,7 +7,7 @@ from .._data.formats import printable
 from .._data.verdict import Row, plain
 
 MAX_LINES, WIDTH = 25, 116
-_LABEL, _CODE_LINES = 9, 8
+_LABEL, _CODE_LINES = 9, 9
 _INDENT = " " * (_LABEL + 2)
 
 

@@ -109,6 +109,8 @@ def describe_cure(cure: Cure, effect: str) -> str:
 
 
 def keep_lines(pasted: Pasted) -> Iterator[str]:
+    if any(pasted.values()):
+        yield "import nantrace"
     for variable, names in pasted.items():
         if len(names) == 1:
             yield keep_fp32_call(names, variable)

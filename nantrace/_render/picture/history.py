@@ -91,8 +91,8 @@ def draw_history(diagnosis: Diagnosis, width: float) -> Picture:
         ]
 
     parts = [label(0, 13, "The run so far", 13, INK, BOLD)]
-    parts.append(cross(125, 9) + label(133, 13, "skipped step, or loss not finite", 11))
-    parts += [cross(x_of(moment.step), 46) for moment in history if moment.skipped or moment.loss is None]
+    if crosses := [cross(x_of(moment.step), 46) for moment in history if moment.skipped or moment.loss is None]:
+        parts += [cross(125, 9) + label(133, 13, "skipped step, or loss not finite", 11), *crosses]
     top = 56.0 if onset is None else 74.0
     for name, colour, points, whole, show in _series(diagnosis):
         if points:

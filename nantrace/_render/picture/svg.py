@@ -57,16 +57,18 @@ class Drawing:
 
 def to_svg(drawing: Drawing, with_verdict: bool = True) -> str:
     diagnosis, graph, attempt = drawing.diagnosis, drawing.graph, drawing.attempt
-    side = [
+    side_width = _SIDE if diagnosis.modules else _MIN_WIDTH - 2 * _MARGIN
+    legend_and_chart = [
         _legend(diagnosis, graph.damage) if graph.body else _EMPTY,
         attempt("chart", lambda: draw_layers(diagnosis, _SIDE)),
-        attempt("history", lambda: draw_history(diagnosis, _SIDE)),
-        _paragraph(" ".join(drawing.guard.notes), _SIDE),
     ]
+    history = attempt("history", lambda: draw_history(diagnosis, side_width))
+    side = [history, *legend_and_chart] if diagnosis.onset else [*legend_and_chart, history]
+    side.append(_paragraph(" ".join(drawing.guard.notes), side_width))
     width = max(_MIN_WIDTH, math.ceil(graph.width) + 2 * _MARGIN + _GUTTER + _SIDE)
     verdict = _verdict(diagnosis, width - 2 * _MARGIN) if with_verdict else _EMPTY
     top = _MARGIN + verdict.height
-    left = width - _MARGIN - _SIDE
+    left = width - _MARGIN - side_width
     placed = [(_MARGIN, float(_MARGIN), verdict), ((left - _GUTTER + _MARGIN - graph.width) / 2, top, graph)]
     y = top
     for picture in side:
