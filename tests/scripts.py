@@ -85,11 +85,11 @@ def forked(folder, source, *words, start=MODEL, command="run"):
     return Done(child.exitcode, (folder / "stdout").read_text(), (folder / "stderr").read_text(), folder)
 
 
-def launched(folder, source, *words, launcher=("-m", "nantrace", "run"), start=MODEL):
+def launched(folder, source, *words, launcher=("-m", "nantrace", "run"), start=MODEL, timeout=200):
     """In a new Python."""
     (folder / "train.py").write_text(start + textwrap.dedent(source))
     path = os.pathsep.join([str(folder / "bin"), os.path.dirname(sys.executable), os.environ["PATH"]])
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PATH": path}
-    options = {"cwd": folder, "env": environment, "capture_output": True, "text": True, "timeout": 200}
+    options = {"cwd": folder, "env": environment, "capture_output": True, "text": True, "timeout": timeout}
     done = subprocess.run([sys.executable, *launcher, *(words or ["train.py"])], **options)
     return Done(done.returncode, done.stdout, done.stderr, folder)
