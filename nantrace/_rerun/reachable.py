@@ -1,5 +1,6 @@
 """The Python state that a function can reach, noted so that a rerun's changes to it can be taken back."""
 
+import ast
 import copy
 import functools
 import io
@@ -171,8 +172,8 @@ class PythonState:
 
     def _stand_in(self, iterator: Any) -> Any:
         """An iterator cannot be wound back, so the rerun gets a copy."""
-        with suppress(TypeError):
-            return self._stand_ins.setdefault(id(iterator), copy.copy(iterator))
+        with suppress(TypeError, ValueError, SyntaxError):
+            return self._stand_ins.setdefault(id(iterator), _copy_of_iterator(iterator))
         return iterator
 
     def _note_globals(self, function: FunctionType) -> Iterator[Any]:
@@ -200,6 +201,14 @@ def modules_within_reach(function: Any) -> list[nn.Module]:
 def _has_notes(tensor: Tensor) -> bool:
     """Hooks keep things in a weight's attributes, as per-sample gradients are. A library that shards one owns those."""
     return type(tensor) is nn.Parameter and own_part(tensor) is tensor
+
+
+def _copy_of_iterator(iterator: Any) -> Any:
+    if type(iterator) is not itertools.count or sys.version_info < (3, 14):
+        return copy.copy(iterator)
+    # It can no longer be copied, and only its repr tells where it stands: "count(7)" or "count(7, 2)".
+    arguments = repr(iterator).removeprefix("count(").removesuffix(")")
+    return itertools.count(*ast.literal_eval(f"[{arguments}]"))
 
 
 def _put_name(owner: Any, name: str, value: Any) -> None:
