@@ -145,7 +145,15 @@ def weights_and(loss_of):
             "count of 0",
         ),
         (lambda y: (y * 1e5).to(torch.float8_e5m2).float(), "Scale the values", "keep_fp32"),
-        (lambda y: (y * 1e3).to(torch.float8_e4m3fn).float(), "up to 4,000 to 448", "keep_fp32"),
+        pytest.param(
+            lambda y: (y * 1e3).to(torch.float8_e4m3fn).float(),
+            "up to 4,000 to 448",
+            "keep_fp32",
+            marks=pytest.mark.skipif(
+                bool(torch.tensor(1e3).to(torch.float8_e4m3fn).float().isnan()),
+                reason="this torch's cast does not clip",
+            ),
+        ),
         (lambda y: (y * 112).to(torch.float8_e4m3fn).float(), "Healthy", "clipped"),
     ],
 )

@@ -231,7 +231,11 @@ def fit(loader, prepare=lambda x: x):
     ("source", "phrase"),
     [
         ("inputs[41, 2] = -1\nfit(DataLoader(data, 5, shuffle=True), lambda x: (x * 2).float())", "item 41 of"),
-        ("inputs[41, 2] = torch.nan\nfit(DataLoader(data, 5, shuffle=True, num_workers=2))", "item 41 of"),
+        (
+            "inputs[41, 2] = torch.nan\n"  # the script has no main guard, so its workers have to be forked
+            "fit(DataLoader(data, 5, shuffle=True, num_workers=2, multiprocessing_context='fork'))",
+            "item 41 of",
+        ),
         ("inputs[41] = 0\nfit(DataLoader(data, 5), lambda x: x / x.amax(1, keepdim=True))", "item 41 of"),
         ("targets[41] = torch.nan\nfit(DataLoader(data, 5))", "row 1 of the batch, counting from 0. That is item 41"),
         ("inputs[41, 2] = -1\nfit(DataLoader(Subset(data, range(10, 60)), 5))", "31 of the data set, a Subset (41 of"),
