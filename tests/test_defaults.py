@@ -144,6 +144,16 @@ def test_control_flow_operators_give_the_same_gradients(flow):
         assert_identical(step(), expected)
 
 
+@pytest.mark.filterwarnings("ignore:nantrace runs compiled code")
+def test_a_nan_that_is_born_in_a_scan_is_followed_through_its_backward_pass():
+    model = nn.Linear(4, 4)
+    with nantrace.trace(model) as report:
+        _, rows = scan(lambda total, row: (total + row, (-row).log() * model(row)), torch.zeros(4), ONES)
+        rows.sum().backward()
+    assert (report.origin.phase, report.origin.file) == ("forward", __file__)
+    assert "could not examine" not in str(report)
+
+
 def test_singular_and_eigen_values_keep_their_last_bits():
     matrix = torch.randn(40, 30)
 

@@ -174,7 +174,11 @@ def _with_operands(lineage: Lineage, invocation: Invocation, output: Operand, ev
 def _described(invocation: Invocation, operand: Operand, reading: Reading) -> Argument:
     value, names, view = operand.value, invocation.op.argument_names, operand.view
     label = value.label(operand.span)
-    name = "gradient" if value.flags & Flag.SCALED else names[operand.key] if type(operand.key) is int else operand.key
+    name = operand.key
+    if value.flags & Flag.SCALED:
+        name = "gradient"
+    elif type(name) is int:  # a higher-order op has no schema to name its arguments
+        name = names[name] if name < len(names) else f"args[{name}]"
     base = private.base_of(view) if (label or value.cast_from) and operand.span is None else None
     shape = tuple((view if base is None else base).shape)  # a weight as it is stored, not transposed
     return Argument(label or value.cast_from, reading.freeze(), shape, str(name), label is None)
