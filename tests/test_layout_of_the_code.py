@@ -99,3 +99,43 @@ def test_private_names_of_torch_are_in_one_file():
     private = {name for name in used.pop(Path("_torch/private.py")) if name[0] == "_" and not name.endswith("__")}
     assert {"_C", "_version"} <= private
     assert {str(file): names & private for file, names in used.items() if names & private} == {}
+
+
+# The compiler's private APIs are too many for that file, and DeepSpeed's are not torch's.
+HOMES_OF_PRIVATE_NAMES = {"_torch/private.py", "_torch/compiler.py", "_torch/deepspeed.py"}
+HOMES_OF_PRIVATE_NAMES |= {file.as_posix() for file in files_of("_capture.adapters")}
+PYTHONS_OWN = {"_getframe", "_current_frames", "_shutdown", "_run_module_as_main", "_replace", "_asdict", "_fields"}
+
+
+def names_defined_in(file):
+    for node in nodes(file):
+        if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
+            yield node.name
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self":
+            yield node.attr
+
+
+def private_names_in(file, ours):
+    """Those that are read or imported. A name that is reached from `torch` is never ours."""
+    for node in nodes(file):
+        names = []
+        if isinstance(node, ast.Attribute):
+            if node.attr not in ours or ast.unparse(node).startswith(("torch.", "nn.", "Tensor.")):
+                names = [node.attr]
+        elif isinstance(node, ast.Import):
+            names = [part for alias in node.names for part in alias.name.split(".")]
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            names = [*node.module.split("."), *(alias.name for alias in node.names)]
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr", "setattr"):
+            if isinstance(node.args[1], ast.Constant) and node.args[1].value not in ours:
+                names = [node.args[1].value]
+        yield from (name for name in names if name.startswith("_") and not name.endswith("__"))
+
+
+def test_no_other_file_uses_a_private_name_that_is_not_ours():
+    ours = PYTHONS_OWN | {name for file in FILES for name in names_defined_in(file)}
+    used = {file.as_posix(): set(private_names_in(file, ours)) for file in FILES}
+    assert {"_C", "_python_dispatch"} <= used["_torch/private.py"]
+    assert {file: names for file, names in used.items() if names and file not in HOMES_OF_PRIVATE_NAMES} == {}
