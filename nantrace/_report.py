@@ -23,7 +23,16 @@ if TYPE_CHECKING:
 class Report:
     """What a traced step did. Print it, show it in a notebook, or `save` it.
 
+    `trace`, `compare`, `watch` and `load` give one. Its properties raise RuntimeError until its block has ended.
     Later releases may add values of `status`, `Origin.cause`, `Layer.risk` and `StepWarning.kind`.
+
+    Example:
+        >>> import nantrace, torch
+        >>> model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU())
+        >>> with nantrace.trace(model) as report:
+        ...     model(torch.ones(2, 4)).mean().backward()
+        >>> report.status, report.origin, list(report.layers)
+        ('healthy', None, ['', '0', '1'])
     """
 
     _all_finite = False
@@ -44,7 +53,14 @@ class Report:
 
     @property
     def status(self) -> str:
-        """One of "healthy", "non_finite" and "incomplete". From `compare` also "imprecise", from a run "diverging"."""
+        """The verdict in a word.
+
+        "healthy": no inf or NaN did harm.
+        "non_finite": one did, and `origin` says where it was born.
+        "incomplete": no harm was seen, but neither was the whole step. The printed report says why.
+        "imprecise": from `compare`. The step is finite, but rounding does harm.
+        "diverging": from `run` and `watch`. All is finite, but the run is going wrong, and `onset` says since when.
+        """
         return self._diagnosis.status
 
     @property
@@ -69,7 +85,10 @@ class Report:
 
     @property
     def fix(self) -> Fix | None:
-        """From `run`, `watch` and `compare`: what reruns of the step found, if they were made."""
+        """From `run`, `watch` and `compare`: the remedy that reruns of the step found, as `find_fix` gives it.
+
+        None if there was nothing to mend, or the step could not be rerun, as when the optimizer made the inf.
+        """
         return self._diagnosis.fix
 
     @property
@@ -108,9 +127,21 @@ class Report:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a picture (.svg), a page to explore (.html), or data that `nantrace.load` reads back (.json).
 
+        Args:
+            path: The file, in a folder that exists. Its suffix picks the format.
+
         Raises:
             ValueError: The suffix is none of these.
             OSError: The file cannot be written. Any earlier one is left as it was.
+
+        Example:
+            >>> import nantrace, pathlib, tempfile, torch
+            >>> model, path = torch.nn.Linear(4, 1), pathlib.Path(tempfile.mkdtemp(), "step.html")
+            >>> with nantrace.trace(model) as report:
+            ...     model(torch.ones(4)).backward()
+            >>> report.save(path)
+            >>> path.exists()
+            True
         """
         from . import __version__  # which is set after this module is imported
 

@@ -16,7 +16,34 @@ __all__ = ["NanTraceCallback"]
 
 
 class NanTraceCallback(WatchCallback, Callback):
-    """Watches `training_step`. Takes the options of `nantrace.watch`, and has its `reports` and `warnings`."""
+    """Watches `training_step`, as `nantrace.watch` would, and gathers `reports` and `warnings`.
+
+    Args:
+        directory: Where to write each report and its batch. With None, nothing is written.
+        on_failure: "log", "raise", "skip", "rescue" or a function of the report, as for `nantrace.watch`.
+        sample_every: Take the layers' ranges every so many steps, and warn of one that climbs towards fp16's limit.
+        snapshot: Also write what `nantrace.replay` needs. "trainable" leaves out frozen weights.
+
+    Raises:
+        TypeError, ValueError: An argument is of no use; or, when training starts, the module optimizes manually.
+        NonFiniteError: During training, as `on_failure` says.
+
+    Example:
+        >>> import lightning, nantrace.lightning, torch
+        >>> class Task(lightning.LightningModule):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.layer = torch.nn.Linear(1, 1)
+        ...     def training_step(self, batch, index):
+        ...         return self.layer(batch.log()).mean()
+        ...     def configure_optimizers(self):
+        ...         return torch.optim.SGD(self.parameters(), 0.1)
+        >>> callback = nantrace.lightning.NanTraceCallback(on_failure="skip")
+        >>> trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, barebones=True, callbacks=[callback])
+        >>> trainer.fit(Task(), torch.utils.data.DataLoader(torch.tensor([[1.0], [-1.0], [2.0]])))
+        >>> [(report.step, report.origin.op) for report in callback.reports]
+        [(1, 'log')]
+    """
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if not pl_module.automatic_optimization:

@@ -17,7 +17,33 @@ __all__ = ["NanTraceCallback"]
 
 
 class NanTraceCallback(WatchCallback, TrainerCallback):
-    """Watches `Trainer.compute_loss`. Takes the options of `nantrace.watch`, and has its `reports` and `warnings`."""
+    """Watches `Trainer.compute_loss`, as `nantrace.watch` would, and gathers `reports` and `warnings`.
+
+    Args:
+        directory: Where to write each report and its batch. With None, nothing is written.
+        on_failure: "log", "raise", "skip", "rescue" or a function of the report, as for `nantrace.watch`.
+        sample_every: Take the layers' ranges every so many steps, and warn of one that climbs towards fp16's limit.
+        snapshot: Also write what `nantrace.replay` needs. "trainable" leaves out frozen weights.
+
+    Raises:
+        TypeError, ValueError: An argument is of no use.
+        RuntimeError: Training is begun by something other than a `transformers.Trainer`.
+        NonFiniteError: During training, as `on_failure` says.
+
+    Example:
+        >>> import nantrace.transformers, tempfile, torch, transformers
+        >>> class Task(torch.nn.Linear):
+        ...     def forward(self, x):
+        ...         return {"loss": super().forward(x.log()).mean()}
+        >>> callback = nantrace.transformers.NanTraceCallback(on_failure="skip")
+        >>> arguments = transformers.TrainingArguments(tempfile.mkdtemp(), use_cpu=True, max_steps=1, report_to=[])
+        >>> data = [{"x": torch.tensor([-1.0])}]
+        >>> trainer = transformers.Trainer(Task(1, 1), arguments, train_dataset=data, callbacks=[callback])
+        >>> _ = trainer.train()
+        {'train_runtime': ...}
+        >>> [(report.step, report.origin.op) for report in callback.reports]
+        [(0, 'log')]
+    """
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._stop(in_step=False)  # the Trainer tells callbacks nothing when a run ends in an exception

@@ -23,6 +23,14 @@ class Origin:
         magnitude: For an overflow, the value that did not fit.
         samples: The rows of the batch in which it was born, if only some.
         stack: The file, line and function of each frame that led there, the outermost first.
+
+    Example:
+        >>> import nantrace, torch
+        >>> model = torch.nn.Linear(2, 1)
+        >>> with nantrace.trace(model) as report:
+        ...     model(torch.tensor([[1.0, 2.0], [3.0, -4.0]]).sqrt()).sum().backward()
+        >>> report.origin.op, report.origin.cause, report.origin.module
+        ('sqrt', 'domain', None)
     """
 
     phase: str
@@ -49,6 +57,14 @@ class Range:
         nans: How many are NaN.
         infs: How many are infinite, of either sign.
         dtype: A name, such as "float16". Of several, the narrowest.
+
+    Example:
+        >>> import nantrace, torch
+        >>> model = torch.nn.ReLU()
+        >>> with nantrace.trace(model) as report:
+        ...     _ = model(torch.tensor([-1.0, 2.0, torch.inf]))
+        >>> report.layers[""].activation
+        Range(min=0.0, max=2.0, nans=0, infs=1, dtype='float32')
     """
 
     min: float | None
@@ -69,6 +85,16 @@ class Layer:
         gradient: The gradient of its outputs, or None if none came.
         parameter_gradient: That of its own parameters, or None.
         error: From `compare`, the relative error of that gradient.
+
+    Example:
+        >>> import nantrace, torch
+        >>> model = torch.nn.Sequential(torch.nn.Linear(4, 1, bias=False))
+        >>> _ = torch.nn.init.constant_(model[0].weight, 5000.0)
+        >>> with nantrace.trace(model) as report:
+        ...     model(torch.ones(4)).backward()
+        >>> layer = report.layers["0"]
+        >>> layer.calls, layer.activation.max, layer.risk
+        (1, 20000.0, 'near')
     """
 
     calls: int
@@ -88,6 +114,14 @@ class StepWarning:
         kind: Such as "underflow" or "climbing". Later releases may add values.
         module: The module that it is about, if any.
         message: What is wrong, and the remedy.
+
+    Example:
+        >>> import nantrace, torch
+        >>> model = torch.nn.Linear(4, 1).half()  # fp16 gradients, and no loss scaler
+        >>> with nantrace.trace(model) as report:
+        ...     model(torch.ones(4).half()).backward()
+        >>> [warning.kind for warning in report.warnings]
+        ['loop']
     """
 
     kind: str
@@ -107,6 +141,13 @@ class Fix:
         fails_in_fp32: The step has a bug that no precision cures.
         verified: Reruns with exactly this remedy showed the cure. For an overflow that is a finite step with no hidden
             overflow: in one rerun, or in one for each of 16 draws if the step uses random numbers.
+
+    Example:
+        >>> import nantrace, torch
+        >>> model = torch.nn.Linear(4, 1)
+        >>> fix = nantrace.find_fix(lambda: model(torch.zeros(4).log()).sum(), model)
+        >>> fix.fails_in_fp32, fix.fp32_modules
+        (True, [])
     """
 
     fp32_modules: list[str]
@@ -150,8 +191,31 @@ class Onset:
     Attributes:
         step: The first step that shows it, counting from 0.
         module: Where, if it is in one module.
-        cause: "rate_jump", "optimizer_reset", "weights_replaced", "stale_gradients", "bad_batch", "scale_collapse",
-            "attention_logits", "diverging" or "unknown". Later releases may add values.
+        cause: One of these. Later releases may add values.
+            "rate_jump": the learning rate rose sharply.
+            "optimizer_reset": the optimizer lost its state.
+            "weights_replaced": weights changed between two updates.
+            "stale_gradients": gradients were left over from the previous step.
+            "bad_batch": a batch was far outside the range of the earlier ones.
+            "scale_collapse": the loss scale fell and fell, while the steps were skipped.
+            "attention_logits": attention logits grew until the softmax saturated.
+            "diverging": the loss, the activations or a weight drifted away, with no event before it.
+            "unknown": the history shows none of these.
+
+    Example:
+        >>> import nantrace, torch
+        >>> model, batch = torch.nn.Linear(4, 1), torch.eye(4)
+        >>> optimizer = torch.optim.SGD(model.parameters(), 0.001)
+        >>> compute_loss = nantrace.watch(lambda x: (model(x) - 2).square().mean(), model)
+        >>> for step in range(70):
+        ...     optimizer.param_groups[0]["lr"] = 0.001 if step < 60 else 10.0
+        ...     optimizer.zero_grad()
+        ...     compute_loss(batch).backward()
+        ...     optimizer.step()
+        >>> compute_loss.close()
+        >>> report = compute_loss.reports[0]
+        >>> report.status, report.onset.step, report.onset.cause
+        ('diverging', 60, 'rate_jump')
     """
 
     step: int

@@ -35,6 +35,7 @@ def keep_fp32(model: Model, names: str | Iterable[str]) -> Handle:
 
     Raises:
         ValueError: The model has no module of such a name.
+        TypeError: A name is no string.
 
     Example:
         >>> import nantrace, torch

@@ -60,7 +60,8 @@ def replay(
         >>> watched = nantrace.watch(compute_loss, model, directory=folder, snapshot=True)
         >>> watched(-torch.ones(2, 4)).backward()
         >>> watched.close()
-        >>> step = nantrace.replay(f"{folder}/step-000000.json", torch.nn.Linear(4, 1), compute_loss)
+        >>> model = torch.nn.Linear(4, 1)  # built afresh, as in a later process
+        >>> step = nantrace.replay(f"{folder}/step-000000.json", model, compute_loss)
         >>> step().item()
         nan
     """

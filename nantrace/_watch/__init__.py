@@ -36,8 +36,9 @@ def watch(
         scaler: The run's `GradScaler`.
         directory: Where to write each report and its batch. With None, nothing is written.
         on_failure: "log" goes on. "raise" raises NonFiniteError before the optimizer touches the weights. "skip"
-            drops the step. "rescue" also applies a precision fix, if one is proven. A function is called with each
-            new report, and the run goes on.
+            drops the step. "rescue" drops it too, and if reruns prove a precision fix, applies that to the model and
+            the scaler for the rest of the run. Both give up and raise after 16 dropped steps in a row. A function is
+            called with each new report, and the run goes on.
         sample_every: Take the layers' ranges every so many steps, and warn of one that climbs towards fp16's limit.
         snapshot: Also write what `replay` needs. "trainable" leaves out frozen weights.
 
@@ -46,6 +47,7 @@ def watch(
 
     Raises:
         TypeError, ValueError: An argument is of no use. That is checked here, and not hours into the run.
+        NonFiniteError: Later, from the training loop, as `on_failure` says.
 
     Example:
         >>> import nantrace, torch

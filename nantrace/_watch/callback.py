@@ -31,10 +31,12 @@ class WatchCallback:
 
     @property
     def reports(self) -> list[Report]:
+        """One for each distinct origin so far, over all of this callback's runs."""
         return self._reports + (self._watcher.reports if self._watcher else [])
 
     @property
     def warnings(self) -> list[StepWarning]:
+        """Layers that are climbing towards the limit, if `sample_every` was given."""
         return self._warnings + (self._watcher.warnings if self._watcher else [])
 
     def _watch(self, function: Callable[..., Any], model: Model, scaler: Any, first_step: int) -> Watcher:

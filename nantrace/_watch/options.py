@@ -40,6 +40,19 @@ class NonFiniteError(RuntimeError):
 
     Attributes:
         report: The bad step's Report.
+
+    Example:
+        >>> import nantrace, torch
+        >>> model = torch.nn.Linear(4, 1)
+        >>> optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        >>> compute_loss = nantrace.watch(lambda x: model(x.log()).mean(), model, on_failure="raise")
+        >>> try:
+        ...     compute_loss(-torch.ones(2, 4)).backward()
+        ...     optimizer.step()
+        ... except nantrace.NonFiniteError as error:
+        ...     print(error.report.origin.op, error.report.origin.cause)
+        log domain
+        >>> compute_loss.close()
     """
 
     def __init__(self, report: Report) -> None:
