@@ -11,6 +11,7 @@ from helpers import Apply, assert_identical, state_of, verdict
 from torch import nn
 
 import nantrace
+from nantrace._capture.per_op.shortcut import Shortcut
 
 SEEDS = range(80)
 
@@ -107,6 +108,22 @@ def test_every_path_on_a_cpu_gives_the_shortcuts_report(path, monkeypatch):
         again, same = run(seed)
         assert_identical(same, state)
         assert facts(again) == facts(report), seed
+
+
+def test_the_shortcut_takes_most_of_a_calm_steps_ops(monkeypatch):
+    """Or the test above would compare the general path with itself."""
+    taken, original = [], Shortcut.run
+
+    def spy(*call):
+        result = original(*call)
+        taken.append(result is not None)
+        return result
+
+    monkeypatch.setattr(Shortcut, "run", spy)
+    model = nn.Sequential(*(layer for _ in range(8) for layer in (nn.Linear(4, 4), nn.ReLU())))
+    with nantrace.trace(model):
+        model(torch.randn(4, 4)).square().mean().backward()
+    assert sum(taken) > len(taken) / 2 > 16
 
 
 @pytest.mark.cuda
