@@ -12,6 +12,7 @@ import torch
 from helpers import Apply, assert_identical, blamed, chain, kinds, linear, traced, verdict
 from torch import cond, nn
 from torch._higher_order_ops import scan
+from torch.nn.attention.flex_attention import flex_attention
 
 import nantrace
 
@@ -150,8 +151,22 @@ def test_a_nan_that_is_born_in_a_scan_is_followed_through_its_backward_pass():
     with nantrace.trace(model) as report:
         _, rows = scan(lambda total, row: (total + row, (-row).log() * model(row)), torch.zeros(4), ONES)
         rows.sum().backward()
-    assert (report.origin.phase, report.origin.file) == ("forward", __file__)
+    assert (report.origin.phase, report.origin.op, report.origin.file) == ("forward", "scan", __file__)
     assert "could not examine" not in str(report)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_bias_that_flex_attention_closes_over_keeps_its_gradient():
+    model, heads = nn.Linear(4, 8), torch.randn(1, 1, 8, 16)
+
+    def step():
+        bias = model(ONES[0])
+        scores = flex_attention(heads, heads, heads, lambda score, batch, head, query, key: score / 9 + bias[key])
+        return torch.autograd.grad(scores.square().sum(), model.weight)
+
+    expected = step()
+    with nantrace.trace(model):
+        assert_identical(step(), expected)
 
 
 def test_singular_and_eigen_values_keep_their_last_bits():

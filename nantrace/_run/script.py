@@ -132,7 +132,9 @@ def _fresh_main(first_path: str, argv: list[str]) -> ModuleType:
         sys.path[0] = first_path
     sys.argv[:] = argv
     main = sys.modules["__main__"] = ModuleType("__main__")
-    vars(main).update(__builtins__=builtins, __annotations__={})
+    vars(main).update(__builtins__=builtins)
+    if sys.version_info < (3, 14):
+        main.__annotations__ = {}
     return main
 
 

@@ -389,10 +389,12 @@ VALUES_ONLY: dict[str, Any] = {
 }
 
 
-def control_flow_compiler() -> tuple[Any, str] | None:
-    """The function by which `cond`, `scan` and the like compile their bodies, in the releases that have it."""
-    module = sys.modules.get("torch._higher_order_ops.utils")
-    return (module, "_hop_compile_and_call") if hasattr(module, "_hop_compile_and_call") else None
+def operator_behind(function: Any) -> str | None:
+    """Such as "cond", "scan" or "flex_attention", if this is the function that one of those compiles."""
+    module = getattr(function, "__module__", None) or ""
+    is_local_to_a_call = "<locals>" in getattr(function, "__qualname__", "")
+    is_an_operators = module.startswith(("torch._higher_order_ops.", "torch.nn.attention.flex_attention"))
+    return module.rpartition(".")[2] if is_an_operators and is_local_to_a_call else None
 
 
 def is_linalg(name: str) -> bool:

@@ -1,7 +1,12 @@
-"""Torch's control-flow operators need the compiler, which is off in a block that runs compiled code eagerly."""
+"""Torch's control-flow operators and flex attention need the compiler, which is off in a block that runs eagerly.
 
+It finds the tensors that their bodies close over. Without it, those would get no gradient.
+"""
+
+import threading
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,27 +16,45 @@ from ..._torch.patching import lift, patch
 from .dispatch import OpMode
 
 
+class _SetAside(threading.local):
+    mode: OpMode | None = None  # while the compiler works, which it will not do under a mode
+
+
+_set_aside = _SetAside()
+
+
 def keep_control_flow_working(undo: ExitStack, mode: OpMode | None) -> None:
-    def compile_and_call(original: Callable[..., Any], function: Any, args: Any, *more: Any) -> Any:
-        """The compiler finds the tensors that a body closes over. Without it they would get no gradient."""
-        if function.__module__ == torch.cond.__module__:
-            return _branch(None, *args)
-        with ExitStack() as aside:
-            aside.enter_context(torch.compiler.set_stance("default"))
-            lift(aside, *private.MODULE_CALL)
-            if mode is None or not private.pop_mode(mode):
-                return original(function, args, *more)
-            aside.callback(private.push_mode, mode)
-            result = original(function, args, *more)
-            mode.follow_unseen(args, result)
-            return result
+    def compile_(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        operator = private.operator_behind(args[0]) if args else None
+        if operator is None:
+            return original(*args, **options)
+        if operator == "cond":
+            return _branch
+        return partial(_call, original(*args, **options | {"backend": _eagerly_under_the_mode}), mode)
 
-    if (place := private.control_flow_compiler()) is not None:
-        patch(undo, *place, compile_and_call)
-    else:
-        patch(undo, torch, "cond", _branch)
+    patch(undo, torch, "compile", compile_)
 
 
-def _branch(cond: Any, pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
+def _call(compiled: Callable[..., Any], mode: OpMode | None, /, *args: Any, **kwargs: Any) -> Any:
+    with ExitStack() as aside:
+        aside.enter_context(torch.compiler.set_stance("default"))
+        lift(aside, *private.MODULE_CALL)
+        if mode is not None and private.is_top_mode(mode):
+            mode.__exit__(None, None, None)  # some releases go by a flag that only this resets
+            aside.callback(mode.__enter__)
+            aside.callback(setattr, _set_aside, "mode", None)
+            _set_aside.mode = mode
+        return compiled(*args, **kwargs)
+
+
+def _eagerly_under_the_mode(graph: torch.fx.GraphModule, example_inputs: Any) -> Callable[..., Any]:
+    def run(*inputs: Any) -> Any:
+        with _set_aside.mode or nullcontext():
+            return torch.fx.Interpreter(graph).run(*inputs)  # generated code would pass for the user's line
+
+    return run
+
+
+def _branch(pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
     """What `torch.cond` means. As a plain `if`, the ops inside it can be named."""
     return true_fn(*operands) if pred else false_fn(*operands)
