@@ -27,6 +27,14 @@ def band_of(steps: Sequence[Vitals]) -> Band | None:
     return Band(middle, max(losses[-1], middle + _LEAST_RISE * abs(middle)))
 
 
+def moved_up_to(band: Band, loss: float) -> Band:
+    """The band of a run whose usual loss has become that one, with its scatter in proportion."""
+    if not band.middle < loss < math.inf:
+        return band
+    rise = min((band.ceiling - band.middle) / abs(band.middle) if band.middle else math.inf, _RISE_WHILE_UNSURE)
+    return Band(loss, max(band.ceiling, loss + rise * abs(loss)))
+
+
 def band_before(steps: Sequence[Vitals], at: int) -> Band | None:
     """Lagged, so that the start of a rise does not widen it."""
     end = max(at - LAG, 1)

@@ -7,31 +7,21 @@ grow their weights and logits a hundredfold. It serves only to explain an alarm.
 import math
 from collections import deque
 from collections.abc import Hashable
-from dataclasses import dataclass, field
 
 from ..._data.vitals import Probe, Trouble, Vitals
 from . import build_ups
-from .band import LAG, WINDOW, Band, band_before, band_of, departure
+from .band import LAG, WINDOW, band_before, band_of, departure
 from .events import LONGEST_RUN, Events
+from .suspect import Suspect
 
 STEPS, _PROBES = 200, 32
 _FATAL, _FATAL_STEPS = 1000, 5  # times the first losses, for so many steps
 _FAR = 10  # times the first loss, or the usual one
 _LEAST_START = 0.1  # some losses begin at 0
-_HARMED = 3  # of five losses in a row must lie outside the band, after an event
 _LARGE_UPDATE = 0.1  # relative to the weights
 _SHRUNK = 3  # a weight has shrunk by this factor
+_FED = 5  # a loss that is outside its band grows again by this factor
 _CALM = 20  # steps in the band end an episode
-
-
-@dataclass
-class _Suspect:
-    """An event whose harm is still to be seen."""
-
-    event: Trouble
-    band: Band
-    patience: int  # steps
-    outside: deque[bool] = field(default_factory=lambda: deque(maxlen=LAG))  # whether each of the last losses was
 
 
 class History:
@@ -41,7 +31,7 @@ class History:
         self.episode: Trouble | None = None  # that has begun, and not ended
         self._probes: list[Probe] = []
         self._events, self._recent_events = Events(), deque[Trouble](maxlen=8)
-        self._suspects: list[_Suspect] = []
+        self._suspects: list[Suspect] = []
         self._first_losses: list[float] = []
         self._last_near_start = 0  # the last step whose loss was of the size of the first
         self._best: tuple[float, int] | None = None  # the lowest middle of a band so far, and its step
@@ -74,16 +64,17 @@ class History:
 
     def _follow_suspects(self, now: Vitals, events: list[Trouble]) -> None:
         self._recent_events += events
-        if events and (band := band_of(list(self.steps)[-WINDOW:])) is not None:
-            self._suspects += [_Suspect(each, band, LAG if each.cause == "bad_batch" else WINDOW) for each in events]
+        before = list(self.steps)[-WINDOW:] if events else []
+        if (band := band_of(before)) is not None:
+            self._suspects = [suspect for suspect in self._suspects if not suspect.is_old]
+            self._suspects += [Suspect(each, band, before, now) for each in events]
         odd = self._events.odd_in_a_row
-        for suspect in self._suspects:
-            if not odd:  # an odd batch has an odd loss, which shows no harm to the model
-                suspect.patience -= 1
-                suspect.outside.append(now.loss > suspect.band.ceiling)
-            elif odd > LONGEST_RUN and suspect.event.cause == "bad_batch":
-                suspect.patience = -1
-        self._suspects = [suspect for suspect in self._suspects if suspect.patience >= 0]
+        if not odd:  # an odd batch has an odd loss, which shows no harm to the model
+            for suspect in self._suspects:
+                suspect.follow(self.steps[-1], now)
+        elif odd > LONGEST_RUN:
+            self._suspects = [suspect for suspect in self._suspects if suspect.event.cause != "bad_batch"]
+        self._suspects = [suspect for suspect in self._suspects if not suspect.is_cleared]
 
     # Alarms. Each gives a trouble once, and begins an episode with it.
 
@@ -156,7 +147,7 @@ class History:
         )
 
     def _harmful_event(self) -> Trouble | None:
-        return next((suspect.event for suspect in self._suspects if sum(suspect.outside) >= _HARMED), None)
+        return next((suspect.event for suspect in self._suspects if suspect.has_harmed), None)
 
     def _run_away(self) -> Trouble | None:
         """A loss that is far above its start is fatal, or else is reported only with a cause."""
@@ -191,6 +182,10 @@ class History:
         steps = list(self.steps)
         band = band_before(steps, len(steps) - 1)
         if band is None or not all(0 < _FAR * band.ceiling <= each.loss for each in steps[-2:]):
+            return None
+        # An instability feeds on itself. Harder data raise the loss to its new height in one step.
+        losses = [each.loss for each in steps[-3:]]
+        if not any(2 * band.ceiling < first < second / _FED for first, second in zip(losses, losses[1:])):
             return None
         if events := self._events_before(now.step):
             return events[0]

@@ -1,0 +1,52 @@
+"""An event whose harm is still to be seen."""
+
+import statistics
+from collections import deque
+from collections.abc import Sequence
+
+from ..._data.vitals import Trouble, Vitals
+from .band import LAG, WINDOW, Band, moved_up_to
+
+_HARMED = 3  # of five losses in a row must lie outside the band
+_JOLT, _UPHEAVAL = 2, 10  # times the usual update
+_LONG_PATIENCE = 3 * WINDOW  # steps. The history still holds the window before the event.
+
+
+class Suspect:
+    def __init__(self, event: Trouble, band: Band, before: Sequence[Vitals], now: Vitals) -> None:
+        self.event, self._age = event, 0
+        self._outside: deque[bool] = deque(maxlen=LAG)  # whether each of the last losses was
+        # These act through the update, which comes after this step's loss. If that is high, the data are harder.
+        is_of_the_update = event.cause in ("rate_jump", "optimizer_reset")
+        self._ceiling = (moved_up_to(band, now.loss) if is_of_the_update else band).ceiling
+        updates = [each.update for each in before if each.update]
+        self._usual_update = statistics.median(updates) if updates else None
+        self._largest_update = 0.0  # of the first few after the event
+
+    def follow(self, last: Vitals, now: Vitals) -> None:
+        if last.step >= self.event.step and self._age <= LAG:
+            self._largest_update = max(self._largest_update, last.update or 0.0)
+        self._age += 1
+        # The later a rise comes, the likelier it is to be chance.
+        self._outside.append(now.loss > self._ceiling + (abs(self._ceiling) if self.is_old else 0))
+
+    @property
+    def is_old(self) -> bool:
+        return self._age > WINDOW
+
+    @property
+    def is_cleared(self) -> bool:
+        """Where a model gathers its own data, as a policy does, the harm of a rate shows only with the next data."""
+        if self.event.cause == "rate_jump" and self._updates_grew(_UPHEAVAL):
+            return self._age > _LONG_PATIENCE
+        return self._age > (LAG if self.event.cause == "bad_batch" else WINDOW)
+
+    @property
+    def has_harmed(self) -> bool:
+        """A reset can do harm only by larger updates. The loss of SGD's momentum, for one, makes them smaller."""
+        if self.event.cause == "optimizer_reset" and self._usual_update and not self._updates_grew(_JOLT):
+            return False
+        return sum(self._outside) >= _HARMED
+
+    def _updates_grew(self, factor: float) -> bool:
+        return self._usual_update is not None and self._largest_update > factor * self._usual_update
