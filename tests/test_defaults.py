@@ -16,6 +16,7 @@ from torch.nn.attention.flex_attention import flex_attention
 
 import nantrace
 
+SCAN_HAS_GRADIENTS = pytest.mark.skipif(torch.__version__ < "2.10", reason="scan has no backward pass")
 ONES = torch.ones(3, 4)
 LOG = ("forward", None, "log", "domain")
 
@@ -127,7 +128,7 @@ def test_a_custom_op_that_is_run_again_draws_nothing():
 
 
 @pytest.mark.filterwarnings("ignore:nantrace runs compiled code")
-@pytest.mark.parametrize("flow", ["cond", "scan"])
+@pytest.mark.parametrize("flow", ["cond", pytest.param("scan", marks=SCAN_HAS_GRADIENTS)])
 def test_control_flow_operators_give_the_same_gradients(flow):
     model = nn.Linear(4, 4)
 
@@ -146,6 +147,7 @@ def test_control_flow_operators_give_the_same_gradients(flow):
 
 
 @pytest.mark.filterwarnings("ignore:nantrace runs compiled code")
+@SCAN_HAS_GRADIENTS
 def test_a_nan_that_is_born_in_a_scan_is_followed_through_its_backward_pass():
     model = nn.Linear(4, 4)
     with nantrace.trace(model) as report:

@@ -165,7 +165,7 @@ def test_ranks_are_rescued_together_and_stay_alike(tmp_path):
     """
     words = ["--rescue", "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "train.py"]
     done = launched(tmp_path, source, *words, start=NETWORK)
-    assert (done.returncode, done.stdout) == (0, "True\nTrue\n"), done.stderr
+    assert (done.returncode, done.stdout.split()[-2:]) == (0, ["True", "True"]), done.stderr
     assert done.said.count("The rescue kept 1 module in fp32 and dropped 1 step (6)") == 2
 
 

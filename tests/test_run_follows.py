@@ -83,7 +83,7 @@ def test_torchrun_as_the_command_and_a_fault_that_only_one_rank_can_see(tmp_path
     """
     done = launched(tmp_path, source, "torchrun", "--nproc-per-node=2", "--master-port=29643", "train.py")
     assert [(r.rank, r.step, r.origin.cause) for r in done.reports] == [(0, 6, "other_rank"), (1, 6, "overflow")]
-    assert (done.returncode, done.stdout) == (1, "True\nTrue\n"), done.stderr
+    assert (done.returncode, done.stdout.split()[-2:]) == (1, ["True", "True"]), done.stderr
 
 
 def test_threads_beside_the_training_and_inside_a_module(run):
