@@ -60,9 +60,8 @@ def size_of(diagnosis: Diagnosis, module: Module) -> float:
 
 
 def accent(diagnosis: Diagnosis) -> str:
-    return {"non_finite": VERMILION, "imprecise": OCHRE, "diverging": OCHRE, "healthy": GREEN}.get(
-        diagnosis.status, MUTED
-    )
+    by_status = {"non_finite": VERMILION, "imprecise": OCHRE, "diverging": OCHRE, "healthy": GREEN}
+    return by_status.get(diagnosis.status, MUTED)
 
 
 def legend(diagnosis: Diagnosis) -> tuple[str, dict[str, str]]:

@@ -256,12 +256,13 @@ def _stuck(result: Comparison) -> tuple[str, list[Row]]:
     )
     if first.overshoot:
         why += f" So the weights move {number(first.overshoot)} times as far as in fp32."
-    remedy = {
+    remedies = {
         "parameter": "Keep these weights in fp32, and use autocast for speed. Or use an optimizer that has fp32 master "
         "weights, Kahan summation or stochastic rounding.",
         "state": "Keep the weights in fp32 and use autocast, so that the optimizer's state is fp32 too.",
         "buffer": "Store this tensor in fp32, and cast only the copy that is used.",
-    }["buffer" if first.site else role]
+    }
+    remedy = remedies["buffer" if first.site else role]
     others = [tensor_name(each.label) for each in lost[1:]]
     more = [row("also", f"The same befalls {listed(others)}.")] if others else []
     return headline, [row("why", why), *more, _fix_row(result, remedy)]

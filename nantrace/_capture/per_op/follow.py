@@ -36,9 +36,8 @@ class OpFollower:
         self.pending, self.clipping = PendingOps(context, self.table), GradientClipping(context.log)
         # A module that returns a view of its input shares that storage, yet is a step in the dataflow.
         self.aliases: dict[int, tuple[weakref.ref[Tensor], Value, int]] = {}
-        self._run: tuple[Any, int, OpInfo] | None = (
-            None  # the call stack and order of the last op, and the first op there
-        )
+        # The call stack and order of the last op, and the first op there.
+        self._run: tuple[Any, int, OpInfo] | None = None
         self.shortcut: Callable[[OpInfo, Any, Any], Any] = Shortcut(self).run
 
     def before(self, op: OpInfo, args: Any, kwargs: dict[str, Any]) -> list[Invocation]:
@@ -76,10 +75,12 @@ class OpFollower:
 
     def _first_of_this_call(self, op: OpInfo, location: Location) -> str | None:
         """One torch function may run several ops, with no Python between them."""
-        call_stack, run = location.call_stack and location.call_stack[:2], self._run
-        first = (
-            run[2] if run and call_stack and run[0] == call_stack and location.order - run[1] <= _VIEWS_BETWEEN else op
-        )
+        call_stack = location.call_stack[:2] if location.call_stack else None
+        first = op
+        if self._run and call_stack:
+            last_stack, last_order, first_there = self._run
+            if last_stack == call_stack and location.order - last_order <= _VIEWS_BETWEEN:
+                first = first_there
         self._run = (call_stack, location.order, first)
         return None if first.moves or first.literal or location.phase == "backward" else first.name
 

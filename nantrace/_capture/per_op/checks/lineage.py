@@ -112,9 +112,8 @@ class Lineage:
         for index in self._last_finite.keys() & events:
             since = self._last_finite.pop(index)
             location = blame(self.context.log, since, found_at)
-            site = location._replace(
-                call=Call.around([location.call, since.call])
-            ).site()  # the op is not cleared for certain
+            # The op is not cleared for certain.
+            site = location._replace(call=Call.around([location.call, since.call])).site()
             self.events[index] = self.events[index]._replace(site=site, between=(since.module, found_at.module))
 
     def _add_source(self, value: Value, reading: Reading, label: Label) -> int:

@@ -21,9 +21,8 @@ def inherit_underflow(invocation: Invocation) -> None:
         if invocation.phase == "backward":
             value.flags |= flags_among(operand.value for operand in invocation.inputs) & Flag.FLUSHED
         elif output.floating and (rounding := _rounding_of(invocation, output)):
-            if rounding.constant or not invocation.incoming & (
-                Flag.MAY_BE_BAD | Flag.EXTREME
-            ):  # a mask makes true zeros
+            may_be_masked = invocation.incoming & (Flag.MAY_BE_BAD | Flag.EXTREME)  # a mask makes true zeros
+            if rounding.constant or not may_be_masked:
                 value.rounding = rounding
 
 
