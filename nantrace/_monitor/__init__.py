@@ -3,6 +3,7 @@
 from . import hooks
 from .checker import Checkup, non_finite
 from .explainer import Explainer, Explanation, Request
+from .judging import judge_error
 from .monitor import Monitor
 from .outcomes import Attachments
 from .ranks import Ranks
@@ -21,6 +22,7 @@ __all__ = [
     "StepState",
     "Verdict",
     "hooks",
+    "judge_error",
     "non_finite",
     "weights_of",
 ]

@@ -62,19 +62,26 @@ class Subject(NamedTuple):
     figures: list[Tensor]
 
 
+class _Masks(NamedTuple):
+    """An optimizer's weights that were not finite before its update."""
+
+    ids: set[int]
+    among: int  # how many weights it had then
+
+
 class Checker:
     def __init__(self) -> None:
         self.update: list[Tensor] = []  # a probe of the weights, taken after the last update
         self.state: list[Tensor] = []  # and of the optimizer's state, now and then
         self.untouched: list[Tensor] | None = None  # of the gradients, taken before the script could change them
         self.arrived: list[Tensor] = []  # of gradients that do not stay in `.grad`
+        self.has_an_engine = False  # DeepSpeed's, under which no gradient stays in `.grad`
         self.had_bad_buffers = False  # at the last step
-        self.has_an_engine = False  # with DeepSpeed, none does
         self.uncleared: list[Tensor] = []  # weights whose gradients were still bad as a backward pass began
         self.sound_buffers: dict[tuple[int, str], Saved] = {}  # as the last step that left them finite found them
         self._suspects: list[Tensor] = []
         self._mask_buffers: set[tuple[int, str]] = set()  # those that were not finite when a step began
-        self._mask_weights: weakref.WeakKeyDictionary[Any, tuple[int, set[int]]] = weakref.WeakKeyDictionary()
+        self._mask_weights: weakref.WeakKeyDictionary[Any, _Masks] = weakref.WeakKeyDictionary()
 
     def probe_on_arrival(self, gradient: Tensor) -> None:
         if not in_rerun():
@@ -87,15 +94,18 @@ class Checker:
 
     def note_masks(self, optimizer: Any, weights: list[Tensor]) -> None:
         """Before an update. A weight that is not finite already, as a mask is not, is none of that update's doing."""
-        if self._mask_weights.get(optimizer, (None,))[0] != len(weights):
-            self._mask_weights[optimizer] = len(weights), set(map(id, non_finite(weights)))
+        known = self._mask_weights.get(optimizer)
+        if known is None or known.among != len(weights):
+            self._mask_weights[optimizer] = _Masks(set(map(id, non_finite(weights))), among=len(weights))
 
     def forget_masks(self) -> None:
         self._mask_weights.clear()
 
     def sound_before(self, optimizer: Any, weights: list[Tensor]) -> list[Tensor]:
-        _, masks = self._mask_weights.get(optimizer, (0, ()))
-        return [weight for weight in weights if id(weight) not in masks] if masks else weights
+        masks = self._mask_weights.get(optimizer)
+        if masks is None or not masks.ids:
+            return weights
+        return [weight for weight in weights if id(weight) not in masks.ids]
 
     def probe_update(self, weights: list[Tensor]) -> None:
         with private.Quiet():
@@ -114,12 +124,14 @@ class Checker:
         """Whether the last update did, on any rank."""
         probes, self.update = self.update, []
         with private.Quiet():
-            return ranks.any(_is_bad([value for (value,) in to_host(probes)]))[0]
+            return ranks.any(_is_bad([value for (value,) in to_host(probes)]))
 
     def check(self, subject: Subject, ranks: Ranks) -> Checkup:
         buffers = [each for each in subject.buffers if self._is_checked(each)]
         found, figures = self._fetch(subject, buffers)
-        gradients, earlier, elsewhere = (_is_bad(found[name]) for name in ("gradients", "untouched", "others"))
+        gradients = _is_bad(found["gradients"])
+        earlier = _is_bad(found["untouched"])
+        elsewhere = _is_bad(found["others"])
         if not subject.updated:  # the step goes on, so all of its gradients may yet be repaired
             earlier, elsewhere = earlier or elsewhere, False
         uncleared = (gradients or earlier) and self._follow_bad_gradients(subject.updated or subject.others)
@@ -136,7 +148,8 @@ class Checker:
             "uncleared": uncleared,
         }
         scale = found["scale"][0] if found["scale"] else None
-        return Checkup(found["losses"], scale, figures, **dict(zip(flags, ranks.any(*flags.values()))))
+        on_any_rank = dict(zip(flags, ranks.any_of_each(*flags.values())))
+        return Checkup(found["losses"], scale, figures, **on_any_rank)
 
     def _fetch(self, subject: Subject, buffers: list[Saved]) -> tuple[dict[str, list[float]], list[list[float]]]:
         """The probes by group, and the flight recorder's figures."""
@@ -197,7 +210,12 @@ class Checker:
         is_news = buffer.key in self.sound_buffers and not self.had_bad_buffers
         return is_news and bool(buffer.table[buffer.name].isnan().any())
 
-    def last_sound(self, buffer: Saved) -> Saved:
+    def restore(self, buffers: Iterable[Saved]) -> None:
+        with private.Quiet():
+            for buffer in buffers:
+                self._last_sound(buffer).restore()
+
+    def _last_sound(self, buffer: Saved) -> Saved:
         """The script may have spoilt it before this step had saved it."""
         earlier = self.sound_buffers.get(buffer.key, buffer)
         return earlier if earlier.tensor is buffer.tensor and not is_finite([buffer.before]) else buffer
@@ -209,8 +227,11 @@ def _is_bad(values: list[float]) -> bool:
 
 def state_of(optimizer: Any) -> list[tuple[Tensor, str, Tensor]]:
     """Each of its tensors, with the weight that it belongs to and its name."""
-    states = [(weight, state) for weight, state in getattr(optimizer, "state", {}).items() if isinstance(state, dict)]
-    return [(w, name, value) for w, state in states for name, value in state.items() if isinstance(value, Tensor)]
+    tensors = []
+    for weight, state in getattr(optimizer, "state", {}).items():
+        if isinstance(state, dict):
+            tensors += [(weight, name, value) for name, value in state.items() if isinstance(value, Tensor)]
+    return tensors
 
 
 def non_finite(weights: list[Tensor]) -> list[Tensor]:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import threading
-from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any, NamedTuple, cast
 
@@ -45,7 +44,9 @@ class Explanation(NamedTuple):
     @property
     def order(self) -> int | None:
         """How far the trace had got at the origin."""
-        return self.found.culprits[0].event.order if self.origin and self.found and self.found.culprits else None
+        if self.origin is None or self.found is None or not self.found.culprits:
+            return None
+        return self.found.culprits[0].event.order
 
     @property
     def is_conclusive(self) -> bool:
@@ -102,23 +103,25 @@ class Explainer:
             return None, False
         found = analyse(without_read_outs(record))
         harmed = found.damage.harmed if found.damage else {}
-        return describe(found, in_a_run=True) if {"parameter", "state"} & set(harmed) else None, "parameter" in harmed
+        if "parameter" not in harmed and "state" not in harmed:
+            return None, False
+        return describe(found, in_a_run=True), "parameter" in harmed
 
     def explain(self, request: Request) -> Explanation:
         """Every rank that votes comes here together."""
         ranks = request.ranks
         units = sum(entry.unit is not None for entry in request.entries())
-        (is_blocked,) = ranks.any(self.obstacle(request) is not None)
-        if is_blocked:
-            return self.unexplained(self.obstacle(request) or "another rank could not replay it", request)
-        together = ranks.agree_on(units) and ranks.many
-        if not replay_lock.acquire(timeout=-1 if ranks.many else _PATIENCE):
+        obstacle = self.obstacle(request)
+        if ranks.any(obstacle is not None):
+            return self.unexplained(obstacle or "another rank could not replay it", request)
+        together = ranks.agree_on(units) and ranks.are_voting
+        if not replay_lock.acquire(timeout=-1 if ranks.are_voting else _PATIENCE):
             return self.unexplained("another thread was replaying a step of its own", request)
         with ExitStack() as undo:
             undo.callback(replay_lock.release)
             explanation, compiled = self._eager_or_compiled(request, together)
             # An overflow that the scale caused can stand in front of one that it did not.
-            if ranks.any(_may_be_the_scale(explanation))[0] and request.scale:
+            if ranks.any(_may_be_the_scale(explanation)) and request.scale:
                 unscaled = self._replay(request, together, compiled, divisor=request.scale)
                 if not unscaled.origin:
                     return explanation._replace(is_the_scale=_may_be_the_scale(explanation))
@@ -135,7 +138,7 @@ class Explainer:
     def _eager_or_compiled(self, request: Request, together: bool) -> tuple[Explanation, bool]:
         eager = self._replay(request, together)
         may_differ = private.anything_was_compiled() and compiler.region_frame() is None
-        explained, compiles = request.ranks.any(eager.origin is not None, may_differ)
+        explained, compiles = request.ranks.any_of_each(eager.origin is not None, may_differ)
         if explained or not compiles or (eager.is_the_step and not request.in_training):
             return eager, False
         compiled = self._replay(request, together, compiled=True)
@@ -153,20 +156,22 @@ class Explainer:
         if not any(entry.role is Role.WRITES_A_WEIGHT for entry in outline.entries):
             return explanation
         written = [weight for weight in outline.loose_weights.values() if not weight.isfinite().all()]
-        again = self._replay(request, False, rewritten=written) if written else explanation
+        if not written:
+            return explanation
+        again = self._replay(request, together=False, rewritten=written)
         return again if again.origin and again.origin.op else explanation
 
     def _replay(
         self, request: Request, together: bool, compiled: bool = False, divisor: float = 1.0, rewritten: Any = ()
     ) -> Explanation:
-        outline, scaler = request.outline, request.scaler if divisor == 1 else None
+        scaler = request.scaler if divisor == 1 else None
         with Attempt() as attempt:
             entries = request.entries()
             with torch.inference_mode(False), self._rerun(entries, together) as rerun:
                 if world_size() > 1 and not together and rerun.index.is_sharded():
                     return self.unexplained("its weights are sharded, and one rank cannot replay alone", request)
                 player = Player(entries, rerun, divisor, rewritten)
-                record = self._trace(player, outline, rerun, request, scaler=scaler, compiled=compiled)
+                record = self._trace(player, request.outline, rerun, request, scaler=scaler, compiled=compiled)
                 is_exact = not rewritten and (compiled or not private.anything_was_compiled())
                 differs = player.differs(is_exact)
         if attempt.kind:
@@ -213,7 +218,8 @@ class Explainer:
             if request is not None and not request.in_training:
                 error = player.error or request.error
         finally:
-            build, player.error = capture.finish(error), None
+            build = capture.finish(error)
+            player.error = None
         return build()
 
     def name_of(self, weight: Tensor) -> tuple[str | None, str]:
@@ -224,27 +230,28 @@ class Explainer:
         for root in self.model.roots_of([weight]):
             index.adopt(self.model.name_for(root), root)
         owner, name = index.owner_of(weight) or (None, "a weight")
-        return owner and self.model.renamer()(owner), name
+        if owner:
+            owner = self.model.renamer()(owner)
+        return owner, name
 
-    def uncleared_gradients(self, weights: Iterable[Tensor]) -> Explanation:
-        for weight in weights:
-            owner, name = self.name_of(weight)
-            return Explanation(runs.left_in_gradients(Label("gradient", owner, f"{name}.grad")))
-        return Explanation(runs.from_another_rank("backward"))
+    def uncleared_gradients(self, weights: list[Tensor]) -> Explanation:
+        if not weights:
+            return Explanation(runs.from_another_rank("backward"))
+        owner, name = self.name_of(weights[0])
+        return Explanation(runs.left_in_gradients(Label("gradient", owner, f"{name}.grad")))
 
     def state_damage(self, spoilt: list[tuple[Tensor, str]], since: int, step: int) -> Diagnosis:
         """Each is a weight, and the name of a tensor in its state."""
-        owner, name = self.name_of(spoilt[0][0])
-        origin = Origin("optimizer", owner, None, "unknown", f"{name}.{spoilt[0][1]}")
+        weight, key = spoilt[0]
+        owner, name = self.name_of(weight)
+        origin = Origin("optimizer", owner, None, "unknown", f"{name}.{key}")
         return runs.describe_state_damage(origin, len(spoilt), since, step, self.command)
 
     def optimizer_damage(self, ruined: list[Tensor], optimizer: Any, setting: str | None, step: int) -> Diagnosis:
         """The update cannot be replayed, since the weights that it began with are gone."""
         if not ruined:
             return runs.from_another_rank("optimizer")
-        groups = getattr(optimizer, "param_groups", ())
-        group: Any = next((group for group in groups if any(p is ruined[0] for p in group["params"])), {})
-        dtype, eps = dtype_name(ruined[0].dtype), group.get("eps")
+        dtype, eps = dtype_name(ruined[0].dtype), _eps_for(ruined[0], optimizer)
         cause = "unknown"
         if setting:
             cause = "hyperparameter"
@@ -253,6 +260,13 @@ class Explainer:
         owner, name = self.name_of(ruined[0])
         origin = Origin("optimizer", owner, None, cause, name)
         return runs.describe_optimizer_damage(origin, len(ruined), dtype, eps, setting, step, self.command)
+
+
+def _eps_for(weight: Tensor, optimizer: Any) -> Any:
+    for group in getattr(optimizer, "param_groups", ()):
+        if any(each is weight for each in group["params"]):
+            return group.get("eps")
+    return None
 
 
 def _may_be_the_scale(explanation: Explanation) -> bool:

@@ -35,16 +35,20 @@ class Ranks:
         self.distributed, self._warn = bool(parallel), warn
         self._ddp = [module for module in parallel if isinstance(module, nn.parallel.DistributedDataParallel)]
         members = dist.get_process_group_ranks(self._ddp[0].process_group) if self._ddp else range(world_size())
-        self._size, self._group = len(members), f"{members[0]}-{members[-1]}-{len(members)}"
+        self._size = len(members)
+        self._group = f"{members[0]}-{members[-1]}-{len(members)}"
 
     @property
-    def many(self) -> bool:
-        """Whether the ranks vote."""
+    def are_voting(self) -> bool:
         in_step = self._group not in _disbanded and not any(map(private.has_uneven_inputs, self._ddp))
         return self.distributed and in_step
 
-    def any(self, *flags: bool) -> list[bool]:
-        """For each flag, whether it is set on any rank."""
+    def any(self, flag: bool) -> bool:
+        """Whether it is set on any rank."""
+        return self.any_of_each(flag)[0]
+
+    def any_of_each(self, *flags: bool) -> list[bool]:
+        """The same for several flags, in one vote."""
         own = sum(1 << at for at, flag in enumerate(flags) if flag)
         joined = functools.reduce(operator.or_, map(int, self._gather(str(own) if own else "")), 0)
         return [bool(joined >> at & 1) for at in range(len(flags))]
@@ -59,14 +63,14 @@ class Ranks:
 
     def wait_before_ending(self) -> None:
         """A launcher kills every rank as soon as one exits, and some may still be writing their reports."""
-        if self.many:
+        if self.are_voting:
             self._gather("")
         elif world_size() > 1:
             _meet("end", world_size(), "", _PATIENCE_AT_THE_END)
 
     def _gather(self, own: str, patience: timedelta = _PATIENCE) -> set[str]:
         """The distinct lines that the ranks give, other than the empty one."""
-        if self.many:
+        if self.are_voting:
             if (found := _meet(self._group, self._size, own, patience)) is not None:
                 return found
             _disbanded.add(self._group)

@@ -75,7 +75,7 @@ class Reporter:
 
     def _apply(self, proofs: list[Any], report: Report, request: Request) -> None:
         """All the ranks' fixes on each, so that they stay alike. One that is on its own must not change its model."""
-        is_alone_among_others = rank() is not None and not request.ranks.many and request.outline.is_distributed()
+        is_alone_among_others = rank() is not None and not request.ranks.are_voting and request.outline.is_distributed()
         if self.run.rescue is None or not proofs or is_alone_among_others:
             return
         modules = list(dict.fromkeys(name for names, _ in proofs for name in names))

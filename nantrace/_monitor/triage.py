@@ -30,6 +30,10 @@ class Triage:
         self._routine_above = math.inf  # a scale above this is known to overflow for no other reason
         self._last_good_scale = math.inf
 
+    @property
+    def last_step(self) -> int:
+        return max(self.steps - 1, 0)
+
     def note_attempt(self, optimizer: Hashable, checkup: Checkup, skipped: bool) -> None:
         """An update is about to be made or skipped."""
         self.skipped_in_a_row = self._skips.pop(optimizer, 0) + 1 if skipped else 0

@@ -125,7 +125,7 @@ class ScriptMonitor(Monitor):
         """By the live trace, if there was one and it leaves no doubt."""
         record = self._end_live(request.error)
         live = None if record is None else self.explainer.from_record(record, request)
-        if not request.ranks.any(live is None or not live.is_conclusive)[0]:
+        if not request.ranks.any(live is None or not live.is_conclusive):
             assert live is not None
             return live
         orders = [entry.order for entry in self.outline.entries]
@@ -152,7 +152,7 @@ class ScriptMonitor(Monitor):
             has_doubts = bool(self.outline.bad_reads or self.outline.raised_at) or self.checker.untouched is not None
             if self.outline.is_full:
                 self.when_overdue()
-            elif has_doubts and not self.find_ranks().many:
+            elif has_doubts and not self.find_ranks().are_voting:
                 self.end_stretch()
         if torch.is_grad_enabled() and self._first_unit in (None, id(unit)):
             self._first_unit = id(unit)
@@ -186,7 +186,7 @@ class ScriptMonitor(Monitor):
             self.last_trained = None
         if not (outline.called or outline.earlier or self.update):
             return
-        if not self.ranks.many:
+        if not self.ranks.are_voting:
             self.before_saving()
         self.numbers.look_at_what_is_held()
         self.end_stretch()
@@ -196,7 +196,7 @@ class ScriptMonitor(Monitor):
 
     def before_saving(self) -> None:
         """Spoilt weights must not be written over a good checkpoint."""
-        if not self.ranks.many and self.check_last_update(self.ranks) is not None and self.stops:
+        if not self.ranks.are_voting and self.check_last_update(self.ranks) is not None and self.stops:
             self.spoilt_the_weights = True
             self._stop(StepState())
 
@@ -377,7 +377,7 @@ class ScriptMonitor(Monitor):
     def _stop(self, step: StepState) -> None:
         self.has_stopped = True
         with self.guard("put the buffers back"):
-            self.restore_buffers(step)
+            self.checker.restore(step.buffers.values())
         self._stop_noting()
         self.training.settings.tell("stopped")
         when = "" if self.spoilt_the_weights else " before the update, and put the buffers back"

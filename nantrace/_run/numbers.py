@@ -47,7 +47,7 @@ class Numbers:
         monitor, outline = self.monitor, request.outline
         request = request._replace(only_evaluation=not checkup.bad_number)
         places = {place and place[:2] for place in (*outline.bad_reads, *outline.raised_at)} or {None}
-        if not request.ranks.any(monitor.triage.spend_on_numbers(set(places)))[0]:
+        if not request.ranks.any(monitor.triage.spend_on_numbers(set(places))):
             return
         explanation = monitor.explain(request)
         if explanation.origin is None:

@@ -31,7 +31,7 @@ class Sampler:
         self._sampled = step
         if private.anything_was_compiled() or ModelIndex(self.model).compiled:
             result = forward()
-            build = partial(self.explainer.sample, outline, find_ranks().many, FLOOR)
+            build = partial(self.explainer.sample, outline, find_ranks().are_voting, FLOOR)
         else:
             capture = Capture(self.model, floor=FLOOR)
             capture.start()

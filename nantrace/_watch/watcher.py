@@ -27,6 +27,7 @@ from .._monitor import (
     StepState,
     Verdict,
     hooks,
+    judge_error,
     non_finite,
     weights_of,
 )
@@ -111,7 +112,7 @@ class Watcher(Monitor):
 
     @property
     def reports(self) -> list[Report]:
-        if not self.ranks.many and not self._inside:
+        if not self.ranks.are_voting and not self._inside:
             self.check_last_update(self.ranks)
             self._tell_listeners()
         return self.outcomes.reports
@@ -121,7 +122,7 @@ class Watcher(Monitor):
         if self._closed:
             return
         self._closed, self.drops = True, False
-        alone = not self.find_ranks().many
+        alone = not self.find_ranks().are_voting
         if self._calls and alone and not self._by_hand:
             self._end_step(None)
         self.check_last_update(self.ranks if in_step else Ranks())
@@ -173,7 +174,7 @@ class Watcher(Monitor):
             self._by_hand = True
             self._end_step(None)
         has_dropped = any(call.loss is None or call.loss.is_dropped for call in self._calls)
-        if has_dropped and self.step.passes == self.step.passes_before and not self.find_ranks().many:
+        if has_dropped and self.step.passes == self.step.passes_before and not self.find_ranks().are_voting:
             self.end_stretch()  # so that an evaluation with no `no_grad` is not hoarded
             self._count = 0 if not self.step.passes else self._count
         elif self.outline.is_full:
@@ -241,7 +242,7 @@ class Watcher(Monitor):
         if isinstance(error, torch.OutOfMemoryError) or is_device_failure(error):
             return
         with self.judging("explain an exception"):
-            if (report := self.judge_error(error)) is not None:
+            if (report := judge_error(self, error)) is not None:
                 add_note(error, report)
                 if self.drops:
                     with private.Quiet():
@@ -257,7 +258,7 @@ class Watcher(Monitor):
 
     def _step_ended_unseen(self) -> bool:
         """A hand-written update, or a step that the user skipped."""
-        if self.find_ranks().many or self.engine is not None:
+        if self.find_ranks().are_voting or self.engine is not None:
             return False
         return self._weights_version() != self._version or all(gradient_of(weight) is None for weight in self._weights)
 
@@ -347,7 +348,7 @@ class Watcher(Monitor):
 
     def _trained_on_a_bad_loss(self, checkup: Checkup) -> bool:
         """And not only on others, after the user had dropped the bad one."""
-        return checkup.bad_loss and self.ranks.any(bool(non_finite(self._trained_on)))[0]
+        return checkup.bad_loss and self.ranks.any(bool(non_finite(self._trained_on)))
 
     def _tell_listeners(self) -> None:
         for report in self.outcomes.take_news():
