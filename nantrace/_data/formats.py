@@ -54,6 +54,11 @@ def power_below(value: float) -> float:
     return math.ldexp(0.5, math.frexp(value)[1])
 
 
+def is_power_of_two(count: int) -> bool:
+    """What is done only at such counts is done ever more rarely."""
+    return count & (count - 1) == 0
+
+
 def number(value: float | None) -> str:
     if value is None:
         return "–"

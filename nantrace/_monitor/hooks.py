@@ -96,7 +96,8 @@ def _refuse_in_a_rerun() -> None:
 
 def _before_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
     _refuse_in_a_rerun()
-    closure, calls = kwargs.get("closure", args[1] if len(args) > 1 else None), 0
+    closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+    calls = 0
 
     def announce() -> None:
         if not _thread.is_announced:
@@ -114,7 +115,9 @@ def _before_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
     if not callable(closure):
         announce()
         return None
-    return (args, {**kwargs, "closure": checked}) if "closure" in kwargs else ((args[0], checked, *args[2:]), kwargs)
+    if "closure" in kwargs:
+        return args, {**kwargs, "closure": checked}
+    return (args[0], checked, *args[2:]), kwargs
 
 
 def _after_step(optimizer: Any, args: Any, kwargs: Any) -> None:

@@ -15,6 +15,7 @@ from .._wording import onset
 from .explainer import Explainer
 
 _EDGE = 100  # a value that has grown step by step passes its format's limit by less than this factor
+_CAUSES_IN_THE_BATCH = ("empty_reduction", "infeasible_target")
 
 
 class Onsets:
@@ -32,22 +33,26 @@ class Onsets:
         origin = diagnosis.origin
         if origin is not None and origin.cause in ("other_rank", "hyperparameter"):
             return diagnosis
-        module = self._index().modules.get(origin.module) if origin and origin.module is not None else None
+        module = None
+        if origin is not None and origin.module is not None:
+            module = self._index().modules.get(origin.module)
         trouble = self.flight.track.history.at_a_failure(_is_at_the_edge(found), id(module))
         if trouble is None or not _may_explain(trouble, diagnosis, step):
             return diagnosis
         return self._with_chart(onset.with_onset(diagnosis, trouble, self._name_of(trouble), step), trouble)
 
     def add_a_stall(self, diagnosis: Diagnosis, step: int) -> Diagnosis:
-        trouble = None if diagnosis.onset else self.flight.track.history.at_a_stall()
-        return (
-            diagnosis
-            if trouble is None
-            else self._with_chart(onset.with_onset(diagnosis, trouble, None, step), trouble)
-        )
+        if diagnosis.onset is not None:
+            return diagnosis
+        trouble = self.flight.track.history.at_a_stall()
+        if trouble is None:
+            return diagnosis
+        return self._with_chart(onset.with_onset(diagnosis, trouble, None, step), trouble)
 
     def _diverging(self, trouble: Trouble | None) -> Diagnosis | None:
-        return trouble and self._with_chart(onset.diverging(trouble, self._name_of(trouble)), trouble)
+        if trouble is None:
+            return None
+        return self._with_chart(onset.diverging(trouble, self._name_of(trouble)), trouble)
 
     def _with_chart(self, diagnosis: Diagnosis, trouble: Trouble) -> Diagnosis:
         return dataclasses.replace(diagnosis, history=self.flight.moments(trouble.series))
@@ -70,16 +75,17 @@ def _is_at_the_edge(found: Findings | None) -> bool:
     """Whether a value of the model's has only just overflowed, or underflowed to 0."""
     if found is None or not found.culprits:
         return False
-    origin, event, _, evidence, *_ = found.culprits[0]
+    culprit = found.culprits[0]
+    origin, evidence = culprit.origin, culprit.evidence
     if origin.cause == "overflow":
-        return origin.magnitude is not None and origin.magnitude < _EDGE * format_of(event.stats.dtype).largest
+        largest = format_of(culprit.event.stats.dtype).largest
+        return origin.magnitude is not None and origin.magnitude < _EDGE * largest
     return evidence is not None and evidence.rounding is not None and evidence.rounding.constant is None
 
 
 def _may_explain(trouble: Trouble, diagnosis: Diagnosis, step: int) -> bool:
     """Nothing that befell the model earlier puts a NaN into the data, or empties a batch."""
     origin = diagnosis.origin
-    is_the_datas = origin is not None and (
-        origin.phase == "input" or origin.cause in ("empty_reduction", "infeasible_target")
-    )
-    return not is_the_datas or (trouble.cause == "bad_batch" and trouble.step == step)
+    if origin is not None and (origin.phase == "input" or origin.cause in _CAUSES_IN_THE_BATCH):
+        return trouble.cause == "bad_batch" and trouble.step == step
+    return True

@@ -43,6 +43,9 @@ class OptimizerStates:
             state = state_of(optimizer)
             bad = set(map(id, non_finite([tensor for _, _, tensor in state])))
             spoilt = [(weight, name) for weight, name, tensor in state if id(tensor) in bad]
-            if spoilt and optimizer not in self._reported and not non_finite([spoilt[0][0]]):
+            if not spoilt or optimizer in self._reported:
+                continue
+            first_weight, _ = spoilt[0]
+            if not non_finite([first_weight]):
                 self.note_reported(optimizer)
                 yield SpoiltState(spoilt, checks.sound_at)

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 from .._data.diagnosis import Diagnosis
 from .._data.failures import Attempt
 from .._data.folder import Folder
-from .._data.formats import for_the_console, printable
+from .._data.formats import for_the_console, is_power_of_two, printable
 from .._data.verdict import Row, plain
 from .._render import rows_as_text, verdict_rows, whole_text
 from .._report import Report, report_of
 from .._wording import onset, runs
 
 MAX_REPORTS = 8
-_KINDS = (".json", ".svg", ".html")
+_SUFFIXES = (".json", ".svg", ".html")
 Writer = Callable[[Path], set[str] | None]  # it returns the classes of what it had to leave out
 
 
@@ -93,7 +93,7 @@ class Outcomes:
         if stem is not None:
             written += self._write(stem, ".batch.pt", attachments.batch)
             written += self._write(stem, ".snapshot.pt", attachments.snapshot)
-        if len(written) == 2:
+        if ".batch.pt" in written and ".snapshot.pt" in written:
             diagnosis = runs.with_replay_line(diagnosis, f"{stem}.json", attachments.by_a_trainer)
         report = report_of(diagnosis)
         # A guess would be pasted before the proof had come.
@@ -126,22 +126,22 @@ class Outcomes:
         while self._unwritten:
             report, attached = self._unwritten.popitem()
             stem = self._stems[report]
-            written = [each for kind in _KINDS for each in self._write(stem, kind, report.save)]
-            json = stem.with_name(f"{stem.name}.json")
+            written = [each for suffix in _SUFFIXES for each in self._write(stem, suffix, report.save)]
+            json = _file(stem, ".json")
             if ".json" not in written and json.is_file() and not json.stat().st_size:
                 json.unlink()
             if written + attached:
                 self.log.warning("Wrote %s{%s}", stem, ",".join(written + attached))
             if ".json" in written and (replaced := self._remove_once_written.pop(report, None)):
-                for kind in _KINDS:
+                for suffix in _SUFFIXES:
                     with suppress(OSError):
-                        replaced.with_name(replaced.name + kind).unlink()
+                        _file(replaced, suffix).unlink()
 
     def count_repeat(self) -> Report | None:
         step = self.latest.step if self.latest else None
         self._repeats[step] += 1
         count = self._repeats[step]
-        if count & (count - 1) == 0:  # at each power of two, so that the log stays short
+        if is_power_of_two(count):  # so that the log stays short
             self._log_repeats(step)
         return self.latest
 
@@ -151,7 +151,7 @@ class Outcomes:
     def close(self) -> None:
         self.flush()
         for step, count in self._repeats.items():
-            if count & (count - 1):
+            if not is_power_of_two(count):
                 self._log_repeats(step)
         if self.folder is not None:
             self.folder.end_run()
@@ -169,7 +169,7 @@ class Outcomes:
         """The suffix, if the file was written. A full disk must not end the run."""
         if write is None:
             return []
-        path = stem.with_name(stem.name + suffix)
+        path = _file(stem, suffix)
         with Attempt() as attempt:
             if dropped := write(path):
                 self.log.warning("%s lacks what is not plain data: %s", path, ", ".join(sorted(dropped)))
@@ -178,11 +178,17 @@ class Outcomes:
         return []
 
 
+def _file(stem: Path, suffix: str) -> Path:
+    return stem.with_name(stem.name + suffix)
+
+
 def _kind_of(diagnosis: Diagnosis) -> Any:
     """Two reports of one kind tell the same."""
     if diagnosis.status != "non_finite":
         return diagnosis.status, diagnosis.step
     origin = diagnosis.origin
-    if origin is not None and origin.cause == "overflow" and onset.is_runaway(diagnosis.onset):
+    if origin is None:
+        return None
+    if origin.cause == "overflow" and onset.is_runaway(diagnosis.onset):
         return diagnosis.onset  # values that run away overflow in one place after another
-    return origin and (origin.phase, origin.module, origin.op, origin.cause, origin.file, origin.line)
+    return (origin.phase, origin.module, origin.op, origin.cause, origin.file, origin.line)

@@ -42,13 +42,17 @@ def search_for_a_fix(explainer: Explainer, request: Request, found: Findings) ->
     scale = request.scale or max(found.record.scale_used or 1.0, 1.0)
     step = OutlineStep(entries, request.outline.state, model, scale)
     progress = Progress("nantrace, searching for a fix", is_shown=sys.stderr is not None and sys.stderr.isatty())
-    search = FixSearch(step, scale if request.scale or scale > 1 else None, progress)
+    is_scaled = bool(request.scale) or scale > 1
+    search = FixSearch(step, scale if is_scaled else None, progress)
     with Attempt() as attempt, replay_lock:
         start = time.monotonic()
         search.attempt(None)
-        progress.deadline = start + min(max(_RERUNS * (time.monotonic() - start), LEAST_SECONDS), MOST_SECONDS)
+        first_rerun = time.monotonic() - start
+        progress.deadline = start + min(max(_RERUNS * first_rerun, LEAST_SECONDS), MOST_SECONDS)
         result = search.run()
-        return None if isinstance(result, Proof) and not result.changes else Searched(result, model)
+        if isinstance(result, Proof) and not result.changes:  # the reruns did not fail
+            return None
+        return Searched(result, model)
     return Searched(search.best_guess(_why_it_ended(attempt)), model)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._analysis import History
 from .._compare import lost_updates
+from .._data.formats import is_power_of_two
 from .._data.vitals import Vitals
 from .._outline import Outline, OutlineStep
 from .._torch import private
@@ -19,7 +20,7 @@ from .explainer import Explainer
 
 _WITHOUT_GRADIENT = 8  # steps in a row
 _STUCK = 0.3  # of the sampled values. Only then is the update tried in fp32.
-_TRIED_ELEMENTS = 1 << 24
+_TRIED_WEIGHTS, _TRIED_ELEMENTS = 4, 1 << 24
 _OVERSHOOT = 20  # times the rate, which is about how far an optimizer moves a weight if it divides by a mean square
 _MOST_LOOKS = 4
 
@@ -45,7 +46,7 @@ class Remarks:
         outline: Outline,
     ) -> None:
         """Before a sound update."""
-        if history.count % _WITHOUT_GRADIENT == 0 and history.count & (history.count - 1) == 0:
+        if history.count % _WITHOUT_GRADIENT == 0 and is_power_of_two(history.count):
             self._look_for_gradients(list(history.steps)[-_WITHOUT_GRADIENT:], weights)
         if history.count > 2 and history.steps[-1].scale is None and history.steps[-2].stuck is not None:
             self._look_for_an_overshoot(history.steps[-2], optimizer, followed)
@@ -63,7 +64,8 @@ class Remarks:
     def _look_for_an_overshoot(self, last: Vitals, optimizer: Any, followed: Callable[[], list[Tensor]]) -> None:
         """A trial in fp32 cannot show what the state has lost already, since it starts from that state."""
         rate, move = max(last.rates, default=0.0), last.largest_move or 0.0
-        if "lost update" in self.made or not 0 < _OVERSHOOT * rate < move or self._looks_at_state >= _MOST_LOOKS:
+        has_overshot = 0 < _OVERSHOOT * rate < move
+        if "lost update" in self.made or not has_overshot or self._looks_at_state >= _MOST_LOOKS:
             return
         self._looks_at_state += 1
         for weight in followed():
@@ -81,7 +83,7 @@ class Remarks:
         if private.mode_count():  # a live trace would take the trial for the script's own update
             return
         self._tried_while.add(is_warming_up)
-        few = [weight for weight in weights if weight.numel() <= _TRIED_ELEMENTS][:4]
+        few = [weight for weight in weights if weight.numel() <= _TRIED_ELEMENTS][:_TRIED_WEIGHTS]
         step = OutlineStep([], outline.state, self.explainer.model_of(outline.entries), None)
         lost = [each for each in lost_updates(step, optimizer, few) if each.overshoot or not is_warming_up]
         if lost:
@@ -92,7 +94,8 @@ class Remarks:
         halves = [weight for weight in weights if weight.grad is not None and weight.grad.dtype is torch.float16]
         if halves:
             owners = [self.explainer.name_of(weight)[0] for weight in halves[:8]]
-            self.say("refused", remarks.refused(list(dict.fromkeys(owners)), len(halves), len(halves) == len(weights)))
+            distinct = list(dict.fromkeys(owners))
+            self.say("refused", remarks.refused(distinct, len(halves), is_all=len(halves) == len(weights)))
 
 
 def _underflowed_state(state: dict[str, Any], weight: Tensor) -> str | None:

@@ -1,7 +1,7 @@
 """From an explained failure to a finished report: its onset, the search for its fix, and a rescue's part in it."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._data.diagnosis import Diagnosis, StepWarning
 from .._data.findings import Findings, Proof
@@ -16,7 +16,13 @@ from .explainer import Explanation, Request
 from .onsets import Onsets
 from .outcomes import Attachments
 from .prover import MOST_SECONDS, Searched, can_be_searched, search_for_a_fix
+from .ranks import Ranks
 from .run_log import RunLog
+
+
+class _ProvenFix(NamedTuple):
+    modules: list[str]
+    scale: float | None
 
 
 class Reporter:
@@ -55,9 +61,7 @@ class Reporter:
         if is_searchable and explanation.found and (is_new or self._may_rescue(explanation.found)):
             searched = search_for_a_fix(self.run.explainer, request, explanation.found)
             self._add_fix(report, searched, explanation.found)
-        proof = searched.result if searched and isinstance(searched.result, Proof) else None
-        proofs = request.ranks.share(proof and (proof.modules, proof.scale), after=MOST_SECONDS)
-        self._apply([each for each in proofs if each and each[0]], report, request)
+        self._apply(_fixes_of_all(request.ranks, searched), report, request)
         return report
 
     def _may_rescue(self, found: Findings) -> bool:
@@ -73,15 +77,16 @@ class Reporter:
             diagnosis = dataclasses.replace(diagnosis, fix=fix)
         self.outcomes.amend(report, diagnosis)
 
-    def _apply(self, proofs: list[Any], report: Report, request: Request) -> None:
+    def _apply(self, fixes: list[_ProvenFix], report: Report, request: Request) -> None:
         """All the ranks' fixes on each, so that they stay alike. One that is on its own must not change its model."""
         is_alone_among_others = rank() is not None and not request.ranks.are_voting and request.outline.is_distributed()
-        if self.run.rescue is None or not proofs or is_alone_among_others:
+        if self.run.rescue is None or not fixes or is_alone_among_others:
             return
-        modules = list(dict.fromkeys(name for names, _ in proofs for name in names))
-        scale = min((scale for _, scale in proofs if scale), default=None)
+        modules = list(dict.fromkeys(name for fix in fixes for name in fix.modules))
+        scale = min((fix.scale for fix in fixes if fix.scale), default=None)
         model = self.run.explainer.model_of(request.entries())
-        self.tell(report, rescue.applied(modules, self.run.rescue.apply(model, modules, request.scaler, scale)))
+        new_scale = self.run.rescue.apply(model, modules, request.scaler, scale)
+        self.tell(report, rescue.applied(modules, new_scale))
 
     def tell(self, report: Report, news: Row, step: int | None = None) -> None:
         """Add a row to a report. If it only repeats another, and so is not kept, the row is logged all the same."""
@@ -100,11 +105,25 @@ class Reporter:
 
     def note_stall(self, step: int) -> None:
         """The first of the skipped steps may have been reported before it was known that the rest would follow."""
-        if (report := self.outcomes.latest) is not None and report.onset is None:
-            if (diagnosis := self.onsets.add_a_stall(report._diagnosis, step)).onset is not None:
-                self.outcomes.amend(report, diagnosis, since=step)
+        report = self.outcomes.latest
+        if report is None or report.onset is not None:
+            return
+        diagnosis = self.onsets.add_a_stall(report._diagnosis, step)
+        if diagnosis.onset is not None:
+            self.outcomes.amend(report, diagnosis, since=step)
+
+
+def _fixes_of_all(ranks: Ranks, searched: Searched | None) -> list[_ProvenFix]:
+    """Those that keep a module in fp32. It waits for the ranks that are still searching."""
+    own = None
+    if searched is not None and isinstance(searched.result, Proof):
+        own = _ProvenFix(searched.result.modules, searched.result.scale)
+    fixes = [_ProvenFix(*each) for each in ranks.share(own, after=MOST_SECONDS) if each is not None]
+    return [fix for fix in fixes if fix.modules]
 
 
 def _place_of(found: Findings) -> Any:
     origin = found.origin
-    return origin and (origin.module, origin.op, origin.cause, origin.line)
+    if origin is None:
+        return None
+    return origin.module, origin.op, origin.cause, origin.line

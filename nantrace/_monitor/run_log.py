@@ -14,6 +14,8 @@ class RunLog:
     def __init__(
         self, explainer: Explainer, folder: Folder | None, log: logging.Logger, rescues: bool, first_step: int = 0
     ) -> None:
-        self.explainer, self.triage, self.outcomes = explainer, Triage(first_step), Outcomes(folder, log)
+        self.explainer = explainer
+        self.triage = Triage(first_step)
+        self.outcomes = Outcomes(folder, log)
         self.remarks = Remarks(explainer, log)
         self.rescue = Rescue() if rescues else None

@@ -4,11 +4,13 @@ import math
 from collections import Counter
 from collections.abc import Hashable
 
+from .._data.formats import is_power_of_two
 from .checker import Checkup
 
 # Separate budgets, so that a bad batch that keeps coming back cannot hide a collapse.
 MAX_REPLAYS = {"exception": 32, "number": 32, "back-off": 64, "lone failure": 32, "run of failures": 32}
 _REPLAYS_OF_ONE_READ = 3
+_ALL_EXPLAINED = 4  # bad steps in a row. After them, ever fewer are.
 LONG_RUN = 32  # skipped steps in a row
 
 
@@ -17,7 +19,8 @@ class Triage:
 
     def __init__(self, first_step: int = 0) -> None:
         self.steps = first_step  # the number of the next
-        self.failed, self._last_failed = 0, -1
+        self.failed = 0
+        self._last_failed = -1  # the step, which may fail more than once
         self.skipped = 0  # steps, by a scaler
         self.back_offs = 0  # those among them that had no fault
         self.late_back_offs = 0  # and that came after the first applied step
@@ -36,9 +39,11 @@ class Triage:
 
     def note_attempt(self, optimizer: Hashable, checkup: Checkup, skipped: bool) -> None:
         """An update is about to be made or skipped."""
-        self.skipped_in_a_row = self._skips.pop(optimizer, 0) + 1 if skipped else 0
         if skipped:
-            self._skips[optimizer] = self.skipped_in_a_row
+            self._skips[optimizer] += 1
+        else:
+            self._skips.pop(optimizer, None)
+        self.skipped_in_a_row = self._skips[optimizer]
         if not checkup.bad_step:
             self._bad_in_a_row, self._routine_above = 0, math.inf
             self._last_good_scale = checkup.scale or self._last_good_scale
@@ -49,14 +54,18 @@ class Triage:
             self.skipped += 1
         if checkup.is_skipped and not has_a_report:
             self.back_offs += 1
-            self.late_back_offs += self._has_applied
-        self._has_applied = self._has_applied or not checkup.bad_step
-        self.has_ever_stalled = self.has_ever_stalled or self.has_stalled(checkup)
+            if self._has_applied:
+                self.late_back_offs += 1
+        if not checkup.bad_step:
+            self._has_applied = True
+        if self.has_stalled(checkup):
+            self.has_ever_stalled = True
 
     def note_failure(self, step: int) -> None:
         self._bad_in_a_row += 1
         if step != self._last_failed:
-            self.failed, self._last_failed = self.failed + 1, step
+            self.failed += 1
+            self._last_failed = step
 
     def note_back_off(self, largest_scale: float | None) -> None:
         """A replay has shown the skip to be routine, or has shown nothing."""
@@ -90,7 +99,7 @@ class Triage:
             if untried or self._is_spent("back-off"):
                 return False
         streak = self._bad_in_a_row + 1
-        is_due = streak <= 4 or streak & (streak - 1) == 0
+        is_due = streak <= _ALL_EXPLAINED or is_power_of_two(streak)
         return not has_reported or (is_due and not self._is_spent(self._budget()))
 
     def spend_on_a_failure(self) -> None:

@@ -5,7 +5,7 @@ import math
 from collections import defaultdict, deque
 
 from .._data.findings import Climb
-from .._data.formats import FP16, NEAR
+from .._data.formats import FP16, NEAR, is_power_of_two
 from .._data.record import Record
 
 FLOOR = FP16.largest / 256  # below this, growth is ordinary training
@@ -18,12 +18,16 @@ class _Peaks:
 
     def __init__(self) -> None:
         self.latest: deque[tuple[int, float]] = deque(maxlen=_SAMPLES)
-        self.count, self.highest, self.at_last_doubling, self.usual = 0, 0.0, 0.0, 0.0
+        self.count = 0
+        self.highest = 0.0
+        self.at_last_doubling = 0.0  # the highest, when the count last reached a power of two
+        self.usual = 0.0  # and at the one before
 
     def add(self, step: int, peak: float) -> None:
         self.latest.append((step, peak))
-        self.count, self.highest = self.count + 1, max(self.highest, peak)
-        if self.count & (self.count - 1) == 0:
+        self.count += 1
+        self.highest = max(self.highest, peak)
+        if is_power_of_two(self.count):
             self.usual, self.at_last_doubling = self.at_last_doubling, self.highest
 
 
@@ -58,11 +62,13 @@ class Trend:
         if len(samples) < 3 or not max(FLOOR, before * 1.02) <= peak <= FP16.largest:
             return None
         # Batches differ, so growth counts only once it is well clear of the layer's earlier range.
-        if min(value for _, value in samples[-2:]) < peaks.usual * (1.2 if peaks.count >= 16 else 1.5):
+        margin = 1.2 if peaks.count >= 16 else 1.5
+        if min(value for _, value in samples[-2:]) < peaks.usual * margin:
             return None
         rate = math.log(peak / before) / (now - then)
         near = peak >= FP16.largest / NEAR
         if not near:  # the slowest recent rate, so that one odd batch is no trend
             rate = min(math.log(b / a) / (t - s) for (s, a), (t, b) in itertools.pairwise(samples[-4:]))
         left = math.log(FP16.largest / peak) / rate if rate > 0 else math.inf
-        return left if left <= self.horizon * (10 if near else 1) else None
+        horizon = 10 * self.horizon if near else self.horizon
+        return left if left <= horizon else None
