@@ -55,23 +55,32 @@ class ForwardProbe:
         return local(value) is value and value.numel() > 0 and is_readable(value) and not private.is_recording_a_graph()
 
     def _softmax(self, original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-        weights, scores = original(*args, **kwargs), args[0] if args else None
+        weights = original(*args, **kwargs)
+        scores: Any = args[0] if args else None
         if self._running and self._can_read(weights) and _looks_like_attention(weights) and self._can_read(scores):
             with self.guard("take the attention logits"), private.Quiet():
-                self.attention.append((self._running[-1], args[0][0].amax(), weights[0].amax(-1).float().mean()))
+                self._note_attention(scores[0], weights[0])
         return weights
 
     def _fused_attention(self, original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-        result, given = original(*args, **kwargs), dict(zip(("query", "key"), args), **kwargs)
+        result = original(*args, **kwargs)
+        given = dict(zip(("query", "key"), args), **kwargs)
         query, key = given["query"], given["key"]
         if self._running and self._can_read(query) and self._can_read(key) and query.dim() == key.dim() == 4:
             with self.guard("take the attention logits"), private.Quiet():
-                queries = query[0, :: max(query.size(1) // key.size(1), 1), -_QUERIES:].float()
-                scores = queries @ key[0, :, -_KEYS:].float().mT * (given.get("scale") or query.size(3) ** -0.5)
-                self.attention.append(
-                    (self._running[-1], scores.amax(), torch.special.softmax(scores, -1).amax(-1).mean())
-                )
+                scores = _some_logits(query, key, given.get("scale"))
+                self._note_attention(scores, torch.special.softmax(scores, -1))
         return result
+
+    def _note_attention(self, scores: Tensor, weights: Tensor) -> None:
+        self.attention.append((self._running[-1], scores.amax(), weights.amax(-1).float().mean()))
+
+
+def _some_logits(query: Tensor, key: Tensor, scale: float | None) -> Tensor:
+    heads_to_a_key = max(query.size(1) // key.size(1), 1)  # more than one, in grouped-query attention
+    queries = query[0, ::heads_to_a_key, -_QUERIES:].float()
+    keys = key[0, :, -_KEYS:].float()
+    return queries @ keys.mT * (scale or query.size(3) ** -0.5)
 
 
 def _looks_like_attention(weights: Tensor) -> bool:

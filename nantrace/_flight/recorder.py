@@ -19,8 +19,12 @@ from .probe import ForwardProbe
 from .weights import WeightSamples, choose_among, readable_among, sample_gradients
 
 _TRACKS = 8  # optimizers that are followed at a time
-_BATCH_TENSORS, _MICRO_BATCHES, _FEWEST_VALUES, _MOST_VALUES = 4, 8, 16, 1 << 16
-_EARLY, _PROBE_EARLY, _PROBE_LATER = 100, 10, 50  # steps
+_MICRO_BATCHES = 8  # of a step, that are looked at
+_BATCH_TENSORS = 4  # of each of those
+_FEWEST_VALUES = 16  # in a tensor that counts as data
+_MOST_VALUES = 1 << 16  # from which a deviation is taken
+_EARLY = 100  # steps
+_PROBE_EARLY, _PROBE_LATER = 10, 50  # steps from one probe to the next
 
 
 class Track:
@@ -28,23 +32,34 @@ class Track:
 
     def __init__(self, optimizer: Any, owner: nn.Module | None) -> None:
         self.history, self.samples = History(), WeightSamples()
-        self.optimizer = weakref.ref(optimizer) if optimizer is not None else None
-        self.owner = weakref.ref(owner) if owner is not None else None  # it outlives the weights, whose ids may recur
+        self._optimizer = weakref.ref(optimizer) if optimizer is not None else None
+        self._owner = weakref.ref(owner) if owner is not None else None  # it outlives the weights, whose ids may recur
         self.positions: list[tuple[int, int]] = []  # of the followed weights, in the optimizer's groups
         self.leftovers: list[Tensor] | None = []  # one flag for each backward pass; None once one began clean
 
+    @property
+    def optimizer(self) -> Any:
+        return None if self._optimizer is None else self._optimizer()
+
+    @property
+    def has_lost_its_owner(self) -> bool:
+        return self._owner is not None and self._owner() is None
+
+    def hand_to(self, successor: Any) -> None:
+        self._optimizer = weakref.ref(successor)
+
     def followed(self) -> list[Tensor]:
-        optimizer = self.optimizer() if self.optimizer else None
-        groups = getattr(optimizer, "param_groups", ())
-        places = [
-            (group, at) for group, at in self.positions if group < len(groups) and at < len(groups[group]["params"])
-        ]
-        return readable_among([groups[group]["params"][at] for group, at in places])
+        groups = _groups_of(self.optimizer)
+        weights = []
+        for group, at in self.positions:
+            if group < len(groups) and at < len(groups[group]):
+                weights.append(groups[group][at])
+        return readable_among(weights)
 
     def choose_weights(self, optimizer: Any) -> None:
-        groups = getattr(optimizer, "param_groups", ())
-        places = {id(w): (number, at) for number, group in enumerate(groups) for at, w in enumerate(group["params"])}
-        chosen = choose_among([weight for group in groups for weight in group["params"]])
+        groups = _groups_of(optimizer)
+        places = {id(weight): (number, at) for number, group in enumerate(groups) for at, weight in enumerate(group)}
+        chosen = choose_among([weight for group in groups for weight in group])
         self.positions = [places[id(weight)] for weight in chosen]
 
 
@@ -65,7 +80,8 @@ class FlightRecorder:
         if self._micro_batches > _MICRO_BATCHES:
             return
         with self.guard("measure a batch"), private.Quiet():
-            for position, tensor in enumerate(list(filter(_is_data, tensors))[:_BATCH_TENSORS]):
+            data = [tensor for tensor in tensors if _is_data(tensor)]
+            for position, tensor in enumerate(data[:_BATCH_TENSORS]):
                 self._batch.append(((position, tensor.dtype, tensor.dim()), _spread_of(tensor)))
 
     def before_backward(self) -> None:
@@ -93,12 +109,11 @@ class FlightRecorder:
     def _track_of(self, optimizer: Any, weights: list[Tensor], owner: nn.Module | None) -> Track:
         key = id(weights[0]) if weights else None
         track = self._tracks.pop(key, None)
-        if track is None or (track.owner and track.owner() is None):
+        if track is None or track.has_lost_its_owner:
             track = Track(optimizer, owner)
-        known = track.optimizer() if track.optimizer else None
-        self._has_a_successor = optimizer is not None and known is not optimizer
+        self._has_a_successor = optimizer is not None and track.optimizer is not optimizer
         if self._has_a_successor:
-            track.optimizer = weakref.ref(optimizer)
+            track.hand_to(optimizer)
         if self._has_a_successor or track.history.count % _PROBE_LATER == 0:
             track.choose_weights(optimizer)
         self._tracks[key] = track
@@ -108,30 +123,38 @@ class FlightRecorder:
 
     def file(self, vitals: Vitals, optimizer: Any, fetched: list[list[float]]) -> None:
         """Fills in the rest of `vitals`, and adds it to the latest track."""
-        values = iter(fetched)
+        track, values = self.track, iter(fetched)  # in the order of `figures_before_update`
         figures = {name: next(values) for name in self._figures}
-        vitals.replaced = dict(zip(self.track.samples.ids, figures.pop("replaced", ())))
-        vitals.sizes = dict(zip(self.track.samples.ids, figures.pop("sizes", ())))
+        vitals.replaced = dict(zip(track.samples.ids, figures.pop("replaced", ())))
+        vitals.sizes = dict(zip(track.samples.ids, figures.pop("sizes", ())))
         single = {name: value for name, (value,) in figures.items()}
-        vitals.rates, vitals.with_state = _rates_of(optimizer), len(getattr(optimizer, "state", ()))
-        vitals.has_leftover, vitals.has_gradient = bool(single.get("has_leftover")), bool(single.get("has_gradient", 1))
+        vitals.has_leftover = bool(single.get("has_leftover", False))
+        vitals.has_gradient = bool(single.get("has_gradient", True))
+        vitals.rates = _rates_of(optimizer)
+        vitals.with_state = len(getattr(optimizer, "state", ()))
         for key, _ in self._batch:
-            new, old = Spread(*next(values)), vitals.batch.get(key)
-            vitals.batch[key] = Spread(max(new.peak, old.peak), min(new.deviation, old.deviation)) if old else new
+            spread = Spread(*next(values))
+            if (earlier := vitals.batch.get(key)) is not None:  # of another micro-batch
+                spread = Spread(max(spread.peak, earlier.peak), min(spread.deviation, earlier.deviation))
+            vitals.batch[key] = spread
+
         if self._has_a_successor and any(vitals.replaced.values()):
-            self.track.history = History()  # fresh weights and a fresh optimizer: another training
-        if self.track.history.steps:
-            last = self.track.history.steps[-1]
-            last.update, last.stuck, last.largest_move = map(single.get, ("update", "stuck", "largest_move"))
-        self.track.history.add(vitals)
+            track.history = History()  # fresh weights and a fresh optimizer: another training
+        if track.history.steps:
+            last = track.history.steps[-1]
+            last.update = single.get("update")
+            last.stuck = single.get("stuck")
+            last.largest_move = single.get("largest_move")
+        track.history.add(vitals)
         if self.probe and self.probe.peaks:
-            self.track.history.add_probe(_read(self.probe, vitals.step, [value for (value,) in values]))
+            track.history.add_probe(_read(self.probe, vitals.step, [value for (value,) in values]))
         self._begin_step()
 
     def _begin_step(self) -> None:
         self._batch, self._micro_batches, self._figures = [], 0, {}
         self._steps += 1
-        is_due = self._steps % (_PROBE_EARLY if self._steps < _EARLY else _PROBE_LATER) == 1
+        interval = _PROBE_EARLY if self._steps < _EARLY else _PROBE_LATER
+        is_due = self._steps % interval == 1
         self.probe = ForwardProbe(self.guard) if is_due else None
 
     def moments(self, evidence: dict[int, float]) -> tuple[Moment, ...]:
@@ -161,6 +184,10 @@ class FlightRecorder:
             self.track.samples.after_update(self.track.followed())
 
 
+def _groups_of(optimizer: Any) -> list[list[Tensor]]:
+    return [group["params"] for group in getattr(optimizer, "param_groups", ())]
+
+
 def _is_data(tensor: Tensor) -> bool:
     if type(tensor) is not Tensor or local(tensor) is not tensor or tensor.numel() < _FEWEST_VALUES:
         return False
@@ -172,7 +199,8 @@ def _spread_of(tensor: Tensor) -> Tensor:
     values = tensor
     while values.numel() > _MOST_VALUES:
         longest = max(range(values.dim()), key=values.size)
-        values = values[(*[slice(None)] * longest, slice(None, None, 2))]
+        whole_dims = [slice(None)] * longest
+        values = values[(*whole_dims, slice(None, None, 2))]
     values = values.float()
     whole = tensor if tensor.is_floating_point() and tensor.element_size() > 1 else values
     return torch.stack([torch.linalg.vector_norm(whole, torch.inf).float(), values.std()])
@@ -185,7 +213,8 @@ def _rates_of(optimizer: Any) -> tuple[float, ...]:
 
 
 def _read(probe: ForwardProbe, step: int, values: list[float]) -> Probe:
-    found, rest = Probe(step, {}, {}), values[len(probe.peaks) :]
+    found = Probe(step, {}, {})
+    rest = values[len(probe.peaks) :]
     for (module, _), peak in zip(probe.peaks, values):
         found.peaks[module] = max(peak, found.peaks.get(module, 0.0))
     for (module, _, _), logit, sharpness in zip(probe.attention, rest[::2], rest[1::2]):

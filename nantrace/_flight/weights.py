@@ -13,8 +13,10 @@ _PARAMETERS, _VALUES = 16, 64
 def choose_among(weights: list[Tensor]) -> list[Tensor]:
     """Spread evenly over the model."""
     trained: list[Tensor] = [weight for weight in weights if weight.requires_grad and type(weight) is nn.Parameter]
-    trained = [weight for weight in trained if weight.dim() > 1] or trained  # a bias may begin at 0
-    return trained[:: math.ceil(len(trained) / _PARAMETERS) or 1]
+    matrices = [weight for weight in trained if weight.dim() > 1]  # a bias may begin at 0
+    candidates = matrices or trained
+    stride = max(math.ceil(len(candidates) / _PARAMETERS), 1)
+    return candidates[::stride]
 
 
 def readable_among(weights: list[Tensor]) -> list[Tensor]:
@@ -36,15 +38,21 @@ def sample(tensors: list[Tensor]) -> Tensor:
 
 def sample_gradients(weights: list[Tensor]) -> Tensor | None:
     """None if there are none. A missing one, or a sparse one, counts as zeros."""
-    gradients = [weight.grad for weight in weights]
-    found = [each if type(each) is Tensor and _can_be_sampled(each) else None for each in gradients]
-    some = next((each for each in found if each is not None and each.device == weights[0].device), None)
-    if some is None:
+    gradients = [_readable_gradient(weight, weights[0].device) for weight in weights]
+    found = [gradient for gradient in gradients if gradient is not None]
+    if not found:
         return None
-    if any(each is None or each.device != some.device for each in found):
-        zeros = some.new_zeros(1)
-        found = [zeros if each is None or each.device != some.device else each for each in found]
-    return sample(found)  # type: ignore[arg-type]
+    if len(found) == len(gradients):
+        return sample(found)
+    zeros = found[0].new_zeros(1)
+    return sample([zeros if gradient is None else gradient for gradient in gradients])
+
+
+def _readable_gradient(weight: Tensor, device: torch.device) -> Tensor | None:
+    gradient = weight.grad
+    if type(gradient) is Tensor and _can_be_sampled(gradient) and gradient.device == device:
+        return gradient
+    return None
 
 
 class WeightSamples:
@@ -52,15 +60,17 @@ class WeightSamples:
 
     def __init__(self) -> None:
         self.ids: list[int] = []
-        self._before: Tensor | None = None  # the last update
+        # Samples from before the last update, from after it, and of the gradients that it applied.
+        self._before: Tensor | None = None
         self._after: Tensor | None = None
         self._gradients: Tensor | None = None
 
     def before_update(self, weights: list[Tensor]) -> dict[str, Tensor]:
         """Figures of this step and of the last update, by their names in `Vitals`."""
-        ids, figures = list(map(id, weights)), dict[str, Tensor]()
         if not weights:
-            return figures
+            return {}
+        ids = list(map(id, weights))
+        figures: dict[str, Tensor] = {}
         now, gradients = sample(weights), sample_gradients(weights)
         before, after = self._before, self._after
         if before is not None and after is not None and ids == self.ids and now.device == after.device:

@@ -31,7 +31,8 @@ def moved_up_to(band: Band, loss: float) -> Band:
     """The band of a run whose usual loss has become that one, with its scatter in proportion."""
     if not band.middle < loss < math.inf:
         return band
-    rise = min((band.ceiling - band.middle) / abs(band.middle) if band.middle else math.inf, _RISE_WHILE_UNSURE)
+    scatter = (band.ceiling - band.middle) / abs(band.middle) if band.middle else math.inf
+    rise = min(scatter, _RISE_WHILE_UNSURE)
     return Band(loss, max(band.ceiling, loss + rise * abs(loss)))
 
 
@@ -43,11 +44,11 @@ def band_before(steps: Sequence[Vitals], at: int) -> Band | None:
 
 def departure(steps: Sequence[Vitals]) -> int | None:
     """Where among them the loss left its band, if it is still outside at the end."""
-    found = None
+    earliest = len(steps)  # of those outside
     for at in reversed(range(1, len(steps))):
         band = band_before(steps, at)
         if band is not None and steps[at].loss > band.ceiling:
-            found = at
-        elif (len(steps) if found is None else found) - at > LAG:
+            earliest = at
+        elif earliest - at > LAG:
             break
-    return found
+    return earliest if earliest < len(steps) else None

@@ -1,6 +1,7 @@
 """Growth over many steps, as the explanation of an alarm; and the figure that shows each cause."""
 
-from collections.abc import Callable, Hashable, Iterable
+import math
+from collections.abc import Hashable, Iterable
 
 from ..._data.vitals import Probe, Trouble, Vitals
 
@@ -25,8 +26,8 @@ def of_activations(probes: list[Probe], module: Hashable) -> Trouble | None:
     if len(probes) < 3:
         return None
     if module not in probes[-1].peaks:
-        module = max(probes[-1].peaks, key=probes[-1].peaks.__getitem__)
-    series = {probe.step: peak for probe in probes if (peak := probe.peaks.get(module, 0.0)) < float("inf") and peak}
+        module = max(probes[-1].peaks, key=lambda each: probes[-1].peaks[each])
+    series = {probe.step: peak for probe in probes if 0 < (peak := probe.peaks.get(module, 0.0)) < math.inf}
     peaks = list(series.values())
     if len(peaks) < 3 or max(peaks[-3:]) < _GROWN * peaks[0]:
         return None
@@ -35,14 +36,17 @@ def of_activations(probes: list[Probe], module: Hashable) -> Trouble | None:
 
 
 def series_of(trouble: Trouble, steps: Iterable[Vitals]) -> dict[int, float]:
-    def of_the_batch(step: Vitals) -> float | None:
-        spread = step.batch.get(trouble.subjects[0])
-        return spread and (spread.peak if trouble.figure == "peak" else spread.deviation)
+    return {step.step: value for step in steps if (value := _figure_of(trouble, step)) is not None}
 
-    figures: dict[str, Callable[[Vitals], float | None]] = {
-        "optimizer_reset": lambda step: step.with_state,
-        "weights_replaced": lambda step: max(step.replaced.values(), default=None),
-        "bad_batch": of_the_batch,
-    }
-    figure = figures.get(trouble.cause, lambda step: step.update)
-    return {step.step: value for step in steps if (value := figure(step)) is not None}
+
+def _figure_of(trouble: Trouble, step: Vitals) -> float | None:
+    if trouble.cause == "optimizer_reset":
+        return step.with_state
+    if trouble.cause == "weights_replaced":
+        return max(step.replaced.values(), default=None)
+    if trouble.cause == "bad_batch":
+        spread = step.batch.get(trouble.subjects[0])
+        if spread is None:
+            return None
+        return spread.peak if trouble.figure == "peak" else spread.deviation
+    return step.update

@@ -42,7 +42,7 @@ class Events:
         self.stale_since: int | None = None  # from this step on, the gradients have never been cleared
         self._highest_rates: dict[int, float] = {}
         self._extremes: dict[Hashable, _Extremes] = {}
-        self._odd_batches: list[dict[Hashable, Spread]] = []
+        self._waiting_batches: list[dict[Hashable, Spread]] = []  # until a run of odd ones has ended
         self._has_been_reset = False
         self._largest_move = 0.0
 
@@ -57,7 +57,8 @@ class Events:
         yield from self._odd_batch(now)
 
     def _rate_jump(self, now: Vitals, last: Vitals | None) -> Iterator[Trouble]:
-        for group, (before, after) in enumerate(zip((last or now).rates, now.rates)):
+        last_rates = () if last is None else last.rates
+        for group, (before, after) in enumerate(zip(last_rates, now.rates)):
             highest = self._highest_rates.get(group, 0.0)
             if highest > 0 and after >= _JUMP * before and after >= _BEYOND_THE_HIGHEST * highest:
                 yield Trouble(now.step, "rate_jump", before, after)
@@ -75,9 +76,8 @@ class Events:
         largest = max(now.replaced.values(), default=0.0)
         if largest > max(_MOVED, _ODD * self._largest_move):
             moved = tuple(weight for weight, move in now.replaced.items() if move > 0)
-            yield Trouble(
-                now.step, "weights_replaced", 0.0, largest, subjects=() if len(moved) == len(now.replaced) else moved
-            )
+            have_all_moved = len(moved) == len(now.replaced)
+            yield Trouble(now.step, "weights_replaced", 0.0, largest, subjects=() if have_all_moved else moved)
         self._largest_move = max(largest, self._largest_move)
 
     def _odd_batch(self, now: Vitals) -> Iterator[Trouble]:
@@ -87,11 +87,12 @@ class Events:
         if self.odd_in_a_row == 1:
             key, (figure, before, after) = odd[0]
             yield Trouble(now.step, "bad_batch", before, after, figure, subjects=(key,))
-        self._odd_batches.append(now.batch)
-        if not 0 < self.odd_in_a_row <= LONGEST_RUN:
-            self._bear(self._odd_batches)
+        self._waiting_batches.append(now.batch)
+        if not odd or self.odd_in_a_row > LONGEST_RUN:
+            self._take_in_batches()
 
-    def _bear(self, batches: list[dict[Hashable, Spread]]) -> None:
-        while batches:
-            for key, spread in batches.pop().items():
+    def _take_in_batches(self) -> None:
+        """From now on, their like is not odd."""
+        while self._waiting_batches:
+            for key, spread in self._waiting_batches.pop().items():
                 self._extremes.setdefault(key, _Extremes(0.0, math.inf)).take_in(spread)

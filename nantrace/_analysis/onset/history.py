@@ -7,10 +7,11 @@ grow their weights and logits a hundredfold. It serves only to explain an alarm.
 import math
 from collections import deque
 from collections.abc import Hashable
+from typing import NamedTuple
 
 from ..._data.vitals import Probe, Trouble, Vitals
 from . import build_ups
-from .band import LAG, WINDOW, band_before, band_of, departure
+from .band import LAG, WINDOW, Band, band_before, band_of, departure
 from .events import LONGEST_RUN, Events
 from .suspect import Suspect
 
@@ -24,20 +25,29 @@ _FED = 5  # a loss that is outside its band grows again by this factor
 _CALM = 20  # steps in the band end an episode
 
 
+class _Best(NamedTuple):
+    """The lowest middle of a band so far."""
+
+    loss: float
+    step: int
+
+
 class History:
     def __init__(self) -> None:
         self.steps: deque[Vitals] = deque(maxlen=STEPS)
         self.count = 0
         self.episode: Trouble | None = None  # that has begun, and not ended
         self._probes: list[Probe] = []
-        self._events, self._recent_events = Events(), deque[Trouble](maxlen=8)
+        self._events = Events()
+        self._recent_events: deque[Trouble] = deque(maxlen=8)
         self._suspects: list[Suspect] = []
         self._first_losses: list[float] = []
         self._last_near_start = 0  # the last step whose loss was of the size of the first
-        self._best: tuple[float, int] | None = None  # the lowest middle of a band so far, and its step
-        self._reported: tuple[object, ...] = ()  # the step and the cause of the last trouble
+        self._best: _Best | None = None
+        self._reported: tuple[int, str] | None = None  # the step and the cause of the last trouble
         self._largest_sizes: dict[Hashable, float] = {}
-        self._ceiling, self._calm = math.inf, 0  # of the band before the episode, and the steps under it
+        self._ceiling = math.inf  # of the band before the episode
+        self._calm = 0  # steps in a row under that
 
     def add(self, now: Vitals) -> None:
         last = self.steps[-1] if self.steps else None
@@ -56,11 +66,15 @@ class History:
 
     def add_probe(self, probe: Probe) -> None:
         """The first stays, to measure growth against."""
-        self._probes = [*self._probes[:1], *self._probes[1:][-_PROBES:], probe]
+        if len(self._probes) > 1 + _PROBES:
+            del self._probes[1]
+        self._probes.append(probe)
 
     @property
     def _first_size(self) -> float:
-        return max(abs(self._first_losses[0]) if self._first_losses else 0.0, _LEAST_START)
+        if not self._first_losses:
+            return _LEAST_START
+        return max(abs(self._first_losses[0]), _LEAST_START)
 
     def _follow_suspects(self, now: Vitals, events: list[Trouble]) -> None:
         self._recent_events += events
@@ -83,24 +97,40 @@ class History:
         if self.episode is not None:
             return None
         trouble = self._harmful_event() or self._run_away() or self._slow_decay() or self._spike_after_shrinking()
-        if trouble is None or trouble[:2] == self._reported:  # the loss may go in and out of its band
+        if trouble is None:
+            return None
+        if (trouble.step, trouble.cause) == self._reported:  # the loss may go in and out of its band
             return None
         return self._begin(trouble)
 
     def at_a_failure(self, is_at_the_edge: bool, module: Hashable) -> Trouble | None:
         """The last step has an inf or NaN. `is_at_the_edge`: a value in `module` only just left its format's range."""
-        if self.episode is not None or not self.steps:
-            return self.episode and self._with_losses(self.episode)
-        trouble = self._rise(least=_FAR)
-        if trouble is None:
-            events = self._events_since(self.steps[-1].step - LAG)
-            trouble = next((e for e in events if e.cause != "bad_batch" or self._events.odd_in_a_row), None)
-        if trouble is None and is_at_the_edge and (trouble := build_ups.of_activations(self._probes, module)):
-            events = self._events_since(self.steps[-1].step - 2 * WINDOW)
-            trouble = self._begin(next((e for e in events if e.cause != "bad_batch"), None) or self._stale() or trouble)
-            self._ceiling = -math.inf  # the values stay large, whatever the loss does
-            return trouble
-        return self._begin(trouble)
+        if self.episode is not None:
+            return self._with_losses(self.episode)
+        if not self.steps:
+            return None
+        trouble = self._rise(least=_FAR) or self._event_just_before()
+        if trouble is not None:
+            return self._begin(trouble)
+        return self._grown_activations(module) if is_at_the_edge else None
+
+    def _event_just_before(self) -> Trouble | None:
+        """A bad batch counts only while the batches are still odd."""
+        for event in self._events_since(self.steps[-1].step - LAG):
+            if event.cause != "bad_batch" or self._events.odd_in_a_row:
+                return event
+        return None
+
+    def _grown_activations(self, module: Hashable) -> Trouble | None:
+        """If they have grown, it begins an episode with what set that off, or else with the growth itself."""
+        growth = build_ups.of_activations(self._probes, module)
+        if growth is None:
+            return None
+        events = self._events_since(self.steps[-1].step - 2 * WINDOW)
+        event = next((event for event in events if event.cause != "bad_batch"), None)
+        trouble = self._begin(event or self._stale() or growth)
+        self._ceiling = -math.inf  # the values stay large, whatever the loss does
+        return trouble
 
     def at_a_stall(self) -> Trouble | None:
         """The scaler has skipped step after step."""
@@ -111,31 +141,38 @@ class History:
             skipped.append(each)
         if self.episode is not None or not skipped or not all(math.isfinite(each.loss) for each in skipped):
             return None
-        return self._begin(
-            Trouble(skipped[-1].step, "scale_collapse", skipped[-1].scale or 0.0, skipped[0].scale or 0.0)
-        )
+        first, last = skipped[-1], skipped[0]
+        return self._begin(Trouble(first.step, "scale_collapse", first.scale or 0.0, last.scale or 0.0))
 
     def at_an_overflow_error(self) -> Trouble | None:
         """The script has died of one."""
-        return None if self.episode is not None else self._begin(self._rise(least=_FAR))
-
-    def _begin(self, trouble: Trouble | None) -> Trouble | None:
-        if trouble is None:
+        if self.episode is not None:
             return None
+        trouble = self._rise(least=_FAR)
+        return None if trouble is None else self._begin(trouble)
+
+    def _begin(self, trouble: Trouble) -> Trouble:
         steps = list(self.steps)
-        band = band_of([each for each in steps if each.step < trouble.step][-WINDOW:] or steps[:1])
-        self.episode = trouble._replace(usual_loss=band and band.middle)
-        self._ceiling, self._calm, self._suspects = band.ceiling if band else math.inf, 0, []
-        if trouble.figure == "loss" and trouble.after < 0:
-            self._ceiling = -math.inf
-        elif trouble.cause == "attention_logits" and self._best:  # the band before it holds the first, high losses
-            self._ceiling = self._best[0] + (self._first_losses[0] - self._best[0]) / 4
+        before = [each for each in steps if each.step < trouble.step]
+        band = band_of(before[-WINDOW:] if before else [steps[0]])
+        self.episode = trouble._replace(usual_loss=None if band is None else band.middle)
+        self._ceiling = self._ceiling_after(trouble, band)
+        self._calm = 0
+        self._suspects = []
         self._recent_events.clear()
-        self._reported = trouble[:2]
+        self._reported = (trouble.step, trouble.cause)
         found = self._with_losses(self.episode)
         if trouble.cause == "bad_batch" and trouble.step == steps[-1].step:  # it has had no time to harm the model
             self.episode = None
         return found
+
+    def _ceiling_after(self, trouble: Trouble, band: Band | None) -> float:
+        """The loss has to stay under it for the episode to end."""
+        if trouble.figure == "loss" and trouble.after < 0:
+            return -math.inf
+        if trouble.cause == "attention_logits" and self._best:  # the band before it holds the first, high losses
+            return self._best.loss + (self._first_losses[0] - self._best.loss) / 4
+        return math.inf if band is None else band.ceiling
 
     def _with_losses(self, trouble: Trouble) -> Trouble:
         since = [each for each in self.steps if each.step >= trouble.step and math.isfinite(each.loss)]
@@ -153,10 +190,9 @@ class History:
         """A loss that is far above its start is fatal, or else is reported only with a cause."""
         if not abs(self.steps[-1].loss) > _FAR * self._first_size or self._events.odd_in_a_row:
             return None
-        latest, start = list(self.steps)[-2 * _FATAL_STEPS :], max(self._first_size, *map(abs, self._first_losses))
-        is_fatal = len(latest) > _FATAL_STEPS and all(
-            abs(each.loss) > _FATAL * start for each in latest[-_FATAL_STEPS:]
-        )
+        latest = list(self.steps)[-2 * _FATAL_STEPS :]
+        fatal = _FATAL * max(self._first_size, *map(abs, self._first_losses))
+        is_fatal = len(latest) > _FATAL_STEPS and all(abs(each.loss) > fatal for each in latest[-_FATAL_STEPS:])
         is_far = sum(each.loss > _FAR * self._first_size for each in latest) >= 2
         takes_large_steps = any((each.update or 0.0) > _LARGE_UPDATE for each in latest)
         if is_fatal or (is_far and (takes_large_steps or self._stale())):
@@ -165,19 +201,22 @@ class History:
 
     def _slow_decay(self) -> Trouble | None:
         """The loss has given back half of what it had gained."""
-        if self.count % LAG or self.count < 2 * WINDOW or (band := band_of(list(self.steps)[-WINDOW:])) is None:
+        is_due = self.count % LAG == 0 and self.count >= 2 * WINDOW
+        if not is_due or (band := band_of(list(self.steps)[-WINDOW:])) is None:
             return None
-        self._best = best, step = min(self._best or (math.inf, 0), (band.middle, self.steps[-1].step - WINDOW // 2))
-        gain = self._first_losses[0] - best
-        if gain < abs(self._first_losses[0]) / 4 or band.middle < best + gain / 2:
+        if self._best is None or band.middle < self._best.loss:
+            self._best = _Best(band.middle, self.steps[-1].step - WINDOW // 2)
+        gain = self._first_losses[0] - self._best.loss
+        if gain < abs(self._first_losses[0]) / 4 or band.middle < self._best.loss + gain / 2:
             return None
-        return self._stale() or build_ups.of_attention(self._probes, step)
+        return self._stale() or build_ups.of_attention(self._probes, self._best.step)
 
     def _spike_after_shrinking(self) -> Trouble | None:
         """Weight decay may shrink a weight whose size a norm hides, until its steps are too large for it."""
         now = self.steps[-1]
         shrunk = [weight for weight, size in now.sizes.items() if size < self._largest_sizes[weight] / _SHRUNK]
-        if not shrunk or not now.loss > self._first_size / 4 or self._events.odd_in_a_row or self.count < WINDOW:
+        is_high = now.loss > self._first_size / 4
+        if not shrunk or not is_high or self._events.odd_in_a_row or self.count < WINDOW:
             return None
         steps = list(self.steps)
         band = band_before(steps, len(steps) - 1)
@@ -189,9 +228,10 @@ class History:
             return None
         if events := self._events_before(now.step):
             return events[0]
-        series = {each.step: each.sizes[shrunk[0]] for each in steps if shrunk[0] in each.sizes}
-        sizes = self._largest_sizes[shrunk[0]], now.sizes[shrunk[0]]
-        return Trouble(steps[-2].step, "diverging", *sizes, "weight", series, (shrunk[0],))
+        weight = shrunk[0]
+        series = {each.step: each.sizes[weight] for each in steps if weight in each.sizes}
+        before, after = self._largest_sizes[weight], now.sizes[weight]
+        return Trouble(steps[-2].step, "diverging", before, after, "weight", series, (weight,))
 
     # Explanations
 
@@ -202,17 +242,24 @@ class History:
             steps.pop()
         if len(steps) < 2:
             return None
-        left = [at for at in [departure(steps)] if at is not None]
-        left += [at for at, each in enumerate(steps) if each.step > self._last_near_start][:1]
-        if not left or (band := band_before(steps, min(left))) is None:
+        start = self._start_of_the_rise(steps)
+        if start is None or (band := band_before(steps, start)) is None:
             return None
-        first, last = steps[min(left)], steps[-1]
+        first, last = steps[start], steps[-1]
         if abs(last.loss) < least * max(abs(band.middle), _LEAST_START):
             return None
-        if cause := next(iter(self._events_before(first.step)), None) or self._stale():
-            return cause
-        is_gradual = last.step > first.step or (steps[min(left) - 1].update or 0.0) > _LARGE_UPDATE
+        if events := self._events_before(first.step):
+            return events[0]
+        if stale := self._stale():
+            return stale
+        is_gradual = last.step > first.step or (steps[start - 1].update or 0.0) > _LARGE_UPDATE
         return Trouble(first.step, "diverging" if is_gradual else "unknown", band.middle, last.loss, "loss")
+
+    def _start_of_the_rise(self, steps: list[Vitals]) -> int | None:
+        """Where among them the loss left its band, or left the size of the first loss for good, if that is earlier."""
+        left_the_band = departure(steps)
+        left_the_start = next((at for at, each in enumerate(steps) if each.step > self._last_near_start), None)
+        return min((at for at in (left_the_band, left_the_start) if at is not None), default=None)
 
     def _events_since(self, step: int) -> list[Trouble]:
         return [event for event in self._recent_events if event.step >= step]

@@ -18,7 +18,9 @@ class Suspect:
         self._outside: deque[bool] = deque(maxlen=LAG)  # whether each of the last losses was
         # These act through the update, which comes after this step's loss. If that is high, the data are harder.
         is_of_the_update = event.cause in ("rate_jump", "optimizer_reset")
-        self._ceiling = (moved_up_to(band, now.loss) if is_of_the_update else band).ceiling
+        if is_of_the_update:
+            band = moved_up_to(band, now.loss)
+        self._ceiling = band.ceiling
         updates = [each.update for each in before if each.update]
         self._usual_update = statistics.median(updates) if updates else None
         self._largest_update = 0.0  # of the first few after the event
@@ -28,7 +30,8 @@ class Suspect:
             self._largest_update = max(self._largest_update, last.update or 0.0)
         self._age += 1
         # The later a rise comes, the likelier it is to be chance.
-        self._outside.append(now.loss > self._ceiling + (abs(self._ceiling) if self.is_old else 0))
+        margin = abs(self._ceiling) if self.is_old else 0
+        self._outside.append(now.loss > self._ceiling + margin)
 
     @property
     def is_old(self) -> bool:
