@@ -115,17 +115,17 @@ class _Helpers:
     def _note_new(self, module: nn.Module) -> None:
         self.training.finder.note(module)
         if (monitor := self.training.between_units()) is not None and id(module) not in monitor.outline.state.modules:
-            leave_out(monitor.let_go, True)
+            leave_out(monitor.let_go, of_the_model=True)
 
     def replace_weights(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if (monitor := self.training.between_units()) is not None:
-            leave_out(monitor.let_go, False)
+            leave_out(monitor.let_go, of_the_model=False)
         return leave_out(original, *args, **kwargs)
 
     def free_memory(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """The script may just have dropped its model."""
         if (monitor := self.training.between_units()) is not None:
-            leave_out(monitor.let_go, True)
+            leave_out(monitor.let_go, of_the_model=True)
         return original(*args, **kwargs)
 
     def start_thread(self, original: Callable[..., Any], thread: threading.Thread) -> Any:

@@ -30,8 +30,8 @@ class LiveTrace:
 
     def start(self, is_whole: bool) -> None:
         # Inference mode also puts back whether there was a dispatch mode, so under it one can only replace another.
-        is_first = self._installed is None
-        if self.capture is not None or not self._can_change_modes() or (is_first and torch.is_inference_mode_enabled()):
+        would_be_undone = self._installed is None and torch.is_inference_mode_enabled()
+        if self.capture is not None or not self._can_change_modes() or would_be_undone:
             return
         self._uninstall()
         capture = Capture(self.finder, hosted=True, compiled=True)
@@ -48,9 +48,9 @@ class LiveTrace:
 
     def tidy(self) -> None:
         """Take a finished trace out, if that can be done here."""
-        if self._installed and self.capture is None and self._can_change_modes():
-            if not torch.is_inference_mode_enabled():
-                self._uninstall()
+        is_finished = self._installed is not None and self.capture is None
+        if is_finished and self._can_change_modes() and not torch.is_inference_mode_enabled():
+            self._uninstall()
 
     def _uninstall(self) -> None:
         self._undo.close()

@@ -45,13 +45,15 @@ class ScriptMonitor(Monitor):
     def __init__(self, training: Training) -> None:
         super().__init__(training.run, Guard(training.notes.note))
         self.outline.model_around = training.finder.model_around
-        self.training, self.stops = training, not training.settings.keep_going
+        self.training = training
+        self.stops = not training.settings.keep_going
         self.drops = training.settings.rescue
         self._first_unit: int | None = None  # of this step, which is given the batch
         self._exit_status: int | None = None  # once the step that was asked for has been compared
-        self.live, self.numbers = LiveTrace(training.finder, training.stay_on_top), Numbers(self)
-        self.in_backward = self.has_stopped = self._updated_in_backward = self._is_closed = False
-        self.spoilt_the_weights = False
+        self.live = LiveTrace(training.finder, training.stay_on_top)
+        self.numbers = Numbers(self)
+        self.in_backward = self._updated_in_backward = False
+        self.has_stopped = self.spoilt_the_weights = self._is_closed = False
         self._thread = threading.get_ident()
         self._too_long_to_trace = -1  # a step that began with a long evaluation
         self._for_the_engine = self.undo.enter_context(ExitStack())
@@ -94,17 +96,16 @@ class ScriptMonitor(Monitor):
 
     # Live traces
 
-    def _is_traced_whole(self) -> bool:
+    def _is_traced_by_request(self) -> bool:
         first = self.training.settings.from_step
         return first is not None and self.triage.steps >= first
 
     def _trace_if_due(self, at_a_forward_pass: bool = False) -> None:
         """The first steps are traced for their warnings, so they can wait for a forward pass with gradients."""
         is_early = self.triage.steps < LIVE_STEPS and self._too_long_to_trace != self.triage.steps
+        is_due = self._is_traced_by_request() or (is_early and at_a_forward_pass)
         with self.guard("begin a live trace"):
-            if not (self._is_closed or self.has_stopped) and (
-                self._is_traced_whole() or (is_early and at_a_forward_pass)
-            ):
+            if is_due and not (self._is_closed or self.has_stopped):
                 self._start_live(is_whole=not (self.outline.entries or self.outline.gap))
             self.live.tidy()
 
@@ -125,18 +126,24 @@ class ScriptMonitor(Monitor):
         """By the live trace, if there was one and it leaves no doubt."""
         record = self._end_live(request.error)
         live = None if record is None else self.explainer.from_record(record, request)
-        if not request.ranks.any(live is None or not live.is_conclusive):
-            assert live is not None
+        needs_a_replay = request.ranks.any(live is None or not live.is_conclusive)
+        if live is not None and not needs_a_replay:
             return live
-        orders = [entry.order for entry in self.outline.entries]
+        orders = [entry.order for entry in self.outline.entries]  # a replay puts its own in their place
         replayed = super().explain(request)
-        if live is None or live.origin is None or not (live.origin.op or self.live.is_whole):
-            return replayed
-        if replayed.origin is not None and (replayed.origin.op or not live.origin.op):
+        if live is None or not self._tells_more(live, replayed):
             return replayed
         for entry, order in zip(self.outline.entries, orders):
             entry.order = order
         return live._replace(is_the_scale=replayed.is_the_scale)
+
+    def _tells_more(self, live: Explanation, replayed: Explanation) -> bool:
+        """An op tells more than an origin alone, which counts only if the live trace saw the whole stretch."""
+        if live.origin is None:
+            return False
+        if live.origin.op:
+            return replayed.origin is None or not replayed.origin.op
+        return self.live.is_whole and replayed.origin is None
 
     # Stretches
 
@@ -192,7 +199,8 @@ class ScriptMonitor(Monitor):
         self.end_stretch()
         if of_the_model:
             outline.forget_earlier()
-            self.step, self.checker.sound_buffers = StepState(), {}
+            self.step = StepState()
+            self.checker.sound_buffers = {}
 
     def before_saving(self) -> None:
         """Spoilt weights must not be written over a good checkpoint."""
@@ -329,7 +337,8 @@ class ScriptMonitor(Monitor):
         self._trace_if_due()
 
     def _judge_traced_update(self, record: Record) -> None:
-        update, diagnosis, spoilt_weights = self.update, *self.explainer.from_update(record)
+        update = self.update
+        diagnosis, spoilt_weights = self.explainer.from_update(record)
         if update is not None and diagnosis is not None:
             if spoilt_weights:  # the ranks act on that together
                 self.update = update._replace(diagnosis=diagnosis)
@@ -350,7 +359,9 @@ class ScriptMonitor(Monitor):
         if order is not None and self.step.passes > 1:
             guilty = self.step.passes_before + micro_batch_at(self.outline, order)
             count = self.step.passes if self.is_ending_a_step else None
-            diagnosis = runs.with_micro_batch(diagnosis, min(guilty, (count or guilty + 1) - 1), count)
+            if count is not None:
+                guilty = min(guilty, count - 1)
+            diagnosis = runs.with_micro_batch(diagnosis, guilty, count)
         with self.guard("keep the batch"), torch.inference_mode(False):
             batch = batch_of(self.outline, order)
             more: dict[str, Any] = {"others": batch.others}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
 import torch
@@ -11,7 +12,7 @@ from .._data.diagnosis import Diagnosis
 from .._data.failures import is_out_of_memory
 from .._measure import is_finite
 from .._monitor import Attachments, Checkup, Explanation, Ranks, Request
-from .._outline import Role
+from .._outline import Outline, Role
 from .._torch import private
 from .._torch.devices import is_device_failure
 from .._torch.tensors import plain_storage
@@ -38,7 +39,8 @@ class Numbers:
             with private.Quiet():
                 held = [tensor for tensor in outline.alive() if plain_storage(tensor) is not None and tensor.numel()]
                 bad = [] if is_finite(held) else [tensor for tensor in held if not tensor.amax() < torch.inf]
-                outline.output_peaks += [tensor.amax() for tensor in bad[:1]]
+                if bad:
+                    outline.output_peaks.append(bad[0].amax())
             for tensor in bad[:_HELD]:
                 outline.add(Role.READS, _read_total, (tensor,), {})
                 _read_total(tensor)  # for a live trace
@@ -46,8 +48,7 @@ class Numbers:
     def judge(self, request: Request, checkup: Checkup) -> None:
         monitor, outline = self.monitor, request.outline
         request = request._replace(only_evaluation=not checkup.bad_number)
-        places = {place and place[:2] for place in (*outline.bad_reads, *outline.raised_at)} or {None}
-        if not request.ranks.any(monitor.triage.spend_on_numbers(set(places))):
+        if not request.ranks.any(monitor.triage.spend_on_numbers(_places_in(outline))):
             return
         explanation = monitor.explain(request)
         if explanation.origin is None:
@@ -55,9 +56,8 @@ class Numbers:
         elif explanation.blames_the_scale:
             return
         elif outline.bad_reads or _harmed(explanation) != {"metric"}:
-            monitor.reporter.publish_and_prove(
-                *monitor.attach_to(explanation), explanation, request._replace(ranks=Ranks())
-            )
+            diagnosis, attachments = monitor.attach_to(explanation)
+            monitor.reporter.publish_and_prove(diagnosis, attachments, explanation, request._replace(ranks=Ranks()))
             monitor.training.keep_the_ledger()
         else:
             self._suspected = monitor.attach_to(explanation)
@@ -86,13 +86,15 @@ class Numbers:
                 "nantrace: The device failed, so nothing can be replayed. If a NaN did that, `%s` names it.", command
             )
             return
-        known, failed = len(monitor.outcomes.reports), monitor.triage.failed
+        reports_before, failed_before = len(monitor.outcomes.reports), monitor.triage.failed
         self.look_at_what_is_held()
         monitor.end_stretch(None if error is None or is_out_of_memory(error) else error)
         monitor.training.keep_the_ledger()
-        if error is not None and len(monitor.outcomes.reports) > known and monitor.triage.failed == failed:
+        if error is None or monitor.triage.failed > failed_before:  # a failed step's report says enough
+            return
+        if len(monitor.outcomes.reports) > reports_before:
             log.error("nantrace: The script died soon after that. Its %s may have come of it.", type(error).__name__)
-        elif isinstance(error, OverflowError) and monitor.triage.failed == failed:
+        elif isinstance(error, OverflowError):
             self._explain_overflow_error()
 
     def _explain_overflow_error(self) -> None:
@@ -103,6 +105,12 @@ class Numbers:
                 self._publish(diagnosis, Attachments(), monitor.triage.steps - 1)
         if monitor.flight.track.history.episode is not None:
             log.error("nantrace: The script died of an OverflowError after the run had diverged, as reported above.")
+
+
+def _places_in(outline: Outline) -> set[Hashable]:
+    """Where the script read an inf or NaN, or met an exception. None stands for anywhere else."""
+    places: set[Hashable] = {place[:2] if place else None for place in (*outline.bad_reads, *outline.raised_at)}
+    return places or {None}
 
 
 def _read_total(tensor: Tensor) -> float:

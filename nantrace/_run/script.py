@@ -38,7 +38,9 @@ def run_script(target: str, is_module: bool, arguments: list[str], settings: Set
     """The exit status, unless the script ends in an exception. Raises NoScript if there is no such script."""
     descriptor, ledger = tempfile.mkstemp(prefix="nantrace-")
     os.close(descriptor)
-    command = shlex.join(["-m", target] if is_module else [target]) + (" ..." if arguments else "")
+    command = shlex.join(["-m", target] if is_module else [target])
+    if arguments:
+        command += " ..."
     process = Process(dataclasses.replace(settings, command=command, ledger=ledger))
     process.follow()
     try:
@@ -52,10 +54,13 @@ def run_script(target: str, is_module: bool, arguments: list[str], settings: Set
         start()
     except BaseException as error:
         conclude = partial(_conclude, process, first, error)
-        if not isinstance(error, SystemExit):
+        if isinstance(error, SystemExit):
+            status = conclude()
+            keeps_its_own = bool(error.code) and settings.compare_from is None
+            if status is not None and not keeps_its_own:
+                return status
+        else:
             _after_the_traceback(conclude)
-        elif (status := conclude()) is not None and (not error.code or settings.compare_from is not None):
-            return status
         raise
     return _conclude(process, first, None) or 0
 
@@ -69,7 +74,10 @@ def _conclude(process: Process, first: int, error: BaseException | None) -> int 
     threading._shutdown()  # type: ignore[attr-defined]  # waits for the script's threads, as Python is about to
     events = process.settings.told()
     Path(process.settings.ledger).unlink(missing_ok=True)
-    elsewhere = {event: {pid for pid, each in events if each == event and pid != first} for _, event in events}
+    elsewhere: dict[str, set[int]] = {event: set() for _, event in events}
+    for pid, event in events:
+        if pid != first:
+            elsewhere[event].add(pid)
     if process.settings.compare_from is not None:
         return _status_of_comparison(process, set(elsewhere))
     _summarise(process.training, elsewhere)
@@ -121,8 +129,9 @@ def _run_command(words: list[str]) -> None:
     """In a process of its own, since it may belong to another Python. That is followed as any child is."""
     child = subprocess.Popen(words)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the terminal sends it to the child too
-    for name in filter(partial(hasattr, signal), _PASSED_ON):
-        signal.signal(getattr(signal, name), lambda number, frame: child.send_signal(number))
+    for name in _PASSED_ON:
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), lambda number, frame: child.send_signal(number))
     status = child.wait()
     sys.exit(status if status >= 0 else 128 - status)
 
@@ -143,7 +152,8 @@ def _prepare_module(name: str, arguments: list[str]) -> Callable[[], object]:
     try:
         spec = importlib.util.find_spec(name)
         if spec is not None and spec.submodule_search_locations is not None:
-            spec = importlib.util.find_spec(name := f"{name}.__main__")
+            name = f"{name}.__main__"
+            spec = importlib.util.find_spec(name)
     except (ImportError, ValueError) as error:
         missing = getattr(error, "name", None)
         if missing is not None and not f"{name}.".startswith(f"{missing}."):
@@ -155,7 +165,8 @@ def _prepare_module(name: str, arguments: list[str]) -> Callable[[], object]:
 
 
 def _prepare_file(given: str, arguments: list[str]) -> Callable[[], object]:
-    path = os.path.abspath(given := os.path.expanduser(given))
+    given = os.path.expanduser(given)
+    path = os.path.abspath(given)
     if pkgutil.get_importer(path) is not None:  # a folder or a zip file
         _fresh_main(path, [given, *arguments])
         if importlib.machinery.PathFinder.find_spec("__main__", [path]) is None:

@@ -15,6 +15,11 @@ class StoppedInAPool(RuntimeError):
 
 
 def stop(status: int = 1) -> NoReturn:
-    if any(frame.f_code is multiprocessing.pool.worker.__code__ for frame, _ in traceback.walk_stack(sys._getframe())):  # type: ignore[attr-defined]
+    if _is_in_a_pool():
         raise StoppedInAPool("nantrace stopped this worker's training, before an inf or NaN could do lasting harm.")
     raise Stopped(status)
+
+
+def _is_in_a_pool() -> bool:
+    worker = multiprocessing.pool.worker.__code__  # type: ignore[attr-defined]
+    return any(frame.f_code is worker for frame, _ in traceback.walk_stack(sys._getframe()))

@@ -63,7 +63,8 @@ class Training:
         self._within_units: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self.run = RunLog(self.explainer, Folder(self.settings.folder), log, self.settings.rescue)
         self.triage, self.outcomes = self.run.triage, self.run.outcomes
-        self._thread, self._monitors = _Thread(), list[ScriptMonitor]()
+        self._thread = _Thread()
+        self._monitors: list[ScriptMonitor] = []
         self._updated: weakref.WeakSet[Any] = weakref.WeakSet()
         self._first_updates = 0
         self.has_called_a_model = self._has_run_backward = False
@@ -76,7 +77,9 @@ class Training:
     def between_units(self) -> ScriptMonitor | None:
         """This thread's monitor, unless a unit or a replay is running."""
         monitor = self._thread.monitor
-        return None if monitor is None or monitor.recorder.inside or not monitor.recorder.on else monitor
+        if monitor is not None and monitor.recorder.on and not monitor.recorder.inside:
+            return monitor
+        return None
 
     def _start_monitor(self, is_late: bool) -> ScriptMonitor:
         monitor = self._thread.monitor = ScriptMonitor(self)
@@ -166,8 +169,8 @@ class Training:
     def _backward(self, original: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
         self._follow_thread()
         monitor = self._thread.monitor
-        is_followed = monitor is not None and not monitor.in_backward and not monitor.has_stopped and not in_rerun()
-        if monitor is None or not is_followed or private.is_recording_a_graph() or not kwargs.get("accumulate_grad"):
+        is_training = kwargs.get("accumulate_grad") and not in_rerun() and not private.is_recording_a_graph()
+        if not is_training or monitor is None or monitor.in_backward or monitor.has_stopped:
             return leave_out(original, roots, *args, **kwargs)
         self._has_run_backward = True
         return monitor.around_backward(tensors_in(roots), lambda: original(roots, *args, **kwargs))
@@ -181,6 +184,11 @@ class Training:
 
     def learn_from(self, record: Record, is_early: bool) -> None:
         """What only a live trace can tell."""
+        self._note_the_nearest(record)
+        if is_early and record.passes:
+            self._warn_of_hazards(record)
+
+    def _note_the_nearest(self, record: Record) -> None:
         parents = {layer.parent for layer in record.layers}
         layers = list(record.layers)
         if "float16" in record.formats:  # a larger value was then held in fp32, where it is safe
@@ -188,18 +196,25 @@ class Training:
         top = max(layers, key=lambda layer: (layer.peak or 0.0, layer.name not in parents), default=None)
         if top and top.peak and (self._nearest is None or top.peak > self._nearest[0]):
             self._nearest = (top.peak, top.name)
-        if is_early and record.passes:
-            for warning in map(warning_for, analyse(record).hazards):
-                about = warning.message[:40] if warning.kind == "loop" else warning.kind
-                if about not in self._warned:
-                    self._warned.add(about)
-                    log.warning("nantrace: Warning: %s", printable(warning.message))
+
+    def _warn_of_hazards(self, record: Record) -> None:
+        for warning in map(warning_for, analyse(record).hazards):
+            # Several mistakes in a loop share that kind, and are told apart by their first words.
+            about = warning.message[:40] if warning.kind == "loop" else warning.kind
+            if about not in self._warned:
+                self._warned.add(about)
+                log.warning("nantrace: Warning: %s", printable(warning.message))
 
     def keep_the_ledger(self) -> None:
-        for event, has_happened in (("trained", self.triage.steps), ("reported", self.outcomes.reports)):
-            if has_happened and event not in self._told:
-                self._told.add(event)
-                self.settings.tell(event)
+        if self.triage.steps:
+            self._tell_once("trained")
+        if self.outcomes.reports:
+            self._tell_once("reported")
+
+    def _tell_once(self, event: str) -> None:
+        if event not in self._told:
+            self._told.add(event)
+            self.settings.tell(event)
 
     @property
     def has_something_to_say(self) -> bool:

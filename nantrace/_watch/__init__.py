@@ -1,4 +1,4 @@
-"""The front door: `watch`, a flight recorder for a whole run."""
+"""The front door: `watch`, which checks each step of a whole run and explains a bad one."""
 
 from __future__ import annotations
 

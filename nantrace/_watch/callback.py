@@ -55,4 +55,5 @@ class WatchCallback:
             self._undo.close()
         if self._watcher is not None:
             self._watcher.close(in_step)
-        self._reports, self._warnings, self._watcher, self._undo = self.reports, self.warnings, None, None
+        self._reports, self._warnings = self.reports, self.warnings
+        self._watcher = self._undo = None

@@ -7,6 +7,7 @@ from typing import Any
 from .._capture import Capture, is_tracing
 from .._data.diagnosis import StepWarning
 from .._data.failures import Guard
+from .._data.record import Record
 from .._monitor import Explainer, Ranks
 from .._outline import Outline
 from .._torch import private
@@ -29,6 +30,7 @@ class Sampler:
     def sample(self, step: int, forward: Callable[[], Any], outline: Outline, find_ranks: Callable[[], Ranks]) -> Any:
         """Trace the call itself, which changes nothing; or replay it, where tracing would switch compiling off."""
         self._sampled = step
+        build: Callable[[], Record]
         if private.anything_was_compiled() or ModelIndex(self.model).compiled:
             result = forward()
             build = partial(self.explainer.sample, outline, find_ranks().are_voting, FLOOR)
@@ -38,7 +40,7 @@ class Sampler:
             try:
                 result = forward()
             finally:
-                build = partial(capture.finish())
+                build = capture.finish()
         with self.guard("sample the layers"):
             if climb := self._trend.add(step, build()):
                 self.warnings.append(warning_for(climb))

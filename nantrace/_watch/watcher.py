@@ -76,23 +76,26 @@ class Watcher(Monitor):
         step_in()
         folder = None if options.directory is None else Folder(options.directory)
         guard = Guard(lambda note: logger.warning("nantrace.watch %s", note))
-        super().__init__(RunLog(Explainer(model), folder, logger, options.on_failure == "rescue", first_step), guard)
+        run = RunLog(Explainer(model), folder, logger, rescues=options.on_failure == "rescue", first_step=first_step)
+        super().__init__(run, guard)
         self.drops = options.on_failure in ("skip", "rescue")
         self.function, self.model, self.options, self.scaler = function, model, options, scaler
         self.archive = Archive(model, options.snapshot == "trainable")
         self.listeners = [options.on_failure] if callable(options.on_failure) else []
         self.before_raising: Callable[[], None] = lambda: None
-        every = options.sample_every
-        self._sampler = Sampler(every, first_step, model, self.explainer, guard) if every else None
-        self.warnings: list[StepWarning] = self._sampler.warnings if self._sampler else []
+        self._sampler: Sampler | None = None
+        self.warnings: list[StepWarning] = []
+        if options.sample_every:
+            self._sampler = Sampler(options.sample_every, first_step, model, self.explainer, guard)
+            self.warnings = self._sampler.warnings
         self.reporter.warnings = self.warnings
         self._thread: threading.Thread | None = None  # the one that trains
         self._calls: list[_Call] = []  # of this stretch
-        self._count = 0  # calls in this step
+        self._calls_in_step = 0
         self._weights: list[Tensor] = []  # those that the latest calls used
-        self._version = 0
+        self._version = 0  # of those, after the last call
         self._trained_on: list[Tensor] = []  # the losses of the last step that backward reached
-        self._waiting: list[_Call] = []
+        self._waiting: list[_Call] = []  # never read: it keeps them alive, since their hooks hold them weakly
         self._by_hand = False  # the last step ended with no optimizer step to wait for
         self._closed = self._inside = False
         self._install(index.engine)
@@ -129,7 +132,9 @@ class Watcher(Monitor):
         self.check_optimizer_state()
         self.undo.close()
         self.cut(None)
-        self.step, self.update, self.last_trained, self._weights = StepState(), None, None, []
+        self.step = StepState()
+        self.update = self.last_trained = None
+        self._weights = []
         self.outcomes.close()
         if self.run.rescue is not None and (summary := self.run.rescue.summary()):
             logger.warning("%s", summary)
@@ -144,7 +149,7 @@ class Watcher(Monitor):
         call = self._begin_call(args, kwargs)
         self.flight.note_batch(tensors_within((args, kwargs)))
         try:
-            result = self._run(partial(self.function, *args, **kwargs), call)
+            result = self._run(partial(self.function, *args, **kwargs))
         except Exception as error:
             self._explain_exception(error)
             raise
@@ -176,7 +181,8 @@ class Watcher(Monitor):
         has_dropped = any(call.loss is None or call.loss.is_dropped for call in self._calls)
         if has_dropped and self.step.passes == self.step.passes_before and not self.find_ranks().are_voting:
             self.end_stretch()  # so that an evaluation with no `no_grad` is not hoarded
-            self._count = 0 if not self.step.passes else self._count
+            if not self.step.passes:
+                self._calls_in_step = 0
         elif self.outline.is_full:
             self.end_stretch()
         self._tell_listeners()
@@ -191,9 +197,10 @@ class Watcher(Monitor):
             for slot in arguments.slots():
                 if isinstance(slot, Outside):  # the batch is data, whatever made it
                     slot.is_computed = slot.from_numpy = False
-            self._calls.append(_Call(self._count, arguments, self._state() if self.options.snapshot else None))
-            self._count += 1
-            return self._calls[-1]
+            call = _Call(self._calls_in_step, arguments, self._state() if self.options.snapshot else None)
+            self._calls.append(call)
+            self._calls_in_step += 1
+            return call
         return None
 
     def _roots(self) -> list[torch.nn.Module]:
@@ -206,7 +213,7 @@ class Watcher(Monitor):
         training = {id(module): module.training for module in modules}
         return CallState(self.outline.random.save(of_python=True), list(buffers), training, current_autocast())
 
-    def _run(self, function: Callable[[], Any], call: _Call | None) -> Any:
+    def _run(self, function: Callable[[], Any]) -> Any:
         def noted() -> Any:
             with self._noting():
                 return function()
@@ -273,7 +280,8 @@ class Watcher(Monitor):
 
     def before_update(self, optimizer: Any, scaler: Any, again: bool) -> None:
         if self._owns(optimizer):
-            self._by_hand, self._thread = False, threading.current_thread()
+            self._by_hand = False
+            self._thread = threading.current_thread()
             self.scaler = scaler or self.scaler
             self._end_step(optimizer, counts=not again)
 
@@ -305,8 +313,9 @@ class Watcher(Monitor):
         if not self._calls:
             return diagnosis, Attachments()
         guilty = self._guilty_call(order)
-        if order is not None and self._count > 1:
-            diagnosis = runs.with_micro_batch(diagnosis, guilty.number, self._count if self.is_ending_a_step else None)
+        if order is not None and self._calls_in_step > 1:
+            count = self._calls_in_step if self.is_ending_a_step else None
+            diagnosis = runs.with_micro_batch(diagnosis, guilty.number, count)
         return diagnosis, self._files_of(guilty)
 
     def _guilty_call(self, order: int | None) -> _Call:
@@ -315,7 +324,10 @@ class Watcher(Monitor):
         starts = [(call.arguments, call) for call in self._calls]
         starts += [(call.loss.backward, call) for call in self._calls if call.loss and call.loss.backward]
         begun = [(entry.order, call) for entry, call in starts if entry.order < order]
-        return max(begun, key=lambda each: each[0])[1] if begun else self._calls[0]
+        if not begun:
+            return self._calls[0]
+        _, latest = max(begun, key=lambda each: each[0])
+        return latest
 
     def _files_of(self, call: _Call) -> Attachments:
         def write_batch(path: Any) -> set[str]:
@@ -336,9 +348,10 @@ class Watcher(Monitor):
     # What is done about a bad step
 
     def act_on(self, verdict: Verdict | None, step: StepState, optimizer: Any) -> None:
-        self._count = 0
+        self._calls_in_step = 0
         self._tell_listeners()
-        if verdict is not None and (self.drops or self.options.on_failure == "raise") and not self._closed:
+        is_to_raise = self.drops or self.options.on_failure == "raise"  # a step that was dropped has no verdict
+        if verdict is not None and is_to_raise and not self._closed:
             self.before_raising()
             raise NonFiniteError(verdict.report)
 
