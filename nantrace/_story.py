@@ -63,16 +63,21 @@ def _where_it_began(reports: dict[str, Report]) -> tuple[str, str]:
         return "Every rank here only received it: the report of the rank where it began is missing.", name
     if ranks := _ranks([report for report in telling.values() if _when(report) == _when(first)]):
         return f"It began on {ranks}. This is {name}:", name
-    return (f"This is {name}:" if len(reports) == 1 else f"The earliest is {name}:"), name
+    if len(reports) == 1:
+        return f"This is {name}:", name
+    return f"The earliest is {name}:", name
 
 
 def _events(reports: dict[str, Report]) -> list[str]:
     """Ranks that tell the same share their lines."""
     lines = []
     for (step, told), group in groupby(reports.values(), key=lambda report: (report.step, _in_short(report))):
-        where = ", ".join(filter(None, ["" if step is None else f"step {step:,}", _ranks(list(group))]))
-        lines.append(f"  {where}: {told[0]}" if where else f"  {told[0]}")
-        lines += [f"      {line}" for line in told[1:]]
+        places = [] if step is None else [f"step {step:,}"]
+        if ranks := _ranks(list(group)):
+            places.append(ranks)
+        headline, *details = told
+        lines.append(f"  {', '.join(places)}: {headline}" if places else f"  {headline}")
+        lines += [f"      {line}" for line in details]
     return list(map(printable, lines))
 
 

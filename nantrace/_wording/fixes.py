@@ -21,9 +21,8 @@ def describe_search(result: Proof | NoFix) -> Fix:
         return Fix([], None, result.fails_in_fp32, False, _describe_no_fix(result))
     # With fp16 weights, finite passes are no promise that the update will be finite.
     verified = result.changes or result.scaler_device is not None or result.loss is None
-    return Fix(
-        result.modules, result.scale, False, verified, _joined(_describe_proof(result, {"model": result.modules}))
-    )
+    lines = _describe_proof(result, {"model": result.modules})
+    return Fix(result.modules, result.scale, False, verified, _joined(lines))
 
 
 def describe_search_in_a_run(result: Proof | NoFix | Unproven, pasted: Pasted, is_runaway: bool) -> Fix:
@@ -48,8 +47,9 @@ def _joined(lines: list[str]) -> str:
 
 
 def _why_no_fix(result: NoFix) -> str:
-    text = "It also fails in fp32, so no precision or loss scale cures it."
-    if not result.fails_in_fp32:
+    if result.fails_in_fp32:
+        text = "It also fails in fp32, so no precision or loss scale cures it."
+    else:
         text = f"It is finite in fp32, but {result.reruns} reruns found no set of modules that cures it."
     return f"{text} That is under other random numbers than the step's own." if result.other_draw else text
 
@@ -84,9 +84,12 @@ def _when_nothing_changes(proof: Proof) -> Iterator[str]:
 
 def _describe_proof(proof: Proof, pasted: Pasted) -> list[str]:
     scale, current = proof.scale, proof.current_scale
-    opening = "A fix, verified by a rerun"
-    if not proof.changes:
-        opening = "The forward pass is finite" if proof.loss is None else "The forward and backward passes are finite"
+    if proof.changes:
+        opening = "A fix, verified by a rerun"
+    elif proof.loss is None:
+        opening = "The forward pass is finite"
+    else:
+        opening = "The forward and backward passes are finite"
     if proof.draws:
         opening += f" under {proof.draws} random draws"
     lines = [f"# {opening}. {against_fp32(proof)} ({proof.reruns} reruns)."]
@@ -115,7 +118,9 @@ def keep_lines(pasted: Pasted) -> Iterator[str]:
         if len(names) == 1:
             yield keep_fp32_call(names, variable)
         elif names:
-            yield from (f"nantrace.keep_fp32({variable}, [", *(f"    {name!r}," for name in names), "])")
+            yield f"nantrace.keep_fp32({variable}, ["
+            yield from (f"    {name!r}," for name in names)
+            yield "])"
 
 
 def _to_paste(pasted: Pasted, scale: float | None, scaler_device: str | None, about_scale: str) -> list[str]:

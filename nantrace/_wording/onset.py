@@ -22,9 +22,9 @@ class _Told(NamedTuple):
 
 
 def _rate_jump(trouble: Trouble, module: str | None) -> _Told:
-    evidence = f"The rate went from {number(trouble.before)} to {number(trouble.after)} at step {trouble.step:,}, "
+    evidence = f"The rate went {_from_to(trouble)} at step {trouble.step:,}, far above any before."
     remedy = "Check the schedule. On a resume, load the scheduler's state too. If the jump is meant, warm up to it."
-    return _Told("the learning rate jumped", f"{evidence}far above any before.", sentences(remedy, _GO_BACK))
+    return _Told("the learning rate jumped", evidence, sentences(remedy, _GO_BACK))
 
 
 def _optimizer_reset(trouble: Trouble, module: str | None) -> _Told:
@@ -53,11 +53,12 @@ def _stale_gradients(trouble: Trouble, module: str | None) -> _Told:
 
 def _bad_batch(trouble: Trouble, module: str | None) -> _Told:
     before, after = number(trouble.before), number(trouble.after)
-    evidence = f"Its values vary by {after}, where those of every earlier batch varied by at least {before}."
-    if trouble.figure == "peak":
-        evidence = f"It holds a value of {after}, where no earlier batch went beyond {before}."
     if not math.isfinite(trouble.after):
         evidence = "It holds an inf or NaN, as no earlier batch did."
+    elif trouble.figure == "peak":
+        evidence = f"It holds a value of {after}, where no earlier batch went beyond {before}."
+    else:
+        evidence = f"Its values vary by {after}, where those of every earlier batch varied by at least {before}."
     remedy = f"Look at the data of step {trouble.step:,}, and mend or filter it."
     return _Told("a batch was unlike the rest", evidence, remedy, f"batch {trouble.figure}")
 
@@ -69,8 +70,8 @@ def _scale_collapse(trouble: Trouble, module: str | None) -> _Told:
 
 
 def _attention_logits(trouble: Trouble, module: str | None) -> _Told:
-    growth = f"from {number(trouble.before)} to {number(trouble.after)}"
-    evidence = f"The largest logit in {module_name(module)} went {growth}, so each query now attends to one key."
+    growth = f"The largest logit in {module_name(module)} went {_from_to(trouble)}"
+    evidence = f"{growth}, so each query now attends to one key."
     remedy = f"Normalise the queries and the keys (QK norm), or lower the learning rate{_now(trouble)}."
     return _Told("the attention logits ran away", evidence, remedy, "largest logit")
 
@@ -78,13 +79,11 @@ def _attention_logits(trouble: Trouble, module: str | None) -> _Told:
 def _diverging(trouble: Trouble, module: str | None) -> _Told:
     lower = f"Lower the learning rate{_now(trouble)}"
     if trouble.figure == "activation":
-        evidence = f"The output of {module_name(module)} grew from {number(trouble.before)} to {number(trouble.after)}."
+        evidence = f"The output of {module_name(module)} grew {_from_to(trouble)}."
         remedy = f"{lower}, add weight decay, or normalise there or put a penalty on its size."
         return _Told("the activations began to run away", evidence, remedy, "activation")
     if trouble.figure == "weight":
-        evidence = (
-            f"The weights of {module_name(module)} had shrunk from {number(trouble.before)} to {number(trouble.after)}."
-        )
+        evidence = f"The weights of {module_name(module)} had shrunk {_from_to(trouble)}."
         remedy = f"{lower}. If a norm follows that layer, exempt it from weight decay: its steps grow as it shrinks."
         return _Told("the loss spiked", evidence, remedy, "weight")
     if trouble.after < 0:
@@ -96,6 +95,10 @@ def _diverging(trouble: Trouble, module: str | None) -> _Told:
 
 def _unknown(trouble: Trouble, module: str | None) -> _Told:
     return _Told("the loss jumped, for no reason that was seen", "", "Look at what the script does at that step.")
+
+
+def _from_to(trouble: Trouble) -> str:
+    return f"from {number(trouble.before)} to {number(trouble.after)}"
 
 
 def _now(trouble: Trouble) -> str:

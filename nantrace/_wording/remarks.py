@@ -47,9 +47,10 @@ def _overshoot(state: str, short: str, how_far: str) -> Remark:
 def refused(owners: list[str | None], count: int, is_all: bool) -> Remark:
     """`owners` are the first modules of the `count` fp16 weights."""
     names = [printable(module_name(owner)) for owner in owners]
-    which = f"{counted(count, 'weight')}, in {listed(names, 3)}"
     if is_all:
         which = f"all of the weights, from {names[0]} on"
+    else:
+        which = f"{counted(count, 'weight')}, in {listed(names, 3)}"
     message = (
         f"The scaler refuses fp16 gradients, and the optimizer trains fp16 weights: {which}. Hold the trained "
         "weights in fp32, and let autocast make the fp16 copies. Before the optimizer is made: "

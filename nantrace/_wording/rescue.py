@@ -7,7 +7,9 @@ from .phrases import counted, listed, module_name
 
 
 def applied(modules: list[str], scale: float | None) -> Row:
-    text = f"From now on {listed(list(map(module_name, modules)))} {'runs' if len(modules) == 1 else 'run'} in fp32"
+    names = listed([module_name(module) for module in modules])
+    verb = "runs" if len(modules) == 1 else "run"
+    text = f"From now on {names} {verb} in fp32"
     if scale is not None:
         text += f", and the loss scale starts again from {power(scale)}"
     return row("rescue", f"{text}.")
@@ -35,10 +37,13 @@ def summary(pasted: Pasted, steps: list[int], count: int) -> str:
     if modules := sum(map(len, pasted.values())):
         parts.append(f"kept {counted(modules, 'module')} in fp32")
     if count:
-        more = f" and {count - len(steps):,} more" if count > len(steps) else ""
-        parts.append(f"dropped {counted(count, 'step')} ({', '.join(map(str, steps))}{more})")
+        which = ", ".join(map(str, steps))
+        if count > len(steps):
+            which += f" and {count - len(steps):,} more"
+        parts.append(f"dropped {counted(count, 'step')} ({which})")
     text = f"The rescue {' and '.join(parts)}."
     if not modules:
         return text
     lines = [f"{text} To make that permanent, add this after the line that builds the model:"]
-    return "\n".join(map(printable, lines + [f"    {line}" for line in keep_lines(pasted)]))
+    lines += [f"    {line}" for line in keep_lines(pasted)]
+    return "\n".join(map(printable, lines))

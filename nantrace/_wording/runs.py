@@ -44,8 +44,9 @@ def with_collapse(diagnosis: Diagnosis, scale: float | None, skipped: int) -> Di
     if diagnosis.origin is not None and diagnosis.origin.cause == "loss_scale":
         fix = "The scale is not recovering. Check that nothing resets it, and that update() follows each step."
         diagnosis = _with_other_fix(_without(diagnosis, "scale"), fix)
-    text = f"The script has skipped {counted(skipped, 'step')} in a row."
-    if scale is not None:
+    if scale is None:
+        text = f"The script has skipped {counted(skipped, 'step')} in a row."
+    else:
         text = f"The scaler has skipped {counted(skipped, 'step')} in a row; its scale is {power(scale)}."
     return with_line(diagnosis, "run", text)
 
@@ -69,12 +70,10 @@ class Tally(NamedTuple):
 
 def summarise_run(tally: Tally) -> str:
     reported = onsets = remarks = ""
-    if tally.reported:
-        reported = (
-            "An inf or NaN was reported."
-            if tally.only_predicted
-            else f"An inf or NaN was reported at {_steps(tally.reported)}."
-        )
+    if tally.reported and tally.only_predicted:
+        reported = "An inf or NaN was reported."
+    elif tally.reported:
+        reported = f"An inf or NaN was reported at {_steps(tally.reported)}."
     if tally.onsets:
         onsets = f"The run diverged from {_steps(tally.onsets)}."
     if tally.remarks:
@@ -119,9 +118,7 @@ def _skipped(tally: Tally) -> str:
     if not _is_routine(tally):
         return f"{skipped}, which is more than routine. Raise its growth_interval, or clip the gradients."
     if faults := tally.skipped - tally.back_offs:
-        return (
-            f"{skipped}: {faults:,} for a fault, and {tally.back_offs:,} to find a scale that fits, which is routine."
-        )
+        skipped += f": {faults:,} for a fault, and {tally.back_offs:,}"
     return f"{skipped} to find a scale that fits, which is routine."
 
 
@@ -134,9 +131,12 @@ def _nearest(nearest: tuple[float, str] | None) -> str:
     if nearest is None:
         return ""
     peak, name = nearest
-    ratio, side = (FP16.largest / peak, "below") if peak <= FP16.largest else (peak / FP16.largest, "beyond")
+    if peak <= FP16.largest:
+        distance = f"{number(FP16.largest / peak)}x below"
+    else:
+        distance = f"{number(peak / FP16.largest)}x beyond"
     reached = f"{printable(module_name(name))} reached {number(peak)}"
-    return f"Nearest the limit in the traced steps: {reached}, {number(ratio)}x {side} fp16's."
+    return f"Nearest the limit in the traced steps: {reached}, {distance} fp16's."
 
 
 def summarise_children(count: int, reported: int) -> str:
@@ -156,7 +156,8 @@ def with_items(diagnosis: Diagnosis, rows: tuple[int, ...], items: Items) -> Dia
     text = f"{verb} {noun} {listed([str(items.indices[at]) for at in rows], 8)} of the data set"
     if items.in_the_whole is not None:
         text += f", a Subset ({listed([str(items.in_the_whole[at]) for at in rows], 8)} of the whole)"
-    text += "." if items.in_order or len(items.indices) == 1 else ", if the collate function keeps their order."
+    is_certain = items.in_order or len(items.indices) == 1
+    text += "." if is_certain else ", if the collate function keeps their order."
     lines = list(_without(diagnosis, "samples").verdict)
     at = next((at for at, line in enumerate(lines) if line.label in ("damage", "fix")), len(lines))
     lines.insert(at, row("samples", in_rows(rows), " ", text))
@@ -203,6 +204,10 @@ def left_in_gradients(gradient: Label) -> Diagnosis:
     return Diagnosis("non_finite", headline, lines, origin=origin)
 
 
+def _tensor_of(origin: Origin) -> str:
+    return ".".join(filter(None, (origin.module, origin.tensor)))
+
+
 def describe_state_damage(origin: Origin, count: int, since: int, step: int, command: str | None) -> Diagnosis:
     why = f"{counted(count, 'tensor')} of its state went non-finite between steps {since} and {step}. "
     why += "The weights are finite, but one whose update is divided by an infinity never moves again."
@@ -210,7 +215,7 @@ def describe_state_damage(origin: Origin, count: int, since: int, step: int, com
     fix: Words = f"{restart}, and clip the gradients."
     if command is not None:
         fix = (fix, " To find the op: ", _from_step(since, command))
-    headline = f"inf/NaN in the optimizer's state: {'.'.join(filter(None, (origin.module, origin.tensor)))}"
+    headline = f"inf/NaN in the optimizer's state: {_tensor_of(origin)}"
     return Diagnosis("non_finite", headline, (row("why", why), row("fix", fix)), origin=origin)
 
 
@@ -228,8 +233,7 @@ def describe_optimizer_damage(
     if command is not None:
         to_trace = ("To find the op, trace that step as it runs: ", _from_step(step, command))
         fix = to_trace if origin.cause == "unknown" else sentences(fix, to_trace)
-    why = sentences(
-        f"The loss and gradients were finite, but after the update {ruined} of the parameters were not.", why
-    )
-    headline = f"inf/NaN born in the optimizer's update of {'.'.join(filter(None, (origin.module, origin.tensor)))}"
+    what = f"The loss and gradients were finite, but after the update {ruined} of the parameters were not."
+    why = sentences(what, why)
+    headline = f"inf/NaN born in the optimizer's update of {_tensor_of(origin)}"
     return Diagnosis("non_finite", headline, (row("why", why), row("fix", fix)), origin=origin)
