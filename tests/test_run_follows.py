@@ -52,7 +52,7 @@ def test_a_python_with_an_environment_of_its_own_and_one_that_cannot_be_followed
     source = """
     import subprocess
     subprocess.run([sys.executable, "child.py"], env={"PYTHONPATH": "site"})
-    subprocess.run([sys.executable, "-I", "-c", "pass"])
+    subprocess.run([sys.executable, "-W", "ignore", "-uI", "-c", "pass"])
     """
     done = run(source)
     assert (done.returncode, done.stdout, done.found) == (1, "theirs\n", [(6, FAULT)]), done.stderr

@@ -1,13 +1,15 @@
 """One process of a run. It has its children followed too, and sees its own threads end. It does not import torch."""
 
 import atexit
+import getopt
 import os
 import subprocess
 import sys
 import threading
 import traceback
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from itertools import takewhile
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,7 @@ from .console import log
 from .importing import after_import
 from .settings import Settings
 
+_PYTHONS_OPTIONS = "bBc:dEhiIm:OPqRsStuvVW:xX:"
 _IGNORING_PYTHONPATH = {"I", "E", "S"}
 _following: list["Process"] = []
 
@@ -108,12 +111,16 @@ def _is_our_own_command() -> bool:
 
 
 def _flag_that_ignores_us(arguments: list[str]) -> str | None:
-    for word in arguments:
-        if not word.startswith("-") or word in ("-m", "-c"):
-            break
-        if word[1:].isalpha() and not word.startswith(("-W", "-X", "-m")) and _IGNORING_PYTHONPATH & set(word[1:]):
-            return word
+    with suppress(getopt.GetoptError):
+        for flag, _ in getopt.getopt(_before_the_program(arguments), _PYTHONS_OPTIONS, ["check-hash-based-pycs="])[0]:
+            if flag[1:] in _IGNORING_PYTHONPATH:
+                return flag
     return None
+
+
+def _before_the_program(arguments: list[str]) -> list[str]:
+    """What follows -m or -c is that program's own."""
+    return list(takewhile(lambda word: not word.startswith(("-m", "-c")), arguments))
 
 
 def follow_as_a_child() -> None:
