@@ -270,3 +270,22 @@ def test_kernels_and_syncs_stay_within_budget(build, ops, status, kernels, syncs
         usages.append(usage)
     assert report.status == status
     assert usages[2].kernels <= kernels * usages[1].kernels and usages[2].syncs <= syncs, usages
+
+
+@pytest.mark.standin
+def test_watch_adds_one_sync_and_no_kernel_for_each_weight():
+    def late_step(wrap):
+        model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(100))).cuda()
+        optimizer, x = torch.optim.SGD(model.parameters(), lr=1e-6), torch.ones(8, 4).cuda()
+        compute_loss = wrap(lambda x: model(x).square().mean(), model)
+        for _ in range(4):
+            with standin.counting() as usage:
+                optimizer.zero_grad()
+                compute_loss(x).backward()
+                optimizer.step()
+        return usage, compute_loss
+
+    plain, _ = late_step(lambda function, model: function)
+    usage, watched = late_step(nantrace.watch)
+    watched.close()
+    assert usage.kernels - plain.kernels < 60 and usage.syncs - plain.syncs == 1, (plain, usage)

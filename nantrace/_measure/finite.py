@@ -36,7 +36,8 @@ def _reduce(tensors: list[Tensor]) -> Tensor:
     if not tensors[0].is_cpu and not tensors[0].is_cuda:  # its maximum may not be one that keeps a NaN
         return torch.where(torch.stack([tensor.isfinite().all() for tensor in tensors]).all(), 0.0, torch.nan)
     if tensors[0].is_cuda:
-        return get_total_norm([tensor for tensor in tensors if tensor.numel()] or [tensors[0].sum()], torch.inf)
+        filled = [tensor for tensor in tensors if tensor.numel()] or [tensors[0].sum()]
+        return get_total_norm(filled, torch.inf, foreach=True)  # or each Parameter would take a kernel of its own
     # A sum is the cheapest pass, but in half precision it can overflow by itself.
     if tensors[0].element_size() > 2:
         total = torch.stack([part.sum() for part in _parts(tensors)]).sum()
