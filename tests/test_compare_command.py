@@ -50,6 +50,42 @@ def test_updates_that_are_lost(compare):
     assert (done.returncode, done.reports[0].origin.cause) == (1, "lost_update"), done.stderr
 
 
+HIDDEN = """
+class Norm(nn.Module):
+    def forward(self, x):
+        return x * (x * 900).square().mean(-1, keepdim=True).rsqrt() * 900
+model.act = Norm()
+model.half()
+optimizer = torch.optim.SGD(model.parameters(), 1e-2)
+for step in range(6):
+    model(torch.randn(8, 16).half()).float().sub(1).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+def test_a_hidden_overflow_is_no_underflow_and_no_sound_run(compare, tmp_path):
+    origin = compare(HIDDEN).reports[0].origin
+    assert (origin.module, origin.cause) == ("act", "overflow")
+    assert "6 steps checked. As warned above, an overflow was hidden" in forked(tmp_path, HIDDEN, start=START).said
+
+
+def test_one_optimizers_step_does_not_vouch_for_anothers(compare):
+    source = """
+    stuck = nn.Linear(16, 16).bfloat16()
+    other = torch.optim.AdamW(stuck.parameters(), 1e-6)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step in range(9):
+        for net, each in ((stuck, other), (model, optimizer)):
+            net(torch.randn(8, 16).to(next(net.parameters()).dtype)).float().square().mean().backward()
+            each.step()
+            each.zero_grad()
+    """
+    done = compare(source, "--step", "11", "train.py")
+    assert (done.returncode, done.reports[0].status) == (1, "incomplete") and "updates were lost in bf16" in done.said
+    assert "has 2 optimizers" in done.said and "--step 12" in done.said
+
+
 def test_a_script_that_ends_first_says_how_many_steps_it_had(compare):
     done = compare("train(2)")
     assert (done.returncode, done.reports) == (2, []) and "ended after 2 steps" in done.said

@@ -94,6 +94,30 @@ def test_the_names_to_paste_are_those_of_the_model_before_it_was_wrapped(run):
     assert "nantrace.keep_fp32(model, ['one'])" in run(source).said
 
 
+@pytest.mark.parametrize("bound", ["encoder = model[:3]", "parts = [model[:3]]"])
+def test_of_two_models_the_fix_names_the_one_that_it_is_for(run, bound):
+    source = f"""
+    {bound}
+    head = nn.Sequential(*model[3:], nn.Linear(1, 999), nn.Linear(999, 1))
+    del model
+    first = lambda: globals().get("encoder") or parts[0]
+    optimizer = torch.optim.SGD([*first().parameters(), *head.parameters()])
+    compute_loss(*batch(0, loud=0), lambda x: head(first()(x))).backward()
+    optimizer.step()
+    """
+    variable = "encoder" if "encoder" in bound else "your_sequential"
+    assert f"nantrace.keep_fp32({variable}, ['one'])" in run(source).said
+
+
+def test_a_run_with_no_scaler_is_not_told_to_take_one(run):
+    done = run("compute_loss(*batch(0, loud=0)).backward()")
+    assert "keep_fp32(model, ['one'])" in done.said and "GradScaler(" not in done.said
+
+
+def test_a_fix_for_an_odd_batch_says_that_the_model_will_learn_from_it(run):
+    assert "If it is bad data, filter it out" in str(run("train(range(21), loud=20)").reports[0].fix)
+
+
 def test_a_bug_gets_no_precision_fix(run):
     done = run("train(range(9), broken=[5])", "--keep-going", "train.py")
     fix = done.reports[0].fix

@@ -7,10 +7,10 @@ from typing import Any
 from .._analysis import build_graph
 from .._data.comparison import CURE, Comparison, Cure, RoundingCause, Symptom
 from .._data.failures import Guard, is_out_of_memory
-from .._data.findings import MAX_SCALE, Findings
-from .._rerun import Progress, Step, outermost, scaler_device, trial_of
+from .._data.findings import MAX_SCALE, AbsorbedOverflow, Findings
+from .._rerun import Progress, Step, names_to_paste, outermost, scaler_device, trial_of
 from .._torch import private
-from .._torch.model import ModelIndex, is_within
+from .._torch.model import ModelIndex, NamedRoots, is_within
 from .._torch.tensors import dtype_name
 from .constants import find_rounded_buffer
 from .gradient import Gradient
@@ -140,6 +140,8 @@ class Inquiry:
         self.result = self.result._replace(symptom=symptom)
         classes: dict[str | None, str] = {module.name: module.type for module in self.result.found.modules}
         blame = Search(gradient.gauge(symptom), symptom, classes).blame()
+        if blame is not None and blame.cause == "underflow" and _has_overflowed(blame, self.result.found):
+            blame = blame._replace(cause="overflow", phase="forward", values=None)
         self.result = self.result._replace(blame=blame, unexplained=blame is None)
 
     def _cure(self) -> Cure | None:
@@ -193,8 +195,18 @@ class Inquiry:
         left = gradient.size_of(before.symptom) if before.symptom else 0.0
         if not _is_cured(before, after, left):
             return None, recording.found
-        device = scaler_device(ModelIndex(self.step.model))
-        return Cure(names, scale if scale != self.scale else None, left, device), recording.found
+        model = self.step.model
+        device = scaler_device(ModelIndex(model))
+        pasted = names_to_paste(model, names) if isinstance(model, NamedRoots) else {"model": names}
+        return Cure(names, pasted, scale if scale != self.scale else None, left, device), recording.found
+
+
+def _has_overflowed(blame: RoundingCause, found: Findings) -> bool:
+    """More range cures both that and an underflow."""
+    overflowed = {hazard.event.site.module for hazard in found.hazards if isinstance(hazard, AbsorbedOverflow)}
+    if not blame.sites:
+        return bool(overflowed) and blame.phase == "forward"
+    return any(site.module in overflowed for site in blame.sites)
 
 
 def _feeders_of(names: list[str], found: Findings) -> list[str]:

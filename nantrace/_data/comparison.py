@@ -92,6 +92,7 @@ class Cure(NamedTuple):
     """A remedy that a rerun has proven, and what is left of the symptom."""
 
     modules: list[str]
+    pasted: dict[str, list[str]]  # their names for `keep_fp32`, by the variable that holds their model
     scale: float | None
     left: float
     scaler_device: str | None  # None for fp16 weights, whose gradients a GradScaler refuses

@@ -11,7 +11,7 @@ from .._outline import Outline
 from .._report import Report
 from .._rerun import names_to_paste
 from .._torch.model import rank
-from .._wording import describe_search_in_a_run, onset, rescue
+from .._wording import describe_search_in_a_run, rescue
 from .explainer import Explanation, Request
 from .onsets import Onsets
 from .outcomes import Attachments
@@ -73,7 +73,7 @@ class Reporter:
             self._incurable.add(_place_of(found))
         if searched is not None:
             pasted = names_to_paste(searched.model, searched.modules)
-            fix = describe_search_in_a_run(searched.result, pasted, onset.is_runaway(diagnosis.onset))
+            fix = describe_search_in_a_run(searched.result, pasted, diagnosis.onset)
             diagnosis = dataclasses.replace(diagnosis, fix=fix)
         self.outcomes.amend(report, diagnosis)
 

@@ -11,6 +11,7 @@ from .._data.failures import Attempt
 from .._monitor import Attachments
 from .._outline import OutlineStep
 from .._torch.model import ModelIndex
+from .._wording import runs
 from .console import log
 
 if TYPE_CHECKING:
@@ -32,6 +33,8 @@ def compare_this_step(monitor: ScriptMonitor, number: int, optimizer: Any, scale
             step = OutlineStep(entries, outline.state, model, scale)
             updated_by = optimizer if isinstance(optimizer, torch.optim.Optimizer) else None
             diagnosis = compare_step(step, monitor.scaler if scale else None, updated_by)
+            remarks, optimizers = list(monitor.run.remarks.made.values()), len(monitor.training.optimizers)
+            diagnosis = runs.as_part_of_its_run(diagnosis, remarks, optimizers, number)
             is_healthy = monitor.reporter.publish(diagnosis, number, Attachments(), is_last=True).status == "healthy"
             settings.tell("compared well" if is_healthy else "compared badly")
             return 0 if is_healthy else 1

@@ -392,6 +392,7 @@ class ScriptMonitor(Monitor):
         self._stop_noting()
         self.training.settings.tell("stopped")
         when = "" if self.spoilt_the_weights else " before the update, and put the buffers back"
-        log.error("nantrace stopped the script%s. With --keep-going it would have gone on.", when)
+        hint = " With --keep-going it would have gone on." if self.training.settings.compare_from is None else ""
+        log.error("nantrace stopped the script%s.%s", when, hint)
         self.ranks.wait_before_ending()
         stop()

@@ -24,7 +24,7 @@ from .._torch.containers import tensors_in
 from .._torch.finder import Finder
 from .._torch.model import rank
 from .._torch.patching import patch
-from .._wording import onset, runs, warning_for
+from .._wording import onset, remarks, runs, warning_for
 from .console import log
 from .helpers import follow_helpers
 from .importing import after_import
@@ -204,6 +204,8 @@ class Training:
             if about not in self._warned:
                 self._warned.add(about)
                 log.warning("nantrace: Warning: %s", printable(warning.message))
+            if warning.kind == "absorbed_overflow":
+                self.run.remarks.made[warning.kind] = remarks.HIDDEN_OVERFLOW
 
     def keep_the_ledger(self) -> None:
         if self.triage.steps:

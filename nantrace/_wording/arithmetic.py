@@ -47,7 +47,9 @@ def division_by_zero(found: Findings, culprit: Culprit) -> Advice:
     why = _what_met_the_zero(culprit)
     if culprit.evidence and culprit.evidence.rounding:
         rounded = _rounded_to_zero(culprit.evidence.rounding)
-        return Advice(sentences(why, rounded.why), rounded.fix)
+        is_the_optimizers_eps = culprit.origin.phase == "optimizer" and culprit.evidence.rounding.constant is not None
+        fix = raise_the_optimizers_eps(culprit.evidence.rounding.dtype) if is_the_optimizers_eps else rounded.fix
+        return Advice(sentences(why, rounded.why), fix)
     limits = format_of(culprit.event.stats.dtype)
     if update is not None and update.eps is not None and update.eps <= limits.subnormal / 2:
         why += f" The optimizer's eps, {update.eps:g}, is 0 in {limits.short}."
@@ -71,7 +73,7 @@ def _has_only_given_operands(culprit: Culprit) -> bool:
 
 def raise_the_optimizers_eps(dtype: str) -> str:
     if is_narrow(dtype):
-        return "Keep the weights in fp32 and use autocast, or raise the optimizer's eps to 1e-4."
+        return "Keep the weights in fp32 and use autocast. An eps of 1e-4 stops the NaN, but updates may overshoot."
     return "Raise the optimizer's eps to 1e-8."
 
 

@@ -146,8 +146,8 @@ def _off(result: Comparison) -> tuple[str, list[Row]]:
         return f"{opening}, and the search for the cause was cut short.", [_measured(result)]
     why = [row("why", _why(blame))] if blame.values else []
     fix = [_measured(result), _fix_row(result, _remedy(result, blame))]
-    if not blame.sites and blame.cause == "underflow":
-        return f"{opening}, from fp16 underflow in the {blame.phase} pass", why + fix
+    if not blame.sites and blame.cause != "rounding":
+        return f"{opening}, from fp16 {blame.cause} in the {blame.phase} pass", why + fix
     if not blame.sites:
         spread = "No four ops, and no one line of code, account for it: many add a little each."
         return f"{opening}, from {short} rounding that is spread over the whole model", [row("why", spread), *fix]
@@ -221,7 +221,7 @@ def _remedy(result: Comparison, blame: RoundingCause) -> Words:
         return (_by_hand(site), " Or: ", text) if site and is_outside_any_module else text
     if site:
         return _by_hand(site)
-    if blame.cause == "underflow":
+    if blame.cause != "rounding":
         tried = blame.phase == "backward" and "No loss scale that was tried cures it."
         return sentences(tried, "Use bf16, which has fp32's range.")
     fp16 = "fp16" if result.of_outputs else "fp16 with a GradScaler"
@@ -235,7 +235,11 @@ def _cure_in_short(cure: Cure) -> Words:
         return f"A loss scale of {power(cure.scale or 1)}"
     if len(cure.modules) > 3:
         return f"Keeping the {len(cure.modules)} modules below in fp32"
-    return Code(keep_fp32_call(cure.modules))
+    return _keep_calls(cure)
+
+
+def _keep_calls(cure: Cure) -> Code:
+    return Code("; ".join(keep_fp32_call(names, variable) for variable, names in cure.pasted.items()))
 
 
 def _by_hand(site: Site) -> Text:
@@ -317,7 +321,7 @@ def _remarks(result: Comparison) -> Iterator[Row]:
         names = listed([tensor_name(each.label) for each in result.lost])
         yield row("also", f"Most of the update is lost in {counted(len(result.lost), 'place')}: {names}.")
     elif result.lost and result.cure:
-        yield row("proof", "With ", Code(keep_fp32_call(result.cure.modules)), " it moves, verified by a rerun.")
+        yield row("proof", "With ", _keep_calls(result.cure), " it moves, verified by a rerun.")
     if result.rounded and (result.is_off or result.lost):
         moved = _measured_thing(result)
         name, effect = tensor_name(result.rounded.label), percent(result.rounded.effect)

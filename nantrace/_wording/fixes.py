@@ -3,17 +3,19 @@
 from collections.abc import Iterator
 
 from .._data.comparison import WHOLE, Cure
-from .._data.diagnosis import Fix
+from .._data.diagnosis import Fix, Onset
 from .._data.findings import MAX_SCALE, NoFix, Proof, Unproven
 from .._data.formats import percent, power, printable
 from .._data.verdict import plain
 from .advice import advise
+from .onset import is_runaway
 from .phrases import counted, keep_fp32_call
 from .verdict import describe
 
 Pasted = dict[str, list[str]]  # the names to give to `keep_fp32`, by the variable that holds their model
 
 _ONLY_ROOM = "# This only makes room for values that are running away. It does not cure what drives them."
+_LEARNS_FROM_IT = "# The model then learns from batches like this one. If it is bad data, filter it out instead."
 
 
 def describe_search(result: Proof | NoFix) -> Fix:
@@ -25,7 +27,7 @@ def describe_search(result: Proof | NoFix) -> Fix:
     return Fix(result.modules, result.scale, False, verified, _joined(lines))
 
 
-def describe_search_in_a_run(result: Proof | NoFix | Unproven, pasted: Pasted, is_runaway: bool) -> Fix:
+def describe_search_in_a_run(result: Proof | NoFix | Unproven, pasted: Pasted, onset: Onset | None) -> Fix:
     """It stands under a verdict, and so repeats nothing of that."""
     if isinstance(result, NoFix):
         return Fix([], None, result.fails_in_fp32, False, _why_no_fix(result))
@@ -33,12 +35,14 @@ def describe_search_in_a_run(result: Proof | NoFix | Unproven, pasted: Pasted, i
         opening = f"The search for a fix {result.reason}, after {counted(result.reruns, 'rerun')}."
         lines = [f"# {opening} It had got this far.", *keep_lines(pasted)] if result.modules else [opening]
         return Fix(result.modules, None, False, False, _joined(lines))
-    if result.scale is not None and result.current_scale is not None and result.scale >= result.current_scale:
+    if result.scale is not None and result.scale >= (result.current_scale or 1.0):
         lines = _describe_proof(result._replace(scale=None), pasted)  # the run's own scale will do
     else:
         lines = _describe_proof(result, pasted)
-    if is_runaway:
+    if is_runaway(onset):
         lines.insert(1, _ONLY_ROOM)
+    elif onset is not None and onset.cause == "bad_batch":
+        lines.insert(1, _LEARNS_FROM_IT)
     return Fix(result.modules, result.scale, False, True, _joined(lines))
 
 
@@ -108,7 +112,7 @@ def _describe_proof(proof: Proof, pasted: Pasted) -> list[str]:
 def describe_cure(cure: Cure, effect: str) -> str:
     lines = [f"# A fix, verified by a rerun. It {effect}."]
     about = "# A loss scale that lifts the small gradients into fp16's range, and leaves room above."
-    return _joined(lines + _to_paste({"model": cure.modules}, cure.scale, cure.scaler_device, about))
+    return _joined(lines + _to_paste(cure.pasted, cure.scale, cure.scaler_device, about))
 
 
 def keep_lines(pasted: Pasted) -> Iterator[str]:

@@ -6,6 +6,8 @@ from .._data.comparison import LostUpdate
 from .._data.formats import format_of, number, percent, printable
 from .phrases import counted, listed, module_name, tensor_name
 
+HIDDEN_OVERFLOW = "an overflow was hidden, and made results wrong"  # in short, for the run's last lines
+
 
 class Remark(NamedTuple):
     message: str

@@ -20,7 +20,7 @@ def dropped() -> Row:
 
 
 def gave_up(in_a_row: int) -> Row:
-    return row("rescue", f"{in_a_row} steps in a row have failed, and no change of precision helps. The run ends here.")
+    return row("rescue", f"{in_a_row} steps in a row have failed, and no fix for them was proven. The run ends here.")
 
 
 def too_late() -> Row:

@@ -122,6 +122,18 @@ def _skipped(tally: Tally) -> str:
     return f"{skipped} to find a scale that fits, which is routine."
 
 
+def as_part_of_its_run(diagnosis: Diagnosis, remarks: list[str], optimizers: int, step: int) -> Diagnosis:
+    """Of a step that was compared. It cannot vouch for a run in which something else has been seen."""
+    if optimizers > 1:
+        which = f"The script has {optimizers} optimizers, and only this step's was compared. For the next one, give "
+        note = row("note", which, Code(f"--step {step + 1}"), ".")
+        diagnosis = dataclasses.replace(diagnosis, verdict=(*diagnosis.verdict, note))
+    if diagnosis.status != "healthy" or not remarks:
+        return diagnosis
+    headline = f"Incomplete: nothing is off in this step, but as warned above, {' and '.join(remarks)}."
+    return dataclasses.replace(diagnosis, status="incomplete", headline=headline)
+
+
 def ended_before(steps: int, wanted: int) -> str:
     ended = f"The script ended after {counted(steps, 'step')}"
     return f"{ended}, with no update at step {wanted} or later to compare. Give an earlier --step."
