@@ -228,6 +228,18 @@ def test_an_overflow_in_the_optimizers_state_is_reported_and_stops_nothing(run, 
     assert report.origin.tensor == "weight.exp_avg_sq"
 
 
+def test_a_nan_output_that_no_replay_brings_back_is_still_reported(run):
+    done = run("""
+    train(6)
+    torch.use_deterministic_algorithms(True)  # so that new memory holds NaN
+    unwritten = torch.empty(3, 4)
+    torch.use_deterministic_algorithms(False)
+    with torch.no_grad():
+        model.head(unwritten * 0).argmax()
+    """)
+    assert [report.status for report in done.reports] == ["non_finite"] and "none failed" not in done.said
+
+
 def test_a_validation_whose_nan_outputs_only_lower_the_accuracy(run):
     done = run("""
     with torch.no_grad():

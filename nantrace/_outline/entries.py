@@ -88,6 +88,7 @@ class Entry:
     random: RandomState | None = None
     results: list[Slot | None] = field(default_factory=list)
     expected: Tensor | float | None = None  # the value of its first operand, by which a replay is checked
+    peaks: Sequence[tuple[int, Tensor]] = ()  # with no grad, of a unit's first outputs, by their positions
     frames: Frames | None = None  # of a read, which an exception may be traced to
     raised: bool = False
 

@@ -95,7 +95,7 @@ class Player(Tensors):
         self.writes_a_spoilt_weight = False
         self.losses: list[Tensor] = []
         self.in_data = self.in_the_unseen = 0  # the kinds of non-finite value that came from outside
-        self._checks: list[tuple[Tensor | float, Tensor]] = []
+        self._checks: list[tuple[Tensor | float, Tensor | float]] = []
         self._recent: deque[Any] = deque(maxlen=_RECENT if self._may_need_twins() else 0)
         self._within_reach: list[Tensor] | None = None
         self._searches = 0
@@ -199,6 +199,7 @@ class Player(Tensors):
                 return  # what needs its result is left out too
             raise
         self.keep(entry, result)
+        self._expect_the_same_nans(entry, result)
         if entry.role in UNITS:
             self._recent.append((result, args, kwargs))
             self._within_reach = None
@@ -244,6 +245,14 @@ class Player(Tensors):
         state = PythonState([*self._recent, *self.rerun.index.modules.values(), *self.rerun.roots])
         state.restore()
         return [tensor for tensor in state.tensors if not self.rerun.was_within_reach(tensor)]
+
+    def _expect_the_same_nans(self, entry: Entry, result: Any) -> None:
+        """With no loss, those in the outputs are all that shows whether the replay is the step."""
+        with private.Quiet():
+            for at, peak in entry.peaks:
+                outputs = tensors_within(result)
+                if peak.isnan() and at < len(outputs) and outputs[at].numel():
+                    self._checks.append((math.nan, float(outputs[at].amax())))
 
     def differs(self, exactly: bool) -> bool:
         """Whether a loss, or a number that the script read, came out otherwise than in the step."""

@@ -126,7 +126,8 @@ class Recorder(TorchFunctionMode):
             tensors = tensors_within(result)
             self.outline.name_results(self.unit, tensors)
             if not self.unit.modes.grad:
-                self._note_peaks(tensors)
+                self.unit.peaks = self._peaks_of(tensors)
+                self.outline.output_peaks += [peak for _, peak in self.unit.peaks]
         except Exception as error:
             self.caught(error)
 
@@ -137,13 +138,15 @@ class Recorder(TorchFunctionMode):
         elif isinstance(error, _ABOUT_VALUES):
             self.outline.raised_at.append(entry.call_stack)
 
-    def _note_peaks(self, outputs: list[Tensor]) -> None:
+    def _peaks_of(self, outputs: list[Tensor]) -> list[tuple[int, Tensor]]:
         """With no backward pass to come, a NaN among these may be all there is to see. A -inf is mostly a mask."""
-        for tensor in outputs[:_OUTPUTS]:
+        peaks = []
+        for at, tensor in enumerate(outputs[:_OUTPUTS]):
             if type(tensor) is Tensor and tensor.dtype in REDUCIBLE and nbytes_of(tensor) and not tensor.is_nested:
                 with private.Quiet():
-                    self.outline.output_peaks.append(tensor.amax())
+                    peaks.append((at, tensor.amax()))
                     self.outline.streams.note(tensor.device)
+        return peaks
 
     def call_unit(
         self,
