@@ -228,6 +228,13 @@ def test_an_overflow_in_the_optimizers_state_is_reported_and_stops_nothing(run, 
     assert report.origin.tensor == "weight.exp_avg_sq"
 
 
+@pytest.mark.parametrize(("value", "is_spoilt"), [(1e5, True), (6e4, False), (-1e9, False)])
+def test_a_cast_that_makes_a_buffer_inf_is_pointed_out(run, value, is_spoilt):
+    done = run(f"train(6)\naverage = nn.BatchNorm1d(4)\naverage.running_var[1] = {value}\naverage.half().float()")
+    assert ("running_var of a BatchNorm1d from 100,000 into inf" in done.said) == is_spoilt
+    assert (done.returncode, "none failed" in done.said) == (0, not is_spoilt)
+
+
 def test_a_nan_output_that_no_replay_brings_back_is_still_reported(run):
     done = run("""
     train(6)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._analysis import History
 from .._compare import lost_updates
@@ -14,7 +14,7 @@ from .._data.vitals import Vitals
 from .._outline import Outline, OutlineStep
 from .._torch import private
 from .._torch.model import gradient_of
-from .._torch.tensors import local
+from .._torch.tensors import is_readable, local
 from .._wording import remarks
 from .explainer import Explainer
 
@@ -88,6 +88,18 @@ class Remarks:
         lost = [each for each in lost_updates(step, optimizer, few) if each.overshoot or not is_warming_up]
         if lost:
             self.say("lost update", remarks.lost_update(max(lost, key=lambda each: each.overshoot or 0.0)))
+
+    def note_cast(self, module: nn.Module, before: dict[str, Tensor]) -> None:
+        """Later, such an inf could not be told from a mask. A large negative value is one, and may well become -inf."""
+        for name, new in module.named_buffers(recurse=False):
+            old = before.get(name, new)
+            if new.dtype is not torch.float16 or old.dtype not in (torch.float32, torch.bfloat16, torch.float64):
+                continue
+            if type(old) is Tensor and old.layout is torch.strided and is_readable(old) and is_readable(new):
+                with private.Quiet():
+                    lost = old[new.isposinf().to(old.device) & old.isfinite()]
+                    if lost.numel():
+                        self.say("cast", remarks.spoilt_by_a_cast(type(module).__name__, name, float(lost.max())))
 
     def note_refusal(self, weights: list[Tensor]) -> None:
         """A scaler has raised rather than unscale their gradients."""

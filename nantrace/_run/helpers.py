@@ -20,6 +20,7 @@ from torch.nn.utils import clip_grad
 
 from .._monitor import hooks, weights_of
 from .._outline import leave_out
+from .._rerun import in_rerun
 from .._torch import private
 from .._torch.compiler import patch_unseen
 from .._torch.model import gradient_of
@@ -41,7 +42,7 @@ def follow_helpers(undo: ExitStack, training: Training) -> None:
         (nn.Module, "__setstate__", helpers.copy_module),
         (nn.Module, "state_dict", helpers.save_weights),
         (nn.Module, "load_state_dict", helpers.replace_weights),
-        (*private.MODULE_CONVERSION, helpers.replace_weights),
+        (*private.MODULE_CONVERSION, helpers.convert),
         (gc, "collect", helpers.free_memory),
         (torch.cuda, "empty_cache", helpers.free_memory),
         (threading.Thread, "start", helpers.start_thread),
@@ -116,6 +117,15 @@ class _Helpers:
         self.training.finder.note(module)
         if (monitor := self.training.between_units()) is not None and id(module) not in monitor.outline.state.modules:
             leave_out(monitor.let_go, of_the_model=True)
+
+    def convert(self, original: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        """Torch calls it for each submodule, behind `to` and `half`."""
+        before = dict(module.named_buffers(recurse=False))
+        result = self.replace_weights(original, module, *args, **kwargs)
+        if before and not in_rerun() and not self.training.has_stood_down:
+            with self.training.notes("check a cast of a module"):
+                leave_out(self.training.run.remarks.note_cast, module, before)
+        return result
 
     def replace_weights(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if (monitor := self.training.between_units()) is not None:

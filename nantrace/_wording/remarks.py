@@ -46,6 +46,15 @@ def _overshoot(state: str, short: str, how_far: str) -> Remark:
     return Remark(message, f"the updates of the {short} weights overshot")
 
 
+def spoilt_by_a_cast(kind: str, buffer: str, value: float) -> Remark:
+    """`kind` is the module's class."""
+    message = (
+        f"A cast to fp16 has turned {printable(buffer)} of a {printable(kind)} from {number(value)} into inf, and no "
+        "cast back undoes that. Keep that module in fp32 and use autocast, or cast a copy to bf16."
+    )
+    return Remark(message, "a cast to fp16 made a buffer inf")
+
+
 def refused(owners: list[str | None], count: int, is_all: bool) -> Remark:
     """`owners` are the first modules of the `count` fp16 weights."""
     names = [printable(module_name(owner)) for owner in owners]
