@@ -231,8 +231,10 @@ ENGINE = (torch.autograd, "_engine_run_backward")
 MODULE_CALL = (torch.nn.Module, "_call_impl")
 # This one comes before `module.compile()`'s own code, so it serves where that code is to stay compiled.
 OUTER_MODULE_CALL = (torch.nn.Module, "__call__")
-# `Function.apply` ends here, even when it was bound to a name before our patch.
-FUNCTION_APPLY = (torch.autograd.function._SingleLevelFunction, "apply")
+# Where `Function.apply` is in Python, it ends in its base's, even when it was bound to a name before our patch.
+_APPLIES_IN_PYTHON = isinstance(vars(torch.autograd.Function)["apply"], classmethod)
+_APPLIER = torch.autograd.function._SingleLevelFunction if _APPLIES_IN_PYTHON else torch.autograd.Function
+FUNCTION_APPLY = (_APPLIER, "apply")
 FUNCTIONAL_CALL = (stateless, "_functional_call")
 CONVERT, REPLICATE = "_apply", "_replicate_for_data_parallel"  # behind `to` and `half`; and `nn.DataParallel`
 MODULE_CONVERSION = (torch.nn.Module, CONVERT)
