@@ -74,12 +74,15 @@ def plain(x):
 
 root, boxed, keeper, hooked = Root.apply, Boxed(), Keeper(), []
 keeper.register_forward_hook(lambda module, args, out: hooked.append(module.extra * 2))
-scripted, compiled = torch.jit.script(plain), torch.compile(plain, backend="eager")
+compiled = torch.compile(plain, backend="eager")
+scripted = torch.jit.script(plain) if hasattr(torch.jit, "script") else None
 """
 
 
 @pytest.mark.parametrize("way", LOSSES)
 def test_the_origin_is_found_through(run, way):
+    if way == "TorchScript" and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     loss, module = LOSSES[way]
     done = run(PARTS + f"train(9, lambda step: {loss})")
     ((step, (phase, found, op, cause)),) = done.found
@@ -280,7 +283,8 @@ def test_attentions_fast_path_and_the_default_device_are_left_alone(run):
     with torch.no_grad():
         for call in (encoder, encoder.forward):
             print(call(torch.ones(1, 3, 8), src_key_padding_mask=padding)[0, 2].abs().sum().item())
-    torch.jit.script(layer)
+    if hasattr(torch.jit, "script"):
+        torch.jit.script(layer)
     with torch.device("meta"):
         print(nn.Linear(2, 2)(torch.ones(2)).device)
     torch.set_default_device("cpu")
