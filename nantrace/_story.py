@@ -26,10 +26,9 @@ class _When(NamedTuple):
 def story_of(folder: Path) -> Story:
     reports = _reports_in(folder)
     opening, name = _where_it_began(reports)
-    events = _events(reports)
     if len({report.step for report in reports.values()}) < 2:
         return Story([opening], reports[name])
-    return Story([f"The run's {len(reports)} reports, in order:", *events, "", opening], reports[name])
+    return Story([f"The run's {len(reports)} reports, in order:", *_events(reports), "", opening], reports[name])
 
 
 def _reports_in(folder: Path) -> dict[str, Report]:

@@ -49,8 +49,9 @@ class Remarks:
         if history.count % _WITHOUT_GRADIENT == 0 and is_power_of_two(history.count):
             self._look_for_gradients(list(history.steps)[-_WITHOUT_GRADIENT:], weights)
         if history.count > 2 and history.steps[-1].scale is None and history.steps[-2].stuck is not None:
-            self._look_for_an_overshoot(history.steps[-2], optimizer, followed)
-            self._try_the_update(history.steps[-2], history.steps[-1], optimizer, followed(), outline)
+            last, now, sampled = history.steps[-2], history.steps[-1], followed()
+            self._look_for_an_overshoot(last, optimizer, sampled)
+            self._try_the_update(last, now, optimizer, sampled, outline)
 
     def _look_for_gradients(self, steps: Sequence[Vitals], weights: list[Tensor]) -> None:
         """The samples may have missed them, so this step's are read whole."""
@@ -61,14 +62,14 @@ class Remarks:
             if all(gradient is not None and not gradient.any() for gradient in gradients):
                 self.say("no gradient", remarks.no_gradient(len(steps)))
 
-    def _look_for_an_overshoot(self, last: Vitals, optimizer: Any, followed: Callable[[], list[Tensor]]) -> None:
+    def _look_for_an_overshoot(self, last: Vitals, optimizer: Any, weights: list[Tensor]) -> None:
         """A trial in fp32 cannot show what the state has lost already, since it starts from that state."""
         rate, move = max(last.rates, default=0.0), last.largest_move or 0.0
         has_overshot = 0 < _OVERSHOOT * rate < move
         if "lost update" in self.made or not has_overshot or self._looks_at_state >= _MOST_LOOKS:
             return
         self._looks_at_state += 1
-        for weight in followed():
+        for weight in weights:
             if (key := _underflowed_state(optimizer.state.get(weight, {}), weight)) is not None:
                 self.say("lost update", remarks.overshoot(self.explainer.name_of(weight), key, move / rate))
 

@@ -199,7 +199,8 @@ class Player(Tensors):
                 return  # what needs its result is left out too
             raise
         self.keep(entry, result)
-        self._expect_the_same_nans(entry, result)
+        if entry.peaks:
+            self._expect_the_same_nans(entry, tensors_within(result))
         if entry.role in UNITS:
             self._recent.append((result, args, kwargs))
             self._within_reach = None
@@ -246,11 +247,10 @@ class Player(Tensors):
         state.restore()
         return [tensor for tensor in state.tensors if not self.rerun.was_within_reach(tensor)]
 
-    def _expect_the_same_nans(self, entry: Entry, result: Any) -> None:
+    def _expect_the_same_nans(self, entry: Entry, outputs: list[Tensor]) -> None:
         """With no loss, those in the outputs are all that shows whether the replay is the step."""
         with private.Quiet():
             for at, peak in entry.peaks:
-                outputs = tensors_within(result)
                 if peak.isnan() and at < len(outputs) and outputs[at].numel():
                     self._checks.append((math.nan, float(outputs[at].amax())))
 

@@ -60,8 +60,13 @@ def module_name(name: str | None) -> str:
     return name or "the model's own forward"
 
 
+def dotted(*parts: str | None) -> str:
+    """The root module has no name, and is left out."""
+    return ".".join(part for part in parts if part)
+
+
 def tensor_name(label: Label) -> str:
-    return ".".join(part for part in (label.module, label.name) if part)
+    return dotted(label.module, label.name)
 
 
 def listed(names: Sequence[str], most: int = 3) -> str:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from .._data.comparison import LostUpdate
 from .._data.formats import format_of, number, percent, printable
-from .phrases import counted, listed, module_name, tensor_name
+from .phrases import counted, dotted, listed, module_name, tensor_name
 
 HIDDEN_OVERFLOW = "an overflow was hidden, and made results wrong"  # in short, for the run's last lines
 
@@ -34,7 +34,7 @@ def lost_update(lost: LostUpdate) -> Remark:
 
 def overshoot(weight: tuple[str | None, str | None], key: str, times_the_rate: float) -> Remark:
     """`weight` is its module and its name there, and `key` is that of the state that has underflowed in fp16."""
-    name = printable(".".join(filter(None, (*weight, key))))
+    name = printable(dotted(*weight, key))
     return _overshoot(name, "fp16", f"by up to {number(times_the_rate)} times the learning rate")
 
 

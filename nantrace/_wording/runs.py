@@ -9,7 +9,7 @@ from .._data.formats import FP16, format_of, number, power, printable
 from .._data.record import Label
 from .._data.verdict import Code, Words, plain, row
 from .arithmetic import raise_the_optimizers_eps
-from .phrases import counted, in_rows, listed, module_name, sentences, tensor_name
+from .phrases import counted, dotted, in_rows, listed, module_name, sentences, tensor_name
 from .sources import bad_setting
 
 _ROUTINE_SKIPS, _ROUTINE_SHARE = 8, 0.05
@@ -216,10 +216,6 @@ def left_in_gradients(gradient: Label) -> Diagnosis:
     return Diagnosis("non_finite", headline, lines, origin=origin)
 
 
-def _tensor_of(origin: Origin) -> str:
-    return ".".join(filter(None, (origin.module, origin.tensor)))
-
-
 def describe_state_damage(origin: Origin, count: int, since: int, step: int, command: str | None) -> Diagnosis:
     why = f"{counted(count, 'tensor')} of its state went non-finite between steps {since} and {step}. "
     why += "The weights are finite, but one whose update is divided by an infinity never moves again."
@@ -227,7 +223,7 @@ def describe_state_damage(origin: Origin, count: int, since: int, step: int, com
     fix: Words = f"{restart}, and clip the gradients."
     if command is not None:
         fix = (fix, " To find the op: ", _from_step(since, command))
-    headline = f"inf/NaN in the optimizer's state: {_tensor_of(origin)}"
+    headline = f"inf/NaN in the optimizer's state: {dotted(origin.module, origin.tensor)}"
     return Diagnosis("non_finite", headline, (row("why", why), row("fix", fix)), origin=origin)
 
 
@@ -247,5 +243,5 @@ def describe_optimizer_damage(
         fix = to_trace if origin.cause == "unknown" else sentences(fix, to_trace)
     what = f"The loss and gradients were finite, but after the update {ruined} of the parameters were not."
     why = sentences(what, why)
-    headline = f"inf/NaN born in the optimizer's update of {_tensor_of(origin)}"
+    headline = f"inf/NaN born in the optimizer's update of {dotted(origin.module, origin.tensor)}"
     return Diagnosis("non_finite", headline, (row("why", why), row("fix", fix)), origin=origin)

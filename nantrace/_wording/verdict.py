@@ -16,6 +16,7 @@ from .overflow import about_the_scale
 from .phrases import (
     bad_among_all,
     counted,
+    dotted,
     in_rows,
     listed,
     module_name,
@@ -92,7 +93,7 @@ def _reassure(found: Findings) -> str:
 
 def _blame(culprit: Culprit) -> str:
     origin, what = culprit.origin, "NaN" if culprit.kind == NAN else "inf"
-    victim = ".".join(filter(None, (origin.module, origin.tensor)))
+    victim = dotted(origin.module, origin.tensor)
     if origin.cause == "other_rank":
         return f"{what} came from another rank."
     if culprit.rivals:
