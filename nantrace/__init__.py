@@ -14,7 +14,9 @@ from ._report import Report, load
 
 if TYPE_CHECKING:
     from ._compare import compare
-    from ._rerun import find_fix, keep_fp32, replay
+    from ._fix import find_fix
+    from ._replay import replay
+    from ._rerun import keep_fp32
     from ._trace import trace
     from ._watch import NonFiniteError, watch
 
@@ -23,7 +25,7 @@ __all__ = ["Fix", "Layer", "NonFiniteError", "Onset", "Origin", "Range", "Report
 __all__ += ["compare", "find_fix", "keep_fp32", "load", "replay", "trace", "watch"]
 
 _NEED_TORCH = {"trace": "_trace", "watch": "_watch", "NonFiniteError": "_watch", "lightning": "", "transformers": ""}
-_NEED_TORCH |= dict.fromkeys(("find_fix", "keep_fp32", "replay"), "_rerun") | {"compare": "_compare"}
+_NEED_TORCH |= {"find_fix": "_fix", "keep_fp32": "_rerun", "replay": "_replay", "compare": "_compare"}
 # Where the first release's pickled reports look for their classes.
 sys.modules[f"{__name__}._diagnosis"] = sys.modules[Origin.__module__]
 

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from . import __version__
+from ._data import debug
 from ._data.formats import for_the_console
 from ._render import whole_text
 from ._report import load
-from ._run import NoScript, Settings, run_script
+from ._run import NoScript, RunOptions, run_script
 from ._story import story_of
 
 
@@ -28,14 +29,14 @@ def _parser() -> argparse.ArgumentParser:
     run = _script_parser(
         commands,
         "run",
-        "[--from-step N] [--keep-going] [--rescue]",
+        "[--from-step N] [--strict | --keep-going] [--rescue]",
         "run a script, and stop it before an inf or NaN does lasting harm",
     )
     run.add_argument("--from-step", metavar="N", type=_step, help="trace every step from N on as it runs")
-    run.add_argument("--keep-going", action="store_true", help="report failures, but do not stop the script")
-    run.add_argument(
-        "--rescue", action="store_true", help="apply a proven precision fix, or drop a bad step, and go on"
-    )
+    stopping = run.add_mutually_exclusive_group()
+    stopping.add_argument("--strict", action="store_true", help="stop at the first inf or NaN that gets a report")
+    stopping.add_argument("--keep-going", action="store_true", help="report failures, but do not stop the script")
+    run.add_argument("--rescue", action="store_true", help="drop a bad step and go on; fix an overflow that recurs")
     compare = _script_parser(commands, "compare", "[--step N]", "measure one step of a script against fp32")
     compare.add_argument(
         "--step", metavar="N", type=_step, default=3, help="the first applied update from N on; default: %(default)s"
@@ -59,11 +60,11 @@ def _script_parser(commands: Any, name: str, options: str, purpose: str) -> argp
     return parser
 
 
-def _settings(given: argparse.Namespace) -> Settings:
+def _options(given: argparse.Namespace) -> RunOptions:
     folder = str(given.output.absolute())
     if given.command == "compare":
-        return Settings(folder, compare_from=given.step)
-    return Settings(folder, given.from_step, given.keep_going, given.rescue)
+        return RunOptions(folder, compare_from=given.step)
+    return RunOptions(folder, given.from_step, given.keep_going, given.rescue, given.strict)
 
 
 def _step(text: str) -> int:
@@ -88,10 +89,17 @@ def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     ours, theirs = _split(list(sys.argv[1:] if arguments is None else arguments))
-    given = _parser().parse_args(ours)
+    parser = _parser()
+    given = parser.parse_args(ours)
+    if given.command == "run" and given.strict and given.rescue:
+        parser.error("--strict stops at the first failure, so --rescue would never act. Give one of them")
     if given.command in ("run", "compare"):
         try:
-            return run_script(given.script, given.is_module, theirs, _settings(given))
+            debug.read_environment()
+        except ValueError as error:
+            parser.exit(2, f"nantrace: {error}\n")
+        try:
+            return run_script(given.script, given.is_module, theirs, _options(given))
         except NoScript as error:
             print(f"nantrace: {error}", file=sys.stderr)
             return 2

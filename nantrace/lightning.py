@@ -58,7 +58,7 @@ class NanTraceCallback(WatchCallback, Callback):
         watched = self._watch(training_step, strategy.model, scaler, trainer.global_step)
         watched.archive.note_trainer("lightning", trainer.precision_plugin.forward_context())
         watched.listeners += [partial(_tell, logger) for logger in trainer.loggers]
-        self._patch(strategy, "training_step", lambda original, *args, **kwargs: watched(*args, **kwargs))
+        self._patch("a Lightning strategy", strategy, lambda original, /, *args, **kwargs: watched(*args, **kwargs))
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._stop()

@@ -64,7 +64,7 @@ class NanTraceCallback(WatchCallback, TrainerCallback):
                 return watched(inputs, **options)
             return original(given, inputs, *more, **options)
 
-        self._patch(trainer, "compute_loss", dispatch)
+        self._patch("a Trainer", trainer, dispatch)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._stop()

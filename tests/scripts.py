@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import runpy
 import subprocess
 import sys
 import textwrap
@@ -36,7 +37,7 @@ def train(steps, loss_of=lambda step: model(batch()).square().mean(), net=None, 
 """
 FAULT = ("forward", "log", "log", "domain")
 _FORKING = multiprocessing.get_context("forkserver")
-_FORKING.set_forkserver_preload(["torch", "torch._dynamo", "nantrace._run.training", "scripts"])
+_FORKING.set_forkserver_preload(["torch", "torch._dynamo", "nantrace._run.follower", "scripts"])
 
 
 @dataclass
@@ -59,6 +60,11 @@ class Done:
         return " ".join(self.stderr.split())
 
 
+def _redirect_output():
+    for descriptor, name in ((1, "stdout"), (2, "stderr")):
+        os.dup2(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), descriptor)
+
+
 def _main(folder, words, strict):
     from nantrace._cli import main
 
@@ -66,8 +72,7 @@ def _main(folder, words, strict):
     os.environ["NANTRACE_STRICT"] = strict
     multiprocessing.current_process().authkey = os.urandom(32)  # or it would be a sibling of the other runs
     multiprocessing.set_start_method(None, force=True)
-    for descriptor, name in ((1, "stdout"), (2, "stderr")):
-        os.dup2(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), descriptor)
+    _redirect_output()
     try:
         sys.exit(main(words))
     except Exception:  # as Python would end, which multiprocessing does not
@@ -78,11 +83,25 @@ def _main(folder, words, strict):
 def forked(folder, source, *words, start=MODEL, command="run"):
     (folder / "train.py").write_text(start + textwrap.dedent(source))
     words = [command, *(words or ["train.py"])]
-    child = _FORKING.Process(target=_main, args=[folder, words, os.environ.get("NANTRACE_STRICT", "")])
+    return _done(_FORKING.Process(target=_main, args=[folder, words, os.environ.get("NANTRACE_STRICT", "")]), folder)
+
+
+def _done(child, folder):
     child.start()
     child.join(200)
     child.kill()
     return Done(child.exitcode, (folder / "stdout").read_text(), (folder / "stderr").read_text(), folder)
+
+
+def _plain_main(folder):
+    os.chdir(folder)
+    _redirect_output()
+    runpy.run_path("train.py", run_name="__main__")
+
+
+def forked_without_nantrace(folder, source):
+    (folder / "train.py").write_text(source)
+    return _done(_FORKING.Process(target=_plain_main, args=[folder]), folder)
 
 
 def launched(folder, source, *words, launcher=("-m", "nantrace", "run"), start=MODEL, timeout=200):

@@ -105,7 +105,7 @@ def test_the_walkthrough(tmp_path):
 def test_the_readmes_rescue(tmp_path):
     verdict, ending, _ = blocks(ROOT / "README.md", "text")
     shutil.copy(ROOT / "examples" / "fine_tune_t5.py", tmp_path)
-    done = launched(tmp_path, "", "--rescue", "fine_tune_t5.py", "--steps", "2", timeout=600)
+    done = launched(tmp_path, "", "--rescue", "fine_tune_t5.py", "--steps", "5", timeout=600)
     assert says(done.stderr, f"...{verdict.partition('Wrote')[0]}...{ending}"), done.stderr
     assert done.returncode == 0 and "nan" not in done.stdout.splitlines()[-1]
 

@@ -1,6 +1,7 @@
 """The rooms: imports point one way, through each room's surface; private names and broad catches have one home."""
 
 import ast
+import graphlib
 import importlib
 from pathlib import Path
 
@@ -11,9 +12,10 @@ import nantrace
 ROOT = Path(nantrace.__file__).parent
 FILES = [path.relative_to(ROOT) for path in sorted(ROOT.rglob("*.py"))]
 ROOMS = sorted({".".join(file.parent.parts) for file in FILES if file.name == "__init__.py"} - {""})
-WITHOUT_TORCH = {"_data", "_analysis", "_wording", "_render"}
+WITHOUT_TORCH = {"_data", "_analysis", "_wording", "_render", "_policy", "_store"}
 CAPTURE = {"_data", "_torch", "_measure", "_capture.state"}
-ON_THE_MONITOR = {"_data", "_torch", "_capture", "_wording", "_rerun", "_outline", "_monitor", "_report"}
+ON_TORCH = {"_data", "_torch", "_measure", "_hooks"}
+ON_THE_MONITOR = ON_TORCH | {"_capture", "_wording", "_rerun", "_replay", "_policy", "_store", "_monitor", "_report"}
 MAY_IMPORT = {
     "_data": set(),
     "_analysis.onset": {"_data"},
@@ -21,24 +23,28 @@ MAY_IMPORT = {
     "_wording": {"_data"},
     "_render": {"_data", "_render.picture"},
     "_render.picture": {"_data", "_render"},
+    "_policy": {"_data"},
+    "_store": {"_data", "_wording", "_render", "_report"},
     "_torch": {"_data"},
     "_measure": {"_data", "_torch"},
+    "_hooks": {"_data", "_torch"},
     "_capture.state": CAPTURE,
     "_capture.intercept": CAPTURE,
     "_capture.per_op.recompute": CAPTURE | {"_capture.per_op"},
     "_capture.per_op.checks": CAPTURE | {"_capture.per_op", "_capture.per_op.recompute"},
     "_capture.per_op": CAPTURE | {"_capture.per_op.checks", "_capture.per_op.recompute"},
     "_capture.per_module": CAPTURE | {"_capture.intercept"},
-    "_capture.adapters": CAPTURE | {"_capture.intercept"},
-    "_capture": CAPTURE | {"_capture.adapters", "_capture.intercept", "_capture.per_op", "_capture.per_module"},
-    "_rerun": {"_data", "_torch", "_measure", "_capture", "_analysis", "_wording"},
-    "_outline": {"_data", "_torch", "_measure", "_capture", "_rerun"},
-    "_flight": {"_data", "_torch", "_analysis", "_rerun"},
-    "_monitor": ON_THE_MONITOR - {"_monitor"} | {"_measure", "_analysis", "_render", "_flight", "_compare"},
-    "_watch": ON_THE_MONITOR,
+    "_capture.adapters": CAPTURE | {"_hooks", "_capture.intercept"},
+    "_capture": CAPTURE
+    | {"_hooks", "_capture.adapters", "_capture.intercept", "_capture.per_op", "_capture.per_module"},
+    "_rerun": ON_TORCH | {"_capture", "_analysis"},
+    "_fix": {"_data", "_torch", "_analysis", "_wording", "_rerun"},
+    "_replay": ON_TORCH | {"_capture", "_rerun"},
     "_compare.tape": {"_data", "_torch", "_capture"},
-    "_compare": {"_data", "_torch", "_analysis", "_wording", "_rerun", "_report", "_compare.tape"},
-    "_run": ON_THE_MONITOR | {"_measure", "_analysis", "_compare"},
+    "_compare": {"_data", "_torch", "_analysis", "_wording", "_rerun", "_fix", "_report", "_compare.tape"},
+    "_monitor": ON_THE_MONITOR - {"_monitor"} | {"_analysis", "_fix", "_compare"},
+    "_watch": ON_THE_MONITOR,
+    "_run": ON_THE_MONITOR | {"_compare"},
 }
 
 
@@ -80,6 +86,23 @@ def test_a_room_is_entered_only_through_its_surface():
     assert [e for e in entered if e[2] not in importlib.import_module(f"nantrace.{e[1]}").__all__] == []
 
 
+def files_imported_by(file):
+    """Also under TYPE_CHECKING, and inside functions."""
+    for node in nodes(file):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            package = Path(*file.parts[: -node.level], *(node.module.split(".") if node.module else ()))
+            for alias in node.names:
+                named = (package / alias.name, package)
+                found = (each for path in named for each in (Path(f"{path}.py"), path / "__init__.py") if each in FILES)
+                yield next(found)
+
+
+def test_no_files_import_each_other_in_a_cycle():
+    graph = {file: set(files_imported_by(file)) - {Path("__init__.py")} for file in FILES}
+    assert Path("_policy/rules.py") in graph[Path("_policy/__init__.py")]
+    graphlib.TopologicalSorter(graph).prepare()
+
+
 def test_no_failure_is_caught_broadly_outside_the_guard():
     handlers = [(file, node) for file in FILES for node in nodes(file) if isinstance(node, ast.ExceptHandler)]
     broad = [(f, n) for f, n in handlers if n.type is None or ast.unparse(n.type) in ("Exception", "BaseException")]
@@ -102,7 +125,7 @@ def test_private_names_of_torch_are_in_one_file():
 
 
 # The compiler's private APIs are too many for that file, and DeepSpeed's are not torch's.
-HOMES_OF_PRIVATE_NAMES = {"_torch/private.py", "_torch/compiler.py", "_torch/deepspeed.py"}
+HOMES_OF_PRIVATE_NAMES = {"_torch/private.py", "_hooks/compiler.py", "_torch/deepspeed.py"}
 HOMES_OF_PRIVATE_NAMES |= {file.as_posix() for file in files_of("_capture.adapters")}
 PYTHONS_OWN = {"_getframe", "_current_frames", "_shutdown", "_run_module_as_main", "_replace", "_asdict", "_fields"}
 

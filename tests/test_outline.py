@@ -182,7 +182,7 @@ def test_a_weight_that_the_script_spoils_itself(run):
 
 def test_an_early_micro_batch_of_a_step_that_is_too_long_to_keep(run):
     done = run("""
-    from nantrace._outline import outline
+    from nantrace._replay import outline
     outline.MAX_SIZE = 200
     optimizer, scaler = torch.optim.SGD(model.parameters(), lr=1e-3), torch.amp.GradScaler("cpu", init_scale=4.0)
     for step in range(6):
@@ -192,13 +192,13 @@ def test_an_early_micro_batch_of_a_step_that_is_too_long_to_keep(run):
         scaler.step(optimizer)
         scaler.update()
     """)
-    assert (done.returncode, done.found) == (1, [(4, FAULT)]) and "Micro-batch 30 of" in done.stderr, done.stderr
+    assert (done.returncode, done.found) == (0, [(4, FAULT)]) and "Micro-batch 30 of" in done.stderr, done.stderr
 
 
 @pytest.mark.parametrize("mode", ["no_grad", "inference_mode"])
 def test_a_running_total_that_is_read_long_after_it_went_bad(run, mode):
     done = run(f"""
-    from nantrace._outline import outline
+    from nantrace._replay import outline
     outline.MAX_SIZE = 200
     train(1)
     total = 0
@@ -404,12 +404,14 @@ def test_a_module_takes_the_same_path_though_the_script_draws_from_python_too(ru
     assert done.found == [(6, ("backward", None, "sqrt", "division_by_zero"))], done.stderr
 
 
-def test_a_weight_that_the_forward_pass_spoils_is_not_said_to_have_been_bad_before(run):
-    done = run("""
+@pytest.mark.parametrize("size", [1, 100_000])
+def test_a_weight_that_the_forward_pass_corrupts_is_not_said_to_have_been_bad_before(run, size):
+    """Only a small frozen parameter is copied, and so can be put back for the replay."""
+    done = run(f"""
     class Codebook(nn.Module):
         def __init__(self):
             super().__init__()
-            self.codes = nn.Parameter(torch.ones(1), requires_grad=False)
+            self.codes = nn.Parameter(torch.ones({size}), requires_grad=False)
 
         def forward(self, x, count):
             before = x * self.codes.clone()
@@ -419,7 +421,9 @@ def test_a_weight_that_the_forward_pass_spoils_is_not_said_to_have_been_bad_befo
     book = Codebook()
     train(9, lambda step: book(model(batch()), float(step != 6)).square().mean())
     """)
-    assert (done.returncode, done.found) == (1, [(6, None)]) and "--from-step 6" in done.said, done.stderr
+    expected = ("forward", "Codebook", "div", "division_by_zero") if size == 1 else None
+    assert (done.returncode, done.found) == (1, [(6, expected)]), done.stderr
+    assert ("--from-step 6" in done.said) == (expected is None)
 
 
 def test_the_profiler_and_export_work_as_under_python(run):

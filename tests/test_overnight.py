@@ -35,7 +35,7 @@ def test_skipping_gives_up():
     model, data = network(), batches(40, bad=range(3, 40))
     with pytest.raises(nantrace.NonFiniteError):
         train(model, data, on_failure="skip")
-    assert len(list(data)) == 40 - 3 - 16 and all(t.isfinite().all() for t in model.state_dict().values())
+    assert len(list(data)) == 40 - 3 - 32 and all(t.isfinite().all() for t in model.state_dict().values())
 
 
 def test_a_function_is_given_each_new_report_and_may_fail(caplog):

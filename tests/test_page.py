@@ -364,9 +364,9 @@ def test_an_onset_a_proven_fix_and_a_rescue_are_shown(show):
     model = chain(first=linear(30.0), norm=nn.LayerNorm(4), last=nn.Linear(4, 1))
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     watched = nantrace.watch(half_autocast()(lambda x: model(x).float().square().mean()), model, on_failure="rescue")
-    for step in range(31):
+    for step in range(34):
         optimizer.zero_grad()
-        watched(torch.randn(8, 4) * (2000 if step == 30 else 1)).backward()
+        watched(torch.randn(8, 4) * (2000 if step >= 30 else 1)).backward()
         optimizer.step()
     watched.close()
     (report,) = watched.reports

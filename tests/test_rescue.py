@@ -11,7 +11,7 @@ from scripts import forked, launched
 
 import nantrace
 from nantrace._cli import main
-from nantrace._monitor import prover
+from nantrace._monitor import search
 
 # From step `loud` on, `one` and `two` both overflow in fp16, and the norms after them would have coped.
 NETWORK = """
@@ -130,12 +130,16 @@ def test_a_rescue_applies_the_fix_drops_a_bad_batch_and_sums_up(run):
     plain = network()
     plain["model"].drop.p = 0
     in_fp32 = plain["train"](
-        sorted(set(range(60)) - {6, 20}), loss_of=lambda x, y, _: (plain["model"](x) - y).square().mean(), loud=6
+        sorted(set(range(60)) - {6, 7, 8, 9, 20}),
+        loss_of=lambda x, y, _: (plain["model"](x) - y).square().mean(),
+        loud=6,
     )
     assert (done.returncode, float(done.stdout)) == (0, pytest.approx(in_fp32, rel=0.05)), done.stderr
     assert done.said.count("From now on one runs in fp32") == 1
-    assert "kept 1 module in fp32 and dropped 2 steps (6, 20)" in done.said and "scaler skipped" not in done.said
-    assert "stay so" not in str(done.reports[0])
+    assert (
+        "kept 1 module in fp32 and dropped 5 steps (6, 7, 8, 9, 20)" in done.said and "scaler skipped" not in done.said
+    )
+    assert "left non-finite" not in str(done.reports[0])
     assert done.stderr.endswith("    import nantrace\n    nantrace.keep_fp32(model, ['one'])\n")
 
 
@@ -158,7 +162,7 @@ def test_a_healthy_run_is_the_same_bit_for_bit(run, tmp_path):
 def test_a_bug_in_every_step_ends_the_run_with_sound_weights(run):
     source = "try: train(range(99), broken=range(4, 99))\nfinally: print(is_sound())"
     done = run(source, "--rescue", "train.py")
-    assert (done.returncode, done.stdout) == (1, "True\n") and "16 steps in a row have failed" in done.said
+    assert (done.returncode, done.stdout) == (1, "True\n") and "32 steps in a row have failed" in done.said
 
 
 def test_compiled_code_stays_compiled(run):
@@ -190,7 +194,7 @@ def test_ranks_are_rescued_together_and_stay_alike(tmp_path):
     words = ["--rescue", "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "train.py"]
     done = launched(tmp_path, source, *words, start=NETWORK)
     assert (done.returncode, done.stdout.split()[-2:]) == (0, ["True", "True"]), done.stderr
-    assert done.said.count("The rescue kept 1 module in fp32 and dropped 1 step (6)") == 2
+    assert done.said.count("The rescue kept 1 module in fp32 and dropped 4 steps (6, 7, 8, 9)") == 2
 
 
 TRAINERS = {
@@ -239,7 +243,7 @@ def test_under_a_trainer(run, package):
     pytest.importorskip(package)
     done = run(textwrap.dedent(TRAINERS[package]) + "print('sound', is_sound())", "--rescue", "train.py")
     assert done.returncode == 0 and "sound True" in done.stdout, done.stderr
-    assert re.search(r"12 steps checked, and 1 failed.* kept 1 module in fp32 and dropped 1 step", done.said)
+    assert re.search(r"12 steps checked, and (\d) failed.* kept 1 module in fp32 and dropped \1 steps", done.said)
 
 
 def watched_run(steps=12, **options):
@@ -258,7 +262,7 @@ def test_watch_rescues_only_on_request():
 
 
 def test_a_search_that_is_cut_short_leaves_the_verdict_and_applies_nothing(monkeypatch):
-    monkeypatch.setattr(prover, "MOST_SECONDS", 0.0)
+    monkeypatch.setattr(search, "MOST_SECONDS", 0.0)
     _, (report, *_) = watched_run(on_failure="rescue")
     assert (report.origin.module, report.fix.verified) == ("one", False)
     assert "ran out of time" in str(report) and "From now on" not in str(report)

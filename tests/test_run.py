@@ -40,17 +40,17 @@ def launch(tmp_path):
     return partial(launched, tmp_path)
 
 
-def test_the_first_failure_stops_the_script_and_its_checkpoint_is_sound(run):
-    done = run(LOOP, "train.py", "12")
+def test_strict_stops_at_the_first_failure_with_a_finite_checkpoint(run):
+    done = run(LOOP, "--strict", "train.py", "12")
     assert (done.returncode, done.found) == (1, [(12, FAULT)]), done.stderr
     assert "done 11\ncheckpoint" in done.stdout and "nan" not in done.stdout
     assert "Step 12: NaN born in log" in done.stderr and "Micro-batch 1 of this step's 2" in done.stderr
 
 
-@pytest.mark.parametrize("options", [[], ["--from-step", "0"], ["--from-step", "10"]])
-def test_keep_going_changes_nothing(run, launch, options):
+@pytest.mark.parametrize("options", [[], ["--keep-going"], ["--from-step", "0"], ["--from-step", "10"]])
+def test_steps_that_the_scaler_skips_are_reported_and_change_nothing(run, launch, options):
     """At step 3 the scale is still too high, and that overflow stands in front of the fault."""
-    done = run(LOOP, "--keep-going", *options, "-m", "train", "3", "12", "15")
+    done = run(LOOP, *options, "-m", "train", "3", "12", "15")
     assert (done.returncode, done.found) == (7, [(3, FAULT)]), done.stderr
     assert "20 steps checked, and 3 failed. An inf or NaN was reported at step 3." in done.stderr
     assert "skipped 7 steps: 3 for a fault, and 4 to find a scale that fits, which is routine." in done.stderr
@@ -83,15 +83,15 @@ def test_spawned_workers_and_ctrl_c(launch):
 def test_a_collapse_and_an_unwritable_folder(run):
     source = LOOP.replace("scaler.update()", "scaler.update(2.0**30)").replace("range(20)", "range(50)")
     done = run(source, "-o", "train.py/reports", "train.py")
-    assert done.returncode == 1 and "skipped 32 steps in a row" in done.stderr
-    assert done.stderr.count("routine") == 1 and "skipped 32 steps and stalled, which is not routine" in done.stderr
+    assert done.returncode == 7 and "skipped 32 steps in a row" in done.stderr  # a smaller scale would help
+    assert done.stderr.count("routine") == 1 and "skipped 50 steps and stalled, which is not routine" in done.stderr
 
 
 def test_a_script_with_no_module_and_no_optimizer(run):
     source = """
     import torch
     w = torch.tensor(3.0, requires_grad=True)
-    for _ in range(9):
+    for _ in range(4):
         w.sqrt().backward()
         w.data -= 1
     """
@@ -186,7 +186,15 @@ def test_trainers_with_gradient_accumulation(run, package):
 
 
 @pytest.mark.parametrize(
-    "words", [["absent.py"], ["-m", "absent.train"], ["--from-step", "x", "train.py"], ["-o", "x"]]
+    "words",
+    [
+        ["absent.py"],
+        ["-m", "absent.train"],
+        ["--from-step", "x", "train.py"],
+        ["-o", "x"],
+        ["--strict", "--keep-going", "train.py"],
+        ["--strict", "--rescue", "train.py"],
+    ],
 )
 def test_bad_input_gets_one_line(run, words):
     done = run("", *words)

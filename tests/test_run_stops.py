@@ -43,7 +43,15 @@ finally:
 
 
 def test_a_script_that_catches_the_stop_is_stopped_again(run):
-    done = run(f"try:\n    {BAD_AT_6}except BaseException:\n    print('caught')\ntrain(1)\nprint('went on')")
+    done = run("""
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    try:
+        train(9, lambda step: model(batch(step == 6)).square().mean(), optimizer=optimizer)
+    except BaseException:
+        print("caught")
+    train(1, optimizer=optimizer)
+    print("went on")
+    """)
     assert (done.returncode, done.stdout, done.found) == (1, "caught\n", [(6, FAULT)]), done.stderr
 
 

@@ -13,7 +13,7 @@ from helpers import Apply, assert_identical, blamed, chain, half_autocast, linea
 from torch import nn
 
 import nantrace
-from nantrace._monitor import triage
+from nantrace._policy import MAX_REPLAYS
 
 FAULT = ("forward", "log", "log", "domain")
 
@@ -132,7 +132,7 @@ def test_repeats_are_counted_and_replays_are_bounded(tmp_path, caplog):
     model.log.register_forward_pre_hook(lambda *_: calls.put(1))
     watched = train(model, batches(200, bad=range(1, 200, 2)), 8.0, directory=tmp_path)
     assert found(watched) == [(1, FAULT)] and len(list(tmp_path.iterdir())) == 4
-    reruns = triage.MAX_REPLAYS["lone failure"] + 2  # the search for a fix tries it as it is, and in fp32
+    reruns = MAX_REPLAYS["lone failure"] + 2  # the search for a fix tries it as it is, and in fp32
     assert 200 < calls.qsize() <= 200 + reruns and "consequences: 99" in caplog.text
 
 

@@ -14,15 +14,15 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from .._data.formats import FORMATS, NEAR
 from .._data.record import Record
+from .._hooks import calls
 from .._torch import private
-from .._torch.compiler import patch_unseen
 from .._torch.deepspeed import Engine
 from .._torch.devices import is_capturing
 from .._torch.finder import Finder
 from .._torch.frames import CallStack, Frames, release_guards
 from .._torch.linalg import keep_linalg_exact
 from .._torch.model import Model, ModelIndex, active_scaler, scaler_types
-from .._torch.patching import patch
+from .._torch.patching import patch, patch_unseen
 from .._torch.tensors import dtype_name
 from .adapters import Adapters
 from .collect import amended, collect, with_final_names
@@ -134,10 +134,10 @@ class Capture:
         self._backward = BackwardInterceptor(context, tracker, self.stored, mode, self.scaler, bool(self.finder))
         self._open(context.index, undo)
         if self.regions:
-            patch_unseen(undo, *private.OUTER_MODULE_CALL, self.modules.call_module)
+            calls.observe_modules(undo, self.modules.call_module)  # before `module.compile()`'s own code
         else:
             patch(undo, *private.MODULE_CALL, self.modules.call_module)
-        patch(undo, *private.ENGINE, self._backward.run)
+        calls.observe_backward(undo, self._backward.run)
         if self.finder:
             self.modules.adopt = self.adopt
             for scaler_type in scaler_types("scale"):

@@ -7,9 +7,9 @@ import torch
 
 from .._data.comparison import Comparison
 from .._data.diagnosis import Diagnosis
-from .._data.failures import is_out_of_memory
+from .._data.failures import Refused, is_out_of_memory
 from .._report import Report, report_of
-from .._rerun import FunctionStep, Refused, Step
+from .._rerun import FunctionStep, Rerunnable
 from .._torch.model import Model, ModelIndex, active_scaler
 from .._wording import describe, describe_comparison
 from .inquiry import NO_MEMORY, Inquiry
@@ -64,7 +64,7 @@ def compare(compute_loss: Callable[[], Any], model: Model, *, scaler: Any = None
     return report_of(compare_step(step, active_scaler(scaler), _innermost(optimizer)))
 
 
-def compare_step(step: Step, scaler: Any, optimizer: Any) -> Diagnosis:
+def compare_step(step: Rerunnable, scaler: Any, optimizer: Any) -> Diagnosis:
     try:
         result = Inquiry(step, scaler, optimizer).run()
         return describe_comparison(result) if isinstance(result, Comparison) else describe(result)

@@ -8,7 +8,8 @@ from .._analysis import build_graph
 from .._data.comparison import CURE, Comparison, Cure, RoundingCause, Symptom
 from .._data.failures import Guard, is_out_of_memory
 from .._data.findings import MAX_SCALE, AbsorbedOverflow, Findings
-from .._rerun import Progress, Step, names_to_paste, outermost, scaler_device, trial_of
+from .._fix import names_to_paste, outermost, scaler_device
+from .._rerun import Progress, Rerunnable, trial_of
 from .._torch import private
 from .._torch.model import ModelIndex, NamedRoots, is_within
 from .._torch.tensors import dtype_name
@@ -36,7 +37,7 @@ class _Guard(Guard):
 
 
 class Inquiry:
-    def __init__(self, step: Step, scaler: Any, optimizer: Any) -> None:
+    def __init__(self, step: Rerunnable, scaler: Any, optimizer: Any) -> None:
         self.step, self.scaler, self.optimizer = step, scaler, optimizer
         self.scale: float | None = scaler.get_scale() if scaler else None
         self.guard, self.progress, self.stage = _Guard(), Progress("nantrace.compare"), "measuring"

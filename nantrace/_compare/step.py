@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .._data.findings import Findings
 from .._data.record import Label
-from .._rerun import Rerun, Step, trial_of
+from .._rerun import Rerun, Rerunnable, trial_of
 from .._torch import private
 from .._torch.containers import tensors_in
 from .._torch.model import ModelIndex, gradient_of
@@ -70,7 +70,7 @@ def _half_weights_and_buffers(index: ModelIndex) -> list[tuple[Label, Tensor]]:
     return weights + [(label, buffer) for label, buffer in index.buffers() if buffer.is_floating_point()]
 
 
-def record_step(step: Step, fp32_modules: list[str], scale: float | None, scaler: Any = None) -> Recording:
+def record_step(step: Rerunnable, fp32_modules: list[str], scale: float | None, scaler: Any = None) -> Recording:
     """The forward and backward passes."""
     recording = Recording()
     with trial_of(step, fp32_modules, scale) as trial, _noting_outputs(trial.rerun.index) as of_the_model:

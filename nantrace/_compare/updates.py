@@ -10,7 +10,7 @@ from torch import Tensor
 from .._data.comparison import LOST, OVERSHOOT, STALL, LostUpdate
 from .._data.formats import format_of
 from .._data.record import Label, Site
-from .._rerun import Step
+from .._rerun import Rerunnable
 from .._torch import private
 from .._torch.model import ModelIndex
 from .._torch.tensors import dtype_name, local
@@ -115,10 +115,10 @@ def _soon_forgotten(recording: Recording, suspects: list[Label], truth: dict[Lab
     altered = {recording.before[label].memory: partial(Tensor.mul_, other=_STRETCH) for label in suspects}
     found = set()
 
-    def judge(label: Label, stretched: Tensor) -> None:
+    def judge(label: Label, segmented: Tensor) -> None:
         old = recording.before[label]
         push = float(_content(old).abs().nan_to_num(0, 0).sum()) * (_STRETCH - 1)
-        rate = 1 - float((stretched - truth[label]).abs().nan_to_num(0, 0).sum()) / push if push else 0.0
+        rate = 1 - float((segmented - truth[label]).abs().nan_to_num(0, 0).sum()) / push if push else 0.0
         if rate * STALL > torch.finfo(old.dtype).eps / 2:
             found.add(label)
 
@@ -143,7 +143,7 @@ class UpdateTrial:
     """The optimizer's own step, on the gradients that the step made. It is not run if all is in fp32."""
 
     def __init__(
-        self, step: Step, optimizer: torch.optim.Optimizer, gradients: dict[Label, Tensor], scale: float | None
+        self, step: Rerunnable, optimizer: torch.optim.Optimizer, gradients: dict[Label, Tensor], scale: float | None
     ) -> None:
         self.step, self.optimizer, self.scale = step, optimizer, scale or 1.0
         self.members = {id(weight): weight for group in optimizer.param_groups for weight in group["params"]}
@@ -187,7 +187,7 @@ class UpdateTrial:
                     yield Label("state", label.module, f"{label.name}.{key}"), value
 
 
-def lost_updates(step: Step, optimizer: torch.optim.Optimizer, weights: list[Tensor]) -> tuple[LostUpdate, ...]:
+def lost_updates(step: Rerunnable, optimizer: torch.optim.Optimizer, weights: list[Tensor]) -> tuple[LostUpdate, ...]:
     """Of the update that the optimizer is about to make to these weights, from the gradients that they have."""
     wanted, named = set(map(id, weights)), parameters_in(ModelIndex(step.model))
     gradients = {label: weight.grad for label, weight in named if id(weight) in wanted and weight.grad is not None}

@@ -2,16 +2,21 @@
 
 __all__ = [
     "comparison",
+    "debug",
     "diagnosis",
     "failures",
     "findings",
-    "folder",
     "formats",
+    "health",
+    "incident",
     "kinds",
+    "metrics",
     "ops",
     "record",
+    "signals",
     "storage",
+    "tally",
     "verdict",
-    "vitals",
     "version_1",
+    "weak",
 ]

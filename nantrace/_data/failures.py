@@ -7,7 +7,10 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+
+from .signals import was_raised_by_a_handler
 
 OURS = str(Path(__file__).parents[1]) + os.sep  # the start of each of our files' paths
 _SLIPS = (AttributeError, NameError, KeyError, AssertionError, ZeroDivisionError)  # torch's kernels raise others
@@ -18,7 +21,11 @@ class InternalError(RuntimeError):
     """A failure of ours, under NANTRACE_STRICT=1."""
 
 
-def _is_strict() -> bool:
+class Refused(RuntimeError):
+    """A rerun was about to do something that cannot be undone, or that other ranks would wait for."""
+
+
+def is_strict() -> bool:
     return os.environ.get("NANTRACE_STRICT") == "1"
 
 
@@ -43,18 +50,40 @@ class Attempt:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, trace: object) -> bool:
-        return isinstance(error, Exception) and not isinstance(error, InternalError) and self.caught(error)
+        if error is None:
+            return False
+        if not isinstance(error, Exception):
+            _release_our_frames(error)
+            return False
+        return self.caught(error)
 
     def caught(self, error: Exception) -> bool:
-        if _is_strict() and self.is_a_slip(error):
+        """Records the error. One that a signal handler raised is the script's, and is raised again."""
+        if isinstance(error, InternalError):
+            raise error
+        if was_raised_by_a_handler(error):
+            _release_our_frames(error)
+            raise error
+        self._record(error)
+        return True
+
+    def _record(self, error: Exception) -> None:
+        if is_strict() and self.is_a_slip(error):
             raise InternalError("nantrace failed in its own code") from error
         self.lacks_memory = is_out_of_memory(error)
         self.kind, self.reason = type(error), f"{type(error).__name__}: {str(error).partition(chr(10))[0][:160]}"
-        return True
 
     def is_a_slip(self, error: Exception) -> bool:
         *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
         return isinstance(error, _SLIPS) and innermost.f_code.co_filename.startswith(OURS)
+
+
+def _release_our_frames(error: BaseException) -> None:
+    """An interrupted frame may hold a guard of torch's, which keeps autograd off until it is freed."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_code.co_filename.startswith(OURS):
+            with suppress(RuntimeError):  # it is still running
+                frame.clear()
 
 
 class Fitting(Attempt):
@@ -102,11 +131,8 @@ class _Guarded(Attempt):
         self.lock.release()
         return kind is not None and super().__exit__(kind, error, trace)
 
-    def caught(self, error: Exception) -> bool:
-        if isinstance(error, InternalError):
-            raise error
-        if self.guard.is_ours(error) and _is_strict():
+    def _record(self, error: Exception) -> None:
+        if self.guard.is_ours(error) and is_strict():
             raise InternalError(f"nantrace could not {self.what}") from error
-        super().caught(error)
+        super()._record(error)
         self.guard.note(f"could not {self.what} ({self.guard.reason_for(error) or self.reason})")
-        return True

@@ -1,12 +1,12 @@
 """Ranges, counts and other figures of tensors, taken on their device and fetched in batches."""
 
-from .finite import is_finite, probe
+from .finite import is_finite, non_finite, probe
 from .kernels import count_true, kind_masks
 from .meter import Meter
 from .questions import Asking, Task, answer_all
 from .reading import Reading, merge
 from .tally import Tallier
-from .transfer import Streams, to_host
+from .transfer import FetchQueue, Streams, to_host
 
-__all__ = ["Asking", "Meter", "Reading", "Streams", "Tallier", "Task", "answer_all"]
-__all__ += ["count_true", "is_finite", "kind_masks", "merge", "probe", "to_host"]
+__all__ = ["Asking", "FetchQueue", "Meter", "Reading", "Streams", "Tallier", "Task", "answer_all"]
+__all__ += ["count_true", "is_finite", "kind_masks", "merge", "non_finite", "probe", "to_host"]

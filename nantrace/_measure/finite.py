@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.nn.utils import get_total_norm
 
 from .._torch import private
-from .._torch.tensors import PLAIN, REDUCIBLE, local_float, real
+from .._torch.deepspeed import own_part
+from .._torch.tensors import PLAIN, REDUCIBLE, is_readable, local, local_float, real
 
 _SMALL = 1 << 14  # elements. On a CPU, copying these together costs less than a kernel for each.
 _BATCH = 48  # small tensors copied at a time, so that the copy stays small too
@@ -30,6 +31,16 @@ def probe(tensors: Iterable[Tensor | None]) -> list[Tensor]:
 def is_finite(tensors: Iterable[Tensor | None]) -> bool:
     """Syncs with the host."""
     return all(one.isfinite() for one in probe(tensors))
+
+
+def non_finite(tensors: list[Tensor]) -> list[Tensor]:
+    """Those that hold an inf or NaN. Syncs with the host."""
+    with private.Quiet():
+        every = ((tensor, local(own_part(tensor))) for tensor in tensors)
+        parts = [(tensor, part) for tensor, part in every if part is not None and is_readable(part)]
+        if is_finite(part for _, part in parts):
+            return []
+        return [tensor for tensor, part in parts if not is_finite([part])]
 
 
 def _reduce(tensors: list[Tensor]) -> Tensor:

@@ -26,6 +26,26 @@ class Streams:
                 stream.synchronize()
 
 
+class FetchQueue:
+    """Gathers the figures of one step, so that they share one sync."""
+
+    def __init__(self) -> None:
+        self._tickets: list[tuple[list[Tensor], list[float]]] = []
+
+    def add(self, tensors: list[Tensor]) -> list[float]:
+        """Returns a list that `fetch` fills with all their values. Each tensor has at most one dimension."""
+        values: list[float] = []
+        if tensors:
+            self._tickets.append((tensors, values))
+        return values
+
+    def fetch(self) -> None:
+        fetched = iter(to_host([tensor for tensors, _ in self._tickets for tensor in tensors]))
+        for tensors, values in self._tickets:
+            for _ in tensors:
+                values += next(fetched)
+
+
 def to_host(tensors: Sequence[Tensor]) -> list[list[float]]:
     """The values of many tensors of at most one dimension, with one sync for each device."""
     groups: dict[torch.device, dict[tuple[torch.dtype, int], list[int]]] = {}

@@ -1,28 +1,10 @@
-"""The one engine behind `run`, `watch` and the callbacks: it notes each step, checks it, and explains a bad one."""
+"""The one engine behind `run`, `watch` and the callbacks: it records each step, checks it, and explains a bad one."""
 
-from . import hooks
-from .checker import Checkup, non_finite
-from .explainer import Explainer, Explanation, Request
-from .judging import judge_error
+from .diagnosis import Replayer
 from .monitor import Monitor
-from .outcomes import Attachments
-from .ranks import Ranks
-from .run_log import RunLog
-from .step import StepState, Verdict, weights_of
+from .responder import Stop
+from .session import Session, Settings
+from .step import Phase, Step, WatchedCall
+from .updaters import Updater
 
-__all__ = [
-    "Attachments",
-    "Checkup",
-    "Explainer",
-    "Explanation",
-    "Monitor",
-    "Ranks",
-    "Request",
-    "RunLog",
-    "StepState",
-    "Verdict",
-    "hooks",
-    "judge_error",
-    "non_finite",
-    "weights_of",
-]
+__all__ = ["Monitor", "Phase", "Replayer", "Session", "Settings", "Step", "Stop", "Updater", "WatchedCall"]

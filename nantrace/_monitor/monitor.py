@@ -1,371 +1,527 @@
-"""Follows the steps of one thread: has each noted, checks it before its update, and hands a bad one to `judging`."""
+"""Takes one thread's steps through their life cycle: has each recorded, checks it, and hands a failure on."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import Any
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, NamedTuple
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from .._data.diagnosis import Diagnosis
+from .._data import debug, signals
 from .._data.failures import Guard
-from .._data.vitals import Vitals
-from .._flight import FlightRecorder
-from .._outline import Outline, Recorder, follow_units
+from .._data.health import Health
+from .._data.incident import Evidence
+from .._hooks import calls, updates
+from .._hooks.events import in_rerun
+from .._measure import FetchQueue, probe
+from .._policy import Action, Mode
+from .._replay import Outline, Recorder, hook_loaders, tensors_within
 from .._report import Report
+from .._store import Attachments
+from .._torch import private
 from .._torch.deepspeed import Engine, on_each_gradient
-from .._torch.model import bad_setting, world_size
-from . import hooks
-from .checker import Checker, Checkup, Subject
-from .dropping import DroppedSteps, drop_gradients
-from .explainer import Explanation, Request
-from .judging import judge_checkup, judge_error, report_bad_update
+from .._torch.model import gradient_of, gradients_of, weights_of, world_size
+from .batches import batch_file_of
+from .diagnosis import Request
+from .failures import Investigator
+from .group import Group
+from .health import Checker, Subject
+from .live import LiveTrace
+from .metrics import Metrics
+from .numbers import Numbers
+from .onset import Onsets
 from .optimizer_state import OptimizerStates
-from .outcomes import Attachments
-from .ranks import Ranks
-from .reporter import Reporter
-from .run_log import RunLog
-from .step import AppliedUpdate, StepState, Verdict, weights_of
+from .pending import PendingUpdate, harm_of_a_traced_update
+from .responder import Responder, Response, Stop
+from .session import Session
+from .step import Phase, Step
+from .updaters import Backup, Updater
+
+_ONLY_REPORTS = Mode(stops=False)
+
+
+class _Trained(NamedTuple):
+    """What the last step updated. It is held for the checks when the run ends."""
+
+    optimizer: Any
+    models: list[nn.Module]
+    turns: set[int]  # the ids of the optimizers that have had theirs in that step
+    was_dropped: bool
 
 
 class Monitor:
-    """`run` and `watch` each derive from it, to say when the recorder is on, and what is done about a verdict."""
+    """One for each thread that trains. `run` and `watch` tell it what happens, and differ only in their settings.
 
-    judges_read_numbers = False  # whether one that is read outside a training step can be harm
-    stops = False  # whether harm that would last ends the run
-    drops = False  # whether a bad step is first dropped
+    `stop` ends the training, as a rule by raising. `on_a_healthy_step` is called while the step's outline is there.
+    """
 
-    def __init__(self, run: RunLog, guard: Guard) -> None:
-        self.run, self.guard = run, guard
-        self.explainer, self.triage, self.outcomes = run.explainer, run.triage, run.outcomes
-        self.outline = Outline()
-        self.recorder = Recorder(self.outline, self, guard)
-        self.checker = Checker()
-        self.optimizer_states = OptimizerStates()
-        self.flight = FlightRecorder(guard)
-        self.reporter = Reporter(run, self.flight, self.outline)
-        self._dropped = DroppedSteps(run, self.reporter)
-
+    def __init__(
+        self,
+        session: Session,
+        stop: Callable[[Stop], None],
+        on_a_healthy_step: Callable[[Step, Outline, Updater, Health], None] | None = None,
+    ) -> None:
+        self.session, self._stop, self._on_a_healthy_step = session, stop, on_a_healthy_step
+        self.guard = Guard(session.guard.note)
+        self.outline = Outline(session.names.model_around)
+        self.recorder = Recorder(self.outline, self, self.guard)
+        self.step = Step()
+        self.group = Group()
         self.scaler: Any = None
         self.engine: Engine | None = None
-        self.ranks = Ranks()
+        self._pending: PendingUpdate | None = None
+        self._trained: _Trained | None = None
 
-        self.step = StepState()
-        self.losses: list[Tensor] = []  # of this stretch
-        self.is_ending_a_step = False
-        self._sound_update: AppliedUpdate | None = None  # the one that is being made
-
-        # What earlier steps have left
-        self.update: AppliedUpdate | None = None  # the last, until its weights have been checked
-        self.last_trained: object = None  # the optimizer and the model, held for the check when the run ends
-        self.may_be_ruined = False  # a bad step has been applied, and none since has been sound
-        self.uncleared_across_steps = False  # any gradients that were not cleared are an earlier step's
-        self._updated_by: set[int] = set()  # the optimizers that have had their turn in the last step
-        self._last_explanation: Explanation | None = None  # for a second optimizer on the same gradients
+        self.metrics = Metrics(self.guard, session.schedule)
+        self.live = LiveTrace(session, self.outline, self.guard)
+        self._checker = Checker()
+        self._optimizer_states = OptimizerStates()
+        onsets = Onsets(self.metrics, session.names, self.outline)
+        self._investigator = Investigator(session, self._checker, self.live, onsets, self.guard)
+        self._responder = Responder(session, self._checker, self._investigator)
+        self._numbers = Numbers(session, self._investigator)
 
         self.undo = ExitStack()
-        follow_units(self.undo, self.recorder)
-
-    # What `run` and `watch` differ in
-
-    def act_on(self, verdict: Verdict | None, step: StepState, optimizer: Any) -> None:
-        raise NotImplementedError
-
-    def attach_to(self, explanation: Explanation) -> tuple[Diagnosis, Attachments]:
-        """Add what tells the guilty batch."""
-        raise NotImplementedError
-
-    def weights_beside(self, updated: list[Tensor]) -> list[Tensor]:
-        """Those whose gradients a later update may apply."""
-        raise NotImplementedError
-
-    def loss_of(self, losses: list[float], scale: float | None) -> float:
-        raise NotImplementedError
-
-    def is_to_be_dropped(self, checkup: Checkup, optimizer: Any) -> bool:
-        return checkup.would_last or checkup.bad_loss
-
-    def before_a_sound_update(self, number: int, optimizer: Any, checkup: Checkup) -> None:
-        """The outline is still there."""
-
-    def explain(self, request: Request) -> Explanation:
-        return self.explainer.explain(request)
-
-    def judge_numbers(self, request: Request, checkup: Checkup) -> None:
-        """The step itself is sound, so this ends nothing."""
-
-    def keep_for_the_update(self) -> Attachments:
-        return Attachments()
-
-    def cut(self, keep: Callable[[Tensor], bool] | None) -> None:
-        self.outline.cut(keep)
-        self.losses = []
-
-    def spans_updates(self, tensor: Tensor) -> bool:
-        """Whether a later step's backward pass may go through it, as a GAN's does."""
-        return False
-
-    # What the recorder and the hooks tell
-
-    def before_unit(self, unit: object, args: Any, kwargs: Any) -> None:
-        if id(unit) in self.outline.called and self.outline.is_full:
-            self.end_stretch()
-
-    def after_compiled_function(self) -> None:
-        pass
-
-    def when_overdue(self) -> None:
-        self.end_stretch()
-
-    def before_gradients_change(self) -> None:
-        pass
-
-    def before_backward(self) -> None:
-        self.step.passes += 1
-        self.outline.note_backward()
-        with self.guard("look at the gradients"):
-            self.checker.before_backward()
-        self.flight.before_backward()
-
-    def before_closure(self, optimizer: Any) -> None:
-        pass
-
-    def before_update(self, optimizer: Any, scaler: Any, again: bool) -> None:
-        raise NotImplementedError
-
-    def before_step(self, optimizer: Any) -> None:
-        pass
-
-    def after_step(self, optimizer: Any) -> None:
-        pass
-
-    def after_refusal(self, optimizer: Any) -> None:
-        with self.judging("tell why the scaler raised"):
-            self.run.remarks.note_refusal(weights_of(optimizer))
-
-    def follow_engine(self, engine: Engine, undo: ExitStack) -> None:
-        """DeepSpeed has its own gradients, scaler and steps."""
-        engine.around_updates(undo, partial(hooks.around_update, engine.engine))
-        self.engine = engine
-        self.scaler = self.scaler or engine.scaler
-        self.checker.has_an_engine = True
-        for weight in engine.engine.parameters():
-            if weight.requires_grad:
-                undo.callback(on_each_gradient(weight, self.checker.probe_on_arrival).remove)
-
-    # Ends of steps and stretches
-
-    @contextmanager
-    def judging(self, what: str) -> Iterator[None]:
-        """A replay is no part of the step, so it is not noted."""
-        with self.recorder.left_out(), self.guard(what):
-            try:
-                yield
-            finally:
-                self.outcomes.flush()
-
-    def end_step(self, optimizer: Any, weights: list[Tensor], counts: bool = True) -> None:
-        """The gradients of these weights are about to be applied. With no optimizer, that is done by hand, or was."""
-        step, verdict = self.step, None
-        with self.judging("check a step"):
-            try:
-                self.is_ending_a_step = True
-                verdict = self._judge_step(optimizer, weights, counts)
-                verdict = self._settle(verdict, optimizer, weights)
-            finally:
-                self.is_ending_a_step = False
-                self.step = StepState()
-                self._last_explanation = step.explanation
-                self.cut(self.spans_updates)
-        self.act_on(verdict, step, optimizer)
-
-    def _judge_step(self, optimizer: Any, weights: list[Tensor], counts: bool) -> Verdict | None:
-        triage = self.triage
-        self._sound_update = None
-        is_new = counts and self._is_a_new_step(optimizer)
-        number = triage.steps if is_new else triage.last_step
-        ranks = self.find_ranks()
-        owner = next(iter(self.outline.state.modules.values()), None)
-        figures = self.flight.figures_before_update(optimizer, weights, owner) if is_new else []
-        checkup = self._check(weights, self.weights_beside(weights), ranks, figures)
-        triage.note_attempt(id(optimizer), checkup, checkup.is_skipped)
-        if is_new:
-            self._count_step(checkup, number, optimizer)
-        elif self.step.explanation is None:
-            self.step.explanation = self._last_explanation
-
-        if checkup.bad_state and not checkup.bad_update:
-            self.check_optimizer_state()
-        report = (
-            self._judge_update(checkup.bad_update)
-            or judge_checkup(self, checkup, number, ranks, repeats=not is_new)
-            or self.step.report
-        )
-
-        self._remember(checkup)
-        if optimizer is not None and not (checkup.bad_gradients or checkup.bad_update):
-            self._expect_a_sound_update(optimizer, weights, number)
-        if is_new:
-            is_cut_off = self.drops or (self.stops_at(checkup) and not triage.has_stalled(checkup))
-            triage.note_step(checkup, has_a_report=report is not None, is_cut_off=is_cut_off)
-            self._look_at_the_run(checkup, number, optimizer, weights)
-        return None if report is None else Verdict(report, checkup)
-
-    def _count_step(self, checkup: Checkup, number: int, optimizer: Any) -> None:
-        self._updated_by.clear()
-        self.triage.steps += 1
-        loss = self.loss_of(self.step.losses, checkup.scale)
-        self.flight.file(Vitals(number, loss, checkup.scale, checkup.is_skipped), optimizer, checkup.figures)
-        self.recorder.around_modules = self.flight.probe.call_module if self.flight.probe else None
-
-    def stops_at(self, checkup: Checkup) -> bool:
-        """Whether the run ends at this step."""
-        return self.stops and checkup.would_last and not self.drops
-
-    def _look_at_the_run(self, checkup: Checkup, number: int, optimizer: Any, weights: list[Tensor]) -> None:
-        """What is found here never stops a run."""
-        if self.triage.has_stalled(checkup):
-            self.reporter.note_stall(number)
-        if checkup.bad_step or checkup.bad_update:
-            return
-        if (diagnosis := self.reporter.onsets.alarm()) is not None:
-            self.reporter.publish(diagnosis, number, Attachments())
-        if optimizer is not None and self.engine is None:
-            track = self.flight.track
-            self.run.remarks.look_at(track.history, optimizer, weights, track.followed, self.outline)
-        self.before_a_sound_update(number, optimizer, checkup)
-
-    def _settle(self, verdict: Verdict | None, optimizer: Any, weights: list[Tensor]) -> Verdict | None:
-        """Drop the step, if that is asked for. What is returned is still to be acted on."""
-        if verdict is None:
-            self._dropped.note_sound_step()
-            return None
-        checkup = verdict.checkup
-        if self.stops_at(checkup) and not checkup.bad_update:
-            self.reporter.note_buffers_restored(verdict.report)
-        if not self.drops:
-            return verdict
-        if checkup.bad_update or self.engine is not None:
-            self._dropped.note_impossible(verdict)
-            return verdict
-        if not self.is_to_be_dropped(checkup, optimizer):
-            return None
-        self._dropped.count()
-        self.checker.restore(self.step.buffers.values())
-        drop_gradients([*weights, *self.weights_beside(weights)], optimizer, self.scaler)
-        self.flight.note_dropped()
-        self._dropped.tell_of(verdict)
-        return verdict if self._dropped.are_too_many else None
-
-    def _is_a_new_step(self, optimizer: Any) -> bool:
-        """A second optimizer on the same gradients makes no second step."""
-        has_run = self.step.passes or self.outline.called
-        return bool(has_run) or not self.triage.steps or id(optimizer) in self._updated_by
-
-    def _remember(self, checkup: Checkup) -> None:
-        """What later steps are judged against."""
-        self.uncleared_across_steps = True
-        self.checker.had_bad_buffers = checkup.bad_buffers
-        if self.step.buffers and not checkup.bad_buffers:
-            self.checker.sound_buffers = self.step.buffers
-        is_applied = self.may_be_ruined or not checkup.is_skipped
-        self.may_be_ruined = checkup.bad_update or (checkup.bad_step and is_applied)
-        if checkup.bad_step or checkup.bad_update:  # it is not the next update that spoils them
-            self.checker.forget_masks()
-
-    def _expect_a_sound_update(self, optimizer: Any, weights: list[Tensor], number: int) -> None:
-        self.last_trained = (optimizer, self.outline.state.modules)
-        self.checker.note_masks(optimizer, weights)
-        sound = self.checker.sound_before(optimizer, weights)
-        self._sound_update = AppliedUpdate(number, optimizer, sound, attachments=self.keep_for_the_update())
+        calls.hook_units(self.undo)
+        calls.add_recorder(self.undo, self.recorder)
+        hook_loaders(self.undo)
+        self.undo.callback(self.metrics.close)
+        self._engine_hooks = self.undo.enter_context(ExitStack())
 
     @property
-    def is_making_a_sound_update(self) -> bool:
-        return self._sound_update is not None
+    def has_trained(self) -> bool:
+        return self._trained is not None
 
-    def after_update(self, optimizer: Any) -> None:
-        self._updated_by.add(id(optimizer))
-        self.flight.after_update()
-        update, self._sound_update = self._sound_update, None
-        if update is not None and update.optimizer is optimizer:
+    def follow_engine(self, engine: Engine) -> None:
+        self._engine_hooks.close()
+        updates.hook_engine(self._engine_hooks, engine)
+        self.engine, self.scaler = engine, engine.scaler
+        self._checker.keeps_gradients = False
+        for weight in engine.engine.parameters():
+            if weight.requires_grad:
+                self._engine_hooks.callback(on_each_gradient(weight, self._probe_on_arrival).remove)
+
+    def find_group(self) -> Group:
+        if self.outline.called and world_size() > 1:
+            self.group = Group(self.outline.state.modules.values(), self.guard.note)
+        return self.group
+
+    def _enter(self, phase: Phase) -> None:
+        if self.step.phase is Phase.UPDATING:  # the optimizer calls its closure again, or has raised
+            self.step = Step()
+        pending = self._pending
+        if pending is not None and pending.is_hand_written and pending.backup and phase is not Phase.CHECKING:
+            self.check_last_update()
+        self.step.enter(phase)
+
+    # Forward and backward passes
+
+    def begin_forward(self) -> None:
+        self._enter(Phase.FORWARD)
+
+    def before_unit(self, unit: object, args: Any, kwargs: Any) -> None:
+        sees_everything, outline = self.session.settings.sees_everything, self.outline
+        self._enter(Phase.FORWARD)
+        if id(unit) in outline.called:  # a loop has come round
+            has_doubts = bool(outline.bad_reads or outline.raised_at) or self.step.untouched is not None
+            if outline.is_full:
+                self.when_overdue()
+            elif sees_everything and has_doubts and not self.find_group().is_joined:
+                self.check_segment()
+        if not sees_everything:
+            return
+        self.session.tally.has_called_a_model = True
+        if isinstance(unit, private.engine_types()) and (self.engine is None or self.engine.engine is not unit):
+            with self.guard("follow DeepSpeed"):
+                self.follow_engine(Engine(unit))
+        is_training = torch.is_grad_enabled()
+        if is_training and self.step.first_unit in (None, id(unit)):
+            self.step.first_unit = id(unit)
+            self.metrics.measure_batch(tensors_within((args, kwargs)))
+        self.live.start_if_due(before_a_training_pass=is_training)
+
+    def after_compiled_function(self) -> None:
+        """A live trace can neither begin nor end inside one."""
+        self.live.start_if_due(before_a_training_pass=torch.is_grad_enabled())
+
+    def when_overdue(self) -> None:
+        if not self.step.passes:
+            self.live.skip_this_step()
+        self._look_at_what_is_held()
+        self.check_segment()
+
+    def _look_at_what_is_held(self) -> None:
+        if self.session.settings.sees_everything and not self.step.passes:
+            with self.guard("look at the script's tensors"):
+                self._numbers.look_at_what_is_held(self.outline)
+
+    def before_backward(self, losses: list[Tensor]) -> None:
+        self._enter(Phase.BACKWARD)
+        self.session.tally.has_run_backward = True
+        self.step.passes += 1
+        self.outline.note_backward()
+        with self.guard("look at the gradients"), private.unobserved():
+            self._checker.before_backward()
+            self.step.new_losses += [loss.detach() for loss in losses if loss.numel() == 1]
+        self.metrics.before_backward()
+
+    def after_backward(self) -> None:
+        if self.step.phase is Phase.BACKWARD:
+            self.step.enter(Phase.READY)
+
+    def before_gradients_change(self) -> bool:
+        """The script may repair them, or clear them and skip the step."""
+        step = self.step
+        if step.phase in (Phase.FORWARD, Phase.READY) and step.passes > step.passes_probed and self.engine is None:
+            step.passes_probed = step.passes
+            with self.guard("look at the gradients"), private.Quiet():
+                step.untouched = (step.untouched or []) + probe(map(gradient_of, self.outline.weights()))
+        return step.passes > 0 and step.phase is not Phase.UPDATING
+
+    def _probe_on_arrival(self, gradient: Tensor) -> None:
+        if not in_rerun():
+            with private.Quiet():
+                self.step.arrived += probe([gradient])
+
+    # Updates
+
+    def update_in_backward(self, optimizer: Any) -> None:
+        """The step stays in its backward pass, and is checked when that has ended."""
+        self.step.was_updated_in_backward = True
+        self.outline.obstacle = "the weights were updated inside the backward pass"
+        for gradient in gradients_of(optimizer):
+            self._probe_on_arrival(gradient)
+
+    def before_update(self, updater: Updater, again: bool = False, mode: Mode | None = None) -> None:
+        """Checks the step. `again`: the optimizer has called its closure once more."""
+        self.after_backward()  # in case a signal handler's exception has kept that from being told
+        self._enter(Phase.CHECKING)
+        self.step.optimizer = updater.optimizer
+        step, tally, trained = self.step, self.session.tally, self._trained
+        has_run = step.passes or self.outline.called
+        step.is_repeat = again or (not has_run and trained is not None and id(updater.optimizer) not in trained.turns)
+        step.number = tally.last_step if step.is_repeat else tally.steps
+        try:
+            self._check(updater, mode or self.session.settings.mode)
+        finally:
+            if self.step is step:
+                step.enter(Phase.UPDATING)
+                self.outline.cut(self._spans_updates)
+
+    def _spans_updates(self, tensor: Tensor) -> bool:
+        """Whether a later step's backward pass may go through it, as a GAN's does."""
+        has_several = self.session.settings.sees_everything and len(self.session.optimizers) != 1
+        return has_several and tensor.grad_fn is not None
+
+    def is_updating_with(self, optimizer: Any) -> bool:
+        return self.step.phase is Phase.UPDATING and self.step.optimizer is optimizer
+
+    def before_step(self, optimizer: Any) -> None:
+        self.live.before_step(optimizer, has_finite_gradients=self._pending is not None and not self._pending.judgement)
+
+    def after_update(self) -> None:
+        """Ends the step. With a hand-written update, call it right after `before_update`."""
+        had_units = self.step.first_unit is not None
+        self.step, pending = Step(), self._pending
+        self.metrics.after_update()
+        is_due = pending is not None and not pending.is_hand_written and pending.probes is None
+        if pending is not None and is_due:
             with self.guard("check an update"):
-                self.checker.probe_update(update.weights)
-                if self.optimizer_states.is_due(optimizer, update.step):
-                    self.checker.probe_state(optimizer)
-                self.update = update._replace(bad_setting=bad_setting(optimizer) if self.engine is None else None)
+                pending.end()
+                self._optimizer_states.after_update(pending.updater.optimizer, pending.step)
+        record = self.live.finish()
+        if pending is not None and is_due:
+            if record is not None and pending.judgement is None:
+                with self.guard("judge a traced update"):
+                    pending.traced = harm_of_a_traced_update(record)
+                self._report_traced_state(pending)
+            # On a device, a healthy update waits for the next step's sync, or for the script to save.
+            is_free = all(each.is_cpu for each in pending.probes or ())
+            if (pending.judgement or pending.traced or is_free) and not self.group.is_joined:
+                self.check_last_update()
+        self.live.start_if_due(before_a_training_pass=not had_units)
 
-    def check_optimizer_state(self) -> None:
-        """It does not stop a run, whose other weights go on learning."""
-        with self.judging("check an optimizer's state"):
-            step = self.triage.last_step
-            for tensors, sound_at in self.optimizer_states.newly_spoilt():
-                self.reporter.publish(self.explainer.state_damage(tensors, sound_at, step), step, Attachments())
+    def _report_traced_state(self, pending: PendingUpdate) -> None:
+        """If the trace shows harm to the optimizer's state alone, that is reported by itself."""
+        if (traced := pending.traced) is not None and not traced.found.reached("parameter"):
+            pending.traced = None
+            self._optimizer_states.mark_reported(pending.updater.optimizer)
+            self._respond_by(self._responder.to_a_side_issue, pending.step, traced, self._mode_when_alone())
 
-    def end_stretch(self, error: BaseException | None = None) -> Report | None:
-        """Check what has been noted, and forget it. The step goes on, unless `error` has ended it."""
-        report = None
-        with self.judging("check part of a step"):
-            try:
-                report = self._judge_stretch(error)
-            finally:
-                self.step.passes_before = self.step.passes
-                self.cut(lambda tensor: True)
-        return report
+    def check_last_update(self, can_raise: bool = True, together: bool = False, mode: Mode | None = None) -> None:
+        """Checks the weights now, and not with the next step. `together`: every rank is doing the same."""
+        pending, is_bad = self._pending, False
+        if pending is None or (pending.probes is None and not pending.is_hand_written):
+            return
+        with self.recorder.left_out(), self.guard("check an update"):
+            is_bad = pending.has_corrupted_the_weights()
+            is_bad = self.group.any("update", is_bad) if together else is_bad
+        if is_bad or not pending.is_hand_written:
+            self._pending = None
+        if is_bad:
+            mode = mode or self.session.settings.mode
+            self._respond_by(self._responder.to_a_bad_update, pending, mode, can_raise=can_raise)
 
-    def _judge_stretch(self, error: BaseException | None) -> Report | None:
-        """The other ranks may not be here, so this one is on its own."""
-        step, alone = self.step, Ranks()
-        if error is not None and (report := judge_error(self, error)) is not None:
-            return report
-        was_touched = self.checker.untouched is not None
-        has_new_gradients = step.passes > step.passes_before
-        checkup = self._check([], self.weights_beside([]) if has_new_gradients else [], alone, [])
-        # A script that looks at bad gradients, and then makes no update, has a scaler or a guard of its own.
-        if was_touched and checkup.bad_earlier and checkup.scale is None:
-            self.triage.note_attempt(None, checkup, skipped=True)
-        report = judge_checkup(self, checkup, self.triage.steps, alone)
-        if checkup.bad_earlier:
-            self.uncleared_across_steps = was_touched and checkup.scale is None
-        step.spoilt_buffers = checkup.bad_buffers
-        if not step.passes and not checkup.bad_buffers:  # nothing of the step has happened yet
-            step.buffers.clear()
-        if checkup.bad_step:
-            step.report = step.report or report
-        return report
+    # Checks
 
-    def check_last_update(self, ranks: Ranks) -> Report | None:
-        """Without waiting for the next step's check."""
-        if self.update is not None:
-            with self.judging("check an update"):
-                return self._judge_update(self.checker.spoilt_the_weights(ranks))
+    def check_segment(self, mode: Mode | None = None, can_raise: bool = True) -> None:
+        """Checks what has been recorded, on this rank alone, and forgets it. The step goes on."""
+        step = self.step
+        try:
+            self._check(None, mode or self._mode_when_alone(), can_raise)
+        finally:
+            step.passes_before, step.calls = step.passes, []
+            if not step.passes and not self._checker.changed:  # nothing of the step has happened yet
+                step.start = {}
+            self.outline.cut(lambda tensor: True)
+        self.live.finish()
+        self.live.start_if_due()
+
+    def _mode_when_alone(self) -> Mode:
+        """A rank that stopped or changed its model on its own would leave the others waiting."""
+        return _ONLY_REPORTS if self.find_group().is_joined else self.session.settings.mode
+
+    def _check(self, updater: Updater | None, mode: Mode, can_raise: bool = True) -> None:
+        """With no updater, the step is not over."""
+        tally, was_touched, health = self.session.tally, self.step.untouched is not None, None
+        tally.unfinished_checks += 1
+        with self.recorder.left_out(), self.guard("check a step"):
+            health = self._check_segment() if updater is None else self._check_step(updater, mode)
+            if updater is not None and not health.flags:
+                self._let_the_update_run(updater, health, Response())
+        if health is None or not health.flags:
+            tally.unfinished_checks -= 1
+            return
+        with signals.held_back():
+            tally.unfinished_checks -= 1
+            self._respond_by(self._respond, updater, health, mode, was_touched, can_raise=can_raise)
+
+    def _check_segment(self) -> Health:
+        has_new_gradients = self.step.passes > self.step.passes_before
+        subject = Subject([], self._weights_beside([]) if has_new_gradients else [], self.scaler, [], [])
+        return self._seen(self._checker.check(self.step, self.outline, subject, FetchQueue()))
+
+    def _check_step(self, updater: Updater, mode: Mode) -> Health:
+        step, session, pending, queue = self.step, self.session, self._pending, FetchQueue()
+        if not step.is_repeat:
+            self.metrics.before_update(queue, updater, next(iter(self.outline.state.roots), None))
+        last_update = [] if pending is None else pending.probes or []
+        others = self._weights_beside(updater.weights)
+        subject = Subject(updater.weights, others, self.scaler, last_update, self._optimizer_states.take_probes())
+        health = self.find_group().combine(self._seen(self._checker.check(step, self.outline, subject, queue)))
+
+        is_skipped = health.bad_gradients and health.scale is not None
+        is_lost = is_skipped or (mode.drops and (health.bad_gradients or health.bad_state))
+        session.policy.record_update(id(updater.optimizer), health, is_lost)
+        if not step.is_repeat:
+            session.tally.steps += 1
+            self.metrics.file(session.tally.last_step, step.loss(health.scale), health.scale, is_skipped)
+        if debug.steps.is_on:
+            debug.steps(f"step {step.number}: {', '.join(health.flags) or 'healthy'}; loss scale {health.scale}")
+        return health
+
+    def _seen(self, health: Health) -> Health:
+        """`watch` is about training alone."""
+        if self.session.settings.sees_everything:
+            return health
+        return health._replace(bad_number=False, bad_output=False)
+
+    def _weights_beside(self, updated: list[Tensor]) -> list[Tensor]:
+        """Those whose gradients a later update may apply."""
+        optimizers = self.session.optimizers
+        if self.engine is not None or (updated and self.session.settings.sees_everything and len(optimizers) < 2):
+            return []
+        held = set(map(id, updated))
+        others = [weight for weight in self.outline.weights() if id(weight) not in held]
+        if not (updated and optimizers):
+            return others
+        optimized = {id(weight) for optimizer in optimizers.keys() for weight in weights_of(optimizer)}
+        return [weight for weight in others if id(weight) in optimized]
+
+    def _let_the_update_run(self, updater: Updater, health: Health, response: Response) -> None:
+        step, session, trained, action = self.step, self.session, self._trained, response.action
+        assert step.number is not None
+        if step.is_repeat and trained is not None:
+            if trained.was_dropped and id(updater.optimizer) not in trained.turns:
+                action = Action.DROP
+            trained.turns.add(id(updater.optimizer))
+        else:
+            models = self.outline.state.roots
+            self._trained = _Trained(updater.optimizer, models, {id(updater.optimizer)}, action is Action.DROP)
+        self._checker.remember_state(step)
+        self._expect_update(step.number, updater, health, response._replace(action=action))
+        if action is Action.DROP:
+            updater.drop(self._weights_beside(updater.weights))
+            self.metrics.mark_dropped()
+        if response.judgement is not None or health.bad_update or step.is_repeat:
+            return
+
+        self._investigator.last = None
+        session.tally.has_applied_a_step = True
+        self._investigator.report_divergence(step.number)
+        if updater.optimizer is not None and updater.engine is None:
+            session.warnings.look_at_the_update(self.metrics.track, updater, self.outline)
+        if session.settings.sees_everything:
+            for model in self.outline.state.roots:
+                session.saved_models.meet(model)
+        if self._on_a_healthy_step is not None:
+            self._on_a_healthy_step(step, self.outline, updater, health)
+
+    def _expect_update(self, number: int, updater: Updater, health: Health, response: Response) -> None:
+        step, earlier, action = self.step, self._pending, response.action
+        if earlier is not None and earlier.backup is not None and earlier.updater.optimizer is updater.optimizer:
+            # Its copy is the better one: a line search may have moved the weights, or the gradients are the same.
+            if step.is_repeat or (earlier.is_hand_written and health.uncleared and action is not Action.DROP):
+                return
+        if self.outline.has_written_an_infinity:
+            self._checker.look_for_masks_again()
+        weights = self._checker.finite_weights(updater)
+        # No snapshot goes with a bad update: the weights that it began with are gone.
+        files = batch_file_of(step.calls[-1]) if step.calls and self.session.reports.folder else Attachments()
+        cause = response.judgement if health.bad_gradients or updater.optimizer is None else None
+        pending = self._pending = PendingUpdate(number, updater, weights, files, cause)
+        is_in_doubt = action is Action.OBSERVE or (action is Action.DROP and not updater.can_be_bypassed)
+        if is_in_doubt and updater.engine is None:
+            pending.backup = Backup([weight for weight in weights if weight.requires_grad], updater.optimizer)
+            pending.state, pending.is_dropped = list(step.start.values()), action is Action.DROP
+
+    # Failures
+
+    def _respond_by(self, respond: Callable[..., Stop | None], *args: Any, can_raise: bool = True) -> None:
+        """No signal handler runs meanwhile, so each finds the model whole and the report written."""
+        stop = None
+        with signals.held_back():
+            with self.recorder.left_out(), self.guard("report a failure"):
+                try:
+                    stop = respond(*args)
+                finally:
+                    self.session.reports.flush()
+            if stop is not None:
+                self._end_the_training(stop._replace(can_raise=can_raise))
+
+    def _respond(self, updater: Updater | None, health: Health, mode: Mode, was_touched: bool) -> Stop | None:
+        step, responder = self.step, self._responder
+        number = self.session.tally.steps if step.number is None else step.number
+        group = Group() if updater is None else self.group
+        request = Request(self.outline, number, group, self.scaler, health.scale, step_is_over=updater is not None)
+        if step.is_out_of_order:
+            self.outline.obstacle = "its calls came in an order that nantrace does not know"
+        own_mode = _ONLY_REPORTS if self.group.is_joined else mode
+        stop, response = None, Response()
+        if health.bad_update and self._pending is not None:
+            pending, self._pending = self._pending, None
+            stop = responder.to_a_bad_update(pending, mode)
+        else:
+            if health.bad_optimizer_state:
+                stop = self._report_side_issues(list(self._optimizer_states.newly_bad(self.session.names)), own_mode)
+            if health.is_bad_step:
+                response = responder.to_a_bad_step(step, updater, health, request, mode, was_touched)
+            elif health.bad_number or health.bad_output:
+                stop = responder.stop_if_strict(self._numbers.judge(step, request, health), own_mode) or stop
+        stop = response.stop or stop
+        if updater is not None and stop is None:
+            self._let_the_update_run(updater, health, response)
+        return stop
+
+    def _report_side_issues(self, found: list[Evidence], mode: Mode) -> Stop | None:
+        stops = [self._responder.to_a_side_issue(self.session.tally.last_step, evidence, mode) for evidence in found]
+        return next(filter(None, stops), None)
+
+    def _end_the_training(self, stop: Stop) -> None:
+        """Whatever the thread trains next starts clean."""
+        optimizer = self.step.optimizer
+        if self.step.number is None and self._trained is not None:
+            optimizer = self._trained.optimizer
+        self.step.enter(Phase.STOPPED)
+        self.live.finish()
+        self.outline.cut(None)
+        self.step, self._pending, self._trained, self._investigator.last = Step(), None, None, None
+        self._checker.release_the_model()
+        self.session.policy.begin_training()
+        self._stop(stop._replace(optimizer=optimizer))
+
+    def explain_error(self, error: Exception, restores_state: bool = False) -> Report | None:
+        """Returns the report, if the exception came of an inf or NaN."""
+        request = Request(self.outline, self.session.tally.steps, Group(), self.scaler, in_training=False, error=error)
+        with signals.held_back(), self.recorder.left_out(), self.guard("explain an exception"):
+            if (incident := self._investigator.judge_error(self.step, request)) is not None:
+                self.session.reports.flush()
+                if restores_state:
+                    self._checker.restore(self.outline.state.buffers)
+                return self.session.reports.report_on(incident)
         return None
 
-    def _judge_update(self, is_bad: bool) -> Report | None:
-        update, self.update = self.update, None
-        if update is None or not is_bad:
-            return None
-        return report_bad_update(self, update)
+    def explain_overflow_error(self) -> bool:
+        """For a script that dies of one, as when it works out a perplexity. Returns whether the run had diverged."""
+        with self.recorder.left_out(), self.guard("tell why the script died"):
+            self._investigator.report_divergence(self.session.tally.last_step, after_an_overflow_error=True)
+        return self.metrics.track.history.episode is not None
 
-    def find_ranks(self) -> Ranks:
-        if self.outline.called and world_size() > 1:
-            self.ranks = Ranks(self.outline.state.modules.values(), self.guard.note)
-        return self.ranks
+    # Between steps, and at the end
 
-    def _check(self, updated: list[Tensor], others: list[Tensor], ranks: Ranks, figures: list[Tensor]) -> Checkup:
-        outline, step = self.outline, self.step
-        for saved in outline.state.buffers:
-            step.buffers.setdefault(saved.key, saved)
-        subject = Subject(
-            losses=self.losses,
-            scaler=self.scaler,
-            updated=updated,
-            others=others,
-            buffers=list(step.buffers.values()),
-            output_peaks=outline.output_peaks if self.judges_read_numbers else [],
-            read_a_bad_number=self.judges_read_numbers and bool(outline.bad_reads or outline.raised_at),
-            figures=figures,
-        )
-        outline.streams.wait()
-        checkup = self.checker.check(subject, ranks)
-        step.losses += checkup.losses
-        return checkup
+    def before_saving(self, models: list[nn.Module], can_raise: bool, mode: Mode | None = None) -> None:
+        """A corrupted model must not be written over a good checkpoint."""
+        self.check_last_update(can_raise, mode=mode)
+        for model in models:
+            evidence = self._harm_to(model)
+            if evidence is not None and self.outline.entries and self.step.phase is not Phase.UPDATING:
+                self.check_segment(mode or self.session.settings.mode, can_raise)  # which may put it back
+                evidence = self._harm_to(model)
+            if evidence is not None:
+                respond = self._responder.to_bad_weights
+                self._respond_by(respond, evidence, mode or self.session.settings.mode, can_raise=can_raise)
+
+    def _harm_to(self, model: nn.Module) -> Evidence | None:
+        with self.recorder.left_out(), self.guard("check a model"):
+            return self.session.saved_models.check(model, has_trained=self.session.tally.has_run_backward)
+        return None
+
+    def release(self, of_the_model: bool) -> None:
+        """Weights are about to be replaced or moved. Or memory is wanted, which a dropped model may still take up."""
+        outline = self.outline
+        if self.step.passes or outline.awaits_backward or self.step.phase is Phase.UPDATING:
+            return
+        if not self.group.is_joined:
+            self.check_last_update(can_raise=False)
+            self._pending = None
+        if of_the_model and self._trained is not None:
+            self._check_optimizer_states()
+            self._trained = None
+        if outline.holds_a_model:
+            self._look_at_what_is_held()
+            self.check_segment(can_raise=False)
+        if of_the_model:
+            outline.forget_earlier()
+            self.step = Step()
+            self._checker.release_the_model()
+
+    def _check_optimizer_states(self) -> None:
+        with self.guard("check an optimizer's state"):
+            if found := list(self._optimizer_states.newly_bad(self.session.names)):
+                self._respond_by(self._report_side_issues, found, _ONLY_REPORTS)
+
+    def finish(self, error: Exception | None = None, together: bool = False) -> None:
+        """Checks all that is still unchecked. It is too late to stop anything.
+
+        `error` has ended the script. `together`: every rank is finishing too.
+        """
+        self.after_backward()
+        self.check_last_update(together=together, mode=_ONLY_REPORTS)
+        self._check_optimizer_states()
+        if not self.session.settings.sees_everything:
+            return
+        self._look_at_what_is_held()
+        if error is None or self.explain_error(error) is None:
+            self.check_segment(_ONLY_REPORTS)
+        if self._trained is not None:
+            self.before_saving(self._trained.models, can_raise=False, mode=_ONLY_REPORTS)
+        if suspects := self.session.saved_models.confirmed_suspects():
+            self._respond_by(self._report_side_issues, suspects, _ONLY_REPORTS)
+
+    def close(self) -> None:
+        """Removes this monitor's hooks. Must be called on its own thread."""
+        self.recorder.pause()
+        self.live.close()
+        self.outline.cut(None)
+        self.step, self._pending, self._trained, self._investigator.last = Step(), None, None, None
+        self.undo.close()

@@ -1,51 +1,57 @@
 """An inf in a second moment freezes its weight for good, and makes no NaN. It stays, so a rare look will do."""
 
-import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .checker import non_finite, state_of
+from .._data.diagnosis import Origin
+from .._data.incident import BadOptimizerState
+from .._data.weak import WeakMap, WeakSet
+from .._measure import non_finite, probe
+from .._torch import private
+from .._torch.model import state_of
+from .names import Names
 
 _EVERY = 32  # steps
 
 
 class _Checks(NamedTuple):
-    sound_at: int  # the last step at which the state was known to be finite
+    finite_at: int  # the last step at which the state was known to be finite
     probed_at: int
-
-
-class SpoiltState(NamedTuple):
-    tensors: list[tuple[Tensor, str]]  # each as its weight and its key
-    sound_at: int
 
 
 class OptimizerStates:
     def __init__(self) -> None:
-        self._checks: weakref.WeakKeyDictionary[Any, _Checks] = weakref.WeakKeyDictionary()
-        self._reported: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._checks: WeakMap[Any, _Checks] = WeakMap()
+        self._reported: WeakSet[Any] = WeakSet()
+        self._probes: list[Tensor] = []
 
-    def is_due(self, optimizer: Any, step: int) -> bool:
-        """If it is, the caller probes it."""
-        probed_at = self._checks.setdefault(optimizer, _Checks(step, step)).probed_at
-        if step - probed_at < _EVERY:
-            return False
-        self._checks[optimizer] = _Checks(probed_at, step)
-        return True
+    def after_update(self, optimizer: Any, step: int) -> None:
+        checks = self._checks.get(optimizer)
+        if checks is None:
+            self._checks[optimizer] = _Checks(step, step)
+        elif step - checks.probed_at >= _EVERY and optimizer not in self._reported:
+            self._checks[optimizer] = _Checks(checks.probed_at, step)
+            with private.Quiet():
+                self._probes += probe(tensor for _, _, tensor in state_of(optimizer))
 
-    def note_reported(self, optimizer: Any) -> None:
+    def take_probes(self) -> list[Tensor]:
+        probes, self._probes = self._probes, []
+        return probes
+
+    def mark_reported(self, optimizer: Any) -> None:
         self._reported.add(optimizer)
 
-    def newly_spoilt(self) -> Iterator[SpoiltState]:
-        """Where the weights are spoilt too, that has its own report."""
-        for optimizer, checks in list(self._checks.items()):
+    def newly_bad(self, names: Names) -> Iterator[BadOptimizerState]:
+        """Where the weights are corrupted too, that has its own report."""
+        for optimizer, checks in self._checks.items():
             state = state_of(optimizer)
             bad = set(map(id, non_finite([tensor for _, _, tensor in state])))
-            spoilt = [(weight, name) for weight, name, tensor in state if id(tensor) in bad]
-            if not spoilt or optimizer in self._reported:
-                continue
-            first_weight, _ = spoilt[0]
-            if not non_finite([first_weight]):
-                self.note_reported(optimizer)
-                yield SpoiltState(spoilt, checks.sound_at)
+            found = [(weight, key) for weight, key, tensor in state if id(tensor) in bad]
+            if found and optimizer not in self._reported and not non_finite([found[0][0]]):
+                self.mark_reported(optimizer)
+                weight, key = found[0]
+                owner, name = names.of_weight(weight)
+                origin = Origin("optimizer", owner, None, "unknown", f"{name}.{key}")
+                yield BadOptimizerState(origin, len(found), checks.finite_at)

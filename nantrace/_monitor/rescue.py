@@ -1,42 +1,64 @@
-"""Keeps a run learning: applies a proven precision fix to the live model, and counts the steps that are dropped."""
+"""Keeps the precision fixes that have been proven, and applies one to the live model when its overflow recurs."""
 
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .._rerun import keep_fp32, names_to_paste
+from .._data.diagnosis import Origin
+from .._data.findings import Proof
+from .._data.incident import FixApplied, Search
+from .._data.tally import Tally
+from .._fix import names_to_paste
+from .._rerun import keep_fp32
 from .._torch import private
 from .._torch.model import Model, ModelIndex
 from .._wording import rescue
 
-_STEPS_LISTED = 8
+
+class ProvenFix(NamedTuple):
+    modules: list[str]
+    scale: float | None
 
 
 class Rescue:
     def __init__(self) -> None:
-        self._pasted: dict[str, list[str]] = {}
-        self._first_dropped: list[int] = []
-        self._dropped = 0
+        self._searched: dict[Hashable, ProvenFix | None] = {}  # by origin
+        self._applied: dict[str, list[str]] = {}  # the modules, by the script's variable for their model
 
-    def apply(self, model: Model, modules: list[str], scaler: Any, scale: float | None) -> float | None:
-        """For good. Returns the scaler's new scale, if that had to come down."""
+    def has_searched(self, origin: Origin) -> bool:
+        return _place_of(origin) in self._searched
+
+    def remember(self, origin: Origin, search: Search | None) -> None:
+        fix = None
+        if search is not None and isinstance(search.result, Proof) and search.result.modules:
+            fix = ProvenFix(search.result.modules, search.result.scale)
+        self._searched[_place_of(origin)] = fix
+
+    def fix_for(self, origin: Origin | None) -> ProvenFix | None:
+        return None if origin is None else self._searched.get(_place_of(origin))
+
+    def apply(self, fixes: list[ProvenFix], model: Model, scaler: Any) -> FixApplied:
+        """Applies them for the rest of the run, and lowers the loss scale if that is too high for them."""
         known = ModelIndex(model).modules
-        modules = [name for name in modules if name in known]
+        modules = list(dict.fromkeys(name for fix in fixes for name in fix.modules if name in known))
         keep_fp32(model, modules)
         for variable, names in names_to_paste(model, modules).items():
-            self._pasted[variable] = list(dict.fromkeys(self._pasted.get(variable, []) + names))
+            self._applied[variable] = list(dict.fromkeys(self._applied.get(variable, []) + names))
+        # The other proofs were for the model as it was.
+        self._searched = {place: None for place, fix in self._searched.items() if fix is None}
+        scale = min((fix.scale for fix in fixes if fix.scale), default=None)
         current = private.scale_of(scaler) if scaler else None
         if scale is None or not isinstance(current, Tensor) or scale >= float(current):
-            return None
+            return FixApplied(modules, None)
         current.fill_(scale)
-        return scale
+        return FixApplied(modules, scale)
 
-    def note_dropped(self, step: int) -> None:
-        self._dropped += 1
-        if len(self._first_dropped) < _STEPS_LISTED:
-            self._first_dropped.append(step)
-
-    def summary(self) -> str | None:
-        if not self._pasted and not self._dropped:
+    def summary(self, tally: Tally) -> str | None:
+        if not self._applied and not tally.dropped:
             return None
-        return rescue.summary(self._pasted, self._first_dropped, self._dropped)
+        return rescue.summary(self._applied, tally.first_dropped, tally.dropped)
+
+
+def _place_of(origin: Origin) -> Hashable:
+    return origin.module, origin.op, origin.cause, origin.line

@@ -1,52 +1,94 @@
-"""What a monitor knows of a step, and of the update that ends it."""
+"""One training step: its phase, and what is known of it so far."""
 
+import enum
+import math
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from .._data.diagnosis import Diagnosis
-from .._report import Report
+from .._data import debug
+from .._data.failures import InternalError, is_strict
+from .._replay import CallState, Entry, ExpectedBackward
 from .._rerun import Saved
-from .checker import Checkup
-from .explainer import Explanation
-from .outcomes import Attachments
 
 
-class Verdict(NamedTuple):
-    """On a step that failed."""
+class Phase(enum.Enum):
+    IDLE = enum.auto()
+    FORWARD = enum.auto()
+    BACKWARD = enum.auto()
+    READY = enum.auto()  # a backward pass has ended
+    CHECKING = enum.auto()
+    UPDATING = enum.auto()
+    STOPPED = enum.auto()
 
-    report: Report
-    checkup: Checkup
+
+# A script with no modules has no FORWARD. A check of a segment may stop a step before its update is due.
+_MAY_FOLLOW = {
+    Phase.IDLE: (Phase.FORWARD, Phase.BACKWARD, Phase.CHECKING, Phase.STOPPED),
+    Phase.FORWARD: (Phase.BACKWARD, Phase.CHECKING, Phase.STOPPED),
+    Phase.BACKWARD: (Phase.READY,),
+    Phase.READY: (Phase.FORWARD, Phase.BACKWARD, Phase.CHECKING, Phase.STOPPED),
+    Phase.CHECKING: (Phase.UPDATING, Phase.STOPPED),
+    Phase.UPDATING: (Phase.STOPPED,),
+    Phase.STOPPED: (),
+}
 
 
-@dataclass
-class StepState:
-    """What is known of a step beyond its present stretch."""
+@dataclass(eq=False)
+class WatchedCall:
+    """One call of the function that `watch` wraps."""
 
+    number: int  # within its step
+    arguments: Entry
+    state: CallState | None  # if there is to be a snapshot
+    loss: ExpectedBackward | None = None
+
+    @property
+    def is_trained_on(self) -> bool:
+        return self.loss is not None and self.loss.has_arrived
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    """It lasts until its update has ended, and is then replaced. A long one is checked in several segments."""
+
+    phase: Phase = Phase.IDLE
+    number: int | None = None  # given when its update is due, since several threads may share the count
+    optimizer: Any = None  # whose update that is
+    is_repeat: bool = False  # it has been counted already, for another optimizer or an earlier call of the closure
+    is_out_of_order: bool = False
+    first_unit: int | None = None  # the id of the one that is given the batch
     passes: int = 0  # backward ones
-    passes_before: int = 0  # in earlier stretches
-    passes_looked_at: int = 0  # when the gradients were last probed, before the script changed them
-    losses: list[float] = field(default_factory=list)
-    buffers: dict[tuple[int, str], Saved] = field(default_factory=dict)  # as they were when it began
-    explanation: Explanation | None = None  # of what an earlier stretch left in the gradients or the buffers
-    spoilt_buffers: bool = False
-    report: Report | None = None
+    passes_before: int = 0  # in earlier segments
+    passes_probed: int = 0  # when the script last touched the gradients
+    was_updated_in_backward: bool = False
+    start: dict[tuple[int, str], Saved] = field(default_factory=dict)  # the model's state when it began
+    losses: list[float] = field(default_factory=list)  # of the segments that have been checked
+    new_losses: list[Tensor] = field(default_factory=list)
+    untouched: list[Tensor] | None = None  # probes of the gradients, taken before the script could change them
+    arrived: list[Tensor] = field(default_factory=list)  # probes of gradients that do not stay in `.grad`
+    calls: list[WatchedCall] = field(default_factory=list)  # of this segment
+    call_count: int = 0
 
+    def enter(self, phase: Phase) -> None:
+        """Changes the phase. A change that should not happen makes the step unfit for a replay."""
+        if phase is self.phase:
+            return
+        if debug.steps.is_on:
+            debug.steps(f"{self.phase.name} -> {phase.name}")
+        if phase not in _MAY_FOLLOW[self.phase]:
+            if is_strict():
+                raise InternalError(f"a step went from {self.phase.name} to {phase.name}")
+            self.is_out_of_order = True
+        self.phase = phase
 
-class AppliedUpdate(NamedTuple):
-    """As it was made. A schedule may change the settings before the weights are checked."""
+    def loss(self, scale: float | None) -> float:
+        """The step's loss, unscaled.
 
-    step: int
-    optimizer: Any
-    weights: list[Tensor]
-    bad_setting: str | None = None
-    attachments: Attachments = Attachments()
-    diagnosis: Diagnosis | None = None  # from a live trace of it
-
-
-def weights_of(optimizer: Any) -> list[Tensor]:
-    """It may be a DeepSpeed engine."""
-    if isinstance(optimizer, nn.Module):
-        return list(optimizer.parameters())
-    return [weight for group in optimizer.param_groups for weight in group["params"]]
+        A watched function returns each micro-batch's own. What backward is called on is scaled, and has been divided
+        among the micro-batches already.
+        """
+        if not self.losses:
+            return math.nan
+        return sum(self.losses) / (len(self.losses) if self.call_count else scale or 1.0)

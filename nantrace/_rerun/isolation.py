@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -13,8 +12,10 @@ from torch import Tensor, nn
 
 from .._analysis import analyse
 from .._capture import Capture
-from .._data import ops
+from .._data import ops, signals
+from .._data.failures import Refused
 from .._data.findings import Findings
+from .._hooks.events import in_rerun, running_reruns, this_thread
 from .._torch import private
 from .._torch.containers import map_tensors
 from .._torch.devices import wait_for
@@ -26,26 +27,6 @@ from .._torch.tensors import autograd_nodes, is_readable, local
 from .reachable import PythonState
 
 SMALL = 1 << 16  # elements
-_current = threading.local()
-_running: list[Rerun] = []
-
-
-def is_any_rerun_running() -> bool:
-    return bool(_running)
-
-
-def current_rerun() -> Rerun | None:
-    """This thread's."""
-    return getattr(_current, "rerun", None)
-
-
-def in_rerun() -> bool:
-    """On this thread, or in the backward pass that it has started on a device's own thread."""
-    return current_rerun() is not None or (bool(_running) and private.current_node() is not None)
-
-
-class Refused(RuntimeError):
-    """The rerun was about to do something that cannot be undone, or that other ranks would wait for."""
 
 
 class Rerun:
@@ -58,6 +39,7 @@ class Rerun:
     def __init__(self, model: Model, roots: Any, together: bool = False, draw: int = 0, hosted: bool = False) -> None:
         self.model, self.index, self.roots, self.together = model, ModelIndex(model), roots, together
         self.draw, self.drew, self.hosted = draw, False, hosted
+        self.gives_way = False  # it ends at the next module call if a signal arrives
         self._undo = ExitStack()
         self._kept: dict[tuple[str, int], Any] = {}  # what is already being looked after, and in which way
         self._bytes_copied: Counter[int] = Counter()  # by the id of their storage
@@ -65,10 +47,11 @@ class Rerun:
 
     def __enter__(self) -> Rerun:
         with self._undo as undo:
-            undo.callback(setattr, _current, "rerun", current_rerun())
-            _current.rerun, self._first_node = self, private.sequence_nr()
-            _running.append(self)
-            undo.callback(_running.remove, self)
+            undo.enter_context(signals.held_back())  # or what a handler does would be undone too
+            undo.callback(setattr, this_thread, "rerun", this_thread.rerun)
+            this_thread.rerun, self._first_node = self, private.sequence_nr()
+            running_reruns.append(self)
+            undo.callback(running_reruns.remove, self)
             modules, sharded = list(self.index.modules.values()), self.index.is_sharded()
             # The library that shards them swaps a module's parameters as it goes.
             state = PythonState([*modules, *self.roots], map(private.parameters_of, modules) if sharded else ())
@@ -233,7 +216,7 @@ class Rerun:
         return (inner := local(tensor)) is not None and ("written", id(inner.untyped_storage())) in self._kept
 
     def _before_rebinding_here(self, tensor: Tensor) -> None:
-        if in_rerun() and _running[-1] is self and not torch.nn.parameter.is_lazy(tensor):
+        if in_rerun() and running_reruns[-1] is self and not torch.nn.parameter.is_lazy(tensor):
             self._note_written(tensor)
             self._before_rebinding(tensor)
 
@@ -241,6 +224,10 @@ class Rerun:
         if self._only is None and self._is_new("data", tensor):
             with private.Quiet():
                 self._undo.callback(setattr, tensor, "data", tensor.data)
+
+    def before_module(self) -> None:
+        if self.gives_way and signals.is_one_waiting():
+            raise signals.SignalArrived
 
     def before_foreign_module(self, module: nn.Module) -> None:
         alone = not self.together and ("bypassed", id(module)) not in self._kept

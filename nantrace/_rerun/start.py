@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._hooks.events import this_thread
 from .._torch import private
 from .._torch.randomness import RandomState
 from .._torch.tensors import PLAIN, is_packed, is_readable
-from .isolation import SMALL, Rerun, current_rerun
+from .isolation import SMALL, Rerun
 
 MAX_BUFFER_BYTES = 256 << 20  # of large buffers that are copied. Those beyond are checked, but cannot be put back.
 
@@ -54,7 +55,7 @@ def drawing_from(saved: RandomState | None) -> Iterator[None]:
     if saved is None:
         yield
         return
-    rerun, start = current_rerun(), saved
+    rerun, start = this_thread.rerun, saved
     with private.Quiet():
         if rerun and rerun.draw:
             saved.reseed(rerun.draw)
@@ -76,6 +77,7 @@ class Saved(NamedTuple):
     name: str
     tensor: Tensor
     before: Tensor | None
+    is_in_state_dict: bool = True
 
     @property
     def key(self) -> tuple[int, str]:
@@ -83,7 +85,7 @@ class Saved(NamedTuple):
 
     def restore(self, rerun: Rerun | None = None) -> None:
         """For good, or until the end of that rerun."""
-        table, name, tensor, before = self
+        table, name, tensor, before, _ = self
         if name in table and table[name] is not tensor:
             if rerun:
                 rerun.put(table, name, tensor)

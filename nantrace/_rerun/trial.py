@@ -14,6 +14,7 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 
 from .._capture import Capture
+from .._data import signals
 from .._data.findings import Findings
 from .._torch import private
 from .._torch.containers import tensors_in
@@ -36,7 +37,7 @@ class Results:
         return math.fsum(map(float, self.losses)) / self.factor if self.losses else None
 
 
-class Step(Protocol):
+class Rerunnable(Protocol):
     """Forward and backward passes that can be run again."""
 
     model: Model
@@ -97,7 +98,7 @@ def _outputs_in(returned: Any) -> list[Tensor]:
 
 
 class Trial:
-    def __init__(self, step: Step, rerun: Rerun, scale: float | None) -> None:
+    def __init__(self, step: Rerunnable, rerun: Rerun, scale: float | None) -> None:
         self.rerun, self.results = rerun, Results()
         self._run = step.prepare(rerun, scale, self.results)
 
@@ -116,7 +117,7 @@ class Trial:
 
 @contextmanager
 def trial_of(
-    step: Step, fp32_modules: list[str] | None, scale: float | None, draw: int = 0, more: Iterable[Any] = ()
+    step: Rerunnable, fp32_modules: list[str] | None, scale: float | None, draw: int = 0, more: Iterable[Any] = ()
 ) -> Iterator[Trial]:
     """With None for the modules, all is in fp32. At the end, everything is as it was."""
     with step.rerun(draw, more) as rerun, ExitStack() as undo:
@@ -145,6 +146,8 @@ class Progress:
         now = time.monotonic()
         if now > self.deadline:
             raise OutOfTime
+        if signals.is_one_waiting():
+            raise signals.SignalArrived
         self.count += 1
         if self.is_shown and now > self._next_line:
             self._next_line = now + BETWEEN_LINES

@@ -1,6 +1,6 @@
 """`nantrace run`: follows the training of a script that has never heard of nantrace."""
 
+from .options import RunOptions
 from .script import NoScript, run_script
-from .settings import Settings
 
-__all__ = ["NoScript", "Settings", "run_script"]
+__all__ = ["NoScript", "RunOptions", "run_script"]

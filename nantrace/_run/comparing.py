@@ -1,44 +1,37 @@
 """`nantrace compare`: measures one step of the script against fp32, from its outline."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
-
 import torch
 
 from .._compare import compare_step
 from .._data.failures import Attempt
-from .._monitor import Attachments
-from .._outline import OutlineStep
-from .._torch.model import ModelIndex
+from .._data.incident import Compared, Incident
+from .._monitor import Session, Step, Updater
+from .._replay import Outline, OutlineStep
+from .._store import Attachments
+from .._torch.model import ModelIndex, rank
 from .._wording import runs
 from .console import log
 
-if TYPE_CHECKING:
-    from .monitor import ScriptMonitor
 
-
-def compare_this_step(monitor: ScriptMonitor, number: int, optimizer: Any, scale: float | None) -> int:
-    """Its update is about to be made. Returns the exit status."""
-    outline, settings = monitor.outline, monitor.training.settings
-    entries = outline.to_play()
-    model = monitor.explainer.model_of(entries)
+def compare_this_step(session: Session, step: Step, outline: Outline, updater: Updater, scale: float | None) -> int:
+    """Call it just before the step's update. Returns the exit status."""
+    number, entries = step.number or 0, outline.to_play()
+    model = session.names.model_of(entries)
     reason = outline.obstacle or outline.gap
-    if ModelIndex(model).is_sharded() or monitor.engine is not None:
+    if ModelIndex(model).is_sharded() or updater.engine is not None:
         reason = "the weights are sharded, or DeepSpeed holds them. Run the script in one plain process"
-    elif monitor.step.passes_before or outline.has_lost_a_unit():
-        reason = "it was too long or too large to be noted whole. Try a smaller batch"
+    elif step.passes_before or outline.has_lost_a_unit():
+        reason = "it was too long or too large to be recorded whole. Try a smaller batch"
     if reason is None:
         with Attempt() as attempt:
-            step = OutlineStep(entries, outline.state, model, scale)
-            updated_by = optimizer if isinstance(optimizer, torch.optim.Optimizer) else None
-            diagnosis = compare_step(step, monitor.scaler if scale else None, updated_by)
-            remarks, optimizers = list(monitor.run.remarks.made.values()), len(monitor.training.optimizers)
-            diagnosis = runs.as_part_of_its_run(diagnosis, remarks, optimizers, number)
-            is_healthy = monitor.reporter.publish(diagnosis, number, Attachments(), is_last=True).status == "healthy"
-            settings.tell("compared well" if is_healthy else "compared badly")
-            return 0 if is_healthy else 1
+            optimizer = updater.optimizer if isinstance(updater.optimizer, torch.optim.Optimizer) else None
+            rerunnable = OutlineStep(entries, outline.state, model, scale)
+            diagnosis = compare_step(rerunnable, updater.scaler if scale else None, optimizer)
+            warned = list(session.tally.warnings.values())
+            diagnosis = runs.as_part_of_its_run(diagnosis, warned, len(session.optimizers), number)
+            session.reports.add(Incident(number, Compared(diagnosis), rank()), Attachments(), is_last=True)
+            session.reports.flush()
+            return 0 if diagnosis.status == "healthy" else 1
         reason = attempt.reason
     log.error("nantrace could not compare step %d: %s.", number, reason.rstrip("."))
-    settings.tell("could not compare")
     return 2

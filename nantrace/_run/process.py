@@ -12,13 +12,15 @@ from contextlib import ExitStack, suppress
 from itertools import takewhile
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from .._data.failures import OURS, Guard
-from .._torch.patching import patch
+from .._hooks import table
+from .._store import StatusFile
 from .console import log
 from .importing import after_import
-from .settings import Settings
+from .options import RunOptions
 
 _PYTHONS_OPTIONS = "bBc:dEhiIm:OPqRsStuvVW:xX:"
 _IGNORING_PYTHONPATH = {"I", "E", "S"}
@@ -26,65 +28,63 @@ _following: list["Process"] = []
 
 
 class Process:
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self.training: Any = None  # a Training, once the script has imported torch
+    def __init__(self, options: RunOptions, status: StatusFile) -> None:
+        self.options, self.status = options, status
+        self.follower: Any = None  # a Follower, once the script has imported torch
         self._undo = ExitStack()
         self._is_over = False
 
     def follow(self) -> None:
         for outer in _following:  # a followed launcher has started `nantrace run` itself
-            outer.stand_down()
+            outer.disable()
         _following[:] = [self]
-        os.environ.update(self.settings.passed_on(os.environ))
-        patch(self._undo, subprocess.Popen, "__init__", self._start_command)
-        patch(self._undo, threading.Thread, "_bootstrap_inner", self._run_thread)
-        patch(self._undo, BaseProcess, "_bootstrap", self._run_process)
+        os.environ.update(self.options.passed_on(os.environ))
+        table.install(self._undo, "process", self)
         after_import("torch", self._follow_torch)
 
-    def stand_down(self) -> None:
+    def disable(self) -> None:
         self._is_over = True
         self._undo.close()
-        if self.training is not None:
-            self.training.stand_down()
+        if self.follower is not None:
+            self.follower.disable()
 
     def _follow_torch(self) -> None:
         guard = Guard(lambda note: log.error("nantrace %s, so the script goes on unchecked.", note))
         with guard("start"):
             if not self._is_over:
-                from .training import Training
+                from .follower import Follower
 
-                self.training = Training(self.settings)
+                self.follower = Follower(self.options, self.status)
 
     def end_thread(self, error: BaseException | None) -> None:
-        if self.training is not None:
-            self.training.end_thread(error)
+        if self.follower is not None:
+            self.follower.end_thread(error)
 
     def end_as_a_child(self, error: BaseException | None) -> None:
         self.end_thread(error)
-        if self.training is not None and self.training.has_something_to_say and not self._is_over:
-            self.settings.tell(f"steps {self.training.triage.steps}")
-            if self.settings.compare_from is None:
-                log.info("nantrace: %s", self.training.summary())
+        if self.follower is not None and self.follower.has_something_to_say and not self._is_over:
+            self.status.tell(f"steps {self.follower.session.tally.steps}")
+            if self.options.compare_from is None:
+                log.info("nantrace: %s", self.follower.summary())
         self._is_over = True
 
-    def _start_command(self, start: Callable[..., Any], process: Any, args: Any, *more: Any, **options: Any) -> Any:
+    def start_command(self, start: Callable[..., Any], process: Any, /, args: Any, *more: Any, **options: Any) -> Any:
         """The script may have given a Python child an environment of its own."""
         words = [os.fsdecode(word) for word in args] if isinstance(args, (list, tuple)) else []
         is_python = bool(words) and (words[0] == sys.executable or Path(words[0]).name.startswith("python"))
         if is_python and not more and not _is_our_own_command():
             environment = os.environ if options.get("env") is None else options["env"]
-            options["env"] = {**environment, **self.settings.passed_on(environment)}
+            options["env"] = {**environment, **self.options.passed_on(environment)}
             if flag := _flag_that_ignores_us(words[1:]):
-                self.settings.tell(f"unfollowed a Python that was started with {flag}")
+                self.status.tell(f"unfollowed a Python that was started with {flag}")
         return start(process, args, *more, **options)
 
-    def _run_thread(self, bootstrap: Callable[..., Any], thread: threading.Thread) -> Any:
+    def run_thread(self, bootstrap: Callable[..., Any], thread: threading.Thread) -> Any:
         with ExitStack() as undo:
             _after_run(undo, thread, self.end_thread)
             return bootstrap(thread)
 
-    def _run_process(self, bootstrap: Callable[..., Any], process: BaseProcess, *args: Any, **kwargs: Any) -> Any:
+    def run_process(self, bootstrap: Callable[..., Any], process: BaseProcess, /, *args: Any, **kwargs: Any) -> Any:
         """A forked one does not run its `atexit` functions."""
         with ExitStack() as undo:
             _after_run(undo, process, self.end_as_a_child)
@@ -101,7 +101,7 @@ def _after_run(undo: ExitStack, runner: Any, end: Callable[[BaseException | None
         end(None)
         return result
 
-    patch(undo, runner, "run", run)
+    table.install(undo, "a thread or process", SimpleNamespace(run=run), runner)
 
 
 def _is_our_own_command() -> bool:
@@ -124,6 +124,7 @@ def _before_the_program(arguments: list[str]) -> list[str]:
 
 
 def follow_as_a_child() -> None:
-    process = Process(Settings.inherited())
+    options = RunOptions.inherited()
+    process = Process(options, StatusFile(options.status_file))
     process.follow()
     atexit.register(lambda: process.end_as_a_child(getattr(sys, "last_value", None)))

@@ -12,20 +12,21 @@ import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from types import ModuleType, TracebackType
+from types import ModuleType, SimpleNamespace, TracebackType
 from typing import Any
 
 from .._data.failures import OURS
-from .._data.folder import Folder
+from .._hooks import table
+from .._store import Folder, StatusFile
 from .._wording import runs
 from .console import log
+from .options import RunOptions
 from .process import Process
-from .settings import Settings
 
 _PASSED_ON = ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")  # as a cluster's scheduler sends
 
@@ -34,62 +35,60 @@ class NoScript(Exception):
     """There is nothing of that name to run."""
 
 
-def run_script(target: str, is_module: bool, arguments: list[str], settings: Settings) -> int:
-    """The exit status, unless the script ends in an exception. Raises NoScript if there is no such script."""
-    descriptor, ledger = tempfile.mkstemp(prefix="nantrace-")
-    os.close(descriptor)
+def run_script(target: str, is_module: bool, arguments: list[str], options: RunOptions) -> int:
+    """Returns the exit status, unless the script ends in an exception. Raises NoScript if there is no such script."""
     command = shlex.join(["-m", target] if is_module else [target])
     if arguments:
         command += " ..."
-    process = Process(dataclasses.replace(settings, command=command, ledger=ledger))
+    start = _prepare_module(target, arguments) if is_module else _prepare_file_or_command(target, arguments)
+    status, folder = StatusFile.create(), Folder(options.folder)
+    folder.begin_run(log)
+    process = Process(
+        dataclasses.replace(options, folder=str(folder.path), command=command, status_file=status.path), status
+    )
     process.follow()
-    try:
-        start = _prepare_module(target, arguments) if is_module else _prepare_file_or_command(target, arguments)
-    except BaseException:
-        os.unlink(ledger)
-        raise
-    Folder(settings.folder).begin_run(log)
-    first = os.getpid()
+    conclude = partial(_conclude, process, folder, os.getpid())
     try:
         start()
-    except BaseException as error:
-        conclude = partial(_conclude, process, first, error)
-        if isinstance(error, SystemExit):
-            status = conclude()
-            keeps_its_own = bool(error.code) and settings.compare_from is None
-            if status is not None and not keeps_its_own:
-                return status
-        else:
-            _after_the_traceback(conclude)
+    except NoScript:
+        status.close()
+        folder.end_run()
         raise
-    return _conclude(process, first, None) or 0
+    except BaseException as error:
+        if isinstance(error, SystemExit):
+            own = conclude(error)
+            keeps_its_status = bool(error.code) and options.compare_from is None
+            if own is not None and not keeps_its_status:
+                return own
+        else:
+            _after_the_traceback(partial(conclude, error))
+        raise
+    return conclude(None) or 0
 
 
-def _conclude(process: Process, first: int, error: BaseException | None) -> int | None:
-    """Print the last lines. Returns an exit status, if the script's own does not tell how the run went."""
+def _conclude(process: Process, folder: Folder, first: int, error: BaseException | None) -> int | None:
+    """Prints the last lines. Returns an exit status, if the script's own does not tell how the run went."""
     if os.getpid() != first:  # a child of `os.fork` has come to the script's end
         process.end_as_a_child(error)
         return None
     process.end_thread(error)
     threading._shutdown()  # type: ignore[attr-defined]  # waits for the script's threads, as Python is about to
-    events = process.settings.told()
-    Path(process.settings.ledger).unlink(missing_ok=True)
-    elsewhere: dict[str, set[int]] = {event: set() for _, event in events}
-    for pid, event in events:
-        if pid != first:
-            elsewhere[event].add(pid)
-    if process.settings.compare_from is not None:
-        return _status_of_comparison(process, set(elsewhere))
-    _summarise(process.training, elsewhere)
-    return 1 if "stopped" in elsewhere else None
+    told = process.status.close()
+    try:
+        if process.options.compare_from is not None:
+            return _status_of_comparison(process, set(told))
+        _summarise(process.follower, {event: processes - {first} for event, processes in told.items()})
+        return 1 if "stopped" in told or "corrupted" in told else None
+    finally:
+        folder.end_run()
 
 
-def _summarise(training: Any, elsewhere: dict[str, set[int]]) -> None:
+def _summarise(follower: Any, elsewhere: dict[str, set[int]]) -> None:
     """`elsewhere` has the other processes that told of each event."""
     trained, reported = elsewhere.get("trained", set()), elsewhere.get("reported", set())
-    if training is not None and not training.has_stood_down and (training.has_something_to_say or not trained):
-        log.info("nantrace: %s", training.summary(failed_elsewhere=bool(reported)))
-    elif training is None and not trained and not reported:
+    if follower is not None and not follower.is_disabled and (follower.has_something_to_say or not trained):
+        log.info("nantrace: %s", follower.summary(failed_elsewhere=bool(reported)))
+    elif follower is None and not trained and not reported:
         log.warning("nantrace: No process that could be followed trained with torch, so there was nothing to check.")
     if trained or reported:
         log.info("nantrace: %s", runs.summarise_children(len(trained | reported), len(reported)))
@@ -98,14 +97,14 @@ def _summarise(training: Any, elsewhere: dict[str, set[int]]) -> None:
 
 
 def _status_of_comparison(process: Process, events: set[str]) -> int:
-    if "compared badly" in events or "stopped" in events:
+    if "compared 1" in events or "stopped" in events:
         return 1
-    if "compared well" in events:
+    if "compared 0" in events:
         return 0
-    if "could not compare" not in events:
+    if "compared 2" not in events:
         steps = [int(event.split()[1]) for event in events if event.startswith("steps ")]
-        steps.append(process.training.triage.steps if process.training else 0)
-        log.error("nantrace: %s", runs.ended_before(max(steps), process.settings.compare_from or 0))
+        steps.append(process.follower.session.tally.steps if process.follower else 0)
+        log.error("nantrace: %s", runs.ended_before(max(steps), process.options.compare_from or 0))
     return 2
 
 
@@ -149,6 +148,11 @@ def _fresh_main(first_path: str, argv: list[str]) -> ModuleType:
 
 def _prepare_module(name: str, arguments: list[str]) -> Callable[[], object]:
     _fresh_main(os.getcwd(), ["-m", *arguments])
+    return partial(_run_module, name)
+
+
+def _run_module(name: str) -> None:
+    """To find a module imports its package, which is the script's own code, and may import torch."""
     try:
         spec = importlib.util.find_spec(name)
         if spec is not None and spec.submodule_search_locations is not None:
@@ -161,7 +165,7 @@ def _prepare_module(name: str, arguments: list[str]) -> Callable[[], object]:
         spec = None
     if spec is None:
         raise NoScript(f"There is no module named {name!r}. Give it as `python -m` takes it, with no .py.")
-    return lambda: runpy._run_module_as_main(name)  # type: ignore[attr-defined]
+    runpy._run_module_as_main(name)  # type: ignore[attr-defined]
 
 
 def _prepare_file(given: str, arguments: list[str]) -> Callable[[], object]:
@@ -185,14 +189,13 @@ def _prepare_file(given: str, arguments: list[str]) -> Callable[[], object]:
 
 def _after_the_traceback(conclude: Callable[[], object]) -> None:
     """Python itself prints the exception and picks the exit status, as it would have."""
-    theirs = sys.excepthook
 
-    def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+    def show(theirs: Any, kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
         traceback = _without_our_frames(traceback)
         theirs(kind, error.with_traceback(traceback), traceback)
         conclude()
 
-    sys.excepthook = hook
+    table.install(ExitStack(), "the main script", SimpleNamespace(show=show))
 
 
 def _without_our_frames(traceback: TracebackType | None) -> TracebackType | None:

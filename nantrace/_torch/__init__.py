@@ -3,7 +3,6 @@
 __all__ = [
     "axes",
     "bounds",
-    "compiler",
     "containers",
     "deepspeed",
     "devices",

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -27,13 +26,10 @@ class Engine:
         backs_off = scales and getattr(optimizer, "dynamic_loss_scale", False) and hasattr(optimizer, "loss_scale")
         return LossScaler(optimizer) if backs_off else None
 
-    def around_updates(self, undo: ExitStack, around: Callable[[Any, Callable[[], Any]], Any]) -> None:
-        """`around` is given the scaler and the update. One that is skipped never reaches the optimizer's hooks."""
-
-        def update(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            return around(self.scaler, partial(original, *args, **kwargs))
-
-        patch(undo, self.engine, "_take_model_step", update)
+    @property
+    def may_skip(self) -> bool:
+        """Whether it looks for an overflow before an update, as it does in fp16, and in bf16 on request."""
+        return bool(self.engine.fp16_enabled() or getattr(self.engine.optimizer, "check_grad_overflow", False))
 
     def hide_backward(self, undo: ExitStack) -> None:
         """For a rerun, whose gradients are to be neither reduced, counted nor divided among micro-batches."""

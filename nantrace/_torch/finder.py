@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from torch import nn
 
+from .._data.weak import WeakMap, WeakSet
 from . import private
 
 _PROVISIONAL = re.compile("\0([0-9]+)\0([.]?)")
@@ -25,26 +26,30 @@ class Finder:
 
     def __init__(self, is_told_of_all: bool = False) -> None:
         """Unless every module is `note`d as it is made, they are searched for on the heap."""
-        self._modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
-        self._owners: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self._modules: WeakSet[nn.Module] = WeakSet()
+        self._owners: WeakMap[nn.Module, weakref.ref[nn.Module]] = WeakMap()
         self._roots: dict[int, _Root] = {}
         self._wrapped: dict[int, tuple[int, str]] = {}  # former roots: the root that holds each now, and where
         self._count, self._is_told_of_all, self._searched = 0, is_told_of_all, False
 
     def note(self, module: nn.Module) -> None:
-        self._modules[id(module)] = module
+        self._modules.add(module)
 
     def note_child(self, owner: nn.Module, child: nn.Module | None) -> None:
         self.note(owner)
-        if child is not None:
-            self._owners.setdefault(id(child), owner)
+        if child is not None and self._first_owner_of(child) is None:
+            self._owners[child] = weakref.ref(owner)
+
+    def _first_owner_of(self, module: nn.Module) -> nn.Module | None:
+        owner = self._owners.get(module)
+        return None if owner is None else owner()
 
     def model_around(self, module: nn.Module) -> nn.Module:
         """A quick guess at its root: by the first owner that each module was given."""
         passed = {id(module)}
-        while (owner := self._owners.get(id(module))) is not None and id(owner) not in passed:
+        while (owner := self._first_owner_of(module)) is not None and id(owner) not in passed:
             if not any(child is module for child in private.children_of(owner).values()):
-                del self._owners[id(module)]  # it has been replaced, or its id is another's by now
+                self._owners.discard(module)  # it has been replaced
                 break
             passed.add(id(module := owner))
         return module
@@ -52,11 +57,11 @@ class Finder:
     def root_of(self, module: nn.Module) -> nn.Module:
         """Its outermost owner, which may never be called; of several, the one with most parameters."""
         # A module does not know its owners. The search is slow, so a loss that is built on the fly is spared it.
-        if not self._searched or (id(module) not in self._modules and _size(module) and not self._is_owned(module)):
+        if not self._searched or (module not in self._modules and _size(module) and not self._is_owned(module)):
             self._search()
         self.note(module)
         owners = defaultdict(list)
-        for owner in list(self._modules.values()):
+        for owner in self._modules.keys():
             for child in private.children_of(owner).values():
                 owners[id(child)].append(owner)
         above = {id(module): module}
@@ -72,7 +77,7 @@ class Finder:
         """For a module whose call cannot be seen, as in a compiled function."""
         if not self._searched:
             self._search()
-        modules = list(self._modules.values())
+        modules = self._modules.keys()
         return next((m for m in modules if any(p is parameter for p in private.parameters_of(m).values())), None)
 
     def _search(self) -> None:
@@ -84,9 +89,7 @@ class Finder:
                 self.note(found)
 
     def _is_owned(self, module: nn.Module) -> bool:
-        return any(
-            child is module for owner in list(self._modules.values()) for child in private.children_of(owner).values()
-        )
+        return any(child is module for owner in self._modules.keys() for child in private.children_of(owner).values())
 
     def name_for(self, root: nn.Module) -> str:
         number = next((number for number, known in self._roots.items() if known.module() is root), None)

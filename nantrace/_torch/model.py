@@ -61,9 +61,9 @@ class ModelIndex:
                 continue
             children = [(key, child) for key, child in private.children_of(module).items() if child is not None]
             self.compiled = self.compiled or private.is_compiled(module)
-            if isinstance(module, self._wrapper_types) and len(children) == 1:
+            if isinstance(module, self._wrapper_types) and (inner := private.wrapped_child(module)) is not None:
                 self.wrappers.append(module)
-                stack.append((name, parent, children[0][1]))
+                stack.append((name, parent, inner))
                 continue
             self.names[id(module)], self.modules[name], self.parents[name] = name, module, parent
             if children:
@@ -133,6 +133,26 @@ def is_within(name: str | None, outer: str) -> bool:
 def gradient_of(parameter: Tensor) -> Tensor | None:
     """`.grad`, without the warning that a non-leaf gives, as under `functional_call`."""
     return parameter.grad if parameter.is_leaf else None
+
+
+def weights_of(owner: Any) -> list[Tensor]:
+    """The parameters of an optimizer, a module or a DeepSpeed engine."""
+    if isinstance(owner, nn.Module):
+        return list(owner.parameters())
+    return [weight for group in owner.param_groups for weight in group["params"]]
+
+
+def gradients_of(owner: Any) -> list[Tensor]:
+    return [gradient for weight in weights_of(owner) if (gradient := gradient_of(weight)) is not None]
+
+
+def state_of(optimizer: Any) -> list[tuple[Tensor, str, Tensor]]:
+    """Each tensor in the optimizer's state, with the weight that it belongs to and its name."""
+    tensors = []
+    for weight, state in getattr(optimizer, "state", {}).items():
+        if isinstance(state, dict):
+            tensors += [(weight, name, value) for name, value in state.items() if isinstance(value, Tensor)]
+    return tensors
 
 
 def rank() -> int | None:

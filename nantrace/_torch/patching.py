@@ -3,16 +3,18 @@
 import functools
 import inspect
 import threading
-import weakref
-from collections.abc import Callable
-from contextlib import ExitStack
-from types import ClassMethodDescriptorType, FunctionType, ModuleType
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import ClassMethodDescriptorType, ModuleType
 from typing import Any
+
+from .._data.weak import WeakMap
 
 _ABSENT: Any = object()
 # Patches that were removed while another lay on top, and what each had replaced.
-_retired: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-_below: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # what every patch has replaced
+_retired: WeakMap[Any, Any] = WeakMap()
+_below: WeakMap[Any, Any] = WeakMap()  # what every patch has replaced
+_hidden: dict[tuple[Any, str], None] = {}  # the attributes whose patches the compiler must not see
 
 
 class _ClassMethod(classmethod):
@@ -56,8 +58,9 @@ PATCHED_CODES = [code for code in patch.__code__.co_consts if getattr(code, "co_
 
 
 def _drop_retired(owner: Any, name: str) -> None:
-    while (current := vars(owner).get(name)) in list(_retired):
-        _put(owner, name, _retired.pop(current))
+    while (current := vars(owner).get(name)) in _retired:
+        _put(owner, name, _retired.get(current))
+        _retired.discard(current)
 
 
 def _put(owner: Any, name: str, value: Any) -> None:
@@ -70,8 +73,8 @@ def _put(owner: Any, name: str, value: Any) -> None:
 def lift(undo: ExitStack, owner: Any, name: str) -> None:
     """Until `undo` closes, the attribute is as it was without our patches."""
     current = top = vars(owner).get(name, _ABSENT)
-    while isinstance(current, (FunctionType, _ClassMethod)) and current in _below:
-        current = _below[current]
+    while current in _below:
+        current = _below.get(current)
     if current is not top:
         _put(owner, name, current)
         undo.callback(_drop_retired, owner, name)
@@ -104,3 +107,24 @@ class Shared:
             self._users -= 1
             if not self._users:
                 self._undo.close()
+
+
+def patch_unseen(undo: ExitStack, owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+    """Makes a patch that is lifted inside `unpatched`."""
+    _hidden[owner, name] = None
+    patch(undo, owner, name, replacement)
+
+
+def _lift_all(undo: ExitStack) -> None:
+    for owner, name in list(_hidden):
+        lift(undo, owner, name)
+
+
+lifting = Shared(_lift_all)
+
+
+@contextmanager
+def unpatched() -> Iterator[None]:
+    with ExitStack() as undo:
+        lifting.use(undo)
+        yield

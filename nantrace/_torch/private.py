@@ -12,10 +12,9 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn.utils import stateless
 from torch.utils import _device, _python_dispatch, _pytree
-from torch.utils.data import dataloader
 
+from .._data.signals import reraise_if_from_a_handler
 from .devices import is_capturing
 from .patching import patch
 
@@ -191,7 +190,8 @@ def call_as_if_untraced(func: Any, args: Any, kwargs: Any, autocast_by: str | No
             try:
                 stack.enter_context(_C._RestorePythonTLSSnapshot())
                 enabled = [key for device, key in _AUTOCAST.items() if torch.is_autocast_enabled(device)]
-            except RuntimeError:  # no snapshot: the op was not entered through the dispatcher's top
+            except RuntimeError as error:  # no snapshot: the op was not entered through the dispatcher's top
+                reraise_if_from_a_handler(error)
                 enabled = []
         for key in enabled:
             if not has_kernel(autocast_by, key):
@@ -229,19 +229,12 @@ def function_class(node: Any) -> type | None:
 ENGINE = (torch.autograd, "_engine_run_backward")
 # Every call of a module ends here, even through a `__call__` that `torch.compile` bound before the block began.
 MODULE_CALL = (torch.nn.Module, "_call_impl")
-# This one comes before `module.compile()`'s own code, so it serves where that code is to stay compiled.
-OUTER_MODULE_CALL = (torch.nn.Module, "__call__")
 # Where `Function.apply` is in Python, it ends in its base's, even when it was bound to a name before our patch.
 _APPLIES_IN_PYTHON = isinstance(vars(torch.autograd.Function)["apply"], classmethod)
-_APPLIER = torch.autograd.function._SingleLevelFunction if _APPLIES_IN_PYTHON else torch.autograd.Function
-FUNCTION_APPLY = (_APPLIER, "apply")
-FUNCTIONAL_CALL = (stateless, "_functional_call")
+FUNCTION_APPLIER = torch.autograd.function._SingleLevelFunction if _APPLIES_IN_PYTHON else torch.autograd.Function
+# The code of the wrapper that calls the hooks around each optimizer's `step`.
+HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(lambda optimizer: None).__code__
 CONVERT, REPLICATE = "_apply", "_replicate_for_data_parallel"  # behind `to` and `half`; and `nn.DataParallel`
-MODULE_CONVERSION = (torch.nn.Module, CONVERT)
-LOADER_NEXT = (dataloader._BaseDataLoaderIter, "__next__")
-LOADER_NEXT_INDEX = (dataloader._BaseDataLoaderIter, "_next_index")
-LOADER_RESET = (dataloader._BaseDataLoaderIter, "_reset")
-LOADER_INTERNALS = [(dataloader.DataLoader, "_get_iterator"), (torch.utils.data._utils.worker, "_worker_loop")]
 
 
 def uncompile(module: torch.nn.Module, undo: ExitStack) -> None:
@@ -253,6 +246,7 @@ def uncompile(module: torch.nn.Module, undo: ExitStack) -> None:
 
 # A module's live tables.
 buffers_of: Callable[[torch.nn.Module], dict[str, Any]] = operator.attrgetter("_buffers")
+unsaved_buffers_of: Callable[[torch.nn.Module], set[str]] = operator.attrgetter("_non_persistent_buffers_set")
 children_of: Callable[[torch.nn.Module], dict[str, Any]] = operator.attrgetter("_modules")
 
 
@@ -274,8 +268,16 @@ def wrapper_types() -> tuple[type, ...]:
         *_loaded("torch._dynamo.eval_frame", "OptimizedModule"),
         *_loaded("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "ActivationWrapper"),
         *_loaded("torch.distributed.fsdp", "FullyShardedDataParallel"),
+        *_loaded("lightning.fabric.wrappers", "_FabricModule"),
+        *_loaded("lightning_fabric.wrappers", "_FabricModule"),
         *engine_types(),
     )
+
+
+def wrapped_child(wrapper: torch.nn.Module) -> torch.nn.Module | None:
+    """The module that a wrapper calls, unless it has others of its own. Fabric's also lists the original."""
+    children = [child for name, child in wrapper._modules.items() if child is not None and name != "_original_module"]
+    return children[0] if len(children) == 1 else None
 
 
 def engine_types() -> tuple[type, ...]:
@@ -294,8 +296,8 @@ def inside_compiled(module: torch.nn.Module) -> torch.nn.Module:
     """The module that `torch.compile` was given, without any wrappers of its own."""
     if not isinstance(module, _loaded("torch._dynamo.eval_frame", "OptimizedModule")):
         return module
-    while isinstance(module, wrapper_types()) and len(module._modules) == 1:
-        module = next(module.children())
+    while isinstance(module, wrapper_types()) and (child := wrapped_child(module)) is not None:
+        module = child
     return module
 
 
@@ -486,6 +488,22 @@ def optimizers_of(scaler: Any) -> dict[int, Any]:
     return states
 
 
+def has_found_no_inf(scaler: Any, optimizer: Any) -> bool:
+    """Whether the scaler has already unscaled the optimizer's gradients and found them finite. It syncs."""
+    flags = getattr(scaler, "_per_optimizer_states", {}).get(id(optimizer), {}).get("found_inf_per_device")
+    return bool(flags) and not any(flag.item() for flag in flags.values())
+
+
+def has_hooks_before_step(optimizer: Any) -> bool:
+    """Whether it has any besides nantrace's own."""
+    shared = importlib.import_module("torch.optim.optimizer")._global_optimizer_pre_hooks.values()
+    return bool(optimizer._optimizer_step_pre_hooks) or any(not _is_ours(hook) for hook in shared)
+
+
+def _is_ours(function: Any) -> bool:
+    return getattr(function, "__module__", "").startswith("nantrace.")
+
+
 def step_without_hooks(optimizer: Any) -> None:
     """Nor with what a scheduler or a watcher has put on the instance."""
     step = type(optimizer).step
@@ -565,11 +583,6 @@ def is_collective(function: Any) -> bool:
     if overloads := _overloads_of(function):
         return overloads[0].namespace in ("c10d", "_c10d_functional", "_c10d_functional_autograd")
     return getattr(function, "__module__", None) == "torch.distributed.distributed_c10d"
-
-
-def script_compilers() -> list[tuple[Any, str]]:
-    module = sys.modules.get("torch.jit._recursive")
-    return [(module, "create_script_module")] if hasattr(module, "create_script_module") else []
 
 
 def is_replica(module: torch.nn.Module) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._data.signals import reraise_if_from_a_handler
 from . import private
 
 PLAIN = (Tensor, torch.nn.Parameter)
@@ -50,7 +51,8 @@ def plain_storage(tensor: Tensor) -> torch.UntypedStorage | None:
     try:
         odd = private.is_zero_tensor(tensor) or private.is_functorch_wrapper(tensor)
         return None if odd else tensor.untyped_storage()
-    except RuntimeError:  # it is sparse
+    except RuntimeError as error:  # it is sparse
+        reraise_if_from_a_handler(error)
         return None
 
 

@@ -3,12 +3,13 @@
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
+from types import SimpleNamespace
 from typing import Any
 
 from .._data.diagnosis import StepWarning
+from .._hooks import table
 from .._report import Report
 from .._torch.model import Model
-from .._torch.patching import patch
 from .options import OnFailure, Options
 from .watcher import Watcher
 
@@ -44,10 +45,10 @@ class WatchCallback:
         self._watcher.before_raising = lambda: self._stop(in_step=False)  # the run ends here
         return self._watcher
 
-    def _patch(self, owner: Any, name: str, replacement: Callable[..., Any]) -> None:
-        """Until training ends."""
+    def _patch(self, group: str, owner: Any, call: Callable[..., Any]) -> None:
+        """Has `call` handle the trainer's function, until training ends."""
         self._undo = self._undo or ExitStack()
-        patch(self._undo, owner, name, replacement)
+        table.install(self._undo, group, SimpleNamespace(call=call), owner)
 
     def _stop(self, in_step: bool = True) -> None:
         """`in_step`: every rank is stopping too, so they can still check the last update together."""

@@ -5,44 +5,42 @@ from functools import partial
 from typing import Any
 
 from .._capture import Capture, is_tracing
-from .._data.diagnosis import StepWarning
-from .._data.failures import Guard
 from .._data.record import Record
-from .._monitor import Explainer, Ranks
-from .._outline import Outline
+from .._monitor import Replayer, Session
+from .._replay import Outline
 from .._torch import private
-from .._torch.model import Model, ModelIndex
+from .._torch.model import ModelIndex
 from .._wording import warning_for
-from .options import logger
 from .trend import FLOOR, Trend
 
 
 class Sampler:
-    def __init__(self, every: int, first_step: int, model: Model, explainer: Explainer, guard: Guard) -> None:
-        self.every, self.model, self.explainer, self.guard = every, model, explainer, guard
-        self.warnings: list[StepWarning] = []
+    def __init__(self, every: int, session: Session) -> None:
+        self._every, self._session = every, session
         self._trend = Trend(every)
-        self._sampled = first_step  # which is left alone, since any compiling begins there
+        self._sampled = session.settings.first_step  # which is left alone, since any compiling begins there
 
-    def is_due(self, step: int) -> bool:
-        return step % self.every == 0 and self._sampled != step and not is_tracing()
+    def is_due(self) -> bool:
+        step = self._session.tally.steps
+        return step % self._every == 0 and self._sampled != step and not is_tracing()
 
-    def sample(self, step: int, forward: Callable[[], Any], outline: Outline, find_ranks: Callable[[], Ranks]) -> Any:
-        """Trace the call itself, which changes nothing; or replay it, where tracing would switch compiling off."""
-        self._sampled = step
+    def sample(self, forward: Callable[[], Any], outline: Outline, is_together: Callable[[], bool]) -> Any:
+        """Traces the call itself, which changes nothing; or replays it, where tracing would switch compiling off."""
+        session, model = self._session, self._session.names.model
+        step = self._sampled = session.tally.steps
         build: Callable[[], Record]
-        if private.anything_was_compiled() or ModelIndex(self.model).compiled:
+        if private.anything_was_compiled() or ModelIndex(model).compiled:
             result = forward()
-            build = partial(self.explainer.sample, outline, find_ranks().are_voting, FLOOR)
+            build = partial(Replayer(session.names).sample, outline, is_together(), FLOOR)
         else:
-            capture = Capture(self.model, floor=FLOOR)
+            capture = Capture(model, floor=FLOOR)
             capture.start()
             try:
                 result = forward()
             finally:
                 build = capture.finish()
-        with self.guard("sample the layers"):
+        with session.guard("sample the layers"):
             if climb := self._trend.add(step, build()):
-                self.warnings.append(warning_for(climb))
-                logger.warning("%s", self.warnings[-1].message)
+                session.climbing.append(warning_for(climb))
+                session.log.warning("%s", session.climbing[-1].message)
         return result

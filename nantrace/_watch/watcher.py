@@ -1,11 +1,9 @@
-"""The monitor behind `watch`. It notes what happens inside the watched function, and nothing outside it."""
+"""What stands behind `watch`. It has a monitor record what happens inside the watched function, and nothing outside."""
 
-import math
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,60 +11,28 @@ import torch
 from torch import Tensor
 
 from .._capture import step_in
-from .._data.diagnosis import Diagnosis, StepWarning
-from .._data.failures import Attempt, Fitting, Guard
-from .._data.folder import Folder
-from .._monitor import (
-    Attachments,
-    Checkup,
-    Explainer,
-    Explanation,
-    Monitor,
-    Ranks,
-    RunLog,
-    StepState,
-    Verdict,
-    hooks,
-    judge_error,
-    non_finite,
-    weights_of,
-)
-from .._outline import (
-    Entry,
-    ExpectedBackward,
-    Outside,
-    Role,
-    Tensors,
-    follow_compiled_functions,
-    tensors_within,
-    this_thread,
-)
+from .._data.failures import Attempt, Fitting
+from .._hooks import calls, events, updates
+from .._hooks.events import Listener, in_rerun, this_thread
+from .._measure import non_finite
+from .._monitor import Monitor, Phase, Session, Settings, Stop, Updater, WatchedCall
+from .._policy import Mode
+from .._replay import Archive, CallState, ExpectedBackward, Outside, Role, tensors_within
 from .._report import Report, add_note
-from .._rerun import Archive, CallState, copies_of, current_autocast, in_rerun, loss_in, save_batch
+from .._rerun import copies_of, current_autocast, loss_in
+from .._store import Folder
 from .._torch import private
 from .._torch.deepspeed import Engine
 from .._torch.devices import is_capturing, is_device_failure
-from .._torch.model import Model, ModelIndex, active_scaler, gradient_of
-from .._wording import runs
+from .._torch.model import Model, ModelIndex, active_scaler, gradient_of, weights_of
 from .options import NonFiniteError, Options, logger
 from .sampling import Sampler
 
-
-@dataclass
-class _Call:
-    """Of the watched function."""
-
-    number: int  # within its step
-    arguments: Entry
-    state: CallState | None  # if there is to be a snapshot
-    loss: ExpectedBackward | None = None
-
-    @property
-    def is_trained_on(self) -> bool:
-        return self.loss is not None and self.loss.has_arrived
+_ONLY_REPORTS = Mode(stops=False)
+_MODES = {"raise": Mode(is_strict=True), "skip": Mode(drops=True), "rescue": Mode(drops=True, applies_fixes=True)}
 
 
-class Watcher(Monitor):
+class Watcher(Listener):
     def __init__(
         self, function: Callable[..., Any], model: Model, scaler: Any, options: Options, first_step: int = 0
     ) -> None:
@@ -74,80 +40,79 @@ class Watcher(Monitor):
         if index.engine is not None:
             _refuse_under_deepspeed(index.engine, options)
         step_in()
+        mode = _MODES.get(options.on_failure, _ONLY_REPORTS) if isinstance(options.on_failure, str) else _ONLY_REPORTS
         folder = None if options.directory is None else Folder(options.directory)
-        guard = Guard(lambda note: logger.warning("nantrace.watch %s", note))
-        run = RunLog(Explainer(model), folder, logger, rescues=options.on_failure == "rescue", first_step=first_step)
-        super().__init__(run, guard)
-        self.drops = options.on_failure in ("skip", "rescue")
-        self.function, self.model, self.options, self.scaler = function, model, options, scaler
+        self._session = Session(Settings(mode, first_step=first_step, name="nantrace.watch"), model, folder, logger)
+        self._monitor = Monitor(self._session, self._stop)
+        self._monitor.scaler = scaler
+        self.function, self.model, self.options = function, model, options
         self.archive = Archive(model, options.snapshot == "trainable")
+        self.warnings = self._session.climbing
         self.listeners = [options.on_failure] if callable(options.on_failure) else []
         self.before_raising: Callable[[], None] = lambda: None
-        self._sampler: Sampler | None = None
-        self.warnings: list[StepWarning] = []
-        if options.sample_every:
-            self._sampler = Sampler(options.sample_every, first_step, model, self.explainer, guard)
-            self.warnings = self._sampler.warnings
-        self.reporter.warnings = self.warnings
+        self._sampler = Sampler(options.sample_every, self._session) if options.sample_every else None
         self._thread: threading.Thread | None = None  # the one that trains
-        self._calls: list[_Call] = []  # of this stretch
-        self._calls_in_step = 0
         self._weights: list[Tensor] = []  # those that the latest calls used
         self._version = 0  # of those, after the last call
-        self._trained_on: list[Tensor] = []  # the losses of the last step that backward reached
-        self._waiting: list[_Call] = []  # never read: it keeps them alive, since their hooks hold them weakly
+        self._waiting: list[WatchedCall] = []  # never read: it keeps them alive, since their hooks hold them weakly
         self._by_hand = False  # the last step ended with no optimizer step to wait for
-        self._closed = self._inside = False
-        self._install(index.engine)
+        self._is_closed = self._is_inside = False
+        self._install(index.engine, scaler)
 
-    def _install(self, engine: Engine | None) -> None:
-        weakref.finalize(self, self.undo.close)
-        hooks.listen(self.undo, self)
-        follow_compiled_functions(self.undo)
-        if self.scaler is not None and type(self.scaler) is not torch.amp.GradScaler and engine is None:
-            hooks.follow_scaler(self.undo, type(self.scaler))
+    def _install(self, engine: Engine | None, scaler: Any) -> None:
+        undo = self._monitor.undo
+        weakref.finalize(self, undo.close)
+        events.listen(undo, self)
+        calls.hook_compiled_functions(undo)
+        updates.hook_optimizers(undo)
+        updates.hook_scalers(undo, scaler if engine is None else None)
         if engine is not None:
             with Fitting() as attempt:
-                self.follow_engine(engine, self.undo)
+                self._monitor.follow_engine(engine)
             if attempt.kind:
-                self.guard.note(f"stands down, since this version of DeepSpeed does not fit ({attempt.reason})")
+                self._monitor.guard.note(
+                    f"stands down, since this version of DeepSpeed does not fit ({attempt.reason})"
+                )
                 self.close()
 
     @property
     def reports(self) -> list[Report]:
-        if not self.ranks.are_voting and not self._inside:
-            self.check_last_update(self.ranks)
+        if not self._monitor.group.is_joined and not self._is_inside:
+            self._monitor.check_last_update(can_raise=False)
             self._tell_listeners()
-        return self.outcomes.reports
+        return self._session.reports.all
 
     def close(self, in_step: bool = False) -> None:
         """A distributed watcher waits for the other ranks only if all are known to be here: `in_step`."""
-        if self._closed:
+        if self._is_closed:
             return
-        self._closed, self.drops = True, False
-        alone = not self.find_ranks().are_voting
-        if self._calls and alone and not self._by_hand:
-            self._end_step(None)
-        self.check_last_update(self.ranks if in_step else Ranks())
-        self.check_optimizer_state()
-        self.undo.close()
-        self.cut(None)
-        self.step = StepState()
-        self.update = self.last_trained = None
-        self._weights = []
-        self.outcomes.close()
-        if self.run.rescue is not None and (summary := self.run.rescue.summary()):
+        self._is_closed, monitor, session = True, self._monitor, self._session
+        if self._calls and not monitor.find_group().is_joined and not self._by_hand:
+            self._end_step_by_hand(_ONLY_REPORTS)
+        monitor.finish(together=in_step)
+        monitor.close()
+        self._weights, self._waiting = [], []
+        session.reports.close()
+        if session.reports.folder is not None:
+            session.reports.folder.end_run()
+        if session.settings.mode.applies_fixes and (summary := session.rescue.summary(session.tally)):
             logger.warning("%s", summary)
         self._tell_listeners()
 
     # Calls
+
+    @property
+    def _calls(self) -> list[WatchedCall]:
+        """Those that have not been checked yet."""
+        step = self._monitor.step
+        return [] if step.phase is Phase.UPDATING else step.calls
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not self._is_to_be_watched():
             return self.function(*args, **kwargs)
         self._before_call()
         call = self._begin_call(args, kwargs)
-        self.flight.note_batch(tensors_within((args, kwargs)))
+        self._monitor.metrics.measure_batch(tensors_within((args, kwargs)))
         try:
             result = self._run(partial(self.function, *args, **kwargs))
         except Exception as error:
@@ -164,42 +129,48 @@ class Watcher(Monitor):
         return result
 
     def _is_to_be_watched(self) -> bool:
-        if self._closed or self._inside or not torch.is_grad_enabled() or in_rerun() or is_capturing():
+        if self._is_closed or self._is_inside or not torch.is_grad_enabled() or in_rerun() or is_capturing():
             return False
-        if self._thread is None and self.outcomes.folder is not None:
-            self.outcomes.folder.begin_run(logger)
+        if self._thread is None and self._session.reports.folder is not None:
+            self._session.reports.folder.begin_run(logger)
         if self._thread is None or not self._thread.is_alive():
             self._thread = threading.current_thread()
         if self._thread is not threading.current_thread():
-            self.guard.note("does not check the calls that come from a second thread")
+            self._monitor.guard.note("does not check the calls that come from a second thread")
         return self._thread is threading.current_thread()
 
     def _before_call(self) -> None:
+        monitor = self._monitor
         if self._calls and self._calls[-1].is_trained_on and self._step_ended_unseen():
             self._by_hand = True
-            self._end_step(None)
-        has_dropped = any(call.loss is None or call.loss.is_dropped for call in self._calls)
-        if has_dropped and self.step.passes == self.step.passes_before and not self.find_ranks().are_voting:
-            self.end_stretch()  # so that an evaluation with no `no_grad` is not hoarded
-            if not self.step.passes:
-                self._calls_in_step = 0
-        elif self.outline.is_full:
-            self.end_stretch()
+            self._end_step_by_hand()
+        step, unchecked = monitor.step, self._calls
+        has_dropped = any(call.loss is None or call.loss.is_dropped for call in unchecked)
+        # So that an evaluation with no `no_grad` is not hoarded.
+        is_evaluation = has_dropped and step.passes == step.passes_before and not monitor.find_group().is_joined
+        if is_evaluation or monitor.outline.is_full:
+            # A loss that still waits for its backward pass has to hear of it.
+            self._waiting = [call for call in unchecked if call.loss and call.loss.is_awaited]
+            monitor.check_segment()
+            if is_evaluation and not step.passes:
+                step.call_count = 0
+        monitor.begin_forward()
         self._tell_listeners()
 
-    def _begin_call(self, args: Any, kwargs: Any) -> _Call | None:
-        with self.guard("remember a call, so it is not watched"):
-            self.outline.start_afresh()
+    def _begin_call(self, args: Any, kwargs: Any) -> WatchedCall | None:
+        outline, step = self._monitor.outline, self._monitor.step
+        with self._monitor.guard("remember a call, so it is not watched"):
+            outline.start_afresh()
             with private.unobserved():  # the function may use the model's state without calling it
                 for root in self._roots():
-                    self.outline.state.save(root)
-            arguments = self.outline.add(Role.ARGUMENTS, self.function, args, kwargs)
+                    outline.state.save(root)
+            arguments = outline.add(Role.ARGUMENTS, self.function, args, kwargs)
             for slot in arguments.slots():
                 if isinstance(slot, Outside):  # the batch is data, whatever made it
                     slot.is_computed = slot.from_numpy = False
-            call = _Call(self._calls_in_step, arguments, self._state() if self.options.snapshot else None)
-            self._calls.append(call)
-            self._calls_in_step += 1
+            call = WatchedCall(step.call_count, arguments, self._state() if self.options.snapshot else None)
+            step.calls.append(call)
+            step.call_count += 1
             return call
         return None
 
@@ -211,50 +182,52 @@ class Watcher(Monitor):
         with private.unobserved():
             buffers = copies_of(modules)
         training = {id(module): module.training for module in modules}
-        return CallState(self.outline.random.save(of_python=True), list(buffers), training, current_autocast())
+        random = self._monitor.outline.random.save(of_python=True)
+        return CallState(random, list(buffers), training, current_autocast(), self.archive)
 
     def _run(self, function: Callable[[], Any]) -> Any:
-        def noted() -> Any:
-            with self._noting():
+        def recorded() -> Any:
+            with self._recording():
                 return function()
 
-        if self._sampler is None or not self._sampler.is_due(self.triage.steps):
-            return noted()
-        return self._sampler.sample(self.triage.steps, noted, self.outline, self.find_ranks)
+        if self._sampler is None or not self._sampler.is_due():
+            return recorded()
+        return self._sampler.sample(recorded, self._monitor.outline, lambda: self._monitor.find_group().is_joined)
 
     @contextmanager
-    def _noting(self) -> Iterator[None]:
-        outer, self._inside = this_thread.recorder, True
+    def _recording(self) -> Iterator[None]:
+        outer, recorder = this_thread.recorder, self._monitor.recorder
         try:
-            this_thread.recorder = self.recorder
-            self.recorder.resume()
+            this_thread.recorder, self._is_inside = recorder, True
+            recorder.resume()
             yield
         finally:
-            self.recorder.pause()
-            this_thread.recorder, self._inside = outer, False
+            recorder.pause()
+            this_thread.recorder, self._is_inside = outer, False
 
-    def _end_call(self, call: _Call, loss: Tensor) -> None:
-        with self.guard("remember a loss"):
-            call.loss = ExpectedBackward(self.outline, loss, self.before_backward)
-            self.losses.append(call.loss.value)
-            if call not in self._calls:  # the stretch was cut while it ran
+    def _end_call(self, call: WatchedCall, loss: Tensor) -> None:
+        monitor = self._monitor
+        with monitor.guard("remember a loss"):
+            call.loss = ExpectedBackward(monitor.outline, loss, self._on_backward)
+            monitor.step.new_losses.append(call.loss.value)
+            if call not in self._calls:  # the segment was cut while it ran
                 self._calls.append(call)
             if call is self._calls[0]:
-                self._weights = self.outline.weights()
+                self._weights = monitor.outline.weights()
             self._version = self._weights_version()
         if self._by_hand and not loss.isfinite().all():  # the last moment at which the weights are still good
-            self._end_step(None)
+            self._end_step_by_hand()
+
+    def _on_backward(self) -> None:
+        """The gradient has reached a loss. Where the pass ends is not seen."""
+        self._monitor.before_backward([])
+        self._monitor.after_backward()
 
     def _explain_exception(self, error: Exception) -> None:
-        if isinstance(error, torch.OutOfMemoryError) or is_device_failure(error):
+        if isinstance(error, (torch.OutOfMemoryError, NonFiniteError)) or is_device_failure(error):
             return
-        with self.judging("explain an exception"):
-            if (report := judge_error(self, error)) is not None:
-                add_note(error, report)
-                if self.drops:
-                    with private.Quiet():
-                        for saved in self.outline.state.buffers:
-                            saved.restore()
+        if (report := self._monitor.explain_error(error, self._session.settings.mode.drops)) is not None:
+            add_note(error, report)
         self._tell_listeners()
 
     # Steps
@@ -264,107 +237,55 @@ class Watcher(Monitor):
         return 0 if first is None else private.version_of(first)
 
     def _step_ended_unseen(self) -> bool:
-        """A hand-written update, or a step that the user skipped."""
-        if self.find_ranks().are_voting or self.engine is not None:
+        """Whether there has been a hand-written update, or a step that the user skipped."""
+        if self._monitor.find_group().is_joined or self._monitor.engine is not None:
             return False
         return self._weights_version() != self._version or all(gradient_of(weight) is None for weight in self._weights)
 
+    def _end_step_by_hand(self, mode: Mode | None = None) -> None:
+        monitor = self._monitor
+        # A write through `.data` leaves the version alone, but shows if it made the weights non-finite.
+        if self._weights_version() != self._version or (self._by_hand and non_finite(self._weights)):
+            monitor.outline.obstacle = "the weights were updated by hand, with no optimizer step to wait for"
+        self._waiting = [call for call in self._calls if call.loss and call.loss.is_awaited]
+        monitor.before_update(Updater(self._weights, scaler=monitor.scaler, has_run=True), mode=mode)
+        monitor.after_update()
+        self._tell_listeners()
+
     def _owns(self, optimizer: Any) -> bool:
-        if self._inside or self._closed or is_capturing():
+        if self._is_inside or self._is_closed or is_capturing():
             return False
-        if self.engine is not None:
-            return optimizer is self.engine.engine
+        if self._monitor.engine is not None:
+            return optimizer is self._monitor.engine.engine
         if self._calls:
-            self._weights = self.outline.weights() or self._weights
+            self._weights = self._monitor.outline.weights() or self._weights
         return not set(map(id, self._weights)).isdisjoint(map(id, weights_of(optimizer)))
 
     def before_update(self, optimizer: Any, scaler: Any, again: bool) -> None:
         if self._owns(optimizer):
-            self._by_hand = False
-            self._thread = threading.current_thread()
-            self.scaler = scaler or self.scaler
-            self._end_step(optimizer, counts=not again)
+            monitor, self._by_hand, self._thread = self._monitor, False, threading.current_thread()
+            monitor.scaler = scaler or monitor.scaler
+            self._waiting = [call for call in self._calls if call.loss and call.loss.is_awaited]
+            monitor.before_update(Updater(weights_of(optimizer), optimizer, scaler, monitor.engine), again)
+            self._tell_listeners()
 
-    def _end_step(self, optimizer: Any, counts: bool = True) -> None:
-        if optimizer is None and self._was_updated_since_forward():
-            self.outline.obstacle = "the weights were updated by hand, with no optimizer step to wait for"
-        self._trained_on = [call.loss.value for call in self._calls if call.loss and call.is_trained_on]
-        self.end_step(optimizer, self._weights if optimizer is None else weights_of(optimizer), counts)
+    def after_update(self, optimizer: Any) -> None:
+        if self._monitor.is_updating_with(optimizer):
+            self._monitor.after_update()
+            self._tell_listeners()
 
-    def _was_updated_since_forward(self) -> bool:
-        """A write through `.data` leaves the version alone, but shows if it made the weights non-finite."""
-        return self._weights_version() != self._version or (self._by_hand and bool(non_finite(self._weights)))
+    def after_refusal(self, optimizer: Any) -> None:
+        with self._monitor.guard("tell why the scaler raised"):
+            self._session.warnings.explain_a_refusal(weights_of(optimizer))
 
-    def weights_beside(self, updated: list[Tensor]) -> list[Tensor]:
-        held = set(map(id, updated))
-        return [] if self.engine else [weight for weight in self._weights if id(weight) not in held]
-
-    def loss_of(self, losses: list[float], scale: float | None) -> float:
-        return sum(losses) / len(losses) if losses else math.nan
-
-    def cut(self, keep: Callable[[Tensor], bool] | None) -> None:
-        # A loss that still waits for its backward pass has to hear of it.
-        waiting = [call for call in self._calls if keep and call.loss and call.loss.is_awaited]
-        super().cut(keep)
-        self._waiting, self._calls = waiting, []
-
-    def attach_to(self, explanation: Explanation) -> tuple[Diagnosis, Attachments]:
-        diagnosis, order = explanation.diagnosis, explanation.order
-        if not self._calls:
-            return diagnosis, Attachments()
-        guilty = self._guilty_call(order)
-        if order is not None and self._calls_in_step > 1:
-            count = self._calls_in_step if self.is_ending_a_step else None
-            diagnosis = runs.with_micro_batch(diagnosis, guilty.number, count)
-        return diagnosis, self._files_of(guilty)
-
-    def _guilty_call(self, order: int | None) -> _Call:
-        if order is None:
-            return self._calls[0]
-        starts = [(call.arguments, call) for call in self._calls]
-        starts += [(call.loss.backward, call) for call in self._calls if call.loss and call.loss.backward]
-        begun = [(entry.order, call) for entry, call in starts if entry.order < order]
-        if not begun:
-            return self._calls[0]
-        _, latest = max(begun, key=lambda each: each[0])
-        return latest
-
-    def _files_of(self, call: _Call) -> Attachments:
-        def write_batch(path: Any) -> set[str]:
-            arguments = Tensors([]).operands_of(call.arguments)
-            if arguments is None:
-                raise ValueError("the batch was too large to keep, or was made by an earlier call")
-            return save_batch(arguments, {}, path)
-
-        snapshot = None if call.state is None else partial(self.archive.save_snapshot, call.state)
-        return Attachments(write_batch, snapshot, bool(self.archive.trainer))
-
-    def keep_for_the_update(self) -> Attachments:
-        """No snapshot: the weights that a bad update began with are gone."""
-        if self.options.directory is None or not self._calls:
-            return Attachments()
-        return Attachments(self._files_of(self._calls[-1]).batch)
-
-    # What is done about a bad step
-
-    def act_on(self, verdict: Verdict | None, step: StepState, optimizer: Any) -> None:
-        self._calls_in_step = 0
+    def _stop(self, ending: Stop) -> None:
         self._tell_listeners()
-        is_to_raise = self.drops or self.options.on_failure == "raise"  # a step that was dropped has no verdict
-        if verdict is not None and is_to_raise and not self._closed:
+        if ending.can_raise and not self._is_closed:
             self.before_raising()
-            raise NonFiniteError(verdict.report)
-
-    def is_to_be_dropped(self, checkup: Checkup, optimizer: Any) -> bool:
-        is_harmful = checkup.would_last or checkup.bad_elsewhere
-        return optimizer is not None and (is_harmful or self._trained_on_a_bad_loss(checkup))
-
-    def _trained_on_a_bad_loss(self, checkup: Checkup) -> bool:
-        """And not only on others, after the user had dropped the bad one."""
-        return checkup.bad_loss and self.ranks.any(bool(non_finite(self._trained_on)))
+            raise NonFiniteError(ending.report)
 
     def _tell_listeners(self) -> None:
-        for report in self.outcomes.take_news():
+        for report in self._session.reports.take_news():
             for listener in self.listeners:
                 with Attempt() as attempt:  # an alert that cannot be sent must not end the run
                     listener(report)

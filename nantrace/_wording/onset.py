@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from .._data.diagnosis import Diagnosis, Onset
 from .._data.formats import number, percent, power
+from .._data.incident import Began
+from .._data.metrics import Trouble
 from .._data.verdict import Code, Words, row
-from .._data.vitals import Trouble
 from .phrases import module_name, sentences
 
 _GO_BACK = "Go back to a checkpoint from before that step."
@@ -127,25 +128,22 @@ def _about_the_loss(trouble: Trouble) -> str:
     return f"The loss had been about {number(usual)}, and reached {number(worst)} at step {step:,}."
 
 
-def _onset(trouble: Trouble, module: str | None) -> Onset:
-    """Where activations grow need not be where the fault is."""
-    return Onset(trouble.step, None if trouble.cause == "diverging" else module, trouble.cause)
-
-
-def diverging(trouble: Trouble, module: str | None) -> Diagnosis:
+def diverging(began: Began) -> Diagnosis:
     """Of a run with no inf or NaN."""
-    told = _TELLERS[trouble.cause](trouble, module)
+    trouble = began.trouble
+    told = _TELLERS[trouble.cause](*began)
     rows = [row("began", sentences(told.evidence, _about_the_loss(trouble)))]
     if told.remedy:
         rows.append(row("fix", told.remedy))
     headline = f"Diverging since step {trouble.step:,}, when {told.headline}"
-    return Diagnosis("diverging", headline, tuple(rows), onset=_onset(trouble, module), evidence_name=told.figure)
+    return Diagnosis("diverging", headline, tuple(rows), onset=began.onset, evidence_name=told.figure)
 
 
-def with_onset(diagnosis: Diagnosis, trouble: Trouble, module: str | None, step: int) -> Diagnosis:
+def with_onset(diagnosis: Diagnosis, start: Began, step: int) -> Diagnosis:
     """Of a failure at that step. An earlier onset leads, and its remedy takes the place of that for the last op."""
-    told = _TELLERS[trouble.cause](trouble, module)
-    diagnosis = dataclasses.replace(diagnosis, onset=_onset(trouble, module), evidence_name=told.figure)
+    trouble = start.trouble
+    told = _TELLERS[trouble.cause](*start)
+    diagnosis = dataclasses.replace(diagnosis, onset=start.onset, evidence_name=told.figure)
     is_this_batch = trouble.cause == "bad_batch" and trouble.step == step
     if is_this_batch or trouble.cause in ("scale_collapse", "unknown"):
         began = row("began", sentences(f"At step {trouble.step:,}, {told.headline}.", told.evidence))

@@ -1,34 +1,33 @@
 """What is said of a rescue: each action as it is taken, and all of them at the end."""
 
 from .._data.formats import power, printable
+from .._data.incident import FixApplied, GaveUp, RescueAction, Rescued
 from .._data.verdict import Row, row
 from .fixes import Pasted, keep_lines
 from .phrases import counted, listed, module_name
 
-
-def applied(modules: list[str], scale: float | None) -> Row:
-    names = listed([module_name(module) for module in modules])
-    verb = "runs" if len(modules) == 1 else "run"
-    text = f"From now on {names} {verb} in fp32"
-    if scale is not None:
-        text += f", and the loss scale starts again from {power(scale)}"
-    return row("rescue", f"{text}.")
+_SAID = {
+    Rescued.DROPPED: "This step was dropped, with the buffers put back, and the run goes on.",
+    Rescued.UNDONE: "The update corrupted the weights. They were put back, and the run goes on.",
+    Rescued.TOO_LATE: "Cannot rescue this run: inf or NaN has already been written into the weights.",
+    Rescued.NOT_UNDER_DEEPSPEED: "Cannot rescue a run under DeepSpeed, whose engine holds the gradients.",
+}
 
 
-def dropped() -> Row:
-    return row("rescue", "This step was dropped, with the buffers put back, and the run goes on.")
+def describe_action(action: RescueAction) -> Row:
+    if isinstance(action, FixApplied):
+        return row("rescue", _applied(action))
+    if isinstance(action, GaveUp):
+        return row("rescue", f"{action.in_a_row} steps in a row have failed, and no fix cured them. The run ends here.")
+    return row("rescue", _SAID[action])
 
 
-def gave_up(in_a_row: int) -> Row:
-    return row("rescue", f"{in_a_row} steps in a row have failed, and no fix for them was proven. The run ends here.")
-
-
-def too_late() -> Row:
-    return row("rescue", "None is possible: the update has been made, and the sound weights are gone.")
-
-
-def not_ours() -> Row:
-    return row("rescue", "None is possible under DeepSpeed, whose engine holds the gradients.")
+def _applied(fix: FixApplied) -> str:
+    names = listed([module_name(module) for module in fix.modules])
+    text = f"From now on {names} {'runs' if len(fix.modules) == 1 else 'run'} in fp32"
+    if fix.scale is not None:
+        text += f", and the loss scale starts again from {power(fix.scale)}"
+    return f"{text}."
 
 
 def summary(pasted: Pasted, steps: list[int], count: int) -> str:

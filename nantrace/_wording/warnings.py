@@ -61,7 +61,7 @@ def _(found: PoisonedState) -> StepWarning:
     if found.labels[0].role == "buffer":
         noun, remedy = (
             "Buffers",
-            "They stay so, even if the step is skipped: restore or reset them.",
+            "Skipping the step does not undo that: they have to be restored or reset.",
         )
     names = listed(list(map(tensor_name, found.labels)), 2)
     return _warning("poisoned_state", found.labels[0].module, f"{noun} left non-finite: {names}. {remedy}")

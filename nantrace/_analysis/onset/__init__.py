@@ -1,4 +1,4 @@
-"""When did a run begin to go wrong, and why? Vitals in, Trouble out. `docs/onset.md` gives the reasons."""
+"""When did a run begin to go wrong, and why? StepMetrics in, Trouble out. `docs/onset.md` gives the reasons."""
 
 from .history import History
 

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..._data.vitals import Vitals
+from ..._data.metrics import StepMetrics
 
 WINDOW, LAG = 50, 5  # steps
 _ENOUGH = 10  # losses, to know their scatter by
@@ -17,7 +17,7 @@ class Band(NamedTuple):
     ceiling: float  # a loss above it has left the band
 
 
-def band_of(steps: Sequence[Vitals]) -> Band | None:
+def band_of(steps: Sequence[StepMetrics]) -> Band | None:
     losses = sorted(each.loss for each in steps if math.isfinite(each.loss))
     if not losses:
         return None
@@ -36,13 +36,13 @@ def moved_up_to(band: Band, loss: float) -> Band:
     return Band(loss, max(band.ceiling, loss + rise * abs(loss)))
 
 
-def band_before(steps: Sequence[Vitals], at: int) -> Band | None:
+def band_before(steps: Sequence[StepMetrics], at: int) -> Band | None:
     """Lagged, so that the start of a rise does not widen it."""
     end = max(at - LAG, 1)
     return band_of(steps[max(end - WINDOW, 0) : end])
 
 
-def departure(steps: Sequence[Vitals]) -> int | None:
+def departure(steps: Sequence[StepMetrics]) -> int | None:
     """Where among them the loss left its band, if it is still outside at the end."""
     earliest = len(steps)  # of those outside
     for at in reversed(range(1, len(steps))):

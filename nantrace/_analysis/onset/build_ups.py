@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable, Iterable
 
-from ..._data.vitals import Probe, Trouble, Vitals
+from ..._data.metrics import Probe, StepMetrics, Trouble
 
 _GROWN = 10
 _LARGE_LOGIT, _ONE_HOT = 1000.0, 0.9
@@ -35,11 +35,11 @@ def of_activations(probes: list[Probe], module: Hashable) -> Trouble | None:
     return Trouble(step, "diverging", peaks[0], max(peaks[-3:]), "activation", series, (module,))
 
 
-def series_of(trouble: Trouble, steps: Iterable[Vitals]) -> dict[int, float]:
+def series_of(trouble: Trouble, steps: Iterable[StepMetrics]) -> dict[int, float]:
     return {step.step: value for step in steps if (value := _figure_of(trouble, step)) is not None}
 
 
-def _figure_of(trouble: Trouble, step: Vitals) -> float | None:
+def _figure_of(trouble: Trouble, step: StepMetrics) -> float | None:
     if trouble.cause == "optimizer_reset":
         return step.with_state
     if trouble.cause == "weights_replaced":

@@ -4,7 +4,7 @@ import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
-from ..._data.vitals import Spread, Trouble, Vitals
+from ..._data.metrics import Spread, StepMetrics, Trouble
 
 _JUMP, _BEYOND_THE_HIGHEST = 2.5, 2.0  # of a rate: over the last step's, and over any so far
 _MOVED = 0.1  # of a weight, relative to its size
@@ -46,7 +46,7 @@ class Events:
         self._has_been_reset = False
         self._largest_move = 0.0
 
-    def find(self, now: Vitals, last: Vitals | None) -> Iterator[Trouble]:
+    def find(self, now: StepMetrics, last: StepMetrics | None) -> Iterator[Trouble]:
         if not now.has_leftover:
             self.stale_since = None
         elif self.stale_since is None:
@@ -56,7 +56,7 @@ class Events:
         yield from self._replacement(now)
         yield from self._odd_batch(now)
 
-    def _rate_jump(self, now: Vitals, last: Vitals | None) -> Iterator[Trouble]:
+    def _rate_jump(self, now: StepMetrics, last: StepMetrics | None) -> Iterator[Trouble]:
         last_rates = () if last is None else last.rates
         for group, (before, after) in enumerate(zip(last_rates, now.rates)):
             highest = self._highest_rates.get(group, 0.0)
@@ -66,12 +66,12 @@ class Events:
         for group, rate in enumerate(now.rates):
             self._highest_rates[group] = max(rate, self._highest_rates.get(group, 0.0))
 
-    def _reset(self, now: Vitals, last: Vitals | None) -> Iterator[Trouble]:
+    def _reset(self, now: StepMetrics, last: StepMetrics | None) -> Iterator[Trouble]:
         if last is not None and now.with_state < last.with_state / 2 and not self._has_been_reset:
             self._has_been_reset = True
             yield Trouble(now.step, "optimizer_reset", last.with_state, now.with_state)
 
-    def _replacement(self, now: Vitals) -> Iterator[Trouble]:
+    def _replacement(self, now: StepMetrics) -> Iterator[Trouble]:
         """Clipping or averaging the weights moves them at every step."""
         largest = max(now.replaced.values(), default=0.0)
         if largest > max(_MOVED, _ODD * self._largest_move):
@@ -80,7 +80,7 @@ class Events:
             yield Trouble(now.step, "weights_replaced", 0.0, largest, subjects=() if have_all_moved else moved)
         self._largest_move = max(largest, self._largest_move)
 
-    def _odd_batch(self, now: Vitals) -> Iterator[Trouble]:
+    def _odd_batch(self, now: StepMetrics) -> Iterator[Trouble]:
         known = [(key, self._extremes[key].oddness_of(new)) for key, new in now.batch.items() if key in self._extremes]
         odd = [(key, oddness) for key, oddness in known if oddness]
         self.odd_in_a_row = self.odd_in_a_row + 1 if odd else 0

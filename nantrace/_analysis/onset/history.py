@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from ..._data.vitals import Probe, Trouble, Vitals
+from ..._data.metrics import Probe, StepMetrics, Trouble
 from . import build_ups
 from .band import LAG, WINDOW, Band, band_before, band_of, departure
 from .events import LONGEST_RUN, Events
@@ -34,7 +34,7 @@ class _Best(NamedTuple):
 
 class History:
     def __init__(self) -> None:
-        self.steps: deque[Vitals] = deque(maxlen=STEPS)
+        self.steps: deque[StepMetrics] = deque(maxlen=STEPS)
         self.count = 0
         self.episode: Trouble | None = None  # that has begun, and not ended
         self._probes: list[Probe] = []
@@ -49,7 +49,7 @@ class History:
         self._ceiling = math.inf  # of the band before the episode
         self._calm = 0  # steps in a row under that
 
-    def add(self, now: Vitals) -> None:
+    def add(self, now: StepMetrics) -> None:
         last = self.steps[-1] if self.steps else None
         self._follow_suspects(now, list(self._events.find(now, last)))
         self.steps.append(now)
@@ -71,12 +71,17 @@ class History:
         self._probes.append(probe)
 
     @property
+    def has_an_odd_batch(self) -> bool:
+        """Whether the last step's batch was far outside the range of the earlier ones."""
+        return self._events.odd_in_a_row > 0
+
+    @property
     def _first_size(self) -> float:
         if not self._first_losses:
             return _LEAST_START
         return max(abs(self._first_losses[0]), _LEAST_START)
 
-    def _follow_suspects(self, now: Vitals, events: list[Trouble]) -> None:
+    def _follow_suspects(self, now: StepMetrics, events: list[Trouble]) -> None:
         self._recent_events += events
         before = list(self.steps)[-WINDOW:] if events else []
         if (band := band_of(before)) is not None:
@@ -134,7 +139,7 @@ class History:
 
     def at_a_stall(self) -> Trouble | None:
         """The scaler has skipped step after step."""
-        skipped: list[Vitals] = []
+        skipped: list[StepMetrics] = []
         for each in reversed(self.steps):
             if not each.skipped:
                 break
@@ -255,7 +260,7 @@ class History:
         is_gradual = last.step > first.step or (steps[start - 1].update or 0.0) > _LARGE_UPDATE
         return Trouble(first.step, "diverging" if is_gradual else "unknown", band.middle, last.loss, "loss")
 
-    def _start_of_the_rise(self, steps: list[Vitals]) -> int | None:
+    def _start_of_the_rise(self, steps: list[StepMetrics]) -> int | None:
         """Where among them the loss left its band, or left the size of the first loss for good, if that is earlier."""
         left_the_band = departure(steps)
         left_the_start = next((at for at, each in enumerate(steps) if each.step > self._last_near_start), None)

@@ -4,7 +4,7 @@ import statistics
 from collections import deque
 from collections.abc import Sequence
 
-from ..._data.vitals import Trouble, Vitals
+from ..._data.metrics import StepMetrics, Trouble
 from .band import LAG, WINDOW, Band, moved_up_to
 
 _HARMED = 3  # of five losses in a row must lie outside the band
@@ -13,7 +13,7 @@ _LONG_PATIENCE = 3 * WINDOW  # steps. The history still holds the window before 
 
 
 class Suspect:
-    def __init__(self, event: Trouble, band: Band, before: Sequence[Vitals], now: Vitals) -> None:
+    def __init__(self, event: Trouble, band: Band, before: Sequence[StepMetrics], now: StepMetrics) -> None:
         self.event, self._age = event, 0
         self._outside: deque[bool] = deque(maxlen=LAG)  # whether each of the last losses was
         # These act through the update, which comes after this step's loss. If that is high, the data are harder.
@@ -25,7 +25,7 @@ class Suspect:
         self._usual_update = statistics.median(updates) if updates else None
         self._largest_update = 0.0  # of the first few after the event
 
-    def follow(self, last: Vitals, now: Vitals) -> None:
+    def follow(self, last: StepMetrics, now: StepMetrics) -> None:
         if last.step >= self.event.step and self._age <= LAG:
             self._largest_update = max(self._largest_update, last.update or 0.0)
         self._age += 1

@@ -6,7 +6,8 @@ from contextlib import ExitStack
 from types import FrameType
 from typing import Any
 
-from ..._torch import compiler, private
+from ..._hooks import compiler
+from ..._torch import private
 from ..intercept import OpMode
 from ..state import Call, Context, Location
 

@@ -30,6 +30,8 @@ class Supervisor(Protocol):
     def before_op(self, op: OpInfo, older: list[Tensor], generator: Any) -> None:
         """Is shown each collective, write and random op, with those of its targets that are older than the block."""
 
+    def before_module(self) -> None: ...
+
     def before_foreign_module(self, module: nn.Module) -> None: ...
 
 

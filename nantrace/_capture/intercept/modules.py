@@ -5,6 +5,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -49,6 +50,8 @@ class ModuleInterceptor:
                 name = self.names.get(id(private.inside_compiled(module)))
             if outer is None:
                 self.before_the_model()
+            if self.supervisor:
+                self.supervisor.before_module()
             if name is None or (self.log.stopped if outer else self.context.stands_aside()):
                 if self.supervisor:
                     self.supervisor.before_foreign_module(module)
@@ -100,9 +103,9 @@ class ModuleInterceptor:
             return [nn.parallel.parallel_apply([r], [i], [k], [device])[0] for r, i, k, device in each]
 
     def _forget_with(self, module: nn.Module, table: dict[int, str]) -> None:
-        """Its id may be used again."""
+        """Its id may be used again. The callback runs no Python code, in which a signal handler's error is lost."""
         key = id(module)
-        self._alive.append(weakref.ref(module, lambda _: table.pop(key, None)))
+        self._alive.append(weakref.ref(module, partial(table.pop, key)))
 
     def _begin(self, name: str, module: nn.Module, parent: Call | None) -> Call:
         position = self.position

@@ -8,24 +8,23 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 from math import inf
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from ..._data.kinds import NAN
+from ..._data.signals import reraise_if_from_a_handler
 from ..._measure import Reading
 from ..._torch import private
 from ..._torch.bounds import SAFE
 from ..._torch.opinfo import OpInfo
 from ..._torch.tensors import REDUCIBLE, covers_storage, span_of
-from ..state import Location
+from ..state import Context, Location
 from .invocation import Deferred
+from .pending import PendingOps
 from .rows import rows_after
-from .values import Flag, Value, pass_on
-
-if TYPE_CHECKING:
-    from .follow import OpFollower
+from .values import Flag, Table, Value, pass_on
 
 _WIDE_FLOATS = frozenset({torch.float32, torch.bfloat16, torch.float64})
 _INDICES = frozenset({torch.int64, torch.int32, torch.bool})
@@ -46,10 +45,23 @@ Settle = Callable[[OpInfo, Any, Any, Values, Tensor, Value], bool]
 Plan = tuple[int, int, float, Settle | None]
 
 
+class _Follower(Protocol):
+    """The slow path, which takes over where the shortcut cannot go on."""
+
+    context: Context
+    table: Table
+    aliases: dict[int, Any]
+    pending: PendingOps
+
+    def follow_late(self, op: OpInfo, args: Any, kwargs: Any, result: Any) -> Any: ...
+
+    def read_whole(self, tensor: Tensor, value: Value) -> Any: ...
+
+
 class Shortcut:
     """Every call and attribute counts here, as the benchmark shows: hence the few, long methods."""
 
-    def __init__(self, follower: OpFollower) -> None:
+    def __init__(self, follower: _Follower) -> None:
         context = follower.context
         self.follower, self.table, self.aliases, self.pending = (
             follower,
@@ -94,7 +106,10 @@ class Shortcut:
             if kind is Tensor or kind is _Parameter:
                 try:
                     value = table[id(storage := _storage_of(arg))]
-                except (KeyError, RuntimeError):  # it is new to us, or has no storage
+                except KeyError:  # it is new to us
+                    return _UNKNOWN
+                except RuntimeError as error:  # it has no storage
+                    reraise_if_from_a_handler(error)
                     return _UNKNOWN
                 if value() is not storage:
                     return _UNKNOWN

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..._data.formats import is_narrow
 from ..._data.record import Label, RoundedZero
+from ..._data.signals import reraise_if_from_a_handler
 from ..._measure import Reading
 from ..._torch import opinfo
 from ..._torch.tensors import PLAIN, Span, dtype_name, is_readable, overlap, span_of
@@ -163,7 +164,8 @@ class Table(dict[int, Value]):
         """A quick way past `local`, for an ordinary tensor that has been seen before."""
         try:
             storage = tensor.untyped_storage() if type(tensor) in PLAIN and not tensor.is_nested else None
-        except RuntimeError:  # it is sparse, or wrapped by functorch
+        except RuntimeError as error:  # it is sparse, or wrapped by functorch
+            reraise_if_from_a_handler(error)
             return None
         value = self.get(id(storage))
         return value if value is not None and storage is not None and value() is storage else None

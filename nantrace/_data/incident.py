@@ -1,0 +1,179 @@
+"""The facts about one failure in a run. `_wording` puts them into sentences, and does so again when one is added."""
+
+import enum
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from .diagnosis import Diagnosis, Moment, Onset, Origin, StepWarning
+from .findings import Findings, Items, NoFix, Proof, Unproven
+from .metrics import Trouble
+from .record import Label
+
+
+class Traced(NamedTuple):
+    """A live trace or a replay has seen the step."""
+
+    found: Findings
+    only_when_compiled: bool = False
+    eager_had_other_masks: bool = False
+
+    @property
+    def origin(self) -> Origin | None:
+        return self.found.origin
+
+
+class Unexplained(NamedTuple):
+    """No replay could be trusted. `found` has the layers' ranges, if one was finite."""
+
+    reason: str
+    in_training: bool  # a loss, a gradient or a buffer failed, and not only an output or a metric
+    found: Findings | None = None
+
+    @property
+    def origin(self) -> None:
+        return None
+
+
+class FromAnotherRank(NamedTuple):
+    phase: str
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(self.phase, None, None, "other_rank")
+
+
+class UnclearedGradients(NamedTuple):
+    """Those of an earlier failed step are still there."""
+
+    gradient: Label
+
+    @property
+    def origin(self) -> Origin:
+        return Origin("parameter", self.gradient.module, None, "already_non_finite", self.gradient.name)
+
+
+class BadOptimizerState(NamedTuple):
+    origin: Origin
+    tensors: int
+    finite_at: int  # the last step at which it is known to have been finite
+
+
+class BadUpdate(NamedTuple):
+    """An update has made weights non-finite from finite gradients."""
+
+    origin: Origin
+    weights: int
+    dtype: str
+    eps: float | None
+    setting: str | None  # such as "lr = nan"
+
+
+class BadWeights(NamedTuple):
+    """They were found when the model was saved or the run ended, and no checked step had made them so."""
+
+    origin: Origin
+    tensors: int
+    was_finite: bool  # at an earlier check
+
+
+class Diverging(NamedTuple):
+    """Nothing is inf or NaN. The incident's `began` tells it all."""
+
+    @property
+    def origin(self) -> None:
+        return None
+
+
+class Compared(NamedTuple):
+    """The result of `nantrace compare`."""
+
+    diagnosis: Diagnosis
+
+    @property
+    def origin(self) -> Origin | None:
+        return self.diagnosis.origin
+
+
+Evidence = (
+    Traced
+    | Unexplained
+    | FromAnotherRank
+    | UnclearedGradients
+    | BadOptimizerState
+    | BadUpdate
+    | BadWeights
+    | Diverging
+    | Compared
+)
+
+
+class Began(NamedTuple):
+    """When the trouble began, and in which module."""
+
+    trouble: Trouble
+    module: str | None
+
+    @property
+    def onset(self) -> Onset:
+        """Where activations grow need not be where the fault is."""
+        cause = self.trouble.cause
+        return Onset(self.trouble.step, None if cause == "diverging" else self.module, cause)
+
+
+class MicroBatch(NamedTuple):
+    number: int
+    total: int | None  # None if the step was not over
+
+
+class GuiltySamples(NamedTuple):
+    rows: tuple[int, ...]
+    items: Items
+
+
+class Stall(NamedTuple):
+    scale: float | None  # None if the script skips steps itself
+    skipped: int  # in a row
+
+
+class Search(NamedTuple):
+    result: Proof | NoFix | Unproven
+    pasted: dict[str, list[str]]  # the names to give to `keep_fp32`, by the variable that holds their model
+
+
+class FixApplied(NamedTuple):
+    modules: list[str]
+    scale: float | None
+
+
+class GaveUp(NamedTuple):
+    in_a_row: int
+
+
+class Rescued(enum.Enum):
+    DROPPED = enum.auto()
+    UNDONE = enum.auto()  # the update was made, and then the weights were put back
+    TOO_LATE = enum.auto()
+    NOT_UNDER_DEEPSPEED = enum.auto()
+
+
+RescueAction = FixApplied | GaveUp | Rescued
+
+
+@dataclass(eq=False)
+class Incident:
+    step: int
+    evidence: Evidence
+    rank: int | None = None
+    micro_batch: MicroBatch | None = None
+    samples: GuiltySamples | None = None
+    began: Began | None = None
+    stall: Stall | None = None
+    history: tuple[Moment, ...] = ()
+    warnings: tuple[StepWarning, ...] = ()  # of the run so far
+    search: Search | None = None
+    rescue: list[RescueAction] = field(default_factory=list)
+    is_state_restored: bool = False
+
+    @property
+    def origin(self) -> Origin | None:
+        return self.evidence.origin

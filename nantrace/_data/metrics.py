@@ -1,0 +1,61 @@
+"""What the flight recorder notes of a run, free of tensors, and what is concluded from it."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Spread(NamedTuple):
+    """Of one tensor of a batch."""
+
+    peak: float
+    deviation: float
+
+
+@dataclass
+class StepMetrics:
+    """Of one step of one optimizer. What is said of weights and gradients is from a sample of them."""
+
+    step: int
+    loss: float  # NaN if there was none
+    scale: float | None = None
+    skipped: bool = False
+    rates: tuple[float, ...] = ()  # of each parameter group
+    with_state: int = 0  # how many parameters the optimizer has state for
+    batch: dict[Hashable, Spread] = field(default_factory=dict)
+    replaced: dict[Hashable, float] = field(default_factory=dict)  # each weight's relative move since the last update
+    sizes: dict[Hashable, float] = field(default_factory=dict)  # each weight's root mean square
+    has_leftover: bool = False  # gradients were there before each of its backward passes
+    has_gradient: bool = True
+    # These are known a step later.
+    update: float | None = None  # relative to the weights' size, the median over the parameters
+    stuck: float | None = None  # of half-precision values with a gradient, the share that it left as they were
+    largest_move: float | None = None  # of any half-precision value
+
+
+class Attention(NamedTuple):
+    largest_logit: float
+    sharpness: float  # the mean of each row's largest weight
+
+
+class Probe(NamedTuple):
+    """Of one forward pass, by module."""
+
+    step: int
+    peaks: dict[Hashable, float]
+    attention: dict[Hashable, Attention]
+
+
+class Trouble(NamedTuple):
+    """An onset and its evidence: a figure that went from `before` to `after`, as `series` shows step by step."""
+
+    step: int
+    cause: str  # as in `Onset`
+    before: float = 0.0
+    after: float = 0.0
+    figure: str = ""  # if a cause has several: "peak" or "deviation" of a batch; "loss", "activation" or "weight"
+    series: dict[int, float] = {}
+    subjects: tuple[Hashable, ...] = ()  # the modules or weights that the figure is of, unless it is of them all
+    usual_loss: float | None = None
+    worst_loss: tuple[int, float] | None = None  # its step and its value
+    rate: float | None = None

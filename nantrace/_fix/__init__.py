@@ -1,0 +1,7 @@
+"""Finds a fix for a step by trying it: `find_fix`, and the search behind a run's proven fix."""
+
+from .find_fix import find_fix
+from .naming import names_to_paste
+from .search import FixSearch, outermost, scaler_device
+
+__all__ = ["FixSearch", "find_fix", "names_to_paste", "outermost", "scaler_device"]

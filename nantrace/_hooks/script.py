@@ -1,0 +1,129 @@
+"""Handles the patches through which a script is seen to make, clear, clip, save and free things.
+
+Recorded call by call, the functions that touch every gradient would cost more than all the rest of a step's outline.
+Each is one entry instead, or none.
+"""
+
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._torch import private
+from .._torch.model import gradients_of
+from . import table
+from .events import in_rerun, leave_out, recorder_between_units, tell
+
+_SAVED_DEPTH = 3  # of the containers in which `torch.save` is searched for modules
+_SAVED_ITEMS = 1000  # of each of those
+
+
+def hook_script(undo: ExitStack) -> None:
+    table.install(undo, "script", sys.modules[__name__])
+    undo.enter_context(nn.modules.module.register_module_module_registration_hook(_add_child))
+    undo.enter_context(nn.modules.module.register_module_parameter_registration_hook(_add_weight))
+
+
+def _tell_between_units(event: str, *args: Any) -> None:
+    """A module's own code, and torch's recursion into submodules, tell nothing."""
+    if recorder_between_units() is not None:
+        leave_out(tell, event, *args)
+
+
+def make_optimizer(original: Callable[..., Any], optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    tell("on_optimizer", optimizer)
+    return leave_out(original, optimizer, *args, **kwargs)
+
+
+def zero_grad(original: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if (recorder := recorder_between_units()) is None:
+        return original(owner, *args, **kwargs)
+    return recorder.clear_gradients(partial(original, owner, *args, **kwargs), partial(_zero_in_place, owner))
+
+
+def _zero_in_place(owner: Any) -> None:
+    """Stands in for `zero_grad` in a replay. A rerun undoes a write in place, whosever gradient it is."""
+    for gradient in gradients_of(owner):
+        gradient.detach().zero_()
+
+
+def clip(original: Callable[..., Any], /, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_dynamo_compiling() or (recorder := recorder_between_units()) is None:
+        return original(parameters, *args, **kwargs)
+    weights = parameters if isinstance(parameters, Tensor) else list(parameters)
+    run = partial(original, weights, *args, **kwargs)
+    return recorder.call_helper(run, run)
+
+
+def _add_child(owner: nn.Module, name: str, child: nn.Module | None) -> None:
+    tell("on_child", owner, child)
+
+
+def _add_weight(owner: nn.Module, name: str, weight: Any) -> None:
+    tell("on_module", owner)
+
+
+def copy_module(original: Callable[..., Any], module: nn.Module, state: Any) -> Any:
+    result = original(module, state)
+    if private.is_built(module):
+        for child in private.children_of(module).values():
+            tell("on_child", module, child)
+    tell("on_module", module)
+    return result
+
+
+def state_dict(original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    _tell_between_units("before_saving", [module], True)
+    return leave_out(original, module, *args, **kwargs)
+
+
+def save(original: Callable[..., Any], /, obj: Any, *args: Any, **kwargs: Any) -> Any:
+    """`torch.save` empties the file before it pickles anything, so the check has to come first."""
+    if recorder_between_units() is not None:
+        _tell_between_units("before_saving", _modules_in(obj, _SAVED_DEPTH), True)
+    return leave_out(original, obj, *args, **kwargs)
+
+
+def _modules_in(value: Any, depth: int) -> list[nn.Module]:
+    if isinstance(value, nn.Module):
+        return [value]
+    if not depth or not isinstance(value, (Mapping, list, tuple)) or len(value) > _SAVED_ITEMS:
+        return []
+    items = value.values() if isinstance(value, Mapping) else value
+    return [module for item in items for module in _modules_in(item, depth - 1)]
+
+
+def pickle_module(original: Callable[..., Any], module: nn.Module, /) -> Any:
+    """`copy.deepcopy` comes here too, and saves nothing."""
+    if sys._getframe(2).f_globals.get("__name__") != "copy":
+        _tell_between_units("before_saving", [module], False)
+    return original(module)
+
+
+def load_state_dict(original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    _tell_between_units("before_replacing", module)
+    return leave_out(original, module, *args, **kwargs)
+
+
+def convert(original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Torch calls it for each submodule, behind `to` and `half`."""
+    before = dict(module.named_buffers(recurse=False))
+    result = load_state_dict(original, module, *args, **kwargs)
+    if before and not in_rerun():
+        leave_out(tell, "after_cast", module, before)
+    return result
+
+
+def free_memory(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    _tell_between_units("before_freeing")
+    return original(*args, **kwargs)
+
+
+def start_thread(original: Callable[..., Any], thread: threading.Thread, /) -> Any:
+    tell("on_thread", thread)
+    return original(thread)

@@ -1,0 +1,273 @@
+"""Takes a failed check from its flags to an incident: the replay, the report, and the search for a fix."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from .._data import debug
+from .._data.failures import Guard
+from .._data.health import Health
+from .._data.incident import Diverging, Evidence, FromAnotherRank, Incident, Stall, UnclearedGradients
+from .._data.record import Label
+from .._policy import Action, Failure, Mode, Update, decide
+from .._store import Attachments
+from .._torch import private
+from .._torch.model import rank, world_size
+from .batches import GuiltyBatch, guilty_batch
+from .diagnosis import Explanation, Replayer, Request
+from .health import Checker
+from .live import LiveTrace
+from .onset import Onsets
+from .rescue import ProvenFix
+from .search import MOST_SECONDS, can_be_searched, search_for_a_fix
+from .session import Session
+from .step import Step
+from .updaters import with_nan
+
+
+class Judgement(NamedTuple):
+    """What has been learnt about a step whose check failed."""
+
+    step: int
+    health: Health
+    failure: Failure
+    is_an_attempt: bool  # an optimizer was given these gradients, or the script looked at them and made no update
+    incident: Incident | None = None  # None if the step was not replayed. It need not have a report.
+    attachments: Attachments = Attachments()
+
+
+class Investigator:
+    """Where ranks check a step together, they all go through `judge` together, and come to the same result."""
+
+    def __init__(self, session: Session, checker: Checker, live: LiveTrace, onsets: Onsets, guard: Guard) -> None:
+        self._session, self._checker, self._live, self._onsets, self._guard = session, checker, live, onsets, guard
+        self._replayer = Replayer(session.names)
+        self.last: Judgement | None = None  # until a step is healthy
+
+    def judge(self, step: Step, request: Request, facts: Judgement, mode: Mode) -> Judgement | None:
+        """Completes the facts, and reports the step unless it is routine. Returns None if it was healthy after all."""
+        policy, health, last = self._session.policy, facts.health, self.last
+        is_stale = health.uncleared and not step.is_repeat and (last is None or last.is_an_attempt)
+        may_be_routine = policy.may_be_routine(health) and not is_stale
+        failure = facts.failure._replace(is_routine=may_be_routine, scale_may_help=not (health.bad_loss or is_stale))
+        facts = facts._replace(failure=failure)
+
+        has_reported = bool(self._session.reports.failures) and decide(failure, mode).action is not Action.STOP
+        is_ruined = has_reported and not may_be_routine and bool(with_nan(request.outline.weights()))
+        is_news, is_worth_a_replay, is_ruined = request.group.any_of_each(
+            "replay",
+            is_stale or not self._is_left_over(step, facts),
+            policy.is_worth_a_replay(health, may_be_routine, has_reported),
+            is_ruined,
+        )
+        judgement: Judgement | None
+        if not is_news and last is not None:
+            debug.steps(f"step {facts.step} holds what was found at step {last.step}")
+            failure = failure._replace(is_routine=last.failure.is_routine, scale_may_help=last.failure.scale_may_help)
+            judgement = facts._replace(failure=failure, incident=last.incident, attachments=last.attachments)
+        elif is_worth_a_replay and not is_ruined:
+            judgement = self._diagnose(step, request, facts, mode, is_stale)
+        else:
+            debug.steps(f"step {facts.step} is not worth a replay")
+            judgement = facts
+            if not may_be_routine:
+                self._count_failure(facts.step)
+                self._session.reports.count_repeat()
+        self.last = judgement
+        return judgement
+
+    def _is_left_over(self, step: Step, facts: Judgement) -> bool:
+        """Whether the check has only found again what the last one did."""
+        if self.last is None:
+            return False
+        if self.last.step == facts.step and (step.is_repeat or (facts.health.bad_state and self.last.health.bad_state)):
+            return True
+        return facts.health.uncleared and not (facts.health.bad_loss or facts.health.bad_state)
+
+    def _diagnose(self, step: Step, request: Request, facts: Judgement, mode: Mode, is_stale: bool) -> Judgement | None:
+        policy, health, failure = self._session.policy, facts.health, facts.failure
+        explanation = self._uncleared_gradients() if is_stale else self.explain(request)
+        is_fault, is_overflow, is_accident, no_scale_helps = request.group.any_of_each(
+            "cause",
+            explanation.blames_this_rank,
+            explanation.blames_the_scale,
+            _is_an_accident([each.table[each.name] for each in self._checker.changed], explanation),
+            not explanation.scale_may_help(health.scale),
+        )
+        if health.bad_state and not is_accident:
+            debug.steps("the infinities in the model's state were put there on purpose")
+            self._checker.accept_masks()
+            health = health._replace(bad_state=False, bad_saved_state=False)
+            if not health.is_bad_step:
+                return None
+        is_applied = failure.update is Update.APPLIES
+        failure = failure._replace(
+            is_routine=not (is_fault or is_stale) and policy.is_routine(health, is_overflow, is_applied),
+            scale_may_help=failure.scale_may_help and not no_scale_helps,
+            corrupted_state=failure.corrupted_state and health.bad_state,
+        )
+        facts = facts._replace(health=health, failure=failure)
+        if failure.is_routine:
+            policy.record_back_off(explanation.largest_scale)
+            return facts._replace(incident=self.incident(request.step, explanation.evidence))
+
+        policy.spend_on_a_failure()
+        self._count_failure(request.step)
+        if explanation.origin is None and (is_fault or is_overflow or _may_have_received_it(explanation, request)):
+            incident, attachments = self.incident(request.step, FromAnotherRank("backward")), Attachments()
+        else:
+            incident, attachments = self.incident_in_its_batch(step, request, explanation)
+        incident.began = self._onsets.at_a_failure(incident, explanation.found)
+        if policy.has_collapsed(health):
+            incident.stall = Stall(health.scale, policy.lost_in_a_row)
+            incident.began = incident.began or self._onsets.at_a_stall()
+        is_last = decide(failure, mode).action is Action.STOP
+        incident = self.publish_and_prove(incident, attachments, explanation, request, is_last)
+        return facts._replace(incident=incident, attachments=attachments)
+
+    def _count_failure(self, step: int) -> None:
+        self._session.tally.count_failure(step)
+        self._session.policy.record_failure(self._onsets.has_an_odd_batch)
+
+    def judge_error(self, step: Step, request: Request) -> Incident | None:
+        """Reports the request's exception, if it came of an inf or NaN."""
+        if not request.outline.entries or not self._session.policy.spend_on_an_exception():
+            return None
+        explanation = self.explain(request)
+        if explanation.origin is None or explanation.found is None or not explanation.found.raised_on_it:
+            return None
+        self._count_failure(request.step)
+        incident, attachments = self.incident_in_its_batch(step, request, explanation)
+        incident.began = self._onsets.at_a_failure(incident, explanation.found)
+        return self.publish_and_prove(incident, attachments, explanation, request)
+
+    # Explanations
+
+    def explain(self, request: Request) -> Explanation:
+        """Explains the step by its live trace, if it had one that leaves no doubt, and else by a replay."""
+        record = self._live.finish(request.error)
+        live = None if record is None else Explanation.of_record(record, request)
+        if not request.group.any("live", live is None or not live.is_conclusive) and live is not None:
+            return live
+        entries = request.outline.entries
+        orders = [entry.order for entry in entries]  # a replay puts its own in their place
+        replayed = self._replayer.explain(request)
+        if live is None or not _tells_more(live, replayed, self._live.is_whole):
+            return replayed
+        for entry, order in zip(entries, orders):
+            entry.order = order
+        return live._replace(is_the_scale=replayed.is_the_scale)
+
+    def _uncleared_gradients(self) -> Explanation:
+        if not self._checker.uncleared:
+            return Explanation(FromAnotherRank("backward"))
+        owner, name = self._session.names.of_weight(self._checker.uncleared[0])
+        return Explanation(UnclearedGradients(Label("gradient", owner, f"{name}.grad")))
+
+    # Incidents and their reports
+
+    def incident(self, step: int, evidence: Evidence) -> Incident:
+        return Incident(step, evidence, rank(), warnings=tuple(self._session.climbing))
+
+    def incident_in_its_batch(
+        self, step: Step, request: Request, explanation: Explanation
+    ) -> tuple[Incident, Attachments]:
+        incident, batch = self.incident(request.step, explanation.evidence), GuiltyBatch()
+        with self._guard("keep the batch"):
+            batch = guilty_batch(step, request.outline, explanation)
+        incident.micro_batch, incident.samples = batch.micro_batch, batch.samples
+        return incident, batch.attachments
+
+    def publish(
+        self,
+        incident: Incident,
+        attachments: Attachments | None = None,
+        is_last: bool = False,
+        awaits_a_fix: bool = False,
+    ) -> Incident:
+        incident.history = self._onsets.chart(incident.began)
+        return self._session.reports.add(incident, attachments or Attachments(), is_last, awaits_a_fix)
+
+    def report_a_bad_update(self, step: int, evidence: Evidence, attachments: Attachments, is_last: bool) -> Incident:
+        self._count_failure(step)
+        incident = self.incident(step, evidence)
+        incident.began = self._onsets.at_a_failure(incident, None)
+        return self.publish(incident, attachments, is_last)
+
+    def report_divergence(self, step: int, after_an_overflow_error: bool = False) -> None:
+        """Reports the run as diverging, if its history says so. That never stops it."""
+        began = self._onsets.at_an_overflow_error() if after_an_overflow_error else self._onsets.alarm()
+        if began is not None:
+            incident = self.incident(step, Diverging())
+            incident.began = began
+            self.publish(incident)
+            self._session.reports.flush()
+
+    def add_the_stall(self, step: int) -> None:
+        """The first of the skipped steps may have been reported before it was known that the rest would follow."""
+        latest = self._session.reports.latest
+        if latest is not None and latest.began is None and (began := self._onsets.at_a_stall()) is not None:
+            latest.began, latest.history = began, self._onsets.chart(began)
+            self._session.reports.reword(latest, at_step=step)
+
+    def publish_and_prove(
+        self,
+        incident: Incident,
+        attachments: Attachments,
+        explanation: Explanation,
+        request: Request,
+        is_last: bool = False,
+    ) -> Incident:
+        """The verdict comes first, since the search takes time and may be cut short."""
+        session, origin = self._session, explanation.origin
+        is_searchable = can_be_searched(explanation)
+        incident = self.publish(incident, attachments, is_last, awaits_a_fix=is_searchable)
+        is_fix_due = session.settings.mode.applies_fixes and session.policy.is_fix_due()
+        if is_searchable and origin is not None and explanation.found is not None:
+            is_new = incident in session.reports and incident.search is None
+            if is_new or (is_fix_due and not session.rescue.has_searched(origin)):
+                incident.search = search_for_a_fix(
+                    session.names.model_of(request.entries()), request, explanation.found
+                )
+                session.rescue.remember(origin, incident.search)
+                session.reports.reword(incident)
+        # Even with nothing to share, this waits for the ranks that are still searching.
+        fixes = request.group.exchange("fix", session.rescue.fix_for(origin) if is_fix_due else None, MOST_SECONDS)
+        if fixes:
+            self._apply([ProvenFix(*each) for each in fixes], incident, request)
+        return incident
+
+    def _apply(self, fixes: list[ProvenFix], incident: Incident, request: Request) -> None:
+        """Applies all the ranks' fixes on each, so that they stay alike. One that is alone must change nothing."""
+        session = self._session
+        if rank() is not None and not request.group.is_joined and request.outline.is_distributed():
+            return
+        applied = session.rescue.apply(fixes, session.names.model_of(request.entries()), request.scaler)
+        session.reports.add_rescue(session.reports.first_like(incident), applied, request.step)
+        session.policy.begin_training()
+
+
+def _tells_more(live: Explanation, replayed: Explanation, is_whole: bool) -> bool:
+    """An op tells more than an origin alone, which counts only if the live trace saw the whole segment."""
+    if live.origin is None:
+        return False
+    if live.origin.op:
+        return replayed.origin is None or not replayed.origin.op
+    return is_whole and replayed.origin is None
+
+
+def _is_an_accident(changed: list[Tensor], explanation: Explanation) -> bool:
+    """Whether state that is no longer finite has been corrupted. A trace knows an infinity that the code spells out."""
+    if not changed or with_nan(changed):
+        return bool(changed)
+    if explanation.found is not None and not explanation.differs:
+        return explanation.found.reached("buffer") or explanation.found.reached("parameter")
+    with private.Quiet():
+        return any(tensor.isposinf().any() for tensor in changed)
+
+
+def _may_have_received_it(explanation: Explanation, request: Request) -> bool:
+    """Whether this rank was on its own, shares its gradients with others, and had a finite replay."""
+    shares_gradients = request.outline.is_distributed() or request.outline.has_a_collective()
+    is_finite = explanation.found is not None and not explanation.found.culprits and not explanation.differs
+    return world_size() > 1 and not request.group.is_joined and shares_gradients and is_finite and request.step_is_over

@@ -1,0 +1,206 @@
+"""The check that every step gets, in one host sync: the loss, the gradients, the model's state and the last update."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from .._data.health import Health
+from .._data.weak import WeakMap
+from .._measure import FetchQueue, is_finite, non_finite, probe
+from .._replay import Outline
+from .._rerun import Saved
+from .._torch import private
+from .._torch.model import gradient_of
+from .._torch.tensors import local_float
+from .step import Step
+from .updaters import Updater, with_nan
+
+_SUSPECTS = 4  # bad gradients that are looked at again, to see whether they were cleared
+
+
+class Subject(NamedTuple):
+    """What there is to check, besides the step and its outline."""
+
+    updated: list[Tensor]  # the weights whose update is due. There are none in the middle of a step.
+    others: list[Tensor]
+    scaler: Any
+    last_update: list[Tensor]  # probes of the weights
+    optimizer_state: list[Tensor]  # and of that, now and then
+
+
+class _Masks(NamedTuple):
+    """An optimizer's weights that were not finite before its update."""
+
+    ids: set[int]
+    among: tuple[int, int]  # which weights it had then
+
+
+class Checker:
+    """Finds what is not finite, and remembers enough of earlier steps to tell what has changed."""
+
+    def __init__(self) -> None:
+        self.keeps_gradients = True  # they stay in `.grad`, which under DeepSpeed they do not
+        self.uncleared: list[Tensor] = []  # weights whose gradients were still bad as a backward pass began
+        self.changed: list[Saved] = []  # the state that the last check found to be no longer finite
+        self._suspects: list[Tensor] = []
+        self._finite_state: dict[tuple[int, str], Saved] = {}  # as the last step that left it finite found it
+        self._mask_state: set[tuple[int, str]] = set()
+        self._mask_weights: WeakMap[Any, _Masks] = WeakMap()
+
+    def check(self, step: Step, outline: Outline, subject: Subject, queue: FetchQueue) -> Health:
+        """Fetches the queue, with whatever else is in it."""
+        for saved in outline.state.buffers:
+            step.start.setdefault(saved.key, saved)
+        state = [each for each in step.start.values() if self._is_checked(each)]
+        outline.streams.wait()
+        with private.Quiet():
+            scale = private.scale_of(subject.scaler) if subject.scaler else None
+            plain_losses = [loss for loss in map(local_float, step.new_losses) if loss is not None and not loss.is_meta]
+            losses = queue.add([loss.float().mean() if loss.dim() else loss for loss in plain_losses])
+            gradients = queue.add(self._probe_gradients(step, subject.updated))
+            untouched = queue.add(step.untouched or [])
+            others = queue.add(probe(map(gradient_of, subject.others)))
+            current_state = queue.add(probe(each.table[each.name] for each in state))
+            last_update = queue.add(subject.last_update)
+            optimizer_state = queue.add(subject.optimizer_state)
+            outputs = queue.add(outline.output_peaks)
+            scales = queue.add([scale] if isinstance(scale, Tensor) else [])
+            queue.fetch()
+        step.losses += losses
+        step.new_losses, step.untouched = [], None
+
+        bad_earlier, bad_elsewhere = _is_bad(untouched), _is_bad(others)
+        if not subject.updated:  # the step goes on, so all of its gradients may yet be repaired
+            bad_earlier, bad_elsewhere = bad_earlier or bad_elsewhere, False
+        uncleared = (_is_bad(gradients) or bad_earlier) and self._were_bad_before(subject.updated or subject.others)
+        self.changed = self._no_longer_finite(state) if _is_bad(current_state) else []
+        return Health(
+            scale=scales[0] if isinstance(scale, Tensor) else scale,
+            bad_loss=_is_bad(losses),
+            bad_gradients=_is_bad(gradients),
+            bad_earlier=bad_earlier,
+            bad_elsewhere=bad_elsewhere and not self.uncleared,
+            uncleared=uncleared,
+            bad_state=bool(self.changed),
+            bad_saved_state=any(each.is_in_state_dict for each in self.changed),
+            bad_update=_is_bad(last_update),
+            bad_optimizer_state=_is_bad(optimizer_state),
+            bad_number=bool(outline.bad_reads or outline.raised_at),
+            bad_output=not all(peak < math.inf for peak in outputs),
+        )
+
+    # Gradients
+
+    def _probe_gradients(self, step: Step, weights: list[Tensor]) -> list[Tensor]:
+        if not weights:
+            return []
+        return probe([*step.arrived, *map(gradient_of, weights)] if self.keeps_gradients else step.arrived)
+
+    def before_backward(self) -> None:
+        """A replay starts from clean gradients, so it would not see any that were never cleared."""
+        if self._suspects:
+            self._suspects = self.uncleared = _with_bad_gradients(self._suspects)
+
+    def _were_bad_before(self, weights: list[Tensor]) -> bool:
+        """Whether these are the same gradients that were bad at an earlier check."""
+        if not self.keeps_gradients:
+            return False
+        uncleared = not set(map(id, self.uncleared)).isdisjoint(map(id, weights))
+        if not uncleared:
+            self._suspects = _with_bad_gradients(weights)
+        return uncleared
+
+    # Buffers and frozen parameters
+
+    def _is_checked(self, saved: Saved) -> bool:
+        is_there = saved.name in saved.table
+        return is_there and saved.tensor.is_floating_point() and saved.key not in self._mask_state
+
+    def _no_longer_finite(self, state: list[Saved]) -> list[Saved]:
+        """Those that never were finite are masks, and are left out from now on."""
+        with private.Quiet():
+            bad = [each for each in state if not is_finite([each.table[each.name]])]
+            changed = [each for each in bad if self._was_finite(each)]
+        self._mask_state.update({each.key for each in bad} - {each.key for each in changed})
+        return changed
+
+    def _was_finite(self, saved: Saved) -> bool:
+        """A script may reset a running minimum to inf between steps, but has no use for a NaN."""
+        if saved.before is not None and is_finite([saved.before]):
+            return True
+        return saved.key in self._finite_state and bool(saved.table[saved.name].isnan().any())
+
+    def accept_masks(self) -> None:
+        """What the last check found in the state was put there on purpose."""
+        self._mask_state.update(each.key for each in self.changed)
+        self.changed = []
+
+    def remember_state(self, step: Step) -> None:
+        """Call it at the end of a step. State that stays corrupted is then no news at the next."""
+        if self.changed:
+            self._finite_state = {}
+        elif step.start:
+            self._finite_state = step.start
+
+    def restore(self, state: Iterable[Saved]) -> None:
+        with private.Quiet():
+            for saved in state:
+                self._last_finite(saved).restore()
+        self.changed = []
+
+    def _last_finite(self, saved: Saved) -> Saved:
+        """The script may have corrupted it before this step had saved it."""
+        earlier = self._finite_state.get(saved.key, saved)
+        return earlier if earlier.tensor is saved.tensor and not is_finite([saved.before]) else saved
+
+    # Weights
+
+    def finite_weights(self, updater: Updater) -> list[Tensor]:
+        """Call it before an update. A weight that is not finite already, as a mask is not, is left out."""
+        weights = updater.weights
+        if (masks := self._masks_among(updater)) is None:
+            masks = set(map(id, non_finite(weights)))
+            self._mask_weights[self._owner_of(updater)] = _Masks(masks, _key_of(weights))
+        return [weight for weight in weights if id(weight) not in masks] if masks else weights
+
+    def corrupted_weights(self, updater: Updater) -> list[Tensor]:
+        """Before a first update, a NaN in a weight that the step has not used may be memory that was never filled."""
+        if (masks := self._masks_among(updater)) is None:
+            return with_nan(
+                [weight for weight in updater.weights if updater.has_run or gradient_of(weight) is not None]
+            )
+        return with_nan([weight for weight in updater.weights if id(weight) not in masks])
+
+    def _owner_of(self, updater: Updater) -> object:
+        return self if updater.optimizer is None else updater.optimizer
+
+    def _masks_among(self, updater: Updater) -> set[int] | None:
+        masks = self._mask_weights.get(self._owner_of(updater))
+        return masks.ids if masks is not None and masks.among == _key_of(updater.weights) else None
+
+    def look_for_masks_again(self) -> None:
+        self._mask_weights.clear()
+
+    def release_the_model(self) -> None:
+        """The ids of its tables may be used again."""
+        self._finite_state, self._mask_state = {}, set()
+        self._mask_weights.discard(self)  # those of a hand-written update
+
+
+def _key_of(weights: list[Tensor]) -> tuple[int, int]:
+    return len(weights), id(weights[0]) if weights else 0
+
+
+def _is_bad(values: list[float]) -> bool:
+    return not all(map(math.isfinite, values))
+
+
+def _with_bad_gradients(weights: Iterable[Tensor]) -> list[Tensor]:
+    found: list[Tensor] = []
+    with private.Quiet():
+        for weight in weights:
+            if len(found) < _SUSPECTS and not is_finite([gradient_of(weight)]):
+                found.append(weight)
+    return found

@@ -1,0 +1,256 @@
+"""Takes each step's figures as it runs, and files them under the optimizer that it ends with."""
+
+import math
+import weakref
+from collections.abc import Hashable
+from contextlib import ExitStack
+from numbers import Real
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._analysis import History
+from .._data.diagnosis import Moment
+from .._data.failures import Guard
+from .._data.metrics import Attention, Probe, Spread, StepMetrics
+from .._hooks import calls
+from .._measure import FetchQueue
+from .._policy import TraceSchedule
+from .._torch import private
+from .._torch.tensors import is_packed, is_readable, local
+from .probe import ForwardProbe
+from .samples import WeightSamples, choose_among, readable_among, sample_gradients
+from .updaters import Updater
+
+_TRACKS = 8  # optimizers that are followed at a time
+_MICRO_BATCHES = 8  # of a step, that are looked at
+_BATCH_TENSORS = 4  # of each of those
+_FEWEST_VALUES = 16  # in a tensor that counts as data
+_MOST_VALUES = 1 << 16  # from which a deviation is taken
+_EARLY = 100  # steps
+_PROBE_EARLY, _PROBE_LATER = 10, 50  # steps from one probe to the next
+
+
+class Track:
+    """One optimizer's, or its successor's on the same weights."""
+
+    def __init__(self, optimizer: Any, owner: nn.Module | None) -> None:
+        self.history, self.samples = History(), WeightSamples()
+        self._optimizer = weakref.ref(optimizer) if optimizer is not None else None
+        self._owner = weakref.ref(owner) if owner is not None else None  # it outlives the weights, whose ids may recur
+        self.positions: list[tuple[int, int]] = []  # of the followed weights, in the optimizer's groups
+        self.last_step = 0  # of the monitor's, which counts the steps of all optimizers
+        self.leftovers: list[Tensor] | None = []  # one flag for each backward pass; None once one began clean
+
+    @property
+    def optimizer(self) -> Any:
+        return None if self._optimizer is None else self._optimizer()
+
+    @property
+    def has_lost_its_owner(self) -> bool:
+        return self._owner is not None and self._owner() is None
+
+    @property
+    def is_due_for_a_probe(self) -> bool:
+        count = self.history.count
+        return count % (_PROBE_EARLY if count < _EARLY else _PROBE_LATER) == 1
+
+    def hand_to(self, successor: Any) -> None:
+        self._optimizer = weakref.ref(successor)
+
+    def followed(self) -> list[Tensor]:
+        groups = _groups_of(self.optimizer)
+        weights = []
+        for group, at in self.positions:
+            if group < len(groups) and at < len(groups[group]):
+                weights.append(groups[group][at])
+        return readable_among(weights)
+
+    def choose_weights(self, optimizer: Any) -> None:
+        groups = _groups_of(optimizer)
+        places = {id(weight): (number, at) for number, group in enumerate(groups) for at, weight in enumerate(group)}
+        chosen = choose_among([weight for group in groups for weight in group])
+        self.positions = [places[id(weight)] for weight in chosen]
+
+
+class _Queued(NamedTuple):
+    """A step's figures. The lists are filled when the queue is fetched."""
+
+    optimizer: Any
+    figures: dict[str, list[float]]
+    batch: list[tuple[Hashable, list[float]]]
+    peaks: list[float]
+    attention: list[float]
+    has_a_successor: bool
+
+
+class Metrics:
+    def __init__(self, guard: Guard, schedule: TraceSchedule) -> None:
+        self.guard, self._schedule = guard, schedule
+        self.track = Track(None, None)  # the latest
+        self._tracks: dict[Hashable, Track] = {}
+        self._probe: ForwardProbe | None = None
+        self._probing = ExitStack()
+        self._batch: list[tuple[Hashable, Tensor]] = []
+        self._micro_batches = self._steps = 0
+        self._queued: _Queued | None = None
+
+    def close(self) -> None:
+        self._probing.close()
+
+    def measure_batch(self, tensors: list[Tensor]) -> None:
+        """Takes the range of the tensors that a training pass is given."""
+        self._micro_batches += 1
+        if self._micro_batches > _MICRO_BATCHES:
+            return
+        with self.guard("measure a batch"), private.Quiet():
+            data = [tensor for tensor in tensors if _is_data(tensor)]
+            for position, tensor in enumerate(data[:_BATCH_TENSORS]):
+                self._batch.append(((position, tensor.dtype, tensor.dim()), _spread_of(tensor)))
+
+    def before_backward(self) -> None:
+        with self.guard("look for leftover gradients"), private.Quiet():
+            for track in self._tracks.values():
+                if track.leftovers is not None and len(track.leftovers) < _MICRO_BATCHES:
+                    gradients = sample_gradients(track.followed())
+                    track.leftovers = None if gradients is None else [*track.leftovers, gradients.any()]
+
+    def before_update(self, queue: FetchQueue, updater: Updater, owner: nn.Module | None) -> None:
+        """Adds the step's figures to the queue. Call `file` once that has been fetched."""
+        figures: dict[str, Tensor] = {}
+        has_a_successor = False
+        with self.guard("sample the weights"), private.Quiet():
+            track = self.track = self._track_of(updater, owner)
+            has_a_successor = updater.optimizer is not None and track.optimizer is not updater.optimizer
+            if has_a_successor:
+                track.hand_to(updater.optimizer)
+            if has_a_successor or track.history.count % _PROBE_LATER == 0:
+                track.choose_weights(updater.optimizer)
+            figures = track.samples.before_update(track.followed())
+            if track.leftovers:
+                figures["has_leftover"] = torch.stack(track.leftovers).all()
+            track.leftovers = []
+        probe = self._probe if self.track.is_due_for_a_probe else None
+        self._queued = _Queued(
+            updater.optimizer,
+            {name: queue.add([figure]) for name, figure in figures.items()},
+            [(key, queue.add([spread])) for key, spread in self._batch],
+            queue.add([peak for _, peak in probe.peaks] if probe else []),
+            queue.add([figure for _, *both in probe.attention for figure in both] if probe else []),
+            has_a_successor,
+        )
+
+    def _track_of(self, updater: Updater, owner: nn.Module | None) -> Track:
+        key = id(updater.weights[0]) if updater.weights else None
+        track = self._tracks.pop(key, None)
+        if track is None or track.has_lost_its_owner:
+            track = Track(updater.optimizer, owner)
+        self._tracks[key] = track
+        if len(self._tracks) > _TRACKS:
+            del self._tracks[next(iter(self._tracks))]
+        return track
+
+    def file(self, number: int, loss: float, scale: float | None, is_skipped: bool) -> None:
+        """Adds the step to the latest track."""
+        track, queued, self._queued = self.track, self._queued, None
+        assert queued is not None
+        now, figures = StepMetrics(number, loss, scale, is_skipped), queued.figures
+        now.replaced = dict(zip(track.samples.ids, figures.pop("replaced", ())))
+        now.sizes = dict(zip(track.samples.ids, figures.pop("sizes", ())))
+        single = {name: value for name, (value,) in figures.items()}
+        now.has_leftover = bool(single.get("has_leftover", False))
+        now.has_gradient = bool(single.get("has_gradient", True))
+        now.rates = _rates_of(queued.optimizer)
+        now.with_state = len(getattr(queued.optimizer, "state", ()))
+        for key, values in queued.batch:
+            spread = Spread(*values)
+            if (earlier := now.batch.get(key)) is not None:  # of another micro-batch
+                spread = Spread(max(spread.peak, earlier.peak), min(spread.deviation, earlier.deviation))
+            now.batch[key] = spread
+            self._schedule.record_peak(key, spread.peak)
+
+        if queued.has_a_successor and any(now.replaced.values()):
+            track.history = History()  # fresh weights and a fresh optimizer: another training
+        if track.history.steps:
+            last = track.history.steps[-1]
+            last.update = single.get("update")
+            last.stuck = single.get("stuck")
+            last.largest_move = single.get("largest_move")
+        track.history.add(now)
+        if self._probe is not None and queued.peaks:
+            track.history.add_probe(_read(self._probe, number, queued.peaks, queued.attention))
+            self._schedule.record_peak("layers", max(queued.peaks))
+        self._begin_step()
+
+    def _begin_step(self) -> None:
+        """Which optimizer will end the step is not known yet, so it is probed if any that is in use is due."""
+        self._batch, self._micro_batches, self._probe = [], 0, None
+        self._steps = self.track.last_step = self._steps + 1
+        self._probing.close()
+        if any(track.is_due_for_a_probe and track.last_step > self._steps - _TRACKS for track in self._tracks.values()):
+            self._probe = ForwardProbe(self.guard)
+            calls.observe_modules(self._probing, self._probe.call_module)
+
+    def moments(self, evidence: dict[int, float]) -> tuple[Moment, ...]:
+        """The latest steps, for a report's chart."""
+
+        def finite(value: float | None) -> float | None:
+            return value if value is not None and math.isfinite(value) else None
+
+        return tuple(
+            Moment(
+                each.step,
+                finite(each.loss),
+                each.scale,
+                each.skipped,
+                rate=finite(max(each.rates, default=None)),
+                evidence=finite(evidence.get(each.step)),
+            )
+            for each in self.track.history.steps
+        )
+
+    def mark_dropped(self) -> None:
+        if self.track.history.steps:
+            self.track.history.steps[-1].skipped = True
+
+    def after_update(self) -> None:
+        with self.guard("sample the weights"), private.Quiet():
+            self.track.samples.after_update(self.track.followed())
+
+
+def _groups_of(optimizer: Any) -> list[list[Tensor]]:
+    return [group["params"] for group in getattr(optimizer, "param_groups", ())]
+
+
+def _is_data(tensor: Tensor) -> bool:
+    if type(tensor) is not Tensor or local(tensor) is not tensor or tensor.numel() < _FEWEST_VALUES:
+        return False
+    return is_readable(tensor) and not tensor.is_complex() and not is_packed(tensor.dtype)
+
+
+def _spread_of(tensor: Tensor) -> Tensor:
+    """The peak of it all, and the deviation of an even sample. Nothing of its size is made."""
+    values = tensor
+    while values.numel() > _MOST_VALUES:
+        longest = max(range(values.dim()), key=values.size)
+        whole_dims = [slice(None)] * longest
+        values = values[(*whole_dims, slice(None, None, 2))]
+    values = values.float()
+    whole = tensor if tensor.is_floating_point() and tensor.element_size() > 1 else values
+    return torch.stack([torch.linalg.vector_norm(whole, torch.inf).float(), values.std()])
+
+
+def _rates_of(optimizer: Any) -> tuple[float, ...]:
+    """One that is a tensor on a device would cost a sync, and is left out."""
+    rates = (group.get("lr") for group in getattr(optimizer, "param_groups", ()))
+    return tuple(float(rate) for rate in rates if isinstance(rate, Real) or (isinstance(rate, Tensor) and rate.is_cpu))
+
+
+def _read(probe: ForwardProbe, step: int, peaks: list[float], attention: list[float]) -> Probe:
+    found = Probe(step, {}, {})
+    for (module, _), peak in zip(probe.peaks, peaks):
+        found.peaks[module] = max(peak, found.peaks.get(module, 0.0))
+    for (module, _, _), logit, sharpness in zip(probe.attention, attention[::2], attention[1::2]):
+        found.attention[module] = max(Attention(logit, sharpness), found.attention.get(module, Attention(0.0, 0.0)))
+    return found

@@ -1,0 +1,36 @@
+"""The names that a run's reports give to modules and weights."""
+
+from torch import Tensor, nn
+
+from .._replay import Entry, objects_in
+from .._torch.finder import Finder
+from .._torch.model import Model, ModelIndex, NamedRoots
+
+
+class Names:
+    """`model` is the one that the user has named, or else a Finder."""
+
+    def __init__(self, model: Model | Finder) -> None:
+        self.model = model
+
+    def model_around(self, module: nn.Module) -> nn.Module:
+        """A quick guess at the model that a called module is a part of."""
+        return self.model.model_around(module) if isinstance(self.model, Finder) else module
+
+    def model_of(self, entries: list[Entry]) -> Model:
+        """What the entries call."""
+        if not isinstance(self.model, Finder):
+            return self.model
+        provisional = {self.model.name_for(root): root for root in self.model.roots_of(objects_in(entries))}
+        final = self.model.renamer()
+        return NamedRoots({final(name): root for name, root in provisional.items()})
+
+    def of_weight(self, weight: Tensor) -> tuple[str | None, str]:
+        """Its module, and its name there."""
+        index = ModelIndex(self.model)
+        if not isinstance(self.model, Finder):
+            return index.owner_of(weight) or (None, "a weight")
+        for root in self.model.roots_of([weight]):
+            index.adopt(self.model.name_for(root), root)
+        owner, name = index.owner_of(weight) or (None, "a weight")
+        return owner and self.model.renamer()(owner), name

@@ -1,0 +1,89 @@
+"""An update from the check before it until its weights have been checked too."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from .._analysis import analyse, without_read_outs
+from .._data.diagnosis import Origin
+from .._data.formats import format_of
+from .._data.incident import BadUpdate, Evidence, FromAnotherRank, Traced
+from .._data.record import Record
+from .._measure import is_finite, non_finite, probe
+from .._rerun import Saved
+from .._store import Attachments
+from .._torch import private
+from .._torch.deepspeed import own_part
+from .._torch.model import bad_setting
+from .._torch.tensors import dtype_name
+from .failures import Judgement
+from .names import Names
+from .updaters import Backup, Updater, with_nan
+
+
+@dataclass(eq=False, slots=True)
+class PendingUpdate:
+    step: int
+    updater: Updater
+    weights: list[Tensor]  # that were finite before it
+    attachments: Attachments
+    judgement: Judgement | None = None  # if its gradients were not finite
+    backup: Backup | None = None
+    state: list[Saved] = field(default_factory=list)  # goes with the backup
+    is_dropped: bool = False
+    probes: list[Tensor] | None = None  # of the weights, once it has been made
+    setting: str | None = None  # one that was not finite. A schedule may change it before the weights are checked.
+    traced: Traced | None = None
+
+    @property
+    def is_hand_written(self) -> bool:
+        """Then nothing tells when it has been made, so the weights are looked at whenever they could be used."""
+        return self.updater.optimizer is None
+
+    def end(self) -> None:
+        """Call it when the update has been made or skipped."""
+        self.updater.end()
+        if self.is_dropped and self.backup is not None:
+            self.backup.restore()
+        with private.Quiet():
+            self.probes = probe(map(own_part, self.weights))
+        if self.updater.engine is None:
+            self.setting = bad_setting(self.updater.optimizer)
+
+    def has_corrupted_the_weights(self) -> bool:
+        """It syncs. Between two hand-written updates, the script may also have put a mask into a weight."""
+        if self.is_hand_written and self.backup is None:
+            return bool(with_nan([weight for weight in self.weights if weight.requires_grad]))
+        with private.Quiet():
+            return not is_finite(map(own_part, self.weights) if self.probes is None else self.probes)
+
+    def evidence(self, names: Names) -> Evidence:
+        """The update cannot be replayed, since the weights that it began with are gone."""
+        if self.traced is not None:
+            return self.traced
+        if not (corrupted := non_finite(self.weights)):
+            return FromAnotherRank("optimizer")
+        dtype, eps = dtype_name(corrupted[0].dtype), _eps_for(corrupted[0], self.updater.optimizer)
+        cause = "unknown"
+        if self.setting:
+            cause = "hyperparameter"
+        elif isinstance(eps, (int, float)) and eps <= format_of(dtype).subnormal / 2:
+            cause = "division_by_zero"
+        owner, name = names.of_weight(corrupted[0])
+        return BadUpdate(Origin("optimizer", owner, None, cause, name), len(corrupted), dtype, eps, self.setting)
+
+
+def harm_of_a_traced_update(record: Record) -> Traced | None:
+    """What the trace shows, if the update has made a weight or the optimizer's state non-finite."""
+    if not any(bad_tensor.label.role in ("parameter", "state") for bad_tensor in record.bad_tensors):
+        return None
+    found = analyse(without_read_outs(record))
+    return Traced(found) if found.reached("parameter") or found.reached("state") else None
+
+
+def _eps_for(weight: Tensor, optimizer: Any) -> Any:
+    for group in getattr(optimizer, "param_groups", ()):
+        if any(each is weight for each in group["params"]):
+            return group.get("eps")
+    return None

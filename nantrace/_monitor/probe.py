@@ -1,0 +1,90 @@
+"""Now and then, takes the peak of each module's output and the largest attention logits, as a forward pass runs."""
+
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .._data.failures import Guard
+from .._hooks.events import in_rerun, this_thread
+from .._torch import private
+from .._torch.patching import patch_unseen
+from .._torch.tensors import REDUCIBLE, is_readable, local
+
+_MOST_FIGURES = 4096
+_QUERIES, _KEYS = 32, 512  # of the first sample, from which a fused kernel's logits are worked out
+
+
+class ForwardProbe:
+    """Its figures are tensors on the device, by the module's id."""
+
+    def __init__(self, guard: Guard) -> None:
+        self.guard, self._thread = guard, threading.get_ident()
+        self.peaks: list[tuple[int, Tensor]] = []
+        self.attention: list[tuple[int, Tensor, Tensor]] = []  # the largest logit, and the sharpness
+        self._running: list[int] = []
+
+    def call_module(self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() != self._thread or not (self._running or self._is_a_training_pass()):
+            return original(module, *args, **kwargs)
+        with ExitStack() as undo:
+            if not self._running:
+                patch_unseen(undo, F, "scaled_dot_product_attention", self._fused_attention)
+                for owner in (torch, Tensor):
+                    patch_unseen(undo, owner, "softmax", self._softmax)
+            self._running.append(id(module))
+            undo.callback(self._running.pop)
+            result = original(module, *args, **kwargs)
+        output = result[0] if type(result) is tuple and result else result
+        if self._can_read(output):
+            with self.guard("take a layer's peak"), private.Quiet():
+                self.peaks.append((id(module), torch.linalg.vector_norm(output, torch.inf)))
+        return result
+
+    def _is_a_training_pass(self) -> bool:
+        is_out_of_reach = (
+            this_thread.recorder is None or in_rerun() or private.current_node() or private.is_recording_a_graph()
+        )
+        return torch.is_grad_enabled() and not is_out_of_reach and len(self.peaks) < _MOST_FIGURES
+
+    def _can_read(self, value: Any) -> bool:
+        if type(value) is not Tensor or value.dtype not in REDUCIBLE or threading.get_ident() != self._thread:
+            return False
+        return local(value) is value and value.numel() > 0 and is_readable(value) and not private.is_recording_a_graph()
+
+    def _softmax(self, original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        weights = original(*args, **kwargs)
+        scores: Any = args[0] if args else None
+        if self._running and self._can_read(weights) and _looks_like_attention(weights) and self._can_read(scores):
+            with self.guard("take the attention logits"), private.Quiet():
+                self._note_attention(scores[0], weights[0])
+        return weights
+
+    def _fused_attention(self, original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        result = original(*args, **kwargs)
+        given = dict(zip(("query", "key"), args), **kwargs)
+        query, key = given["query"], given["key"]
+        if self._running and self._can_read(query) and self._can_read(key) and query.dim() == key.dim() == 4:
+            with self.guard("take the attention logits"), private.Quiet():
+                scores = _some_logits(query, key, given.get("scale"))
+                self._note_attention(scores, torch.special.softmax(scores, -1))
+        return result
+
+    def _note_attention(self, scores: Tensor, weights: Tensor) -> None:
+        self.attention.append((self._running[-1], scores.amax(), weights.amax(-1).float().mean()))
+
+
+def _some_logits(query: Tensor, key: Tensor, scale: float | None) -> Tensor:
+    heads_to_a_key = max(query.size(1) // key.size(1), 1)  # more than one, in grouped-query attention
+    queries = query[0, ::heads_to_a_key, -_QUERIES:].float()
+    keys = key[0, :, -_KEYS:].float()
+    return queries @ keys.mT * (scale or query.size(3) ** -0.5)
+
+
+def _looks_like_attention(weights: Tensor) -> bool:
+    """It has heads, or as many keys as queries. A softmax over classes has neither."""
+    return weights.dim() == 4 or (weights.dim() == 3 and weights.size(1) == weights.size(2))

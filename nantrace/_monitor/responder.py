@@ -1,0 +1,185 @@
+"""Does what the policy says about a failure: puts the model back, tells of a dropped step, or prepares a stop."""
+
+from typing import Any, NamedTuple
+
+from .._data import debug
+from .._data.health import Health
+from .._data.incident import Evidence, GaveUp, Incident, Rescued, Unexplained
+from .._measure import non_finite
+from .._policy import Action, Failure, Mode, Update, decide
+from .._report import Report
+from .diagnosis import Request
+from .failures import Investigator, Judgement
+from .health import Checker
+from .pending import PendingUpdate
+from .session import Session
+from .step import Step
+from .updaters import Updater
+
+
+class Stop(NamedTuple):
+    """A training that has to end."""
+
+    report: Report
+    reason: str
+    is_finite: bool = True  # the model, now that all that could be put back has been
+    optimizer: Any = None  # None if the update is hand-written
+    is_shared: bool = True  # every rank of the group has come to it
+    can_raise: bool = True  # False where an exception would cost a file, or strike the next training
+
+
+class Response(NamedTuple):
+    judgement: Judgement | None = None  # None if the step was healthy after all
+    action: Action = Action.GO_ON
+    stop: Stop | None = None
+
+
+class Responder:
+    def __init__(self, session: Session, checker: Checker, investigator: Investigator) -> None:
+        self._session, self._checker, self._investigator = session, checker, investigator
+
+    def to_a_bad_step(
+        self, step: Step, updater: Updater | None, health: Health, request: Request, mode: Mode, was_touched: bool
+    ) -> Response:
+        """With no updater, the step is not over. `was_touched`: the script has looked at the gradients."""
+        session = self._session
+        # A script that looks at bad gradients, and then makes no update, has a scaler or a guard of its own.
+        is_skipped_by_the_script = updater is None and was_touched and health.bad_earlier and health.scale is None
+        if is_skipped_by_the_script:
+            session.policy.record_update(None, health, is_lost=True)
+        is_an_attempt = is_skipped_by_the_script or (updater is not None and updater.optimizer is not None)
+        facts = Judgement(request.step, health, self._failure(step, updater, health, request, mode), is_an_attempt)
+        judgement = self._investigator.judge(step, request, facts, mode)
+        if judgement is None:
+            return Response()
+
+        failure = judgement.failure._replace(is_stalled=session.policy.is_stalled)  # a fix may have just ended that
+        _, action, reason = decide(failure, mode)
+        debug.steps(f"step {judgement.step}: {action.name}, since {reason}")
+        if updater is not None and not step.is_repeat:
+            self._count_skip(judgement, action)
+        if action is Action.DROP:
+            self._restore_state(step, judgement.incident)
+            self._tell_of_a_drop(judgement.incident, judgement.step, Rescued.DROPPED)
+        if action is not Action.STOP:
+            return Response(judgement, action)
+
+        incident = self._reported(judgement)
+        self._restore_state(step, incident)
+        if mode.drops and not mode.is_strict:
+            self._tell_why_not_rescued(incident, failure, judgement.step)
+        corrupted = [] if updater is None else self._checker.corrupted_weights(updater)
+        session.saved_models.mark_corrupted(corrupted)
+        is_finite = not (corrupted or failure.corrupted_weights)
+        session.tally.has_corrupted_weights |= not is_finite
+        return Response(judgement, action, Stop(session.reports.report_on(incident), reason, is_finite))
+
+    def _failure(self, step: Step, updater: Updater | None, health: Health, request: Request, mode: Mode) -> Failure:
+        """What is known before any replay."""
+        update = Update.NONE if updater is None else updater.effect()
+        corrupted_weights = False
+        is_in_doubt = health.bad_loss or (update is Update.UNKNOWN and health.bad_gradients)
+        if updater is not None and is_in_doubt and not step.is_repeat:
+            corrupted_weights = request.group.any("weights", bool(self._checker.corrupted_weights(updater)))
+        is_training = self._session.tally.has_run_backward or updater is not None
+        return Failure(
+            update=update,
+            bad_gradients=health.bad_gradients,
+            bad_elsewhere=health.bad_elsewhere,
+            corrupted_state=is_training and (health.bad_saved_state or (mode.drops and health.bad_state)),
+            corrupted_weights=corrupted_weights,
+            is_stalled=self._session.policy.is_stalled,
+            can_drop=self._checker.keeps_gradients and not (updater is not None and updater.has_run),
+        )
+
+    def _count_skip(self, judgement: Judgement, action: Action) -> None:
+        tally, health = self._session.tally, judgement.health
+        has_collapsed = self._session.policy.has_collapsed(health)
+        reaches_the_scaler = action is Action.GO_ON or (action is Action.STOP and has_collapsed)
+        if judgement.failure.update is Update.SKIPS and health.bad_gradients and reaches_the_scaler:
+            tally.count_skip(judgement.failure.is_routine)
+        if has_collapsed:
+            tally.has_stalled = True
+            self._investigator.add_the_stall(judgement.step)
+
+    def _restore_state(self, step: Step, incident: Incident | None) -> None:
+        self._checker.restore(step.start.values())
+        if incident is not None and not incident.is_state_restored:
+            incident.is_state_restored = True
+            self._session.reports.reword(incident)
+
+    def _reported(self, judgement: Judgement) -> Incident:
+        """A step that has done harm always has a report, even if it seemed routine or only repeats another."""
+        reason = "it was not replayed, since many steps had failed before it"
+        incident = judgement.incident or self._investigator.incident(judgement.step, Unexplained(reason, True))
+        if judgement.failure.is_routine:
+            self._session.tally.count_failure(judgement.step)
+        if incident in self._session.reports:
+            return incident
+        return self._investigator.publish(incident, judgement.attachments, is_last=True)
+
+    def _tell_of_a_drop(self, incident: Incident | None, step: int, how: Rescued) -> None:
+        session = self._session
+        session.tally.count_dropped(step)
+        if session.settings.mode.applies_fixes and incident is not None and incident in session.reports:
+            if how not in incident.rescue:
+                session.reports.add_rescue(incident, how, step)
+
+    def _tell_why_not_rescued(self, incident: Incident, failure: Failure, step: int) -> None:
+        reports = self._session.reports
+        if not self._checker.keeps_gradients:
+            reports.add_rescue(incident, Rescued.NOT_UNDER_DEEPSPEED, step)
+        elif failure.is_stalled:
+            reports.add_rescue(incident, GaveUp(self._session.policy.lost_in_a_row), step)
+        else:
+            reports.add_rescue(incident, Rescued.TOO_LATE, step)
+
+    def to_a_bad_update(self, pending: PendingUpdate, mode: Mode) -> Stop | None:
+        """The update has made weights non-finite."""
+        session, judgement = self._session, pending.judgement
+        self._checker.look_for_masks_again()
+        evidence = pending.evidence(session.names)
+        is_restored = pending.backup is not None and pending.backup.restore()
+        if is_restored:
+            self._checker.restore(pending.state)
+        _, action, reason = decide(Failure(corrupted_state=is_restored, corrupted_weights=not is_restored), mode)
+        debug.steps(f"the update of step {pending.step} has corrupted the weights: {action.name}, since {reason}")
+        session.tally.has_corrupted_weights |= not is_restored or action is Action.GO_ON
+
+        if judgement is None or (judgement.failure.is_routine and judgement.incident is None):
+            is_last = action is Action.STOP
+            incident = self._investigator.report_a_bad_update(pending.step, evidence, pending.attachments, is_last)
+        elif action is Action.STOP or (judgement.failure.is_routine and not session.reports.failures):
+            incident = self._reported(judgement)
+        else:
+            incident = judgement.incident or self._investigator.incident(pending.step, evidence)
+        if action is Action.DROP:
+            self._tell_of_a_drop(incident, pending.step, Rescued.UNDONE)
+        if action is not Action.STOP:
+            return None
+        if mode.drops and not is_restored:
+            session.reports.add_rescue(incident, Rescued.TOO_LATE, pending.step)
+        session.saved_models.mark_corrupted(non_finite(pending.weights))
+        return Stop(session.reports.report_on(incident), reason, is_restored)
+
+    def to_bad_weights(self, evidence: Evidence, mode: Mode) -> Stop | None:
+        """A model that was finite no longer is, and is about to be saved."""
+        session, tally = self._session, self._session.tally
+        _, action, reason = decide(Failure(corrupted_weights=True), mode)
+        stops = tally.has_run_backward and action is Action.STOP
+        incident = session.reports.latest
+        if incident is None or not tally.has_corrupted_weights or (stops and incident.step < tally.last_step - 1):
+            incident = self._investigator.incident(tally.last_step, evidence)
+            incident = self._investigator.publish(incident, is_last=stops)
+        tally.has_corrupted_weights |= tally.has_run_backward
+        return Stop(session.reports.report_on(incident), reason, is_finite=False, is_shared=False) if stops else None
+
+    def to_a_side_issue(self, step: int, evidence: Evidence, mode: Mode) -> Stop | None:
+        """Reports what harms neither the gradients nor the model that is being trained."""
+        return self.stop_if_strict(self._investigator.publish(self._investigator.incident(step, evidence)), mode)
+
+    def stop_if_strict(self, incident: Incident | None, mode: Mode) -> Stop | None:
+        _, action, reason = decide(Failure(), mode)
+        if incident is None or action is not Action.STOP or not self._session.settings.sees_everything:
+            return None
+        return Stop(self._session.reports.report_on(incident), reason)

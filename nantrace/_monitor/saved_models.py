@@ -1,0 +1,106 @@
+"""Looks for NaN in a model that the script is about to save, whether or not it trains that model."""
+
+import weakref
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from .._data.diagnosis import Origin
+from .._data.incident import BadWeights
+from .._data.weak import WeakMap
+from .._measure import non_finite
+from .._torch import private
+from .._torch.model import ModelIndex
+from .updaters import with_nan
+
+
+class _Place(NamedTuple):
+    path: str  # of the module
+    module: nn.Module
+    name: str
+    tensor: Tensor
+
+
+class _Suspect(NamedTuple):
+    module: weakref.ref[nn.Module]
+    name: str
+    evidence: BadWeights
+
+
+class SavedModels:
+    """A NaN counts as harm only in a tensor that is known to have been without one.
+
+    A model that has never been seen may simply not be loaded yet: libraries call `state_dict()` on empty memory. So
+    it is only a suspect, until a later look finds the NaN still there.
+    """
+
+    def __init__(self) -> None:
+        self._known: WeakMap[nn.Module, frozenset[str]] = WeakMap()  # with the names that held a NaN from the start
+        self._corrupted: set[int] = set()  # the ids of weights that an update has made non-finite
+        self._suspects: list[_Suspect] = []
+
+    def meet(self, root: nn.Module) -> None:
+        """Call it for a model that is being trained. Only the first call looks at it."""
+        if root not in self._known:
+            places = _places_in(root)
+            self._remember(root, places, with_nan([place.tensor for place in places]))
+
+    def _remember(self, root: nn.Module, places: list[_Place], exempt: list[Tensor]) -> None:
+        ids = set(map(id, exempt))
+        for module in root.modules():
+            self._known[module] = frozenset()
+        for place in places:
+            if id(place.tensor) in ids:
+                self._known[place.module] = (self._known.get(place.module) or frozenset()) | {place.name}
+
+    def mark_corrupted(self, weights: Iterable[Tensor]) -> None:
+        self._corrupted = set(map(id, weights))
+
+    def forget(self, modules: Iterable[nn.Module]) -> None:
+        """Their tensors are being replaced, and may hold anything."""
+        for module in modules:
+            self._known.discard(module)
+            self._suspects = [suspect for suspect in self._suspects if suspect.module() is not module]
+
+    def check(self, root: nn.Module, has_trained: bool) -> BadWeights | None:
+        """Returns the evidence, if the model has become corrupted."""
+        places = [place for place in _places_in(root) if place.name not in (self._known.get(place.module) or ())]
+        not_finite = non_finite([place.tensor for place in places])
+        bad = set(map(id, with_nan(not_finite))) | self._corrupted.intersection(map(id, not_finite))
+        found = [place for place in places if id(place.tensor) in bad]
+        if harmed := [place for place in found if place.module in self._known or id(place.tensor) in self._corrupted]:
+            return _evidence(harmed, "", was_finite=True)
+        if not found:
+            for module in root.modules():
+                self._known[module] = self._known.get(module) or frozenset()
+        elif has_trained and not any(suspect.module() is found[0].module for suspect in self._suspects):
+            evidence = _evidence(found, type(root).__name__, was_finite=False)
+            self._suspects.append(_Suspect(weakref.ref(found[0].module), found[0].name, evidence))
+        return None
+
+    def confirmed_suspects(self) -> list[BadWeights]:
+        """Returns those that were never filled in, and forgets them all."""
+        suspects, self._suspects = self._suspects, []
+        return [each.evidence for each in suspects if (module := each.module()) is None or _has_nan(module, each.name)]
+
+
+def _has_nan(module: nn.Module, name: str) -> bool:
+    tensor = getattr(module, name, None)
+    return isinstance(tensor, Tensor) and bool(with_nan([tensor]))
+
+
+def _places_in(root: nn.Module) -> list[_Place]:
+    """Those that `state_dict()` lists."""
+    places = []
+    for path, module in ModelIndex(root).modules.items():
+        unsaved = private.unsaved_buffers_of(module)
+        for name, tensor in (*private.parameters_of(module).items(), *private.buffers_of(module).items()):
+            if tensor is not None and name not in unsaved and not nn.parameter.is_lazy(tensor):
+                places.append(_Place(path, module, name, tensor))
+    return places
+
+
+def _evidence(places: list[_Place], prefix: str, was_finite: bool) -> BadWeights:
+    path = ".".join(filter(None, (prefix, places[0].path)))
+    return BadWeights(Origin("parameter", path, None, "unknown", places[0].name), len(places), was_finite)

@@ -1,0 +1,58 @@
+"""Searches for the fix of a failed step on its outline, within a bounded time."""
+
+import sys
+import time
+
+from .._data.failures import Attempt
+from .._data.findings import Findings, NoFix, Proof, Unproven
+from .._data.incident import Search
+from .._data.signals import SignalArrived
+from .._fix import FixSearch, names_to_paste
+from .._replay import OutlineStep
+from .._rerun import OutOfTime, Progress
+from .._torch.model import Model, ModelIndex
+from .diagnosis import Explanation, Request, obstacle_to, replay_lock
+
+LEAST_SECONDS, MOST_SECONDS = 60.0, 300.0
+_RERUNS = 150  # between those bounds, there is time for so many of the first rerun
+
+
+def can_be_searched(explanation: Explanation) -> bool:
+    """An update, or another rank's step, cannot be run again here."""
+    origin = explanation.origin
+    if origin is None or explanation.found is None or not explanation.is_the_step:
+        return False
+    return origin.phase != "optimizer" and origin.cause != "other_rank"
+
+
+def search_for_a_fix(model: Model, request: Request, found: Findings) -> Search | None:
+    """Returns None where reruns could tell nothing."""
+    if obstacle_to(request) or request.outline.gap or ModelIndex(model).is_sharded():
+        return None
+    # Without a scaler, a factor below 1 is a weight on the loss.
+    scale = request.scale or max(found.record.scale_used or 1.0, 1.0)
+    step = OutlineStep(request.entries(), request.outline.state, model, scale, gives_way=True)
+    progress = Progress("nantrace, searching for a fix", is_shown=sys.stderr is not None and sys.stderr.isatty())
+    is_scaled = bool(request.scale) or scale > 1
+    result = _within_the_time_limit(FixSearch(step, scale if is_scaled else None, progress))
+    if isinstance(result, Proof) and not result.changes:  # the reruns did not fail
+        return None
+    return Search(result, names_to_paste(model, [] if isinstance(result, NoFix) else result.modules))
+
+
+def _within_the_time_limit(search: FixSearch) -> Proof | NoFix | Unproven:
+    with Attempt() as attempt, replay_lock:
+        start = time.monotonic()
+        search.attempt(None)
+        first_rerun = time.monotonic() - start
+        search.progress.deadline = start + min(max(_RERUNS * first_rerun, LEAST_SECONDS), MOST_SECONDS)
+        return search.run()
+    return search.best_guess(_why_it_ended(attempt))
+
+
+def _why_it_ended(attempt: Attempt) -> str:
+    if attempt.kind is OutOfTime:
+        return "ran out of time"
+    if attempt.kind is SignalArrived:
+        return "gave way to a signal"
+    return "ran out of memory" if attempt.lacks_memory else f"could not go on ({attempt.reason})"

@@ -1,0 +1,71 @@
+"""What the monitors of one run share, whichever threads it trains on."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from .._data import debug
+from .._data.diagnosis import StepWarning
+from .._data.failures import Guard
+from .._data.tally import Tally
+from .._data.weak import WeakSet
+from .._policy import Mode, Policy, TraceSchedule
+from .._report import Report
+from .._store import Folder, Reports
+from .._torch.finder import Finder
+from .._torch.model import Model, rank
+from .._wording import onset, runs
+from .names import Names
+from .rescue import Rescue
+from .saved_models import SavedModels
+from .warnings import RunWarnings
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All that `run`, `watch` and `nantrace compare` differ in, other than how they stop."""
+
+    mode: Mode
+    # Everything that the thread does is recorded, and not only one function. So steps can be traced as they run, and
+    # outputs and metrics are checked too.
+    sees_everything: bool = False
+    first_step: int = 0
+    trace_from: int | None = None  # every step from this one on is traced as it runs
+    command: str | None = None  # that started the script
+    name: str = "nantrace"  # in the log
+
+
+class Session:
+    """One run in one process. It holds no tensor."""
+
+    def __init__(self, settings: Settings, model: Model | Finder, folder: Folder | None, log: logging.Logger) -> None:
+        debug.read_environment()
+        self.settings, self.log = settings, log
+        self.guard = Guard(lambda note: log.warning("%s %s.", settings.name, note))
+        self.tally = Tally(steps=settings.first_step)
+        self.policy, self.schedule = Policy(), TraceSchedule()
+        self.names = Names(model)
+        self.reports = Reports(folder, log, settings.command)
+        self.warnings = RunWarnings(self.names, self.tally, log)
+        self.climbing: list[StepWarning] = []  # these go into each report
+        self.rescue = Rescue()
+        self.saved_models = SavedModels()
+        self.optimizers: WeakSet[Any] = WeakSet()  # all that the script has, if everything is seen
+
+    def summary(self, is_whole: bool = True) -> str:
+        """The run's last lines. `is_whole`: nothing that is known elsewhere speaks against "none failed"."""
+        ending = runs.Ending(
+            reported=[report.step or 0 for report in self.reports.failures],
+            onsets=[report.onset.step for report in self.reports.all if report.onset and _has_diverged(report)],
+            is_whole=is_whole and not self.guard.notes,
+            has_kept_tracing=self.schedule.has_kept_up(self.tally.steps),
+            last_traced=self.schedule.last,
+        )
+        text = runs.summarise_run(self.tally, ending)
+        if rescued := self.rescue.summary(self.tally):
+            text += f"\nnantrace: {rescued}"
+        return text if rank() is None else f"Rank {rank()}: {text}"
+
+
+def _has_diverged(report: Report) -> bool:
+    return report.status == "diverging" or onset.is_runaway(report.onset)

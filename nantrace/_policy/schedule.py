@@ -1,0 +1,37 @@
+"""Which healthy steps are traced as they run. Only a trace sees an overflow that a later op hides."""
+
+import math
+from collections.abc import Hashable
+
+FIRST_STEPS = 3  # are all traced, for their warnings
+_FIRST_GAP, _GROWTH, _LONGEST_GAP = 13, 4, 499  # steps. Each gap is odd, so that two optimizers get turns.
+_SHORTEST_GAP = 3
+_GROWN = 4  # a peak is this many times what it was at the last trace
+
+
+class TraceSchedule:
+    """Traces come ever more rarely, and sooner when values have grown."""
+
+    def __init__(self) -> None:
+        self.last: int | None = None  # the last step that was traced
+        self._next, self._gap = 0, _FIRST_GAP
+        self._peaks: dict[Hashable, float] = {}  # the highest that a trace has been asked for at
+
+    def is_due(self, step: int) -> bool:
+        return step >= self._next
+
+    def record_trace(self, step: int) -> None:
+        if step >= self._next and step >= FIRST_STEPS:
+            self._gap = min(self._gap * _GROWTH + 1, _LONGEST_GAP)
+        self.last = step
+        self._next = step + 1 if step + 1 < FIRST_STEPS else step + self._gap
+
+    def record_peak(self, of: Hashable, peak: float) -> None:
+        """`of` tells the figure, such as a batch's peak or the highest of any layer."""
+        if 0 < peak < math.inf and peak > _GROWN * self._peaks.setdefault(of, peak):
+            self._peaks[of] = peak
+            self._next = min(self._next, (self.last or 0) + _SHORTEST_GAP)
+
+    def has_kept_up(self, steps: int) -> bool:
+        """Whether a run of that many steps has been traced about as often as planned."""
+        return steps <= self._next + _SHORTEST_GAP

@@ -1,0 +1,34 @@
+"""A step's outline: recorded almost for free as the step runs, played again if it fails, and saved for later."""
+
+from .batch import Batch, batch_of, micro_batch_at
+from .entries import Entry, Outside, Role, objects_in
+from .loaders import hook_loaders
+from .loading import replay
+from .outline import ExpectedBackward, Outline
+from .player import Player, Tensors
+from .recorder import Recorder
+from .saving import Archive, CallState, save_batch
+from .step import OutlineStep
+from .templates import tensors_within
+
+__all__ = [
+    "Archive",
+    "Batch",
+    "CallState",
+    "Entry",
+    "ExpectedBackward",
+    "Outline",
+    "OutlineStep",
+    "Outside",
+    "Player",
+    "Recorder",
+    "Role",
+    "Tensors",
+    "batch_of",
+    "hook_loaders",
+    "micro_batch_at",
+    "objects_in",
+    "replay",
+    "save_batch",
+    "tensors_within",
+]

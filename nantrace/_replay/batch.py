@@ -1,0 +1,159 @@
+"""The batch of a bad step: the data that one micro-batch was given, worked out again without running any unit."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._data.diagnosis import Origin
+from .._data.failures import Attempt
+from .._data.findings import Items
+from .._rerun import drawing_from
+from .._torch.randomness import RandomState
+from .entries import UNITS, Entry, Outside, Role, Slot, behind, preparing_data
+from .functions import traits_of
+from .loaders import items_in
+from .outline import Outline
+from .player import Tensors
+from .templates import tensors_within
+
+_MAX_OTHERS = 64
+
+
+class Batch(NamedTuple):
+    """`args` and `kwargs` are those of the first unit. `others` is the rest of the data, such as the labels."""
+
+    args: Any
+    kwargs: Any
+    others: list[Tensor]
+    items: Items | None
+    holds_the_origin: bool  # it was born while the data was being prepared
+    bad_rows: tuple[int, ...]  # that were not finite before any unit had them, in data that came from the loader
+
+    def rows_of(self, origin: Origin) -> tuple[int, ...]:
+        """Those that are to blame. A trace follows the rows only from the model's input on."""
+        count = len(self.items.indices) if self.items else 0
+        if origin.samples:
+            return origin.samples if max(origin.samples) < count else ()
+        if origin.phase == "input" or (origin.phase == "forward" and self.holds_the_origin):
+            return self.bad_rows if len(self.bad_rows) < count or count == 1 else ()
+        return ()
+
+
+def _micro_batches(entries: list[Entry]) -> Iterator[list[Entry]]:
+    """Each ends with a backward pass, or where a module is called again after the script has read its result."""
+    current: list[Entry] = []
+    called: set[int] = set()
+    is_over = False
+    for entry in entries:
+        if entry.role in UNITS and is_over and id(entry.unit) in called:
+            yield current
+            current, called, is_over = [], set(), False
+        current.append(entry)
+        if entry.role in UNITS:
+            called.add(id(entry.unit))
+        is_over = is_over or (bool(called) and entry.role in (Role.BACKWARD, Role.READS, Role.LOSS))
+    yield current
+
+
+def micro_batch_at(outline: Outline, order: int) -> int:
+    """How many backward passes of this segment had ended when a trace had got to `order`."""
+    entries = outline.entries
+    ends = (after.order for entry, after in zip(entries, entries[1:]) if entry.role is Role.BACKWARD)
+    return sum(end < order for end in ends)
+
+
+def batch_of(outline: Outline, order: int | None) -> Batch:
+    """Of the micro-batch that was running when a trace had got to `order`; with None, of the last."""
+    entries = outline.to_play()
+    preparing = preparing_data(entries)
+    users = [e for e in _micro_batch(entries, order) if e not in preparing and e.role is not Role.BACKWARD]
+    wanted = _data_used_by(users, preparing)
+    tensors = _prepare(behind(list(preparing), wanted), wanted)
+    args, kwargs = _first_arguments(users, wanted, tensors)
+    given = tensors_within((args, kwargs))
+    data = {slot: value for slot in wanted if isinstance(value := tensors.values.get(slot), Tensor) and value.dim()}
+    others = [value for value in data.values() if id(value) not in set(map(id, given))][:_MAX_OTHERS]
+    items, rows = _items_and_bad_rows(given, data, list(preparing))
+    running = next((entry for entry in reversed(entries) if order is not None and entry.order < order), None)
+    return Batch(args, kwargs, others, items, running in preparing, rows)
+
+
+def _micro_batch(entries: list[Entry], order: int | None) -> list[Entry]:
+    parts = list(_micro_batches(entries))
+    begun = [part for part in parts if order is None or (part and part[0].order < order)]
+    return begun[-1] if begun else parts[0]
+
+
+def _data_used_by(users: list[Entry], preparing: dict[Entry, None]) -> list[Slot]:
+    prepared = {slot for entry in preparing for slot in entry.results}
+    used = (slot for entry in users for slot in entry.slots() if not _is_a_table(slot, entry))
+    return [slot for slot in used if slot in prepared or type(slot) is Outside]
+
+
+def _is_a_table(slot: Slot, entry: Entry) -> bool:
+    """Whether the entry only looks rows up in it, by indices that the model has made. It may be the whole data set."""
+    is_a_lookup = entry.role is Role.COMPUTES and traits_of(entry.function).looks_up
+    return is_a_lookup and len(entry.slots()) > 1 and slot is entry.slots()[0]
+
+
+def _first_arguments(users: list[Entry], data: list[Slot], tensors: Tensors) -> tuple[Any, Any]:
+    """Of the first unit that is given nothing but data."""
+    for entry in users:
+        if entry.role in UNITS and set(entry.slots()) <= set(data):
+            return tensors.operands_of(entry) or ((), {})
+    return (), {}
+
+
+def _items_and_bad_rows(
+    given: list[Tensor], data: dict[Slot, Tensor], preparing: list[Entry]
+) -> tuple[Items | None, tuple[int, ...]]:
+    lead = next((tensor for tensor in given if tensor.dim() > 1), None)  # whose rows a trace follows
+    items = {id(value): _items_of(slot, value, preparing, data) for slot, value in data.items()}
+    if (own := items.get(id(lead))) is None:
+        return None, ()
+    rows = {row for value in data.values() if items[id(value)] == own for row in _bad_rows(value)}
+    return own, tuple(sorted(rows))
+
+
+def _prepare(entries: list[Entry], wanted: list[Slot]) -> Tensors:
+    tensors = Tensors(entries, wanted)
+    for entry in entries:
+        if (operands := tensors.operands_of(entry)) is None:
+            continue
+        before = RandomState(entry.random.sources if entry.random else {})
+        with Attempt(), entry.modes.applied(), drawing_from(entry.random):  # it may have raised in the step too
+            tensors.keep(entry, entry.function(*operands[0], **operands[1]))
+        before.restore()
+    for slot in wanted:
+        if isinstance(slot, Outside) and slot.held() is not None:
+            tensors.resolve(slot)
+    return tensors
+
+
+def _items_of(slot: Slot, value: Tensor, preparing: list[Entry], data: dict[Slot, Tensor]) -> Items | None:
+    """If it was made from a loader's batch, by calls that leave each row in its place."""
+    entries = behind(preparing, [slot])
+    sources = [each for each in (slot, *(s for entry in entries for s in entry.slots())) if isinstance(each, Outside)]
+    for source in dict.fromkeys(sources):
+        held = source.held()
+        items = items_in(held, list(data.values())) if isinstance(held, Tensor) else None
+        if items is not None:
+            return items if len(value) == len(items.indices) and _keep_rows(entries, source) else None
+    return None
+
+
+def _keep_rows(entries: list[Entry], source: Slot) -> bool:
+    descended: set[Slot | None] = {source}
+    for entry in entries:
+        if not descended.isdisjoint(entry.slots()):
+            if not traits_of(entry.function).keeps_rows:
+                return False
+            descended.update(entry.results)
+    return True
+
+
+def _bad_rows(tensor: Tensor) -> list[int]:
+    """A -inf is mostly a mask."""
+    return torch.nonzero(~(tensor < torch.inf).reshape(len(tensor), -1).all(1)).flatten().tolist()

@@ -1,0 +1,69 @@
+"""What kind of call a torch function is, as far as that can be told before it runs."""
+
+import functools
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._torch import private
+from .entries import Role
+
+_READS = {"item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__", "__format__", "__repr__"}
+_TESTS = {"isnan", "isinf", "isfinite", "isposinf", "isneginf", "lt", "le", "gt", "ge", "eq", "ne"}
+_TESTS |= {"__lt__", "__le__", "__gt__", "__ge__", "__eq__", "__ne__"}
+_WRITES = {"__set__", "__delete__", "__setitem__", "__setstate__", "retain_grad"}
+_WRITES |= {f"__i{name}__" for name in "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()}
+_COPIES = {"to", "cpu", "cuda", "xpu", "pin_memory", "contiguous", "clone", "detach", "tensor", "as_tensor", "asarray"}
+_RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"}
+_PICKS = {"__getitem__", "index_select", "narrow", "select", "split", "chunk", "unbind", "stack", "cat"}
+_CASTS = {"float", "half", "bfloat16", "double", "long", "int", "bool", "type", "type_as"}
+_REDUCTIONS = {"amax", "amin", "max", "min", "mean", "norm", "normalize", "std", "sum", "var"}
+_OPERATORS = {f"__{name}__" for name in "rsub rdiv rtruediv pow rpow".split()}
+_NOT_NOTED = {"share_memory_", "record_stream", "__deepcopy__", "__reduce_ex__", "register_post_accumulate_grad_hook"}
+_BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+
+
+class Traits(NamedTuple):
+    role: Role | None  # None if it is left out of the outline
+    draws: bool  # random numbers
+    moves: bool  # every value of its result is one of its operands', unless it changes the dtype
+    looks_up: bool  # rows of its first operand, by an index
+    keeps_rows: bool  # if its result is as long as its operand, each row stays where it was
+    tests: bool  # it may be how a script tells a NaN
+    touches_gradient: bool
+    adds_hook: bool
+
+
+@functools.lru_cache(maxsize=4096)
+def traits_of(function: Callable[..., Any]) -> Traits:
+    name = getattr(function, "__name__", "")
+    tags = private.tags_of(function)
+    return Traits(
+        role=_role_of(function, name),
+        # One that is written in Python may call any other.
+        draws=torch.Tag.nondeterministic_seeded in tags or isinstance(function, FunctionType),
+        moves=name in _COPIES | _RESHAPES | _PICKS,
+        looks_up=name in ("__getitem__", "index_select"),
+        keeps_rows=name in _COPIES | _RESHAPES | _CASTS | _OPERATORS | _REDUCTIONS or torch.Tag.pointwise in tags,
+        tests=name in _TESTS,
+        touches_gradient=getattr(function, "__self__", None) is Tensor.grad,
+        adds_hook=function is Tensor.register_hook,
+    )
+
+
+def _role_of(function: Callable[..., Any], name: str) -> Role | None:
+    if name in _NOT_NOTED:
+        return None
+    if function in _BACKWARD:
+        return Role.BACKWARD
+    if private.is_collective(function):
+        return Role.COLLECTIVE
+    if name in _READS:
+        return Role.READS
+    in_place = name.endswith("_") and not name.endswith("__")  # torch's own convention
+    if in_place or name in _WRITES or private.declares_a_write(function):
+        return Role.WRITES
+    return Role.COMPUTES

@@ -1,0 +1,37 @@
+"""An outline as a step for `find_fix` and `compare`, in place of a function of the user's."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from .._capture import Capture
+from .._rerun import Rerun, Results
+from .._torch.model import Model
+from .entries import Entry, Role, objects_in
+from .player import Player
+from .state import ModuleState
+
+
+class OutlineStep:
+    """`scale` is the loss scale that the entries were recorded at. `gives_way`: a signal ends a rerun at once."""
+
+    def __init__(
+        self, entries: list[Entry], state: ModuleState, model: Model, scale: float | None, gives_way: bool = False
+    ) -> None:
+        self.gives_way = gives_way
+        # What follows the last backward pass, such as unscaling and clipping, belongs to the update.
+        passes = [at for at, entry in enumerate(entries) if entry.role is Role.BACKWARD]
+        self.entries = entries[: passes[-1] + 1] if passes else entries
+        self.state, self.model, self.scale = state, model, scale or 1.0
+
+    def rerun(self, draw: int = 0, more: Iterable[Any] = ()) -> Rerun:
+        rerun = Rerun(self.model, [*objects_in(self.entries), *more], draw=draw, hosted=True)
+        rerun.gives_way = self.gives_way
+        return rerun
+
+    def prepare(self, rerun: Rerun, scale: float | None, results: Results) -> Callable[[Capture], None]:
+        player = Player(self.entries, rerun, divisor=self.scale / (scale or 1.0))
+        player.prepare(self.state)
+        results.losses = player.losses
+        if not any(entry.role is Role.LOSS for entry in self.entries):  # then they are what backward was called on
+            results.factor = self.scale
+        return player.play

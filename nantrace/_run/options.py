@@ -1,0 +1,31 @@
+"""The options of `nantrace run`, which every process of one run is given through its environment."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+VARIABLE = "NANTRACE_RUN"
+_STARTUP = str(Path(__file__).with_name("startup"))
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    folder: str
+    from_step: int | None = None
+    keep_going: bool = False
+    rescue: bool = False
+    strict: bool = False
+    compare_from: int | None = None  # for `nantrace compare`, the first step that will do
+    command: str = ""  # without the script's arguments, which may hold a secret
+    status_file: str = ""
+
+    @staticmethod
+    def inherited() -> "RunOptions":
+        return RunOptions(**json.loads(os.environ[VARIABLE]))
+
+    def passed_on(self, environment: Mapping[str, str]) -> dict[str, str]:
+        """The variables that have a child process followed."""
+        paths = [path for path in environment.get("PYTHONPATH", "").split(os.pathsep) if path and path != _STARTUP]
+        return {VARIABLE: json.dumps(asdict(self)), "PYTHONPATH": os.pathsep.join([_STARTUP, *paths])}

@@ -1,0 +1,235 @@
+"""What becomes of an incident: it is put into words, logged and written to disk, or else only counted."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .._data.diagnosis import Diagnosis
+from .._data.failures import Attempt
+from .._data.formats import for_the_console, is_power_of_two, printable
+from .._data.incident import Incident, RescueAction
+from .._data.verdict import Row, plain
+from .._render import rows_as_text, verdict_rows, whole_text
+from .._report import Report, report_of
+from .._wording import describe_incident, onset, replay_line, rescue
+from .folder import Folder
+
+MAX_REPORTS = 8
+_SUFFIXES = (".json", ".svg", ".html")
+Writer = Callable[[Path], set[str] | None]  # it returns the classes of what it had to leave out
+
+
+class Attachments(NamedTuple):
+    batch: Writer | None = None
+    snapshot: Writer | None = None
+    needs_the_function: bool = True  # `replay` does
+
+
+@dataclass(eq=False)
+class _Kept:
+    incident: Incident
+    report: Report
+    stem: Path | None  # of its files
+    logged: list[Row] = field(default_factory=list)
+    replay_line: str | None = None
+    attached: list[str] = field(default_factory=list)  # the suffixes of files that have not been announced yet
+    is_written: bool = False
+    replaces: Path | None = None  # the stem of files to remove once its own are there
+
+
+class Reports:
+    """`command` is how the script was started, under `nantrace run`."""
+
+    def __init__(self, folder: Folder | None, log: logging.Logger, command: str | None) -> None:
+        self.folder, self.log, self.command = folder, log, command
+        self.latest: Incident | None = None  # of an inf or NaN: the last that was reported or repeated
+        self._kept: dict[Incident, _Kept] = {}
+        self._first_of_kind: dict[Any, Incident] = {}
+        self._news: list[Report] = []
+        self._repeats: Counter[int | None] = Counter()  # by the step of the report that they repeat
+
+    @property
+    def all(self) -> list[Report]:
+        return [kept.report for kept in self._kept.values()]
+
+    @property
+    def failures(self) -> list[Report]:
+        """The reports of an inf or NaN."""
+        return [report for report in self.all if report.status == "non_finite"]
+
+    def __len__(self) -> int:
+        return len(self._kept)
+
+    def __contains__(self, incident: Incident) -> bool:
+        return incident in self._kept
+
+    def report_on(self, incident: Incident) -> Report:
+        kept = self._kept.get(incident)
+        return report_of(describe_incident(incident, self.command)) if kept is None else kept.report
+
+    def add(
+        self, incident: Incident, attachments: Attachments, is_last: bool = False, awaits_a_fix: bool = False
+    ) -> Incident:
+        """Keeps the incident if it is news, or if the run is stopped at it: `is_last`.
+
+        Its data is written at once, and its pictures at the next `flush`. Returns it, or its twin of the same step.
+        """
+        diagnosis = describe_incident(incident, self.command)
+        kind = _kind_of(diagnosis)
+        known = self._first_of_kind.get(kind)
+        if is_last and known is not None and known.step == incident.step:
+            return known
+        if not is_last and not (known is None and self._has_room_for(diagnosis)):
+            self.latest = known or self.latest
+            self.count_repeat()
+            return incident
+        kept = self._kept[incident] = _Kept(incident, report_of(diagnosis), self._reserve(incident))
+        self._first_of_kind[kind] = incident
+        self._publish(kept, attachments, awaits_a_fix)
+        if diagnosis.status == "non_finite":
+            self.latest = incident
+            self._replace_the_warning_of(kept)
+        self._news.append(kept.report)
+        return incident
+
+    def _has_room_for(self, diagnosis: Diagnosis) -> bool:
+        is_consequence = diagnosis.origin is not None and diagnosis.origin.phase == "parameter" and bool(self.failures)
+        return not is_consequence and sum(report.status == diagnosis.status for report in self.all) < MAX_REPORTS
+
+    def _publish(self, kept: _Kept, attachments: Attachments, awaits_a_fix: bool) -> None:
+        if kept.stem is not None:
+            kept.attached += self._write(kept.stem, ".batch.pt", attachments.batch)
+            kept.attached += self._write(kept.stem, ".snapshot.pt", attachments.snapshot)
+        if len(kept.attached) == 2:
+            kept.replay_line = replay_line(f"{kept.stem}.json", attachments.needs_the_function)
+            self._word(kept)
+        diagnosis = kept.report._diagnosis
+        # A guess would be pasted before the proof had come.
+        kept.logged = [row for row in verdict_rows(diagnosis) if not (awaits_a_fix and row.is_unproven)]
+        self.log.error("%s", for_the_console(whole_text(diagnosis, kept.logged)))
+        if kept.stem is not None and awaits_a_fix:
+            self._write(kept.stem, ".json", kept.report.save)
+
+    def _replace_the_warning_of(self, failure: _Kept) -> None:
+        """An episode has one report. A failure's says all that "diverging" did, if its chart goes back so far."""
+        began, history = failure.report.onset, failure.incident.history
+        if began is None or not history or history[0].step > began.step:
+            return
+        for earlier in list(self._kept.values()):
+            if earlier.report.status == "diverging" and earlier.report.onset == began:
+                del self._kept[earlier.incident]
+                self.log.warning("This report takes the place of the one on step %s.", earlier.incident.step)
+                failure.replaces = earlier.stem
+
+    def reword(self, incident: Incident, at_step: int | None = None) -> None:
+        """Takes in the facts that have been added since. Only new rows are logged, under `at_step` if that is later."""
+        if (kept := self._kept.get(incident)) is None:
+            return
+        self._word(kept)
+        news = [row for row in verdict_rows(kept.report._diagnosis) if row not in kept.logged]
+        kept.logged += news
+        if news:
+            is_later = at_step is not None and at_step != incident.step
+            opening = f"Step {at_step}, of the report on step {incident.step}:\n" if is_later else ""
+            self.log.error("%s%s", opening, for_the_console(rows_as_text(news)))
+
+    def _word(self, kept: _Kept) -> None:
+        kept.report._source = describe_incident(kept.incident, self.command, kept.replay_line)
+        vars(kept.report).pop("_drawing", None)
+        kept.is_written = False
+
+    def add_rescue(self, incident: Incident, action: RescueAction, step: int) -> None:
+        """Adds what a rescue did at that step to a report. With no report for it, that is logged all the same."""
+        if incident in self._kept:
+            incident.rescue.append(action)
+            self.reword(incident, step)
+        else:
+            self.log.warning(
+                "Step %s: %s", step, for_the_console(printable(plain(rescue.describe_action(action).text)))
+            )
+
+    def first_like(self, incident: Incident) -> Incident:
+        """The incident with a report that this one repeats, or else itself."""
+        if incident in self._kept:
+            return incident
+        return self._first_of_kind.get(_kind_of(describe_incident(incident, self.command)), incident)
+
+    def take_news(self) -> list[Report]:
+        """Returns the reports since the last call."""
+        news, self._news = self._news, []
+        return news
+
+    def flush(self) -> None:
+        for kept in self._kept.values():
+            if not kept.is_written and kept.stem is not None:
+                kept.is_written = True
+                self._write_all(kept, kept.stem)
+
+    def _write_all(self, kept: _Kept, stem: Path) -> None:
+        written = [each for suffix in _SUFFIXES for each in self._write(stem, suffix, kept.report.save)]
+        json = _file(stem, ".json")
+        if ".json" not in written and json.is_file() and not json.stat().st_size:
+            json.unlink()
+        if written + kept.attached:
+            self.log.warning("Wrote %s{%s}", stem, ",".join(written + kept.attached))
+        if ".json" in written and kept.replaces is not None:
+            for suffix in _SUFFIXES:
+                with suppress(OSError):
+                    _file(kept.replaces, suffix).unlink()
+        kept.attached, kept.replaces = [], None
+
+    def count_repeat(self) -> None:
+        step = self.latest.step if self.latest else None
+        self._repeats[step] += 1
+        if is_power_of_two(self._repeats[step]):  # so that the log stays short
+            self._log_repeats(step)
+
+    def _log_repeats(self, step: int | None) -> None:
+        self.log.warning("Bad steps since step %s, as repeats or consequences: %d", step, self._repeats[step])
+
+    def close(self) -> None:
+        self.flush()
+        for step, count in self._repeats.items():
+            if not is_power_of_two(count):
+                self._log_repeats(step)
+
+    def _reserve(self, incident: Incident) -> Path | None:
+        if self.folder is None:
+            return None
+        try:
+            return self.folder.reserve(incident.step, incident.rank)
+        except (OSError, ValueError) as error:
+            self.log.warning("Could not use the folder %s (%s), so the report was not saved.", self.folder.path, error)
+            return None
+
+    def _write(self, stem: Path, suffix: str, write: Writer | None) -> list[str]:
+        """Returns the suffix, if the file was written. A full disk must not end the run."""
+        if write is None:
+            return []
+        path = _file(stem, suffix)
+        with Attempt() as attempt:
+            if dropped := write(path):
+                self.log.warning("%s lacks what is not plain data: %s", path, ", ".join(sorted(dropped)))
+            return [suffix]
+        self.log.warning("Could not write %s (%s).", path, attempt.reason)
+        return []
+
+
+def _file(stem: Path, suffix: str) -> Path:
+    return stem.with_name(stem.name + suffix)
+
+
+def _kind_of(diagnosis: Diagnosis) -> Any:
+    """Two reports of one kind tell the same."""
+    if diagnosis.status != "non_finite":
+        return diagnosis.status, diagnosis.step
+    origin = diagnosis.origin
+    if origin is None:
+        return None
+    if origin.cause == "overflow" and onset.is_runaway(diagnosis.onset):
+        return diagnosis.onset  # values that run away overflow in one place after another
+    return (origin.phase, origin.module, origin.op, origin.cause, origin.file, origin.line)

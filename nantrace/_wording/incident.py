@@ -1,0 +1,214 @@
+"""Puts an incident into words: first what the evidence shows, then each fact that is known besides."""
+
+import dataclasses
+from functools import singledispatch
+
+from .._data import incident as facts
+from .._data.diagnosis import Diagnosis
+from .._data.formats import format_of, power
+from .._data.incident import Incident
+from .._data.verdict import Code, Row, Words, row
+from . import onset, rescue
+from .arithmetic import raise_the_optimizers_eps
+from .fixes import describe_search_in_a_run
+from .phrases import counted, dotted, in_rows, listed, sentences, tensor_name
+from .sources import bad_setting
+from .verdict import describe
+
+_TRACE = Code("nantrace.trace", bare=True)
+
+
+def describe_incident(incident: Incident, command: str | None, replay_line: str | None = None) -> Diagnosis:
+    """`command` is how the script was started, under `nantrace run`. `replay_line` loads the saved step."""
+    diagnosis = _describe(incident.evidence, incident, command)
+    if incident.samples is not None:
+        diagnosis = _with_samples(diagnosis, incident.samples)
+    if incident.micro_batch is not None:
+        diagnosis = _with_first_row(diagnosis, _micro_batch(incident.micro_batch))
+    if incident.stall is not None:
+        diagnosis = _with_stall(diagnosis, incident.stall)
+    if incident.began is not None and not isinstance(incident.evidence, facts.Diverging):
+        diagnosis = onset.with_onset(diagnosis, incident.began, incident.step)
+    last_rows = [] if replay_line is None else [row("replay", Code(replay_line, bare=True), paste=(replay_line,))]
+    last_rows += map(rescue.describe_action, incident.rescue)
+    warnings = [
+        each for each in diagnosis.warnings if not (incident.is_state_restored and each.kind == "poisoned_state")
+    ]
+    search = incident.search
+    return dataclasses.replace(
+        diagnosis,
+        verdict=(*diagnosis.verdict, *last_rows),
+        step=incident.step,
+        rank=incident.rank,
+        history=incident.history,
+        warnings=(*warnings, *incident.warnings),
+        fix=diagnosis.fix if search is None else describe_search_in_a_run(*search, diagnosis.onset),
+    )
+
+
+def replay_line(path: str, needs_the_function: bool) -> str:
+    return f"step = nantrace.replay({path!r}, model{', compute_loss' if needs_the_function else ''})"
+
+
+def _with_first_row(diagnosis: Diagnosis, first: Row) -> Diagnosis:
+    return dataclasses.replace(diagnosis, verdict=(first, *diagnosis.verdict))
+
+
+def _with_other_fix(diagnosis: Diagnosis, *fix: Words) -> Diagnosis:
+    rows = tuple(row("fix", *fix) if each.label == "fix" else each for each in diagnosis.verdict)
+    return dataclasses.replace(diagnosis, verdict=rows)
+
+
+def _without(diagnosis: Diagnosis, label: str) -> Diagnosis:
+    return dataclasses.replace(diagnosis, verdict=tuple(each for each in diagnosis.verdict if each.label != label))
+
+
+def _micro_batch(guilty: facts.MicroBatch) -> Row:
+    of = "of this step" if guilty.total is None else f"of this step's {guilty.total}"
+    return row("batch", f"Micro-batch {guilty.number} {of}, counting from 0.")
+
+
+def _with_samples(diagnosis: Diagnosis, samples: facts.GuiltySamples) -> Diagnosis:
+    """Says which items of the data set the guilty rows of the batch are."""
+    rows, items = samples
+    noun, verb = ("item", "That is") if len(rows) == 1 else ("items", "Those are")
+    text = f"{verb} {noun} {listed([str(items.indices[at]) for at in rows], 8)} of the data set"
+    if items.in_the_whole is not None:
+        text += f", a Subset ({listed([str(items.in_the_whole[at]) for at in rows], 8)} of the whole)"
+    is_certain = items.in_order or len(items.indices) == 1
+    text += "." if is_certain else ", if the collate function keeps their order."
+    lines = list(_without(diagnosis, "samples").verdict)
+    at = next((at for at, line in enumerate(lines) if line.label in ("damage", "fix")), len(lines))
+    lines.insert(at, row("samples", in_rows(rows), " ", text))
+    return dataclasses.replace(diagnosis, verdict=tuple(lines))
+
+
+def _with_stall(diagnosis: Diagnosis, stall: facts.Stall) -> Diagnosis:
+    """Takes the place of any talk of a routine back-off."""
+    if diagnosis.origin is not None and diagnosis.origin.cause == "loss_scale":
+        fix = "The scale is not recovering. Check that nothing resets it, and that update() follows each step."
+        diagnosis = _with_other_fix(_without(diagnosis, "scale"), fix)
+    if stall.scale is None:
+        text = f"The script has skipped {counted(stall.skipped, 'step')} in a row."
+    else:
+        text = f"The scaler has skipped {counted(stall.skipped, 'step')} in a row; its scale is {power(stall.scale)}."
+    return _with_first_row(diagnosis, row("run", text))
+
+
+def _from_step(step: int, command: str) -> Code:
+    return Code(f"nantrace run --from-step {step} {command}")
+
+
+@singledispatch
+def _describe(evidence: facts.Evidence, incident: Incident, command: str | None) -> Diagnosis:
+    raise NotImplementedError(type(evidence))
+
+
+@_describe.register
+def _(evidence: facts.Traced, incident: Incident, command: str | None) -> Diagnosis:
+    diagnosis = describe(evidence.found, in_a_run=True)
+    if not evidence.only_when_compiled:
+        return diagnosis
+    text = "The step fails only when compiled: its eager replay is finite."
+    if evidence.eager_had_other_masks:
+        text += " That replay had other dropout masks, which may be the reason."
+    if diagnosis.origin is not None and diagnosis.origin.cause == "unknown":
+        fix = "Keep those lines out of the compiler: move them to a function under "
+        diagnosis = _with_other_fix(diagnosis, fix, Code("@torch.compiler.disable"), ".")
+    return _with_first_row(diagnosis, row("run", text))
+
+
+@_describe.register
+def _(evidence: facts.Unexplained, incident: Incident, command: str | None) -> Diagnosis:
+    what = (
+        "The loss, a gradient or a buffer" if evidence.in_training else "An output, or a number that the script read,"
+    )
+    replay = Code("nantrace.replay", bare=True)
+    fix: Words = ("Wrap the step in ", _TRACE, ". With snapshot=True, ", replay, " gives it back.")
+    if command is not None:
+        fix = ("Trace that step as it runs: ", _from_step(incident.step, command))
+    rows = (row("why", f"{evidence.reason[0].upper()}{evidence.reason[1:]}."), row("fix", fix))
+    diagnosis = Diagnosis("non_finite", f"{what} was inf/NaN, and no op can be blamed for certain.", rows)
+    if evidence.found is None:
+        return diagnosis
+    seen = describe(evidence.found, in_a_run=True)
+    return dataclasses.replace(diagnosis, modules=seen.modules, flow=seen.flow)
+
+
+@_describe.register
+def _(evidence: facts.FromAnotherRank, incident: Incident, command: str | None) -> Diagnosis:
+    rows = (
+        row("why", "This rank's own values were finite."),
+        row("fix", "Run ", Code("nantrace show"), " on the folder of reports."),
+    )
+    return Diagnosis("non_finite", "inf/NaN came from another rank.", rows, origin=evidence.origin)
+
+
+@_describe.register
+def _(evidence: facts.UnclearedGradients, incident: Incident, command: str | None) -> Diagnosis:
+    rows = (
+        row(
+            "why",
+            "The gradients of an earlier bad step were never cleared, so every later step fails at any loss scale.",
+        ),
+        row("fix", "Call ", Code("model.zero_grad()"), " before each step, after skipped steps too."),
+    )
+    headline = f"inf/NaN was already in {tensor_name(evidence.gradient)} before the step"
+    return Diagnosis("non_finite", headline, rows, origin=evidence.origin)
+
+
+@_describe.register
+def _(evidence: facts.BadOptimizerState, incident: Incident, command: str | None) -> Diagnosis:
+    origin, tensors, since = evidence
+    why = f"{counted(tensors, 'tensor')} of its state went non-finite between steps {since} and {incident.step}. "
+    why += "The weights are finite, but one whose update is divided by an infinity never moves again."
+    restart = f"Go back to a checkpoint from step {since} or earlier" if since else "Start again"
+    fix: Words = f"{restart}, and clip the gradients."
+    if command is not None:
+        fix = (fix, " To find the op: ", _from_step(since, command))
+    headline = f"inf/NaN in the optimizer's state: {dotted(origin.module, origin.tensor)}"
+    return Diagnosis("non_finite", headline, (row("why", why), row("fix", fix)), origin=origin)
+
+
+@_describe.register
+def _(evidence: facts.BadUpdate, incident: Incident, command: str | None) -> Diagnosis:
+    origin = evidence.origin
+    why: Words = ""
+    fix: Words = ("Restore a checkpoint, and wrap that optimizer step in ", _TRACE, " to find the op.")
+    if origin.cause == "division_by_zero":
+        short = format_of(evidence.dtype).short
+        why = f"Its eps of {evidence.eps:g} is 0 in {short}, so nothing keeps its divisor off zero."
+        fix = raise_the_optimizers_eps(evidence.dtype)
+    elif origin.cause == "hyperparameter":
+        advice = bad_setting(evidence.setting)
+        why, fix = advice.why, advice.fix
+    if command is not None:
+        to_trace = ("To find the op, trace that step as it runs: ", _from_step(incident.step, command))
+        fix = to_trace if origin.cause == "unknown" else sentences(fix, to_trace)
+    what = f"The loss and gradients were finite, but after the update {evidence.weights} of the parameters were not."
+    headline = f"inf/NaN born in the optimizer's update of {dotted(origin.module, origin.tensor)}"
+    return Diagnosis("non_finite", headline, (row("why", sentences(what, why)), row("fix", fix)), origin=origin)
+
+
+@_describe.register
+def _(evidence: facts.BadWeights, incident: Incident, command: str | None) -> Diagnosis:
+    origin = evidence.origin
+    why = sentences(
+        f"NaN was found in {counted(evidence.tensors, 'tensor')} of a model that the script trains or saves.",
+        evidence.was_finite and "The model was finite when it was last checked.",
+        "No checked step made the NaN.",
+    )
+    fix = "Look at the code that writes to that tensor: a hand-written update, an average of the weights, or loading."
+    headline = f"NaN was written to {dotted(origin.module, origin.tensor)} outside the checked steps"
+    return Diagnosis("non_finite", headline, (row("why", why), row("fix", fix)), origin=origin)
+
+
+@_describe.register
+def _(evidence: facts.Diverging, incident: Incident, command: str | None) -> Diagnosis:
+    assert incident.began is not None
+    return onset.diverging(incident.began)
+
+
+@_describe.register
+def _(evidence: facts.Compared, incident: Incident, command: str | None) -> Diagnosis:
+    return evidence.diagnosis

@@ -1,0 +1,70 @@
+"""What is said of a run that gets nowhere although nothing in it is inf or NaN."""
+
+from typing import NamedTuple
+
+from .._data.comparison import LostUpdate
+from .._data.formats import format_of, number, percent, printable
+from .phrases import counted, dotted, listed, module_name, tensor_name
+
+HIDDEN_OVERFLOW = "an overflow was hidden, and made results wrong"  # in short, for the run's last lines
+
+
+class RunWarning(NamedTuple):
+    message: str
+    in_short: str  # for the run's last lines
+
+
+def no_gradient(steps: int) -> RunWarning:
+    message = f"The gradients have been zero for {steps} steps in a row, so the loss teaches the model nothing. "
+    message += "Check that its masks and weights leave something, and that it depends on the model."
+    return RunWarning(message, "the gradients were zero")
+
+
+def lost_update(lost: LostUpdate) -> RunWarning:
+    name, short = printable(tensor_name(lost.label)), format_of(lost.dtype).short
+    if lost.overshoot:
+        return _overshoot(name, short, f"{number(lost.overshoot)} times as far as in fp32")
+    message = (
+        f"{percent(lost.share)} of the update of {name} is lost: it is stored in {short}, and rounds back to where "
+        "it was. Keep the weights in fp32 and use autocast, or use an optimizer with fp32 master weights, "
+        "Kahan summation or stochastic rounding."
+    )
+    return RunWarning(message, f"updates were lost in {short}")
+
+
+def overshoot(weight: tuple[str | None, str | None], key: str, times_the_rate: float) -> RunWarning:
+    """`weight` is its module and its name there, and `key` is that of the state that has underflowed in fp16."""
+    name = printable(dotted(*weight, key))
+    return _overshoot(name, "fp16", f"by up to {number(times_the_rate)} times the learning rate")
+
+
+def _overshoot(state: str, short: str, how_far: str) -> RunWarning:
+    message = (
+        f"The optimizer's {state} is stored in {short}, where it underflows, so the weights move {how_far}. "
+        "Keep the weights in fp32, and use autocast."
+    )
+    return RunWarning(message, f"the updates of the {short} weights overshot")
+
+
+def overflow_in_a_cast(kind: str, buffer: str, value: float) -> RunWarning:
+    """`kind` is the module's class."""
+    message = (
+        f"A cast to fp16 has turned {printable(buffer)} of a {printable(kind)} from {number(value)} into inf, and no "
+        "cast back undoes that. Keep that module in fp32 and use autocast, or cast a copy to bf16."
+    )
+    return RunWarning(message, "a cast to fp16 made a buffer inf")
+
+
+def refused(owners: list[str | None], count: int, is_all: bool) -> RunWarning:
+    """`owners` are the first modules of the `count` fp16 weights."""
+    names = [printable(module_name(owner)) for owner in owners]
+    if is_all:
+        which = f"all of the weights, from {names[0]} on"
+    else:
+        which = f"{counted(count, 'weight')}, in {listed(names, 3)}"
+    message = (
+        f"The scaler refuses fp16 gradients, and the optimizer trains fp16 weights: {which}. Hold the trained "
+        "weights in fp32, and let autocast make the fp16 copies. Before the optimizer is made: "
+        "`for weight in model.parameters(): weight.data = weight.data.float() if weight.requires_grad else weight.data`"
+    )
+    return RunWarning(message, "the scaler refused fp16 gradients")
