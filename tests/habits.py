@@ -345,7 +345,7 @@ def difference(number, folder):
     is_the_same = (done.returncode, done.stdout) == (0, plain.stdout)
     has_failed = any(report.status == "non_finite" for report in done.reports)
 
-    if "Traceback" in done.stderr or "could not" in done.stderr:
+    if "Traceback" in done.stderr or "nantrace could not" in done.stderr:
         return "an error of nantrace's own"
     if model == "corrupted" or losses == "bad losses":
         if not has_failed or "none failed" in done.stderr:

@@ -434,3 +434,22 @@ def test_the_profiler_and_export_work_as_under_python(run):
     torch.export.export(nn.Sequential(nn.Linear(2, 2)), (torch.ones(1, 2),), strict=True)
     """)
     assert done.returncode == 0 and "7 steps checked, and none failed" in done.said, done.stderr
+
+
+def test_a_context_that_a_subclass_sets_in_its_own_call_is_there_in_the_replay(run):
+    done = run("""
+    import contextvars
+    floor = contextvars.ContextVar("floor", default=5.0)
+    class Layer(nn.Linear):
+        def __call__(self, x):
+            token = floor.set(0.0)
+            try:
+                return super().__call__(x)
+            finally:
+                floor.reset(token)
+        def forward(self, x):
+            return super().forward((x + floor.get()).log())
+    net = Layer(4, 1)
+    train(9, lambda step: net(batch(step == 6)).square().mean(), net)
+    """)
+    assert done.found == [(6, ("forward", "", "log", "domain"))] and done.reports[0].fix.fails_in_fp32, done.stderr

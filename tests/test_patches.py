@@ -1,4 +1,4 @@
-"""The table in docs/how-it-works.md lists what the code patches: no more, and no less."""
+"""What is patched is listed: for a whole run in `_hooks/table.py`, and for a moment in docs/how-it-works.md."""
 
 import ast
 import re
@@ -9,11 +9,12 @@ import torch
 from helpers import chain, half_autocast, linear
 
 import nantrace
+from nantrace._hooks.table import TABLE
 from nantrace._torch import patching
 
 ROOT = Path(nantrace.__file__).parent
 PRIVATE = ast.parse((ROOT / "_torch/private.py").read_text(encoding="utf-8"))
-PATCHERS = ("patch", "patch_unseen", "self._patch")
+PATCHERS = ("patch", "patch_unseen")
 
 
 def listed():
@@ -77,7 +78,7 @@ def in_the_source():
         imports = [n for n in nodes if isinstance(n, ast.Import) or (isinstance(n, ast.ImportFrom) and not n.level)]
         modules = {(alias.asname or alias.name).partition(".")[0] for node in imports for alias in node.names}
         functions = [node for node in nodes if isinstance(node, ast.FunctionDef)]
-        for function in (each for each in functions if each.name not in ("patch_unseen", "_patch")):
+        for function in (each for each in functions if each.name != "patch_unseen"):
             yield from ((path.relative_to(ROOT).as_posix(), name) for name in patched_by(function, modules))
 
 
@@ -108,6 +109,7 @@ def test_the_table_names_the_owners_that_a_run_patches(monkeypatch):
             optimizer.step()
     assert watched.reports[0].fix.verified and len(seen) > 20
     table = {(owner, name) for _, owner, name in listed()}
-    for owner, name in seen:
+    lasting = {row.target.rpartition(".")[2] for rows in TABLE.values() for row in rows}
+    for owner, name in (each for each in seen if each[1] not in lasting):
         bases = [base.__name__.rpartition(".")[2] for base in getattr(owner, "__mro__", [owner])]
         assert any((base, name) in table for base in bases), f"{bases[0]}.{name} is not listed"

@@ -290,3 +290,29 @@ def test_show_tells_a_folder_in_order(run, tmp_path, capsys):
     told = ["step 5: ", "was dropped", "step 20: inf born in one", "A fix was proven", "From now on one runs in fp32"]
     assert sorted(told, key=story.index) == told
     assert first.startswith("The earliest is step-000005.json:\nStep 5: ")
+
+
+def test_a_lone_overflow_is_dropped_and_gets_no_fix(run):
+    done = run("for step in range(40):\n    train([step], loud=0 if step % 10 == 5 else 1e9)", "--rescue", "train.py")
+    assert done.returncode == 0 and "The rescue dropped 4 steps (5, 15, 25, 35)." in done.said, done.stderr
+    assert done.reports[0].fix.verified and "From now on" not in done.said
+
+
+def test_a_script_that_skips_each_bad_loss_itself_gets_the_fix_too(run):
+    source = """
+    optimizer, model.between, model.after = torch.optim.SGD(model.parameters(), 1e-3), nn.LayerNorm(8), nn.Identity()
+    for step in range(14):
+        optimizer.zero_grad()
+        loss = compute_loss(*batch(step, loud=5))
+        if loss.isfinite():
+            loss.backward()
+            optimizer.step()
+    print(loss.isfinite().item())
+    """
+    done = run(source, "--rescue", "train.py")
+    assert (done.returncode, done.stdout) == (0, "True\n") and "From now on one runs in fp32" in done.said, done.stderr
+
+
+def test_the_gradients_of_a_dropped_step_can_be_read(run):
+    done = run("train([5], broken=[5])\nprint(model.head.weight.grad.abs().sum().item())", "--rescue", "train.py")
+    assert (done.returncode, done.stdout) == (0, "0.0\n"), done.stderr

@@ -1,13 +1,14 @@
 """`nantrace run`, in real processes, and `trace()` with no model."""
 
 import os
+import re
 import textwrap
 from functools import partial
 
 import pytest
 import torch
 from helpers import Apply, blamed, chain, half_autocast, linear, verdict
-from scripts import FAULT, forked, launched
+from scripts import FAULT, forked, forked_without_nantrace, launched
 from torch import nn
 
 import nantrace
@@ -232,3 +233,83 @@ def test_trace_with_nothing_to_find():
     with nantrace.trace(ops=False) as report:
         Apply(torch.exp)(weight).sum().backward()
     assert (report.status, list(report.layers)) == ("healthy", [""])
+
+
+@pytest.mark.parametrize("steps", [1, 6])
+def test_warnings_keep_the_scripts_file_and_line(run, steps):
+    """The first is given in Python, and the second in C++. The first steps are also traced."""
+    source = f"""
+    train({steps} - 1)
+    for step in range(2):
+        nn.functional.mse_loss(model(batch()), torch.ones(3))
+        nn.functional.mse_loss(model(batch()), torch.ones(3))
+        torch.ones(2, 2, 2).T
+        torch.ones(1).std()
+        nn.functional.softmax(batch())
+    """
+    done = run(source)
+    plain = forked_without_nantrace(done.folder, (done.folder / "train.py").read_text())
+    places = [re.findall(r"(\w+\.py:\d+): UserWarning", each.stderr) for each in (done, plain)]
+    assert places[0] == places[1] and len(places[0]) == 5
+
+
+def test_meta_tensors_are_no_error(run):
+    done = run("with torch.device('meta'), torch.no_grad():\n    nn.Linear(4, 2)(torch.empty(3, 4)).sum()\ntrain(4)")
+    assert "4 steps checked, and none failed" in done.said
+
+
+def test_fabrics_wrapper_is_left_out_of_the_names(run):
+    pytest.importorskip("lightning")
+    done = run("""
+    import lightning
+    net = lightning.Fabric(accelerator="cpu").setup_module(model)
+    train(9, lambda step: net(batch(step == 6)).square().mean())
+    """)
+    assert done.found == [(6, FAULT)]
+
+
+@pytest.mark.parametrize("bad", [0, 1])
+def test_bad_data_is_named_in_any_fold(run, bad):
+    done = run(f"""
+    for fold in range(2):
+        rows = torch.rand(8, 4) / (fold != {bad})
+        net = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
+        train(5, lambda step: net(rows).square().mean(), net)
+        net(rows).mean().item()
+    """)
+    assert done.found == [(5 * bad, ("forward", None, "div", "division_by_zero"))], done.stderr
+
+
+def test_a_scaler_passes_any_keyword_on_to_the_optimizer(run):
+    done = run("""
+    class Mine(torch.optim.SGD):
+        def step(self, step, scaler):
+            print(step, scaler)
+    scaler = torch.amp.GradScaler("cpu", 4.0)
+    scaler.scale(model(batch()).mean()).backward()
+    scaler.step(Mine(model.parameters()), step=3, scaler=4)
+    """)
+    assert (done.returncode, done.stdout) == (0, "3 4\n"), done.stderr
+
+
+def test_the_history_has_each_steps_loss_unscaled(run):
+    done = run("""
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 1e-3), torch.amp.GradScaler("cpu", 64.0)
+    for step in range(3):
+        optimizer.zero_grad()
+        for part in (1.0, 2.0):
+            scaler.scale((model(batch(step == 2)).mean() * 0 + part) / 2).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    """)
+    assert [moment.loss for moment in done.reports[0]._diagnosis.history] == [1.5, 1.5, None]
+
+
+def test_debug_topics_tell_what_was_decided_and_why(launch, monkeypatch):
+    source = "train(3, lambda step: model(batch(step == 2)).square().mean())"
+    monkeypatch.setenv("NANTRACE_DEBUG", "steps, hooks")
+    said = launch(source).said
+    assert "READY -> CHECKING" in said and "step 2: STOP, since the optimizer" in said and "patched torch.nn:" in said
+    monkeypatch.setenv("NANTRACE_DEBUG", "step")
+    done = launch(source)
+    assert done.returncode == 2 and "steps,hooks,ranks" in done.stderr

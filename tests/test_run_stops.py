@@ -262,3 +262,159 @@ def test_a_validation_whose_nan_outputs_only_lower_the_accuracy(run):
     train(6)
     """)
     assert (done.returncode, done.found) == (0, [(0, FAULT)]), done.stderr
+
+
+UPDATES = {
+    "by hand": "for p in model.parameters(): p.data -= 1e-3 * p.grad",
+    "subclass": "optimizer.step()",
+}
+SUBCLASS = """
+class Mine(torch.optim.Adam):
+    def step(self):
+        super().step()
+optimizer = Mine(model.parameters())
+"""
+
+
+@pytest.mark.parametrize("update", UPDATES)
+def test_another_kind_of_update_is_undone_once_it_has_done_harm(run, update):
+    source = f"""
+try:
+    for step in range(9):
+        model.zero_grad()
+        model(batch(step == 6)).square().mean().backward()
+        before = model.head.weight.clone()  if step <= 6 else before
+        {UPDATES[update]}
+finally:
+    print(torch.equal(before, model.state_dict()["head.weight"]))
+    states = optimizer.state.values() if "optimizer" in globals() else []
+    print(all(value.isfinite().all() for state in states for value in state.values()))
+"""
+    done = run(SUBCLASS * (update == "subclass") + source)
+    assert (done.returncode, done.stdout, done.found) == (1, "True\nTrue\n", [(6, FAULT)]), done.stderr
+
+
+def test_a_scaler_that_has_already_unscaled_does_not_skip_what_turns_nan_later(run):
+    done = run("""
+    optimizer, scaler = torch.optim.SGD(model.parameters(), lr=1e-3), torch.amp.GradScaler("cpu", 4.0)
+    try:
+        for step in range(9):
+            optimizer.zero_grad()
+            scaler.scale(model(batch()).mean()).backward()
+            scaler.unscale_(optimizer)
+            model.head.weight.grad *= torch.tensor(-1.0 if step == 6 else 1.0).sqrt()
+            scaler.step(optimizer)
+            scaler.update()
+    finally:
+        print(model.head.weight.isfinite().all().item())
+    """)
+    assert (done.returncode, done.stdout, done.found) == (1, "True\n", [(6, ("optimizer", "head", "sqrt", "domain"))])
+
+
+def test_32_skips_that_no_scale_would_cure_stop_the_run(run):
+    done = run("""
+    optimizer, scaler = torch.optim.SGD(model.parameters(), lr=1e-3), torch.amp.GradScaler("cpu")
+    for step in range(99):
+        print(step)
+        optimizer.zero_grad()
+        scaler.scale(model(batch(step >= 6)).square().mean()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    """)
+    assert (done.returncode, done.stdout.split()[-1], done.found) == (1, "37", [(6, FAULT)]), done.stderr
+    assert "skipped 32 steps in a row" in str(done.reports[0])
+
+
+def test_a_stop_ends_one_training_and_the_next_starts_clean(run):
+    done = run("""
+    for trial in range(3):
+        net = nn.Sequential(Log(), nn.Linear(4, 1))
+        try:
+            train(4, lambda step: net(batch(trial == 1 and step == 2)).square().mean(), net)
+            print("finished")
+        except SystemExit:
+            print("stopped")
+    """)
+    assert (done.returncode, done.stdout.split()) == (1, ["finished", "stopped", "finished"]), done.stderr
+
+
+@pytest.mark.parametrize("saved", ["model", "{'net': model}", "[p.detach().clone() for p in model.parameters()]"])
+def test_torch_save_is_refused_before_it_has_emptied_the_file(run, saved):
+    done = run(f"""
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    open("last.pt", "w").write("good")
+    try:
+        optimizer.param_groups[0]["lr"] = float("nan")
+        train(1, optimizer=optimizer)
+    finally:
+        torch.save({saved}, "last.pt")
+    """)
+    assert (done.returncode, (done.folder / "last.pt").read_text()) == (1, "good"), done.stderr
+
+
+AVERAGE = """
+import copy
+average = copy.deepcopy(model)
+def spoil_the_average():
+    average.head.bias.data.div_(0).mul_(0)
+"""
+
+
+def test_an_average_that_was_finite_does_not_replace_its_checkpoint(run):
+    save = "torch.save(average.state_dict(), 'last.pt')\n"
+    done = run(AVERAGE + "train(3)\n" + save + "spoil_the_average()\n" + save)
+    assert (done.returncode, done.reports[0].origin.tensor) == (1, "bias"), done.stderr
+    assert torch.load(done.folder / "last.pt")["head.bias"].isfinite().all()
+
+
+@pytest.mark.parametrize(("then", "is_reported"), [("", True), ("average.load_state_dict(model.state_dict())", False)])
+def test_a_nan_in_a_model_that_was_never_seen_finite_counts_unless_it_is_loaded_over(run, then, is_reported):
+    done = run(AVERAGE + f"train(3)\nspoil_the_average()\naverage.state_dict()\n{then}")
+    assert (done.returncode, bool(done.reports), "none failed" in done.said) == (0, is_reported, not is_reported)
+
+
+def test_the_last_hand_written_update_is_checked(run):
+    done = run("""
+    weight = torch.ones(3, requires_grad=True)
+    for step in range(4):
+        weight.sum().backward()
+        weight.data -= weight.grad * (float("nan") if step == 3 else 0.1)
+    """)
+    assert (done.returncode, [report.step for report in done.reports]) == (1, [3]), done.stderr
+
+
+@pytest.mark.parametrize("is_saved", [True, False])
+def test_a_mask_that_is_built_on_demand_is_no_harm(run, is_saved):
+    done = run(f"""
+    class Masked(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mask", torch.zeros(4), persistent={is_saved})
+        def forward(self, x, is_late):
+            if is_late:
+                self.mask = torch.tensor([0, 0, 0, float("-inf")])
+            return (x + self.mask).softmax(1) + 1
+    masked = Masked()
+    def loss_of(step):
+        if step == 9:
+            model.head.bias.data.fill_(float("-inf"))
+        return model(masked(batch(), step >= 6)).exp().mean()
+    train(12, loss_of)
+    masked.state_dict(), model.state_dict()
+    """)
+    assert (done.returncode, done.reports) == (0, []) and "none failed" in done.said, done.stderr
+
+
+@pytest.mark.parametrize("start", [10, 150])
+def test_an_overflow_that_a_later_op_hides_is_found_late_in_the_run(run, start):
+    done = run(f"""
+    class Norm(nn.Module):
+        def forward(self, x):
+            return x * (x * x).mean(-1, keepdim=True).rsqrt()
+    net = nn.Sequential(Norm(), nn.Linear(4, 1))
+    def loss_of(step):
+        with torch.autocast("cpu", torch.float16):
+            return net((torch.rand(8, 4) + 1).half() * (1000 if step >= {start} else 1)).float().mean()
+    train({start} + 10, loss_of, net)
+    """)
+    assert f"Warning at step {start + 1}" in done.said and "none failed" not in done.said, done.stderr

@@ -262,9 +262,6 @@ class SmallDeepSpeedEngine(nn.Module):
     def zero_optimization_partition_weights(self):
         return False
 
-    def fp16_enabled(self):
-        return True
-
     def _take_model_step(self):
         overflowed = any(not weight.grad.isfinite().all() for weight in self.module.parameters())
         if not overflowed:

@@ -325,3 +325,23 @@ def test_a_jagged_batch():
     model = chain(log=Apply(torch.log), layer=nn.Linear(4, 1))
     data = [torch.nested.nested_tensor([x[:2], x[2:]], layout=torch.jagged) for x in batches(3, bad=[1])]
     assert found(train(model, data, function=lambda x: model(x).values().sum())) == [(1, FAULT)]
+
+
+def test_the_history_has_the_mean_loss_of_the_micro_batches_and_marks_a_dropped_step():
+    model, parts = network(), iter([1.0, 2.0] * 9)
+    data = ((x, next(parts)) for x in batches(8, bad=[2, 7]))
+    with closing(nantrace.watch(lambda x, part: model(x).mean() * 0 + part, model, on_failure="skip")) as watched:
+        optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+        for index, (x, part) in enumerate(data, 1):
+            watched(x * (1 if index < 8 else math.nan), part).backward()
+            if index % 2 == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+    history = watched.reports[-1]._diagnosis.history
+    assert [(moment.loss, moment.skipped) for moment in history[:3]] == [(1.5, False), (None, True), (1.5, False)]
+
+
+def test_a_replay_does_not_run_the_hooks_in_which_an_optimizer_would_step():
+    model, calls = network(), SimpleQueue()
+    model.b.weight.register_post_accumulate_grad_hook(lambda weight: calls.put(1))
+    assert found(train(model, batches(3, bad=[2]))) == [(2, FAULT)] and calls.qsize() == 3

@@ -7,10 +7,9 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
-from .signals import was_raised_by_a_handler
+from .signals import end_interrupted_blocks, was_raised_by_a_handler
 
 OURS = str(Path(__file__).parents[1]) + os.sep  # the start of each of our files' paths
 _SLIPS = (AttributeError, NameError, KeyError, AssertionError, ZeroDivisionError)  # torch's kernels raise others
@@ -53,7 +52,7 @@ class Attempt:
         if error is None:
             return False
         if not isinstance(error, Exception):
-            _release_our_frames(error)
+            end_interrupted_blocks(error)
             return False
         return self.caught(error)
 
@@ -62,7 +61,7 @@ class Attempt:
         if isinstance(error, InternalError):
             raise error
         if was_raised_by_a_handler(error):
-            _release_our_frames(error)
+            end_interrupted_blocks(error)
             raise error
         self._record(error)
         return True
@@ -76,14 +75,6 @@ class Attempt:
     def is_a_slip(self, error: Exception) -> bool:
         *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
         return isinstance(error, _SLIPS) and innermost.f_code.co_filename.startswith(OURS)
-
-
-def _release_our_frames(error: BaseException) -> None:
-    """An interrupted frame may hold a guard of torch's, which keeps autograd off until it is freed."""
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        if frame.f_code.co_filename.startswith(OURS):
-            with suppress(RuntimeError):  # it is still running
-                frame.clear()
 
 
 class Fitting(Attempt):

@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, ClassVar
 
 # These arrive in the normal course of a job, and nobody waits for an answer to them.
 _NOT_URGENT = {getattr(signal, name, None) for name in ("SIGCHLD", "SIGWINCH", "SIGPROF", "SIGCONT", "SIGURG", "SIGIO")}
@@ -88,6 +88,24 @@ def reraise_if_from_a_handler(error: BaseException) -> None:
     """For an `except` clause whose class a handler might raise too."""
     if was_raised_by_a_handler(error):
         raise error
+
+
+class Block:
+    """A context manager that changes the thread's state, and whose `__exit__` may safely be called again."""
+
+    __slots__ = ()
+    codes: ClassVar[set[CodeType]] = set()
+
+    def __init_subclass__(cls) -> None:
+        Block.codes.update(vars(cls)[name].__code__ for name in ("__enter__", "__exit__"))
+
+
+def end_interrupted_blocks(error: BaseException) -> None:
+    """Ends each `Block` that a handler's exception struck while it was being entered or left."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_code in Block.codes:  # to read any other frame's variables would keep them alive for longer
+            if (block := frame.f_locals.get("self")) is not None:
+                block.__exit__(None, None, None)
 
 
 def _code_of(handler: Any) -> CodeType | None:

@@ -17,6 +17,7 @@ class Tally:
     has_called_a_model: bool = False
     has_run_backward: bool = False
     dropped: int = 0
+    last_dropped: int = -1
     first_dropped: list[int] = field(default_factory=list)
     unfinished_checks: int = 0  # running now, or ended by an exception
     warnings: dict[str, str] = field(default_factory=dict)  # by kind, in short
@@ -38,6 +39,8 @@ class Tally:
             self.late_back_offs += self.has_applied_a_step
 
     def count_dropped(self, step: int) -> None:
-        self.dropped += 1
+        if step == self.last_dropped:
+            return
+        self.dropped, self.last_dropped = self.dropped + 1, step
         if len(self.first_dropped) < 8:
             self.first_dropped.append(step)

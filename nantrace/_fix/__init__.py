@@ -2,6 +2,6 @@
 
 from .find_fix import find_fix
 from .naming import names_to_paste
-from .search import FixSearch, outermost, scaler_device
+from .search import FixSearch, Remedy, outermost, scaler_device
 
-__all__ = ["FixSearch", "find_fix", "names_to_paste", "outermost", "scaler_device"]
+__all__ = ["FixSearch", "Remedy", "find_fix", "names_to_paste", "outermost", "scaler_device"]

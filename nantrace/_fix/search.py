@@ -75,6 +75,11 @@ class FixSearch:
         are_finite = all(bool((each < math.inf).all()) for each in outputs if each.is_floating_point())  # -inf: a mask
         return _Outcome(found, trial.results.loss(), list(map(_sample_of, outputs)), are_finite, trial.rerun.drew)
 
+    def confirm(self, remedy: Remedy) -> Proof | None:
+        """Tries a remedy that was proven on another batch, which takes two reruns where a search takes dozens."""
+        result = self._prove(remedy, draws=0)
+        return result if isinstance(result, Proof) else None
+
     def run(self) -> Proof | NoFix:
         remedy = self._search(Remedy([], None))
         draws = 1 if self.attempt(None).drew else 0  # under which the remedy has held

@@ -95,7 +95,7 @@ class Listener:
     def on_thread(self, thread: threading.Thread) -> None:
         """It is about to start."""
 
-    def before_saving(self, modules: list[nn.Module], can_refuse: bool) -> None:
+    def before_saving(self, saved: list[nn.Module | Tensor], can_refuse: bool) -> None:
         """`can_refuse`: as far as can be told no file is open yet, so an exception keeps the old checkpoint."""
 
     def before_replacing(self, module: nn.Module) -> None:

@@ -6,9 +6,10 @@ Each is one entry instead, or none.
 
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from .._torch.model import gradients_of
 from . import table
 from .events import in_rerun, leave_out, recorder_between_units, tell
 
-_SAVED_DEPTH = 3  # of the containers in which `torch.save` is searched for modules
+_SAVED_DEPTH = 3  # of the containers in which `torch.save` is searched for modules and tensors
 _SAVED_ITEMS = 1000  # of each of those
 
 
@@ -85,17 +86,17 @@ def state_dict(original: Callable[..., Any], module: nn.Module, /, *args: Any, *
 def save(original: Callable[..., Any], /, obj: Any, *args: Any, **kwargs: Any) -> Any:
     """`torch.save` empties the file before it pickles anything, so the check has to come first."""
     if recorder_between_units() is not None:
-        _tell_between_units("before_saving", _modules_in(obj, _SAVED_DEPTH), True)
+        _tell_between_units("before_saving", _saved_in(obj, _SAVED_DEPTH), True)
     return leave_out(original, obj, *args, **kwargs)
 
 
-def _modules_in(value: Any, depth: int) -> list[nn.Module]:
-    if isinstance(value, nn.Module):
+def _saved_in(value: Any, depth: int) -> list[nn.Module | Tensor]:
+    if isinstance(value, (nn.Module, Tensor)):
         return [value]
-    if not depth or not isinstance(value, (Mapping, list, tuple)) or len(value) > _SAVED_ITEMS:
+    if not depth or not isinstance(value, (dict, list, tuple)):
         return []
-    items = value.values() if isinstance(value, Mapping) else value
-    return [module for item in items for module in _modules_in(item, depth - 1)]
+    items = value.values() if isinstance(value, dict) else value
+    return [each for item in islice(items, _SAVED_ITEMS) for each in _saved_in(item, depth - 1)]
 
 
 def pickle_module(original: Callable[..., Any], module: nn.Module, /) -> Any:

@@ -93,6 +93,11 @@ class Explanation(NamedTuple):
     def blames_this_rank(self) -> bool:
         return self.origin is not None and self.origin.cause != "other_rank" and not self.blames_the_scale
 
+    @property
+    def scale_used(self) -> float:
+        """The constant that the loss was multiplied by, if over 1. It shows a scaler of the script's own."""
+        return max(self.found.record.scale_used or 1.0, 1.0) if self.found else 1.0
+
     def scale_may_help(self, scale: float | None) -> bool:
         """Whether, for all that is known, a loss scale below this one would make the gradients finite."""
         origin = self.origin
@@ -132,8 +137,9 @@ class Replayer:
             undo.callback(replay_lock.release)
             explanation, compiled = self._eager_or_compiled(request, together)
             # An overflow that the scale caused can stand in front of one that it did not.
-            if group.any("scale", _may_be_the_scale(explanation)) and request.scale:
-                unscaled = self._replay(request, together, compiled, divisor=request.scale)
+            scale = request.scale or explanation.scale_used
+            if group.any("scale", _may_be_the_scale(explanation) and bool(request.scale or scale > 1)):
+                unscaled = self._replay(request, together, compiled, divisor=scale)
                 if not unscaled.origin:
                     return explanation._replace(is_the_scale=_may_be_the_scale(explanation))
                 return unscaled if explanation.blames_the_scale else explanation
@@ -141,6 +147,8 @@ class Replayer:
 
     def _eager_or_compiled(self, request: Request, together: bool) -> tuple[Explanation, bool]:
         eager = self._replay(request, together)
+        if eager.differs and not together:
+            eager = self._through_own_calls(request) or eager
         may_differ = private.anything_was_compiled() and compiler.region_frame() is None
         explained, compiles = request.group.any_of_each("compiled", eager.origin is not None, may_differ)
         if explained or not compiles or (eager.is_the_step and not request.in_training):
@@ -152,6 +160,27 @@ class Replayer:
             evidence = Traced(compiled.found, only_when_compiled=True, eager_had_other_masks=eager.drew)
             compiled = compiled._replace(evidence=evidence)
         return compiled, True
+
+    def _through_own_calls(self, request: Request) -> Explanation | None:
+        """Replays the step through each subclass's own `__call__`, and keeps to that if it gives the step's loss.
+
+        What such a method computes has entries of its own, so it is left out at first. But it may also set a context
+        that the layers read, such as whether they are training.
+        """
+        modules = [entry for entry in request.entries() if isinstance(entry.unit, torch.nn.Module)]
+        plain = {
+            entry: entry.function for entry in modules if type(entry.unit).__call__ is not torch.nn.Module.__call__
+        }
+        if not plain:
+            return None
+        for entry in plain:
+            entry.function = cast(torch.nn.Module, entry.unit)
+        explanation = self._replay(request, together=False)
+        if explanation.found is not None and not explanation.differs:
+            return explanation
+        for entry, function in plain.items():
+            entry.function = function
+        return None
 
     def _with_writes_to_weights(self, explanation: Explanation, request: Request) -> Explanation:
         """The script may have corrupted a weight itself, just before the step."""

@@ -9,6 +9,7 @@ from .._data.failures import Guard
 from .._data.health import Health
 from .._data.incident import Diverging, Evidence, FromAnotherRank, Incident, Stall, UnclearedGradients
 from .._data.record import Label
+from .._fix import Remedy
 from .._policy import Action, Failure, Mode, Update, decide
 from .._store import Attachments
 from .._torch import private
@@ -18,7 +19,6 @@ from .diagnosis import Explanation, Replayer, Request
 from .health import Checker
 from .live import LiveTrace
 from .onset import Onsets
-from .rescue import ProvenFix
 from .search import MOST_SECONDS, can_be_searched, search_for_a_fix
 from .session import Session
 from .step import Step
@@ -53,7 +53,7 @@ class Investigator:
         facts = facts._replace(failure=failure)
 
         has_reported = bool(self._session.reports.failures) and decide(failure, mode).action is not Action.STOP
-        is_ruined = has_reported and not may_be_routine and bool(with_nan(request.outline.weights()))
+        is_ruined = has_reported and not may_be_routine and bool(with_nan(request.outline.trained_weights()))
         is_news, is_worth_a_replay, is_ruined = request.group.any_of_each(
             "replay",
             is_stale or not self._is_left_over(step, facts),
@@ -87,12 +87,13 @@ class Investigator:
     def _diagnose(self, step: Step, request: Request, facts: Judgement, mode: Mode, is_stale: bool) -> Judgement | None:
         policy, health, failure = self._session.policy, facts.health, facts.failure
         explanation = self._uncleared_gradients() if is_stale else self.explain(request)
-        is_fault, is_overflow, is_accident, no_scale_helps = request.group.any_of_each(
+        is_fault, is_overflow, is_accident, no_scale_helps, is_scaled = request.group.any_of_each(
             "cause",
             explanation.blames_this_rank,
             explanation.blames_the_scale,
             _is_an_accident([each.table[each.name] for each in self._checker.changed], explanation),
             not explanation.scale_may_help(health.scale),
+            health.scale is not None or explanation.scale_used > 1,
         )
         if health.bad_state and not is_accident:
             debug.steps("the infinities in the model's state were put there on purpose")
@@ -102,7 +103,7 @@ class Investigator:
                 return None
         is_applied = failure.update is Update.APPLIES
         failure = failure._replace(
-            is_routine=not (is_fault or is_stale) and policy.is_routine(health, is_overflow, is_applied),
+            is_routine=not (is_fault or is_stale) and policy.is_routine(health, is_scaled, is_overflow, is_applied),
             scale_may_help=failure.scale_may_help and not no_scale_helps,
             corrupted_state=failure.corrupted_state and health.bad_state,
         )
@@ -121,7 +122,7 @@ class Investigator:
         if policy.has_collapsed(health):
             incident.stall = Stall(health.scale, policy.lost_in_a_row)
             incident.began = incident.began or self._onsets.at_a_stall()
-        is_last = decide(failure, mode).action is Action.STOP
+        is_last = decide(failure, mode).action is Action.STOP and not failure.is_stalled
         incident = self.publish_and_prove(incident, attachments, explanation, request, is_last)
         return facts._replace(incident=incident, attachments=attachments)
 
@@ -223,21 +224,20 @@ class Investigator:
         is_searchable = can_be_searched(explanation)
         incident = self.publish(incident, attachments, is_last, awaits_a_fix=is_searchable)
         is_fix_due = session.settings.mode.applies_fixes and session.policy.is_fix_due()
-        if is_searchable and origin is not None and explanation.found is not None:
+        if is_searchable and origin is not None:
             is_new = incident in session.reports and incident.search is None
             if is_new or (is_fix_due and not session.rescue.has_searched(origin)):
-                incident.search = search_for_a_fix(
-                    session.names.model_of(request.entries()), request, explanation.found
-                )
+                model = session.names.model_of(request.entries())
+                incident.search = search_for_a_fix(model, request, explanation, session.rescue.latest_fix)
                 session.rescue.remember(origin, incident.search)
                 session.reports.reword(incident)
         # Even with nothing to share, this waits for the ranks that are still searching.
         fixes = request.group.exchange("fix", session.rescue.fix_for(origin) if is_fix_due else None, MOST_SECONDS)
         if fixes:
-            self._apply([ProvenFix(*each) for each in fixes], incident, request)
+            self._apply([Remedy(*each) for each in fixes], incident, request)
         return incident
 
-    def _apply(self, fixes: list[ProvenFix], incident: Incident, request: Request) -> None:
+    def _apply(self, fixes: list[Remedy], incident: Incident, request: Request) -> None:
         """Applies all the ranks' fixes on each, so that they stay alike. One that is alone must change nothing."""
         session = self._session
         if rank() is not None and not request.group.is_joined and request.outline.is_distributed():

@@ -168,10 +168,9 @@ class Checker:
     def corrupted_weights(self, updater: Updater) -> list[Tensor]:
         """Before a first update, a NaN in a weight that the step has not used may be memory that was never filled."""
         if (masks := self._masks_among(updater)) is None:
-            return with_nan(
-                [weight for weight in updater.weights if updater.has_run or gradient_of(weight) is not None]
-            )
-        return with_nan([weight for weight in updater.weights if id(weight) not in masks])
+            used = [weight for weight in updater.weights if updater.has_run or gradient_of(weight) is not None]
+            return with_nan(used)
+        return with_nan([weight for weight in updater.weights if weight.requires_grad and id(weight) not in masks])
 
     def _owner_of(self, updater: Updater) -> object:
         return self if updater.optimizer is None else updater.optimizer

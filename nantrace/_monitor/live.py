@@ -6,6 +6,7 @@ import torch
 
 from .._analysis import analyse
 from .._capture import Capture
+from .._data import signals
 from .._data.failures import Guard
 from .._data.record import Record
 from .._data.weak import WeakSet
@@ -58,10 +59,11 @@ class LiveTrace:
         would_be_undone = self._installed is None and torch.is_inference_mode_enabled()
         if self._capture is not None or not self._can_change_modes() or would_be_undone:
             return
-        self._uninstall()
-        capture = Capture(self._session.names.model, hosted=True, compiled=True)
-        capture.start()
-        self._capture, self._installed, self.is_whole = capture, capture, is_whole
+        with signals.held_back():  # or its patches could stay for good
+            self._uninstall()
+            capture = Capture(self._session.names.model, hosted=True, compiled=True)
+            capture.start()
+            self._capture, self._installed, self.is_whole = capture, capture, is_whole
         position = capture.context.position
         self._outline.clock = lambda: position.order
 
@@ -123,6 +125,7 @@ class LiveTrace:
             self._uninstall()
 
     def _uninstall(self) -> None:
-        installed, self._installed = self._installed, None
-        if installed is not None:
-            installed.uninstall()
+        if self._installed is not None:
+            with signals.held_back():
+                self._installed.uninstall()
+                self._installed = None

@@ -1,6 +1,6 @@
 """Takes one thread's steps through their life cycle: has each recorded, checks it, and hands a failure on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -362,8 +362,7 @@ class Monitor:
         if updater.optimizer is not None and updater.engine is None:
             session.warnings.look_at_the_update(self.metrics.track, updater, self.outline)
         if session.settings.sees_everything:
-            for model in self.outline.state.roots:
-                session.saved_models.meet(model)
+            session.saved_models.after_a_healthy_step(self.outline.state.roots)
         if self._on_a_healthy_step is not None:
             self._on_a_healthy_step(step, self.outline, updater, health)
 
@@ -459,10 +458,10 @@ class Monitor:
 
     # Between steps, and at the end
 
-    def before_saving(self, models: list[nn.Module], can_raise: bool, mode: Mode | None = None) -> None:
+    def before_saving(self, saved: Sequence[nn.Module | Tensor], can_raise: bool, mode: Mode | None = None) -> None:
         """A corrupted model must not be written over a good checkpoint."""
         self.check_last_update(can_raise, mode=mode)
-        for model in models:
+        for model in saved:
             evidence = self._harm_to(model)
             if evidence is not None and self.outline.entries and self.step.phase is not Phase.UPDATING:
                 self.check_segment(mode or self.session.settings.mode, can_raise)  # which may put it back
@@ -471,8 +470,10 @@ class Monitor:
                 respond = self._responder.to_bad_weights
                 self._respond_by(respond, evidence, mode or self.session.settings.mode, can_raise=can_raise)
 
-    def _harm_to(self, model: nn.Module) -> Evidence | None:
+    def _harm_to(self, model: nn.Module | Tensor) -> Evidence | None:
         with self.recorder.left_out(), self.guard("check a model"):
+            if isinstance(model, Tensor):
+                return self.session.saved_models.check_tensor(model)
             return self.session.saved_models.check(model, has_trained=self.session.tally.has_run_backward)
         return None
 
@@ -490,8 +491,9 @@ class Monitor:
         if outline.holds_a_model:
             self._look_at_what_is_held()
             self.check_segment(can_raise=False)
+            if of_the_model:
+                outline.forget_earlier()
         if of_the_model:
-            outline.forget_earlier()
             self.step = Step()
             self._checker.release_the_model()
 

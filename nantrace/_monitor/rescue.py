@@ -1,7 +1,7 @@
 """Keeps the precision fixes that have been proven, and applies one to the live model when its overflow recurs."""
 
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
@@ -9,21 +9,16 @@ from .._data.diagnosis import Origin
 from .._data.findings import Proof
 from .._data.incident import FixApplied, Search
 from .._data.tally import Tally
-from .._fix import names_to_paste
+from .._fix import Remedy, names_to_paste
 from .._rerun import keep_fp32
 from .._torch import private
 from .._torch.model import Model, ModelIndex
 from .._wording import rescue
 
 
-class ProvenFix(NamedTuple):
-    modules: list[str]
-    scale: float | None
-
-
 class Rescue:
     def __init__(self) -> None:
-        self._searched: dict[Hashable, ProvenFix | None] = {}  # by origin
+        self._searched: dict[Hashable, Remedy | None] = {}  # by origin
         self._applied: dict[str, list[str]] = {}  # the modules, by the script's variable for their model
 
     def has_searched(self, origin: Origin) -> bool:
@@ -32,13 +27,18 @@ class Rescue:
     def remember(self, origin: Origin, search: Search | None) -> None:
         fix = None
         if search is not None and isinstance(search.result, Proof) and search.result.modules:
-            fix = ProvenFix(search.result.modules, search.result.scale)
+            fix = Remedy(search.result.modules, search.result.scale)
         self._searched[_place_of(origin)] = fix
 
-    def fix_for(self, origin: Origin | None) -> ProvenFix | None:
+    @property
+    def latest_fix(self) -> Remedy | None:
+        """Of those that have been proven and not applied."""
+        return next(filter(None, reversed(self._searched.values())), None)
+
+    def fix_for(self, origin: Origin | None) -> Remedy | None:
         return None if origin is None else self._searched.get(_place_of(origin))
 
-    def apply(self, fixes: list[ProvenFix], model: Model, scaler: Any) -> FixApplied:
+    def apply(self, fixes: list[Remedy], model: Model, scaler: Any) -> FixApplied:
         """Applies them for the rest of the run, and lowers the loss scale if that is too high for them."""
         known = ModelIndex(model).modules
         modules = list(dict.fromkeys(name for fix in fixes for name in fix.modules if name in known))

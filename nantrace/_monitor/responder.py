@@ -68,7 +68,7 @@ class Responder:
         self._restore_state(step, incident)
         if mode.drops and not mode.is_strict:
             self._tell_why_not_rescued(incident, failure, judgement.step)
-        corrupted = [] if updater is None else self._checker.corrupted_weights(updater)
+        corrupted = self._checker.corrupted_weights(updater or Updater(request.outline.trained_weights()))
         session.saved_models.mark_corrupted(corrupted)
         is_finite = not (corrupted or failure.corrupted_weights)
         session.tally.has_corrupted_weights |= not is_finite
@@ -109,12 +109,17 @@ class Responder:
             self._session.reports.reword(incident)
 
     def _reported(self, judgement: Judgement) -> Incident:
-        """A step that has done harm always has a report, even if it seemed routine or only repeats another."""
+        """A step that does harm always has a report, even if it seemed routine or only repeats another."""
         reason = "it was not replayed, since many steps had failed before it"
         incident = judgement.incident or self._investigator.incident(judgement.step, Unexplained(reason, True))
         if judgement.failure.is_routine:
             self._session.tally.count_failure(judgement.step)
-        if incident in self._session.reports:
+        reports = self._session.reports
+        if judgement.failure.is_stalled and (first := reports.first_like(incident)) is not incident:
+            first.stall = incident.stall  # the steps all tell the same
+            reports.reword(first, at_step=judgement.step)
+            return first
+        if incident in reports:
             return incident
         return self._investigator.publish(incident, judgement.attachments, is_last=True)
 
@@ -139,7 +144,7 @@ class Responder:
         session, judgement = self._session, pending.judgement
         self._checker.look_for_masks_again()
         evidence = pending.evidence(session.names)
-        is_restored = pending.backup is not None and pending.backup.restore()
+        is_restored = pending.backup is not None and pending.backup.restore() and not non_finite(pending.weights)
         if is_restored:
             self._checker.restore(pending.state)
         _, action, reason = decide(Failure(corrupted_state=is_restored, corrupted_weights=not is_restored), mode)

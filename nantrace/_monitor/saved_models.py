@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from .._data.diagnosis import Origin
@@ -37,14 +38,17 @@ class SavedModels:
 
     def __init__(self) -> None:
         self._known: WeakMap[nn.Module, frozenset[str]] = WeakMap()  # with the names that held a NaN from the start
-        self._corrupted: set[int] = set()  # the ids of weights that an update has made non-finite
+        self._corrupted: dict[int, torch.Size] = {}  # by id, the weights that a run was stopped for
         self._suspects: list[_Suspect] = []
 
-    def meet(self, root: nn.Module) -> None:
-        """Call it for a model that is being trained. Only the first call looks at it."""
-        if root not in self._known:
-            places = _places_in(root)
-            self._remember(root, places, with_nan([place.tensor for place in places]))
+    def after_a_healthy_step(self, models: list[nn.Module]) -> None:
+        """Looks at each of the step's models that it has not seen before."""
+        if self._corrupted:
+            self._corrupted = {}
+        for root in models:
+            if root not in self._known:
+                places = _places_in(root)
+                self._remember(root, places, with_nan([place.tensor for place in places]))
 
     def _remember(self, root: nn.Module, places: list[_Place], exempt: list[Tensor]) -> None:
         ids = set(map(id, exempt))
@@ -55,7 +59,7 @@ class SavedModels:
                 self._known[place.module] = (self._known.get(place.module) or frozenset()) | {place.name}
 
     def mark_corrupted(self, weights: Iterable[Tensor]) -> None:
-        self._corrupted = set(map(id, weights))
+        self._corrupted = {id(weight): weight.shape for weight in weights}
 
     def forget(self, modules: Iterable[nn.Module]) -> None:
         """Their tensors are being replaced, and may hold anything."""
@@ -67,7 +71,7 @@ class SavedModels:
         """Returns the evidence, if the model has become corrupted."""
         places = [place for place in _places_in(root) if place.name not in (self._known.get(place.module) or ())]
         not_finite = non_finite([place.tensor for place in places])
-        bad = set(map(id, with_nan(not_finite))) | self._corrupted.intersection(map(id, not_finite))
+        bad = set(map(id, with_nan(not_finite))) | (self._corrupted.keys() & map(id, not_finite))
         found = [place for place in places if id(place.tensor) in bad]
         if harmed := [place for place in found if place.module in self._known or id(place.tensor) in self._corrupted]:
             return _evidence(harmed, "", was_finite=True)
@@ -78,6 +82,16 @@ class SavedModels:
             evidence = _evidence(found, type(root).__name__, was_finite=False)
             self._suspects.append(_Suspect(weakref.ref(found[0].module), found[0].name, evidence))
         return None
+
+    def check_tensor(self, tensor: Tensor) -> BadWeights | None:
+        """A script may save its weights, or copies of them, with no module around them."""
+        if not self._corrupted or tensor.is_nested or tensor.shape not in self._corrupted.values():
+            return None
+        return (
+            BadWeights(Origin("parameter", None, None, "unknown", "a tensor"), 1, True)
+            if non_finite([tensor])
+            else None
+        )
 
     def confirmed_suspects(self) -> list[BadWeights]:
         """Returns those that were never filled in, and forgets them all."""

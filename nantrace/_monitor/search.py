@@ -4,10 +4,10 @@ import sys
 import time
 
 from .._data.failures import Attempt
-from .._data.findings import Findings, NoFix, Proof, Unproven
+from .._data.findings import NoFix, Proof, Unproven
 from .._data.incident import Search
 from .._data.signals import SignalArrived
-from .._fix import FixSearch, names_to_paste
+from .._fix import FixSearch, Remedy, names_to_paste
 from .._replay import OutlineStep
 from .._rerun import OutOfTime, Progress
 from .._torch.model import Model, ModelIndex
@@ -25,28 +25,30 @@ def can_be_searched(explanation: Explanation) -> bool:
     return origin.phase != "optimizer" and origin.cause != "other_rank"
 
 
-def search_for_a_fix(model: Model, request: Request, found: Findings) -> Search | None:
-    """Returns None where reruns could tell nothing."""
+def search_for_a_fix(model: Model, request: Request, explanation: Explanation, earlier: Remedy | None) -> Search | None:
+    """Returns None where reruns could tell nothing. The `earlier` fix of this run is tried first."""
     if obstacle_to(request) or request.outline.gap or ModelIndex(model).is_sharded():
         return None
     # Without a scaler, a factor below 1 is a weight on the loss.
-    scale = request.scale or max(found.record.scale_used or 1.0, 1.0)
+    scale = request.scale or explanation.scale_used
     step = OutlineStep(request.entries(), request.outline.state, model, scale, gives_way=True)
     progress = Progress("nantrace, searching for a fix", is_shown=sys.stderr is not None and sys.stderr.isatty())
     is_scaled = bool(request.scale) or scale > 1
-    result = _within_the_time_limit(FixSearch(step, scale if is_scaled else None, progress))
+    if earlier is not None and not ModelIndex(model).modules.keys() >= set(earlier.modules):
+        earlier = None  # it is another model's
+    result = _within_the_time_limit(FixSearch(step, scale if is_scaled else None, progress), earlier)
     if isinstance(result, Proof) and not result.changes:  # the reruns did not fail
         return None
     return Search(result, names_to_paste(model, [] if isinstance(result, NoFix) else result.modules))
 
 
-def _within_the_time_limit(search: FixSearch) -> Proof | NoFix | Unproven:
+def _within_the_time_limit(search: FixSearch, earlier: Remedy | None) -> Proof | NoFix | Unproven:
     with Attempt() as attempt, replay_lock:
         start = time.monotonic()
         search.attempt(None)
         first_rerun = time.monotonic() - start
         search.progress.deadline = start + min(max(_RERUNS * first_rerun, LEAST_SECONDS), MOST_SECONDS)
-        return search.run()
+        return (earlier and search.confirm(earlier)) or search.run()
     return search.best_guess(_why_it_ended(attempt))
 
 

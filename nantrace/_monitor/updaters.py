@@ -83,7 +83,7 @@ class Backup:
     def __init__(self, weights: list[Tensor], optimizer: Any) -> None:
         self._copies: list[tuple[Tensor, Tensor]] = []
         self._optimizer = optimizer
-        self._state = {weight: dict(state) for weight, state in _state_by_weight(optimizer).items()}
+        self._state = {weight: _shallow_copy(state) for weight, state in _state_by_weight(optimizer).items()}
         self.is_whole = self._copy(weights)
         if not (self.is_whole and self._copy([tensor for _, _, tensor in state_of(optimizer)])):
             self._optimizer = None
@@ -109,6 +109,10 @@ class Backup:
                 state[weight].clear()
                 state[weight].update(self._state.get(weight, {}))
         return self.is_whole and not attempt.kind
+
+
+def _shallow_copy(state: dict[str, Any]) -> dict[str, Any]:
+    return {name: value[:] if type(value) is list else value for name, value in state.items()}
 
 
 def _state_by_weight(optimizer: Any) -> dict[Any, dict[str, Any]]:

@@ -81,16 +81,17 @@ class Policy:
         """Whether all that is known to be wrong is that a scaler skips the step."""
         return health.scale is not None and not (health.bad_loss or health.bad_state or self.has_collapsed(health))
 
-    def is_routine(self, health: Health, is_overflow: bool, is_applied: bool) -> bool:
+    def is_routine(self, health: Health, is_scaled: bool, is_overflow: bool, is_applied: bool) -> bool:
         """Judges a step in which a replay found no fault.
 
-        `is_overflow`: the loss scale was found to be too high. `is_applied`: the gradients are sure to be applied.
+        `is_scaled`: the loss is, by a scaler or by the script. `is_overflow`: that scale was found to be too high.
+        `is_applied`: the gradients are sure to be applied.
         """
         if health.bad_state or self.has_collapsed(health) or (health.bad_gradients and is_applied):
             return False
-        if health.scale is not None:
+        if is_scaled:
             return is_overflow or not health.bad_loss
-        # The script has a scaler of its own; or another optimizer's gradients are left from an earlier step.
+        # Another optimizer's gradients may be left from an earlier step.
         return is_overflow or not (health.bad_loss or health.bad_gradients or health.bad_earlier)
 
     def is_fix_due(self) -> bool:

@@ -23,6 +23,7 @@ _CASTS = {"float", "half", "bfloat16", "double", "long", "int", "bool", "type", 
 _REDUCTIONS = {"amax", "amin", "max", "min", "mean", "norm", "normalize", "std", "sum", "var"}
 _OPERATORS = {f"__{name}__" for name in "rsub rdiv rtruediv pow rpow".split()}
 _NOT_NOTED = {"share_memory_", "record_stream", "__deepcopy__", "__reduce_ex__", "register_post_accumulate_grad_hook"}
+_NOT_NOTED |= {"_set_grad_enabled"}
 _BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 

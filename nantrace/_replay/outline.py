@@ -85,6 +85,9 @@ class Outline:
         found = {id(weight): weight for weight in self.state.parameters if weight is not None}
         return list((found | self.loose_weights).values())
 
+    def trained_weights(self) -> list[Tensor]:
+        return [weight for weight in self.weights() if weight.requires_grad]
+
     def slot_of(self, tensor: Tensor) -> Slot | None:
         """If an entry made it, or it has been given to one."""
         known = self._slots.get(id(tensor))
@@ -265,8 +268,9 @@ class Outline:
     def forget_earlier(self) -> None:
         """Releases the model, just after a cut. Entries that only prepare data are kept, for the next model."""
         self.earlier = list(preparing_data(self.earlier))
-        made = {slot for entry in self.earlier for slot in entry.results}
-        self._slots = {key: (each, slot if slot in made else _COMPUTED) for key, (each, slot) in self._slots.items()}
+        made = {slot for entry in (*self.earlier, *self.entries) for slot in entry.results}
+        lost = {key: tensor for key, (tensor, slot) in self._slots.items() if type(slot) is Slot and slot not in made}
+        self._slots.update({key: (tensor, _COMPUTED) for key, tensor in lost.items()})
 
     def is_distributed(self) -> bool:
         return any(map(is_parallel, self.state.modules.values()))

@@ -208,9 +208,9 @@ class Follower(Listener):
         with self.session.guard("check a cast of a module"):
             self.session.warnings.look_at_a_cast(module, before)
 
-    def before_saving(self, modules: list[nn.Module], can_refuse: bool) -> None:
+    def before_saving(self, saved: list[nn.Module | Tensor], can_refuse: bool) -> None:
         if (monitor := self._thread.monitor) is not None:
-            monitor.before_saving(modules, can_raise=can_refuse)
+            monitor.before_saving(saved, can_raise=can_refuse)
 
     # Steps
 
@@ -225,7 +225,7 @@ class Follower(Listener):
         has_run = monitor.step.was_updated_in_backward
         if not has_raised and (has_run or not (self.session.optimizers or monitor.engine)):
             self._refuse_if_stopped(monitor)
-            monitor.before_update(Updater(monitor.outline.weights(), scaler=monitor.scaler, has_run=has_run))
+            monitor.before_update(Updater(monitor.outline.trained_weights(), scaler=monitor.scaler, has_run=has_run))
             monitor.after_update()
             self._tell_the_first_process()
 

@@ -29,7 +29,8 @@ class Engine:
     @property
     def may_skip(self) -> bool:
         """Whether it looks for an overflow before an update, as it does in fp16, and in bf16 on request."""
-        return bool(self.engine.fp16_enabled() or getattr(self.engine.optimizer, "check_grad_overflow", False))
+        is_fp16 = getattr(self.engine, "fp16_enabled", lambda: True)()
+        return bool(is_fp16 or getattr(self.engine.optimizer, "check_grad_overflow", False))
 
     def hide_backward(self, undo: ExitStack) -> None:
         """For a rerun, whose gradients are to be neither reduced, counted nor divided among micro-batches."""

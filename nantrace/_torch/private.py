@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import _device, _python_dispatch, _pytree
 
-from .._data.signals import reraise_if_from_a_handler
+from .._data.signals import Block, end_interrupted_blocks, reraise_if_from_a_handler
 from .devices import is_capturing
 from .patching import patch
 
@@ -67,20 +67,27 @@ _OBSERVERS |= _keys(*_AUTOCAST.values())
 _UNOBSERVED = _C._ExcludeDispatchKeyGuard(_OBSERVERS)
 
 
-class Quiet:
+class Quiet(Block):
     """Our own tensor ops run unseen by modes, subclasses, autograd, autocast and functorch."""
 
     __slots__ = ("_keys", "_functions")
 
-    def __enter__(self) -> None:
-        self._functions = NoTorchFunction()
-        self._functions.__enter__()
-        self._keys = _C._ExcludeDispatchKeyGuard(_OBSERVERS)
-        self._keys.__enter__()
+    def __init__(self) -> None:
+        self._keys: Any = _C._ExcludeDispatchKeyGuard(_OBSERVERS)
+        self._functions: Any = None
 
-    def __exit__(self, *error: object) -> None:
+    def __enter__(self) -> None:
+        self._keys.__enter__()
+        self._functions = functions = NoTorchFunction()
+        functions.__enter__()
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error is not None:
+            end_interrupted_blocks(error)
         self._keys.__exit__(None, None, None)
-        self._functions.__exit__(None, None, None)
+        if self._functions is not None:
+            self._functions.__exit__(None, None, None)
+            self._functions = None
 
 
 class ThreadState:

@@ -196,7 +196,7 @@ class History:
         if not abs(self.steps[-1].loss) > _FAR * self._first_size or self._events.odd_in_a_row:
             return None
         latest = list(self.steps)[-2 * _FATAL_STEPS :]
-        fatal = _FATAL * max(self._first_size, *map(abs, self._first_losses))
+        fatal = _FATAL * max([self._first_size, *map(abs, self._first_losses)])
         is_fatal = len(latest) > _FATAL_STEPS and all(abs(each.loss) > fatal for each in latest[-_FATAL_STEPS:])
         is_far = sum(each.loss > _FAR * self._first_size for each in latest) >= 2
         takes_large_steps = any((each.update or 0.0) > _LARGE_UPDATE for each in latest)
