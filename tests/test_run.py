@@ -313,3 +313,17 @@ def test_debug_topics_tell_what_was_decided_and_why(launch, monkeypatch):
     monkeypatch.setenv("NANTRACE_DEBUG", "step")
     done = launch(source)
     assert done.returncode == 2 and "steps,hooks,ranks" in done.stderr
+
+
+def test_a_fault_is_named_though_an_earlier_micro_batch_overflows_at_the_scale(run):
+    done = run("""
+    optimizer, scaler = torch.optim.SGD(model.parameters()), torch.amp.GradScaler("cpu", 2.0**20)
+    model.drop = nn.BatchNorm1d(4)
+    for part in range(2):
+        with torch.autocast("cpu", torch.float16):
+            loss = model(batch(part == 1)).float().square().mean()
+        if part == 0:
+            scaler.scale(loss).backward()
+    scaler.step(optimizer)
+    """)
+    assert done.found == [(0, FAULT)] and done.reports[0].fix.fails_in_fp32, done.stderr

@@ -252,7 +252,8 @@ def _may_be_the_scale(explanation: Explanation) -> bool:
     if origin is None:
         return False
     if origin.cause == "loss_scale":
-        return explanation.largest_scale is None
+        culprits = explanation.found.culprits if explanation.found else ()
+        return explanation.largest_scale is None or any(each.origin.cause != "loss_scale" for each in culprits)
     return origin.cause == "unknown" and origin.phase == "backward"
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from .._capture import Capture
 from .._rerun import Rerun, Results
 from .._torch.model import Model
-from .entries import Entry, Role, objects_in
+from .entries import UNITS, Entry, Role, objects_in
 from .player import Player
 from .state import ModuleState
 
@@ -18,9 +18,7 @@ class OutlineStep:
         self, entries: list[Entry], state: ModuleState, model: Model, scale: float | None, gives_way: bool = False
     ) -> None:
         self.gives_way = gives_way
-        # What follows the last backward pass, such as unscaling and clipping, belongs to the update.
-        passes = [at for at, entry in enumerate(entries) if entry.role is Role.BACKWARD]
-        self.entries = entries[: passes[-1] + 1] if passes else entries
+        self.entries = _without_the_update(entries)
         self.state, self.model, self.scale = state, model, scale or 1.0
 
     def rerun(self, draw: int = 0, more: Iterable[Any] = ()) -> Rerun:
@@ -35,3 +33,11 @@ class OutlineStep:
         if not any(entry.role is Role.LOSS for entry in self.entries):  # then they are what backward was called on
             results.factor = self.scale
         return player.play
+
+
+def _without_the_update(entries: list[Entry]) -> list[Entry]:
+    """Leaves out what follows the last pass, such as clipping. The script may have skipped that pass's backward."""
+    if not any(entry.role is Role.BACKWARD for entry in entries):
+        return entries
+    passes = (at for at, e in enumerate(entries) if e.role is Role.BACKWARD or (e.role in UNITS and e.modes.grad))
+    return entries[: max(passes) + 1]
