@@ -315,15 +315,18 @@ def test_debug_topics_tell_what_was_decided_and_why(launch, monkeypatch):
     assert done.returncode == 2 and "steps,hooks,ranks" in done.stderr
 
 
-def test_a_fault_is_named_though_an_earlier_micro_batch_overflows_at_the_scale(run):
-    done = run("""
+@pytest.mark.parametrize("is_data", [False, True])
+def test_a_fault_is_named_though_an_earlier_micro_batch_overflows_at_the_scale(run, is_data):
+    done = run(f"""
+    data = [batch(), torch.from_numpy(batch(True).log().numpy().copy()) if {is_data} else batch(True)]
     optimizer, scaler = torch.optim.SGD(model.parameters()), torch.amp.GradScaler("cpu", 2.0**20)
     model.drop = nn.BatchNorm1d(4)
     for part in range(2):
         with torch.autocast("cpu", torch.float16):
-            loss = model(batch(part == 1)).float().square().mean()
+            loss = model(data[part]).float().square().mean()
         if part == 0:
             scaler.scale(loss).backward()
     scaler.step(optimizer)
     """)
-    assert done.found == [(0, FAULT)] and done.reports[0].fix.fails_in_fp32, done.stderr
+    (report,) = done.reports
+    assert report.origin.cause != "loss_scale" and report.fix.fails_in_fp32, done.stderr

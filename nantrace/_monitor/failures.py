@@ -249,7 +249,7 @@ class Investigator:
 
 def _tells_more(live: Explanation, replayed: Explanation, is_whole: bool) -> bool:
     """An op tells more than an origin alone, which counts only if the live trace saw the whole segment."""
-    if live.origin is None:
+    if live.origin is None or (live.blames_the_scale and replayed.blames_this_rank):
         return False
     if live.origin.op:
         return replayed.origin is None or not replayed.origin.op
