@@ -39,7 +39,7 @@ MAY_IMPORT = {
     | {"_hooks", "_capture.adapters", "_capture.intercept", "_capture.per_op", "_capture.per_module"},
     "_rerun": ON_TORCH | {"_capture", "_analysis"},
     "_fix": {"_data", "_torch", "_analysis", "_wording", "_rerun"},
-    "_replay": ON_TORCH | {"_capture", "_rerun"},
+    "_replay": ON_TORCH | {"_capture", "_rerun", "_policy"},
     "_compare.tape": {"_data", "_torch", "_capture"},
     "_compare": {"_data", "_torch", "_analysis", "_wording", "_rerun", "_fix", "_report", "_compare.tape"},
     "_monitor": ON_THE_MONITOR - {"_monitor"} | {"_analysis", "_fix", "_compare"},

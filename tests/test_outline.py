@@ -404,9 +404,8 @@ def test_a_module_takes_the_same_path_though_the_script_draws_from_python_too(ru
     assert done.found == [(6, ("backward", None, "sqrt", "division_by_zero"))], done.stderr
 
 
-@pytest.mark.parametrize("size", [1, 100_000])
+@pytest.mark.parametrize("size", [1, 100_000, 5_000_000])
 def test_a_weight_that_the_forward_pass_corrupts_is_not_said_to_have_been_bad_before(run, size):
-    """Only a small frozen parameter is copied, and so can be put back for the replay."""
     done = run(f"""
     class Codebook(nn.Module):
         def __init__(self):
@@ -421,9 +420,7 @@ def test_a_weight_that_the_forward_pass_corrupts_is_not_said_to_have_been_bad_be
     book = Codebook()
     train(9, lambda step: book(model(batch()), float(step != 6)).square().mean())
     """)
-    expected = ("forward", "Codebook", "div", "division_by_zero") if size == 1 else None
-    assert (done.returncode, done.found) == (1, [(6, expected)]), done.stderr
-    assert ("--from-step 6" in done.said) == (expected is None)
+    assert (done.returncode, done.found) == (1, [(6, ("forward", "Codebook", "div", "division_by_zero"))]), done.stderr
 
 
 def test_the_profiler_and_export_work_as_under_python(run):

@@ -31,4 +31,4 @@ class Health(NamedTuple):
     @property
     def flags(self) -> list[str]:
         """The names of those that are set."""
-        return [name for name, value in zip(self._fields, self) if value is True]
+        return [name for name, value in zip(self._fields, self) if value is True] if True in self else []

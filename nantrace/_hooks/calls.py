@@ -12,6 +12,7 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .._torch import private
@@ -24,19 +25,43 @@ _ABSENT: Any = object()
 _recorders: list[weakref.ref[CallRecorder]] = []  # of every thread, in use or not
 _module_observers: list[Observer] = []
 _backward_observers: list[Observer] = []
+structure_version = 0  # it rises whenever any module gains or loses a place where it can keep state
 
 
 def _patches(group: str) -> Shared:
     return Shared(lambda undo: table.install(undo, group, sys.modules[__name__]))
 
 
+def _follow_registrations(undo: ExitStack) -> None:
+    hooks = nn.modules.module
+    undo.enter_context(hooks.register_module_module_registration_hook(change_structure))
+    undo.enter_context(hooks.register_module_parameter_registration_hook(change_structure))
+    undo.enter_context(hooks.register_module_buffer_registration_hook(_register_buffer))
+
+
+def change_structure(*registered: Any) -> None:
+    global structure_version
+    if not torch.compiler.is_dynamo_compiling():
+        structure_version += 1
+
+
+def _register_buffer(module: nn.Module, name: str, buffer: Tensor | None) -> None:
+    """Many modules set a buffer anew at each step, which changes nothing."""
+    if not torch.compiler.is_dynamo_compiling():
+        earlier = private.buffers_of(module).get(name)
+        if earlier is None or buffer is None:
+            change_structure()
+
+
 _module_calls, _backward, _units = _patches("module calls"), _patches("backward"), _patches("units")
+_registrations = Shared(_follow_registrations)
 
 
 def hook_units(undo: ExitStack) -> None:
     """Hands each unit to `this_thread.recorder`, until `undo` closes."""
     _module_calls.use(undo)
     _units.use(undo)
+    _registrations.use(undo)
     warnings.hook_warnings(undo)
 
 

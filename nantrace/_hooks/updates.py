@@ -19,7 +19,7 @@ from .._torch import private
 from .._torch.deepspeed import Engine
 from .._torch.model import gradients_of, scaler_types
 from .._torch.patching import Shared
-from . import table
+from . import compiler, table
 from .events import in_rerun, leave_out, recorder_between_units, tell
 
 
@@ -42,8 +42,20 @@ def hook_optimizers(undo: ExitStack) -> None:
 
 
 def _register_hooks(undo: ExitStack) -> None:
-    undo.enter_context(register_optimizer_step_pre_hook(torch.compiler.disable(_before_step)))
-    undo.enter_context(register_optimizer_step_post_hook(torch.compiler.disable(_after_step)))
+    undo.enter_context(register_optimizer_step_pre_hook(_never_compiled(_before_step)))
+    undo.enter_context(register_optimizer_step_post_hook(_never_compiled(_after_step)))
+
+
+def _never_compiled(hook: Callable[..., Any]) -> Callable[..., Any]:
+    """The compiler's own wrapper for this is slow, so it is used only in compiled code."""
+    disabled = torch.compiler.disable(hook)
+
+    def call(optimizer: Any, args: Any, kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or compiler.region_frame() is not None:
+            return disabled(optimizer, args, kwargs)
+        return hook(optimizer, args, kwargs)
+
+    return call
 
 
 _optimizers = Shared(_register_hooks)

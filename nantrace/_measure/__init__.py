@@ -1,6 +1,6 @@
 """Ranges, counts and other figures of tensors, taken on their device and fetched in batches."""
 
-from .finite import is_finite, non_finite, probe
+from .finite import is_finite, non_finite, probe, seconds_to_read
 from .kernels import count_true, kind_masks
 from .meter import Meter
 from .questions import Asking, Task, answer_all
@@ -10,3 +10,4 @@ from .transfer import FetchQueue, Streams, to_host
 
 __all__ = ["Asking", "FetchQueue", "Meter", "Reading", "Streams", "Tallier", "Task", "answer_all"]
 __all__ += ["count_true", "is_finite", "kind_masks", "merge", "non_finite", "probe", "to_host"]
+__all__ += ["seconds_to_read"]

@@ -1,5 +1,6 @@
 """The cheapest test of many tensors at once: is anything non-finite?"""
 
+import math
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -11,6 +12,7 @@ from .._torch.deepspeed import own_part
 from .._torch.tensors import PLAIN, REDUCIBLE, is_readable, local, local_float, real
 
 _SMALL = 1 << 14  # elements. On a CPU, copying these together costs less than a kernel for each.
+_CALL, _HOST_RATE, _DEVICE_RATE = 2e-6, 1e10, 5e11  # seconds for each tensor, and bytes in a second
 _BATCH = 48  # small tensors copied at a time, so that the copy stays small too
 
 
@@ -25,12 +27,12 @@ def probe(tensors: Iterable[Tensor | None]) -> list[Tensor]:
                 continue
             tensor = real(tensor)
         groups.setdefault((tensor.device, tensor.dtype), []).append(tensor)
-    return [_reduce(group) for (device, _), group in groups.items() if device.type != "meta"]
+    return [_reduce(group) for group in groups.values() if not group[0].is_meta]
 
 
 def is_finite(tensors: Iterable[Tensor | None]) -> bool:
     """Syncs with the host."""
-    return all(one.isfinite() for one in probe(tensors))
+    return all(math.isfinite(one.item()) for one in probe(tensors))
 
 
 def non_finite(tensors: list[Tensor]) -> list[Tensor]:
@@ -43,6 +45,13 @@ def non_finite(tensors: list[Tensor]) -> list[Tensor]:
         return [tensor for tensor, part in parts if not is_finite([part])]
 
 
+def seconds_to_read(tensors: Iterable[Tensor]) -> float:
+    """An estimate, since to time work on an accelerator would take a sync."""
+    return sum(
+        _CALL + each.numel() * each.element_size() / (_HOST_RATE if each.is_cpu else _DEVICE_RATE) for each in tensors
+    )
+
+
 def _reduce(tensors: list[Tensor]) -> Tensor:
     if not tensors[0].is_cpu and not tensors[0].is_cuda:  # its maximum may not be one that keeps a NaN
         return torch.where(torch.stack([tensor.isfinite().all() for tensor in tensors]).all(), 0.0, torch.nan)
@@ -51,8 +60,9 @@ def _reduce(tensors: list[Tensor]) -> Tensor:
         return get_total_norm(filled, torch.inf, foreach=True)  # or each Parameter would take a kernel of its own
     # A sum is the cheapest pass, but in half precision it can overflow by itself.
     if tensors[0].element_size() > 2:
-        total = torch.stack([part.sum() for part in _parts(tensors)]).sum()
-        if total.isfinite():
+        sums = [part.sum() for part in _parts(tensors)]
+        total = torch.stack(sums).sum() if len(sums) > 1 else sums[0]
+        if math.isfinite(total.item()):
             return total
     ends = [end for part in _parts(tensors) if part.numel() for end in torch.aminmax(part)]
     return torch.stack(ends or [tensors[0].sum()]).abs().amax()

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._torch import private
 from .._torch.devices import current_stream, widest_float
 
 
@@ -33,13 +34,18 @@ class FetchQueue:
         self._tickets: list[tuple[list[Tensor], list[float]]] = []
 
     def add(self, tensors: list[Tensor]) -> list[float]:
-        """Returns a list that `fetch` fills with all their values. Each tensor has at most one dimension."""
+        """Returns a list that has all their values once `fetch` has run. Each tensor has at most one dimension."""
         values: list[float] = []
-        if tensors:
+        if tensors and tensors[0].is_cpu and tensors[-1].is_cpu:  # there is no sync to share
+            for tensor in tensors:
+                values += private.to_list(tensor) if tensor.dim() else [private.to_list(tensor)]
+        elif tensors:
             self._tickets.append((tensors, values))
         return values
 
     def fetch(self) -> None:
+        if not self._tickets:
+            return
         fetched = iter(to_host([tensor for tensors, _ in self._tickets for tensor in tensors]))
         for tensors, values in self._tickets:
             for _ in tensors:
@@ -49,9 +55,9 @@ class FetchQueue:
 def to_host(tensors: Sequence[Tensor]) -> list[list[float]]:
     """The values of many tensors of at most one dimension, with one sync for each device."""
     groups: dict[torch.device, dict[tuple[torch.dtype, int], list[int]]] = {}
+    found: list[list[float]] = [[]] * len(tensors)
     for index, tensor in enumerate(tensors):
         groups.setdefault(tensor.device, {}).setdefault((tensor.dtype, tensor.dim()), []).append(index)
-    found: list[list[float]] = [[]] * len(tensors)
     for device, alike in groups.items():
         wide = widest_float(device)
         indices = [index for group in alike.values() for index in group]

@@ -1,6 +1,6 @@
 """Plays a bad step's outline under the tracer, and says what that showed, or why it cannot be trusted."""
 
-import dataclasses
+import copy
 import threading
 from contextlib import ExitStack
 from typing import Any, NamedTuple, cast
@@ -222,7 +222,9 @@ class Replayer:
         """The layers' peaks in a forward pass that has just run."""
         entries = outline.to_play()
         if not any(entry.role is Role.BACKWARD for entry in entries):
-            entries = [dataclasses.replace(entry, modes=entry.modes._replace(grad=False)) for entry in entries]
+            entries = list(map(copy.copy, entries))
+            for entry in entries:
+                entry.modes = entry.modes._replace(grad=False)
         with replay_lock, self._rerun(entries, together) as rerun:
             return self._trace(Player(entries, rerun), outline, rerun, None, floor=floor)
 

@@ -132,7 +132,7 @@ class Investigator:
 
     def judge_error(self, step: Step, request: Request) -> Incident | None:
         """Reports the request's exception, if it came of an inf or NaN."""
-        if not request.outline.entries or not self._session.policy.spend_on_an_exception():
+        if not request.outline.log or not self._session.policy.spend_on_an_exception():
             return None
         explanation = self.explain(request)
         if explanation.origin is None or explanation.found is None or not explanation.found.raised_on_it:

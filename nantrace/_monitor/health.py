@@ -8,14 +8,15 @@ from torch import Tensor
 
 from .._data.health import Health
 from .._data.weak import WeakMap
-from .._measure import FetchQueue, is_finite, non_finite, probe
-from .._replay import Outline
+from .._measure import FetchQueue, is_finite, non_finite, probe, seconds_to_read
+from .._policy import Budget
+from .._replay import ModelCopy, Outline
 from .._rerun import Saved
 from .._torch import private
 from .._torch.model import gradient_of
 from .._torch.tensors import local_float
 from .step import Step
-from .updaters import Updater, with_nan
+from .updaters import Updater, with_nan, written_by_an_update
 
 _SUSPECTS = 4  # bad gradients that are looked at again, to see whether they were cleared
 
@@ -45,15 +46,15 @@ class Checker:
         self.uncleared: list[Tensor] = []  # weights whose gradients were still bad as a backward pass began
         self.changed: list[Saved] = []  # the state that the last check found to be no longer finite
         self._suspects: list[Tensor] = []
-        self._finite_state: dict[tuple[int, str], Saved] = {}  # as the last step that left it finite found it
+        self._finite_state: list[ModelCopy] = []  # as the last step that left it finite found it
         self._mask_state: set[tuple[int, str]] = set()
+        self._budgets: WeakMap[Any, Budget] = WeakMap()  # for the checks of all of an optimizer's weights
         self._mask_weights: WeakMap[Any, _Masks] = WeakMap()
 
     def check(self, step: Step, outline: Outline, subject: Subject, queue: FetchQueue) -> Health:
         """Fetches the queue, with whatever else is in it."""
-        for saved in outline.state.buffers:
-            step.start.setdefault(saved.key, saved)
-        state = [each for each in step.start.values() if self._is_checked(each)]
+        for copy in outline.state.copies:
+            step.start.setdefault(id(copy.root), copy)
         outline.streams.wait()
         with private.Quiet():
             scale = private.scale_of(subject.scaler) if subject.scaler else None
@@ -61,8 +62,8 @@ class Checker:
             losses = queue.add([loss.float().mean() if loss.dim() else loss for loss in plain_losses])
             gradients = queue.add(self._probe_gradients(step, subject.updated))
             untouched = queue.add(step.untouched or [])
-            others = queue.add(probe(map(gradient_of, subject.others)))
-            current_state = queue.add(probe(each.table[each.name] for each in state))
+            others = queue.add(probe(map(gradient_of, subject.others))) if subject.others else []
+            current_state = queue.add(probe(self._state_of(step, everything=False))) if step.start else []
             last_update = queue.add(subject.last_update)
             optimizer_state = queue.add(subject.optimizer_state)
             outputs = queue.add(outline.output_peaks)
@@ -75,7 +76,11 @@ class Checker:
         if not subject.updated:  # the step goes on, so all of its gradients may yet be repaired
             bad_earlier, bad_elsewhere = bad_earlier or bad_elsewhere, False
         uncleared = (_is_bad(gradients) or bad_earlier) and self._were_bad_before(subject.updated or subject.others)
-        self.changed = self._no_longer_finite(state) if _is_bad(current_state) else []
+        bad_output = not all(peak < math.inf for peak in outputs)
+        has_failed = bad_earlier or bad_output or _is_bad(losses + gradients + others + current_state)
+        self.changed = self._no_longer_finite(step) if has_failed else []
+        if not has_failed:
+            _sweep_if_due(outline)
         return Health(
             scale=scales[0] if isinstance(scale, Tensor) else scale,
             bad_loss=_is_bad(losses),
@@ -88,7 +93,7 @@ class Checker:
             bad_update=_is_bad(last_update),
             bad_optimizer_state=_is_bad(optimizer_state),
             bad_number=bool(outline.bad_reads or outline.raised_at),
-            bad_output=not all(peak < math.inf for peak in outputs),
+            bad_output=bad_output,
         )
 
     # Gradients
@@ -114,23 +119,25 @@ class Checker:
 
     # Buffers and frozen parameters
 
-    def _is_checked(self, saved: Saved) -> bool:
-        is_there = saved.name in saved.table
-        return is_there and saved.tensor.is_floating_point() and saved.key not in self._mask_state
+    def _state_of(self, step: Step, everything: bool) -> list[Tensor]:
+        places = [place for copy in step.start.values() for place in copy.floats(everything)]
+        if self._mask_state:
+            places = [place for place in places if place.key not in self._mask_state]
+        return [place.tensor for place in places]
 
-    def _no_longer_finite(self, state: list[Saved]) -> list[Saved]:
-        """Those that never were finite are masks, and are left out from now on."""
+    def _no_longer_finite(self, step: Step) -> list[Saved]:
+        """Looks at the idle tensors too. Those that never were finite are masks, and are left out from now on."""
+        if not (bad_ids := set(map(id, non_finite(list(filter(_is_a_tensor, self._state_of(step, everything=True))))))):
+            return []
+        bad = [each for each in step.saved() if each.name in each.table and id(each.table[each.name]) in bad_ids]
+        earlier = self._earlier()
         with private.Quiet():
-            bad = [each for each in state if not is_finite([each.table[each.name]])]
-            changed = [each for each in bad if self._was_finite(each)]
+            changed = [each for each in bad if _was_finite(each, each.key in earlier)]
         self._mask_state.update({each.key for each in bad} - {each.key for each in changed})
         return changed
 
-    def _was_finite(self, saved: Saved) -> bool:
-        """A script may reset a running minimum to inf between steps, but has no use for a NaN."""
-        if saved.before is not None and is_finite([saved.before]):
-            return True
-        return saved.key in self._finite_state and bool(saved.table[saved.name].isnan().any())
+    def _earlier(self) -> dict[tuple[int, str], Saved]:
+        return {saved.key: saved for copy in self._finite_state for saved in copy.saved()}
 
     def accept_masks(self) -> None:
         """What the last check found in the state was put there on purpose."""
@@ -140,20 +147,18 @@ class Checker:
     def remember_state(self, step: Step) -> None:
         """Call it at the end of a step. State that stays corrupted is then no news at the next."""
         if self.changed:
-            self._finite_state = {}
+            self._finite_state = []
         elif step.start:
-            self._finite_state = step.start
+            self._finite_state = list(step.start.values())
 
     def restore(self, state: Iterable[Saved]) -> None:
+        last_step = self._earlier()
         with private.Quiet():
             for saved in state:
-                self._last_finite(saved).restore()
+                # The script may have corrupted it before this step had saved it.
+                earlier = last_step.get(saved.key, saved)
+                (earlier if earlier.tensor is saved.tensor and not is_finite([saved.before]) else saved).restore()
         self.changed = []
-
-    def _last_finite(self, saved: Saved) -> Saved:
-        """The script may have corrupted it before this step had saved it."""
-        earlier = self._finite_state.get(saved.key, saved)
-        return earlier if earlier.tensor is saved.tensor and not is_finite([saved.before]) else saved
 
     # Weights
 
@@ -164,6 +169,16 @@ class Checker:
             masks = set(map(id, non_finite(weights)))
             self._mask_weights[self._owner_of(updater)] = _Masks(masks, _key_of(weights))
         return [weight for weight in weights if id(weight) not in masks] if masks else weights
+
+    def weights_to_check(self, updater: Updater, weights: list[Tensor]) -> list[tuple[Tensor, Tensor | None]] | None:
+        """What the update is about to write. Now and then it returns None, and then all of them are checked."""
+        budget = self._budgets.get(updater.optimizer) or Budget()
+        self._budgets[updater.optimizer] = budget
+        if budget.is_due():
+            budget.spend(seconds_to_read(weights))
+            return None
+        with private.Quiet():
+            return written_by_an_update(weights) or None  # some optimizers need no gradients
 
     def corrupted_weights(self, updater: Updater) -> list[Tensor]:
         """Before a first update, a NaN in a weight that the step has not used may be memory that was never filled."""
@@ -184,8 +199,26 @@ class Checker:
 
     def release_the_model(self) -> None:
         """The ids of its tables may be used again."""
-        self._finite_state, self._mask_state = {}, set()
+        self._finite_state, self._mask_state = [], set()
         self._mask_weights.discard(self)  # those of a hand-written update
+
+
+def _is_a_tensor(value: Any) -> bool:
+    return isinstance(value, Tensor)
+
+
+def _was_finite(saved: Saved, was_finite_earlier: bool) -> bool:
+    """A script may reset a running minimum to inf between steps, but has no use for a NaN."""
+    if saved.is_stale or (saved.before is not None and is_finite([saved.before])):
+        return True
+    return was_finite_earlier and bool(saved.table[saved.name].isnan().any())
+
+
+def _sweep_if_due(outline: Outline) -> None:
+    for copy in outline.state.copies:
+        if copy.large is not None and copy.large.is_swept:
+            with private.Quiet():
+                copy.large.sweep()
 
 
 def _key_of(weights: list[Tensor]) -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """Traces a step of the script itself, as it runs."""
 
+import time
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ class LiveTrace:
         self.is_whole = False  # the trace began with the segment
         self._capture: Capture | None = None
         self._installed: Capture | None = None  # it may outlast the trace
+        self._began = 0.0
         self._too_long = -1  # a step that began with a long evaluation
         self._updated: WeakSet[Any] = WeakSet()  # optimizers whose first update has been traced
         self._first_updates = 0
@@ -46,7 +48,7 @@ class LiveTrace:
         is_scheduled = before_a_training_pass and session.schedule.is_due(step) and step != self._too_long
         if self.is_allowed and (is_scheduled or (first is not None and step >= first)):
             with self._guard("begin a live trace"):
-                self._start(is_whole=not (self._outline.entries or self._outline.gap))
+                self._start(is_whole=not (self._outline.log or self._outline.gap))
         if self._installed is not None:
             with self._guard("end a live trace"):
                 self._uninstall_if_finished()
@@ -64,6 +66,7 @@ class LiveTrace:
             capture = Capture(self._session.names.model, hosted=True, compiled=True)
             capture.start()
             self._capture, self._installed, self.is_whole = capture, capture, is_whole
+        self._began = time.monotonic()
         position = capture.context.position
         self._outline.clock = lambda: position.order
 
@@ -100,7 +103,7 @@ class LiveTrace:
             session.warnings.record_the_largest(record)
             if record.passes:
                 step = session.tally.last_step
-                session.schedule.record_trace(step)
+                session.schedule.record_trace(step, time.monotonic() - self._began)
                 session.warnings.warn_of_hazards(analyse(record), step, is_early=session.tally.steps <= FIRST_STEPS)
             return record
         return None

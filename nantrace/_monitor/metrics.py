@@ -14,11 +14,12 @@ from .._analysis import History
 from .._data.diagnosis import Moment
 from .._data.failures import Guard
 from .._data.metrics import Attention, Probe, Spread, StepMetrics
+from .._data.weak import WeakMap
 from .._hooks import calls
 from .._measure import FetchQueue
 from .._policy import TraceSchedule
 from .._torch import private
-from .._torch.tensors import is_packed, is_readable, local
+from .._torch.tensors import REDUCIBLE, is_packed, is_readable, local
 from .probe import ForwardProbe
 from .samples import WeightSamples, choose_among, readable_among, sample_gradients
 from .updaters import Updater
@@ -28,6 +29,7 @@ _MICRO_BATCHES = 8  # of a step, that are looked at
 _BATCH_TENSORS = 4  # of each of those
 _FEWEST_VALUES = 16  # in a tensor that counts as data
 _MOST_VALUES = 1 << 16  # from which a deviation is taken
+_LEAST_VARIANCE = 1e-5  # over the square of the mean
 _EARLY = 100  # steps
 _PROBE_EARLY, _PROBE_LATER = 10, 50  # steps from one probe to the next
 
@@ -60,12 +62,15 @@ class Track:
         self._optimizer = weakref.ref(successor)
 
     def followed(self) -> list[Tensor]:
+        return readable_among(self.chosen())
+
+    def chosen(self) -> list[Tensor]:
         groups = _groups_of(self.optimizer)
         weights = []
         for group, at in self.positions:
             if group < len(groups) and at < len(groups[group]):
                 weights.append(groups[group][at])
-        return readable_among(weights)
+        return weights
 
     def choose_weights(self, optimizer: Any) -> None:
         groups = _groups_of(optimizer)
@@ -78,8 +83,8 @@ class _Queued(NamedTuple):
     """A step's figures. The lists are filled when the queue is fetched."""
 
     optimizer: Any
-    figures: dict[str, list[float]]
-    batch: list[tuple[Hashable, list[float]]]
+    leftovers: list[float]
+    batch: list[tuple[Hashable, int, list[float]]]
     peaks: list[float]
     attention: list[float]
     has_a_successor: bool
@@ -92,7 +97,9 @@ class Metrics:
         self._tracks: dict[Hashable, Track] = {}
         self._probe: ForwardProbe | None = None
         self._probing = ExitStack()
-        self._batch: list[tuple[Hashable, Tensor]] = []
+        self._batch: list[tuple[Hashable, int, list[Tensor]]] = []
+        self._large_inputs: WeakMap[Tensor, int] = WeakMap()  # with their versions
+        self._followed: list[Tensor] = []  # during an update
         self._micro_batches = self._steps = 0
         self._queued: _Queued | None = None
 
@@ -107,18 +114,27 @@ class Metrics:
         with self.guard("measure a batch"), private.Quiet():
             data = [tensor for tensor in tensors if _is_data(tensor)]
             for position, tensor in enumerate(data[:_BATCH_TENSORS]):
-                self._batch.append(((position, tensor.dtype, tensor.dim()), _spread_of(tensor)))
+                if tensor.numel() <= _MOST_VALUES or self._is_new(tensor):
+                    self._batch.append(((position, tensor.dtype, tensor.dim()), *_sums_of(tensor)))
+
+    def _is_new(self, tensor: Tensor) -> bool:
+        """A large tensor that each step is given as it is, such as a table, is measured once."""
+        is_new = self._large_inputs.get(tensor) != private.version_of(tensor)
+        self._large_inputs[tensor] = private.version_of(tensor)
+        return is_new
 
     def before_backward(self) -> None:
-        with self.guard("look for leftover gradients"), private.Quiet():
-            for track in self._tracks.values():
-                if track.leftovers is not None and len(track.leftovers) < _MICRO_BATCHES:
-                    gradients = sample_gradients(track.followed())
+        for track in self._tracks.values():
+            if track.leftovers is not None and len(track.leftovers) < _MICRO_BATCHES:
+                with self.guard("look for leftover gradients"), private.Quiet():
+                    gradients = sample_gradients(
+                        readable_among([each for each in track.chosen() if each.grad is not None])
+                    )
                     track.leftovers = None if gradients is None else [*track.leftovers, gradients.any()]
 
     def before_update(self, queue: FetchQueue, updater: Updater, owner: nn.Module | None) -> None:
         """Adds the step's figures to the queue. Call `file` once that has been fetched."""
-        figures: dict[str, Tensor] = {}
+        leftovers: list[Tensor] = []
         has_a_successor = False
         with self.guard("sample the weights"), private.Quiet():
             track = self.track = self._track_of(updater, owner)
@@ -127,15 +143,14 @@ class Metrics:
                 track.hand_to(updater.optimizer)
             if has_a_successor or track.history.count % _PROBE_LATER == 0:
                 track.choose_weights(updater.optimizer)
-            figures = track.samples.before_update(track.followed())
-            if track.leftovers:
-                figures["has_leftover"] = torch.stack(track.leftovers).all()
-            track.leftovers = []
+            self._followed = track.followed()
+            track.samples.before_update(self._followed, queue, track.history.count)
+            leftovers, track.leftovers = track.leftovers or [], []
         probe = self._probe if self.track.is_due_for_a_probe else None
         self._queued = _Queued(
             updater.optimizer,
-            {name: queue.add([figure]) for name, figure in figures.items()},
-            [(key, queue.add([spread])) for key, spread in self._batch],
+            queue.add(leftovers),
+            [(key, count, queue.add(sums)) for key, count, sums in self._batch],
             queue.add([peak for _, peak in probe.peaks] if probe else []),
             queue.add([figure for _, *both in probe.attention for figure in both] if probe else []),
             has_a_successor,
@@ -155,16 +170,13 @@ class Metrics:
         """Adds the step to the latest track."""
         track, queued, self._queued = self.track, self._queued, None
         assert queued is not None
-        now, figures = StepMetrics(number, loss, scale, is_skipped), queued.figures
-        now.replaced = dict(zip(track.samples.ids, figures.pop("replaced", ())))
-        now.sizes = dict(zip(track.samples.ids, figures.pop("sizes", ())))
-        single = {name: value for name, (value,) in figures.items()}
-        now.has_leftover = bool(single.get("has_leftover", False))
-        now.has_gradient = bool(single.get("has_gradient", True))
+        now = StepMetrics(number, loss, scale, is_skipped)
+        track.samples.describe(now, track.history.steps[-1] if track.history.steps else None)
+        now.has_leftover = bool(queued.leftovers) and all(queued.leftovers)
         now.rates = _rates_of(queued.optimizer)
         now.with_state = len(getattr(queued.optimizer, "state", ()))
-        for key, values in queued.batch:
-            spread = Spread(*values)
+        for key, count, sums in queued.batch:
+            spread = _spread_from(count, *sums)
             if (earlier := now.batch.get(key)) is not None:  # of another micro-batch
                 spread = Spread(max(spread.peak, earlier.peak), min(spread.deviation, earlier.deviation))
             now.batch[key] = spread
@@ -172,11 +184,6 @@ class Metrics:
 
         if queued.has_a_successor and any(now.replaced.values()):
             track.history = History()  # fresh weights and a fresh optimizer: another training
-        if track.history.steps:
-            last = track.history.steps[-1]
-            last.update = single.get("update")
-            last.stuck = single.get("stuck")
-            last.largest_move = single.get("largest_move")
         track.history.add(now)
         if self._probe is not None and queued.peaks:
             track.history.add_probe(_read(self._probe, number, queued.peaks, queued.attention))
@@ -216,7 +223,8 @@ class Metrics:
 
     def after_update(self) -> None:
         with self.guard("sample the weights"), private.Quiet():
-            self.track.samples.after_update(self.track.followed())
+            followed, self._followed = self._followed, []
+            self.track.samples.after_update(list(filter(is_readable, followed)))
 
 
 def _groups_of(optimizer: Any) -> list[list[Tensor]]:
@@ -229,16 +237,26 @@ def _is_data(tensor: Tensor) -> bool:
     return is_readable(tensor) and not tensor.is_complex() and not is_packed(tensor.dtype)
 
 
-def _spread_of(tensor: Tensor) -> Tensor:
-    """The peak of it all, and the deviation of an even sample. Nothing of its size is made."""
+def _sums_of(tensor: Tensor) -> tuple[int, list[Tensor]]:
+    """The size of an even sample; the extremes of the whole tensor, and the sample's sum and sum of squares.
+
+    Nothing of the tensor's size is made. On a CPU, these kernels are several times as fast as `std` and a norm.
+    """
     values = tensor
     while values.numel() > _MOST_VALUES:
         longest = max(range(values.dim()), key=values.size)
         whole_dims = [slice(None)] * longest
         values = values[(*whole_dims, slice(None, None, 2))]
-    values = values.float()
-    whole = tensor if tensor.is_floating_point() and tensor.element_size() > 1 else values
-    return torch.stack([torch.linalg.vector_norm(whole, torch.inf).float(), values.std()])
+    values = values.float().flatten()
+    whole = tensor if tensor.dtype in REDUCIBLE else values
+    return values.numel(), [*torch.aminmax(whole), values.sum(), values.dot(values)]
+
+
+def _spread_from(count: int, least: float, most: float, total: float, squares: float) -> Spread:
+    mean = total / count
+    # Below this floor, the difference is rounding error.
+    variance = max(squares / count - mean * mean, _LEAST_VARIANCE * mean * mean) if least != most else 0.0
+    return Spread(max(abs(least), abs(most)), math.sqrt(variance))
 
 
 def _rates_of(optimizer: Any) -> tuple[float, ...]:

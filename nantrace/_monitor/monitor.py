@@ -131,13 +131,14 @@ class Monitor:
         if not sees_everything:
             return
         self.session.tally.has_called_a_model = True
-        if isinstance(unit, private.engine_types()) and (self.engine is None or self.engine.engine is not unit):
-            with self.guard("follow DeepSpeed"):
-                self.follow_engine(Engine(unit))
+        if id(unit) not in outline.called and isinstance(unit, private.engine_types()):
+            if self.engine is None or self.engine.engine is not unit:
+                with self.guard("follow DeepSpeed"):
+                    self.follow_engine(Engine(unit))
         is_training = torch.is_grad_enabled()
         if is_training and self.step.first_unit in (None, id(unit)):
             self.step.first_unit = id(unit)
-            self.metrics.measure_batch(tensors_within((args, kwargs)))
+            self.metrics.measure_batch(tensors_within((*args, *kwargs.values())))
         self.live.start_if_due(before_a_training_pass=is_training)
 
     def after_compiled_function(self) -> None:
@@ -159,7 +160,7 @@ class Monitor:
         self._enter(Phase.BACKWARD)
         self.session.tally.has_run_backward = True
         self.step.passes += 1
-        self.outline.note_backward()
+        self.outline.graph = None
         with self.guard("look at the gradients"), private.unobserved():
             self._checker.before_backward()
             self.step.new_losses += [loss.detach() for loss in losses if loss.numel() == 1]
@@ -379,10 +380,12 @@ class Monitor:
         files = batch_file_of(step.calls[-1]) if step.calls and self.session.reports.folder else Attachments()
         cause = response.judgement if health.bad_gradients or updater.optimizer is None else None
         pending = self._pending = PendingUpdate(number, updater, weights, files, cause)
+        if updater.optimizer is not None and updater.engine is None and not health.flags:
+            pending.written = self._checker.weights_to_check(updater, weights)
         is_in_doubt = action is Action.OBSERVE or (action is Action.DROP and not updater.can_be_bypassed)
         if is_in_doubt and updater.engine is None:
             pending.backup = Backup([weight for weight in weights if weight.requires_grad], updater.optimizer)
-            pending.state, pending.is_dropped = list(step.start.values()), action is Action.DROP
+            pending.state, pending.is_dropped = step.saved(), action is Action.DROP
 
     # Failures
 
@@ -434,6 +437,7 @@ class Monitor:
         self.step.enter(Phase.STOPPED)
         self.live.finish()
         self.outline.cut(None)
+        self.outline.layouts.clear()
         self.step, self._pending, self._trained, self._investigator.last = Step(), None, None, None
         self._checker.release_the_model()
         self.session.policy.begin_training()
@@ -463,7 +467,7 @@ class Monitor:
         self.check_last_update(can_raise, mode=mode)
         for model in saved:
             evidence = self._harm_to(model)
-            if evidence is not None and self.outline.entries and self.step.phase is not Phase.UPDATING:
+            if evidence is not None and self.outline.log and self.step.phase is not Phase.UPDATING:
                 self.check_segment(mode or self.session.settings.mode, can_raise)  # which may put it back
                 evidence = self._harm_to(model)
             if evidence is not None:
@@ -493,6 +497,7 @@ class Monitor:
             self.check_segment(can_raise=False)
             if of_the_model:
                 outline.forget_earlier()
+        outline.layouts.clear()
         if of_the_model:
             self.step = Step()
             self._checker.release_the_model()
@@ -525,5 +530,6 @@ class Monitor:
         self.recorder.pause()
         self.live.close()
         self.outline.cut(None)
+        self.outline.layouts.clear()
         self.step, self._pending, self._trained, self._investigator.last = Step(), None, None, None
         self.undo.close()

@@ -8,17 +8,20 @@ from torch import Tensor
 from .._data.diagnosis import Origin
 from .._data.incident import BadOptimizerState
 from .._data.weak import WeakMap, WeakSet
-from .._measure import non_finite, probe
+from .._measure import non_finite, probe, seconds_to_read
+from .._policy import Budget
 from .._torch import private
 from .._torch.model import state_of
 from .names import Names
 
-_EVERY = 32  # steps
+_EVERY = 32  # steps, or more if the state is large
+_FREE_SECONDS = 1e-3  # of a look at it
 
 
 class _Checks(NamedTuple):
     finite_at: int  # the last step at which the state was known to be finite
     probed_at: int
+    budget: Budget
 
 
 class OptimizerStates:
@@ -30,11 +33,13 @@ class OptimizerStates:
     def after_update(self, optimizer: Any, step: int) -> None:
         checks = self._checks.get(optimizer)
         if checks is None:
-            self._checks[optimizer] = _Checks(step, step)
-        elif step - checks.probed_at >= _EVERY and optimizer not in self._reported:
-            self._checks[optimizer] = _Checks(checks.probed_at, step)
+            self._checks[optimizer] = _Checks(step, step, Budget())
+        elif step - checks.probed_at >= _EVERY and checks.budget.is_due() and optimizer not in self._reported:
+            self._checks[optimizer] = _Checks(checks.probed_at, step, checks.budget)
+            state = [tensor for _, _, tensor in state_of(optimizer)]
             with private.Quiet():
-                self._probes += probe(tensor for _, _, tensor in state_of(optimizer))
+                self._probes += probe(state)
+                checks.budget.spend(seconds_to_read(state) - _FREE_SECONDS)
 
     def take_probes(self) -> list[Tensor]:
         probes, self._probes = self._probes, []

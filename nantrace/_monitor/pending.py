@@ -1,5 +1,6 @@
 """An update from the check before it until its weights have been checked too."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,8 +33,10 @@ class PendingUpdate:
     backup: Backup | None = None
     state: list[Saved] = field(default_factory=list)  # goes with the backup
     is_dropped: bool = False
+    written: list[tuple[Tensor, Tensor | None]] | None = None  # if only those weights, or those rows, are checked
     probes: list[Tensor] | None = None  # of the weights, once it has been made
-    setting: str | None = None  # one that was not finite. A schedule may change it before the weights are checked.
+    # The optimizer's. A schedule may change them before the weights are checked.
+    settings: list[dict[str, Any]] = field(default_factory=list)
     traced: Traced | None = None
 
     @property
@@ -47,16 +50,23 @@ class PendingUpdate:
         if self.is_dropped and self.backup is not None:
             self.backup.restore()
         with private.Quiet():
-            self.probes = probe(map(own_part, self.weights))
+            if self.written is None:
+                self.probes = probe(map(own_part, self.weights))
+            else:
+                self.probes = probe(
+                    weight if rows is None else weight.index_select(0, rows) for weight, rows in self.written
+                )
         if self.updater.engine is None:
-            self.setting = bad_setting(self.updater.optimizer)
+            self.settings = list(map(dict, self.updater.optimizer.param_groups))
 
     def has_corrupted_the_weights(self) -> bool:
         """It syncs. Between two hand-written updates, the script may also have put a mask into a weight."""
         if self.is_hand_written and self.backup is None:
             return bool(with_nan([weight for weight in self.weights if weight.requires_grad]))
         with private.Quiet():
-            return not is_finite(map(own_part, self.weights) if self.probes is None else self.probes)
+            if self.probes is None:
+                return not is_finite(map(own_part, self.weights))
+            return not all(math.isfinite(each.item()) for each in self.probes)
 
     def evidence(self, names: Names) -> Evidence:
         """The update cannot be replayed, since the weights that it began with are gone."""
@@ -65,13 +75,13 @@ class PendingUpdate:
         if not (corrupted := non_finite(self.weights)):
             return FromAnotherRank("optimizer")
         dtype, eps = dtype_name(corrupted[0].dtype), _eps_for(corrupted[0], self.updater.optimizer)
-        cause = "unknown"
-        if self.setting:
+        cause, setting = "unknown", bad_setting(self.settings)
+        if setting:
             cause = "hyperparameter"
         elif isinstance(eps, (int, float)) and eps <= format_of(dtype).subnormal / 2:
             cause = "division_by_zero"
         owner, name = names.of_weight(corrupted[0])
-        return BadUpdate(Origin("optimizer", owner, None, cause, name), len(corrupted), dtype, eps, self.setting)
+        return BadUpdate(Origin("optimizer", owner, None, cause, name), len(corrupted), dtype, eps, setting)
 
 
 def harm_of_a_traced_update(record: Record) -> Traced | None:

@@ -1,6 +1,7 @@
 """Now and then, takes the peak of each module's output and the largest attention logits, as a forward pass runs."""
 
 import threading
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -16,6 +17,7 @@ from .._torch.patching import patch_unseen
 from .._torch.tensors import REDUCIBLE, is_readable, local
 
 _MOST_FIGURES = 4096
+_CALLS_WITH_ATTENTION = 2  # of each outermost module. The patches for that cost more than a small module does.
 _QUERIES, _KEYS = 32, 512  # of the first sample, from which a fused kernel's logits are worked out
 
 
@@ -27,12 +29,14 @@ class ForwardProbe:
         self.peaks: list[tuple[int, Tensor]] = []
         self.attention: list[tuple[int, Tensor, Tensor]] = []  # the largest logit, and the sharpness
         self._running: list[int] = []
+        self._calls: Counter[int] = Counter()
 
     def call_module(self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() != self._thread or not (self._running or self._is_a_training_pass()):
             return original(module, *args, **kwargs)
         with ExitStack() as undo:
-            if not self._running:
+            self._calls[id(module)] += 1
+            if not self._running and self._calls[id(module)] <= _CALLS_WITH_ATTENTION:
                 patch_unseen(undo, F, "scaled_dot_product_attention", self._fused_attention)
                 for owner in (torch, Tensor):
                     patch_unseen(undo, owner, "softmax", self._softmax)

@@ -103,7 +103,7 @@ class Responder:
             self._investigator.add_the_stall(judgement.step)
 
     def _restore_state(self, step: Step, incident: Incident | None) -> None:
-        self._checker.restore(step.start.values())
+        self._checker.restore(step.saved())
         if incident is not None and not incident.is_state_restored:
             incident.is_state_restored = True
             self._session.reports.reword(incident)

@@ -1,13 +1,18 @@
 """Follows 64 fixed values of a few parameters: their updates, any change between updates, and their gradients."""
 
 import math
+import statistics
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from .._data.metrics import StepMetrics
+from .._measure import FetchQueue
 from .._torch.tensors import REDUCIBLE, is_readable
 
 _PARAMETERS, _VALUES = 16, 64
+WITHOUT_GRADIENT = 8  # steps in a row get a warning. That is looked for when the count of steps is a power of two.
 
 
 def choose_among(weights: list[Tensor]) -> list[Tensor]:
@@ -32,13 +37,13 @@ def _can_be_sampled(tensor: Tensor) -> bool:
 
 
 def sample(tensors: list[Tensor]) -> Tensor:
-    """One row for each. One with fewer values gives its first, over and over."""
-    return torch.stack([each.as_strided((_VALUES,), (each.numel() // _VALUES,)) for each in tensors]).float()
+    """The values of each, one after another. One with fewer values gives its first, over and over."""
+    return torch.cat([each.as_strided((_VALUES,), (each.numel() // _VALUES,)) for each in tensors])
 
 
 def sample_gradients(weights: list[Tensor]) -> Tensor | None:
     """None if there are none. A missing one, or a sparse one, counts as zeros."""
-    gradients = [_readable_gradient(weight, weights[0].device) for weight in weights]
+    gradients = list(map(_readable_gradient, weights))
     found = [gradient for gradient in gradients if gradient is not None]
     if not found:
         return None
@@ -48,45 +53,75 @@ def sample_gradients(weights: list[Tensor]) -> Tensor | None:
     return sample([zeros if gradient is None else gradient for gradient in gradients])
 
 
-def _readable_gradient(weight: Tensor, device: torch.device) -> Tensor | None:
+def _readable_gradient(weight: Tensor) -> Tensor | None:
     gradient = weight.grad
-    if type(gradient) is Tensor and _can_be_sampled(gradient) and gradient.device == device:
-        return gradient
-    return None
+    return (
+        gradient
+        if type(gradient) is Tensor and _can_be_sampled(gradient) and gradient.device == weight.device
+        else None
+    )
+
+
+class _Fetched(NamedTuple):
+    """The samples of one step. Each list has the values of all the weights, one after another."""
+
+    ids: list[int]
+    is_half: bool
+    weights: list[float]
+    gradients: list[float]
+    after_last: list[float]  # the weights as the last update left them
 
 
 class WeightSamples:
-    """Of one optimizer. It holds no parameter between steps, only copies of their values."""
+    """Of one optimizer. It holds no parameter between steps, only copies of their values.
+
+    The values go to the host as they are, since kernels on so few of them would cost more than Python does.
+    """
 
     def __init__(self) -> None:
-        self.ids: list[int] = []
-        # Samples from before the last update, from after it, and of the gradients that it applied.
-        self._before: Tensor | None = None
-        self._after: Tensor | None = None
-        self._gradients: Tensor | None = None
+        self._last = _Fetched([], False, [], [], [])
+        self._queued = self._last
+        self._after: Tensor | None = None  # the last update
 
-    def before_update(self, weights: list[Tensor]) -> dict[str, Tensor]:
-        """Figures of this step and of the last update, by their names in `StepMetrics`."""
-        if not weights:
-            return {}
-        ids = list(map(id, weights))
-        figures: dict[str, Tensor] = {}
-        now, gradients = sample(weights), sample_gradients(weights)
-        before, after = self._before, self._after
-        if before is not None and after is not None and ids == self.ids and now.device == after.device:
-            size, moved, changed = torch.linalg.vector_norm(torch.stack([before, after - before, now - after]), dim=2)
-            figures["update"] = (moved / size).nanmedian()
-            figures["sizes"] = size / _VALUES**0.5
-            figures["replaced"] = (changed / (size + moved)).nan_to_num(0.0, 0.0)
-            if self._gradients is not None and weights[0].element_size() == 2:
-                figures["largest_move"] = (after - before).abs().max()
-                had_gradient = self._gradients != 0
-                figures["stuck"] = (had_gradient & (after == before)).float().sum() / had_gradient.float().sum()
-        if gradients is not None:
-            figures["has_gradient"] = gradients.any()
-        self.ids, self._before, self._after, self._gradients = ids, now, None, gradients
-        return figures
+    def before_update(self, weights: list[Tensor], queue: FetchQueue, count: int) -> None:
+        """`count` is of the optimizer's steps so far."""
+        ids, after, self._after = list(map(id, weights)), self._after, None
+        is_half = bool(weights) and weights[0].element_size() == 2
+        is_just_before_a_power_of_two = (1 << count.bit_length()) - count <= WITHOUT_GRADIENT
+        gradients = sample_gradients(weights) if is_half or is_just_before_a_power_of_two else None
+        self._queued = _Fetched(
+            ids,
+            is_half,
+            weights=queue.add([sample(weights)] if weights else []),
+            gradients=queue.add([] if gradients is None else [gradients]),
+            after_last=queue.add([] if after is None or ids != self._last.ids else [after]),
+        )
+
+    def describe(self, now: StepMetrics, last: StepMetrics | None) -> None:
+        """Fills in the figures of this step, and those of the last update. The queue has been fetched."""
+        earlier, new = self._last, self._queued
+        self._last = new
+        now.has_gradient = any(new.gradients) or not new.gradients
+        if not new.after_last:
+            return
+        updates = []
+        for weight, start in zip(new.ids, range(0, len(new.weights), _VALUES)):
+            before, after = earlier.weights[start : start + _VALUES], new.after_last[start : start + _VALUES]
+            size, moved = math.hypot(*before), math.dist(before, after)
+            changed = math.dist(after, new.weights[start : start + _VALUES])
+            share = changed / (size + moved) if size + moved else 0.0
+            now.sizes[weight], now.replaced[weight] = size / _VALUES**0.5, share if math.isfinite(share) else 0.0
+            if size or moved:
+                updates.append(moved / size if size else math.inf)
+        if last is None:
+            return
+        last.update = statistics.median_low([each for each in updates if not math.isnan(each)] or [math.nan])
+        if earlier.gradients and new.is_half:
+            moves = [abs(after - before) for before, after in zip(earlier.weights, new.after_last)]
+            with_a_gradient = [move for move, gradient in zip(moves, earlier.gradients) if gradient]
+            last.largest_move = max(moves)
+            last.stuck = with_a_gradient.count(0.0) / len(with_a_gradient) if with_a_gradient else math.nan
 
     def after_update(self, weights: list[Tensor]) -> None:
-        if weights and list(map(id, weights)) == self.ids:
+        if weights and list(map(id, weights)) == self._last.ids:
             self._after = sample(weights)

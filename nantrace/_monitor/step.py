@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._data import debug
 from .._data.failures import InternalError, is_strict
-from .._replay import CallState, Entry, ExpectedBackward
+from .._replay import CallState, Entry, ExpectedBackward, ModelCopy
 from .._rerun import Saved
 
 
@@ -63,7 +63,7 @@ class Step:
     passes_before: int = 0  # in earlier segments
     passes_probed: int = 0  # when the script last touched the gradients
     was_updated_in_backward: bool = False
-    start: dict[tuple[int, str], Saved] = field(default_factory=dict)  # the model's state when it began
+    start: dict[int, ModelCopy] = field(default_factory=dict)  # each model's state when it began, by its id
     losses: list[float] = field(default_factory=list)  # of the segments that have been checked
     new_losses: list[Tensor] = field(default_factory=list)
     untouched: list[Tensor] | None = None  # probes of the gradients, taken before the script could change them
@@ -82,6 +82,14 @@ class Step:
                 raise InternalError(f"a step went from {self.phase.name} to {phase.name}")
             self.is_out_of_order = True
         self.phase = phase
+
+    def saved(self) -> list[Saved]:
+        """The tensors in `start`. Of two copies of one, it takes the earlier."""
+        found: dict[tuple[int, str], Saved] = {}
+        for copy in self.start.values():
+            for saved in copy.saved():
+                found.setdefault(saved.key, saved)
+        return list(found.values())
 
     def loss(self, scale: float | None) -> float:
         """The step's loss, unscaled.

@@ -14,7 +14,7 @@ from .._policy import Update
 from .._torch import private
 from .._torch.deepspeed import Engine, own_part
 from .._torch.model import gradient_of, state_of
-from .._torch.tensors import is_readable, local
+from .._torch.tensors import PLAIN, is_readable, local
 
 MAX_BACKUP_BYTES = 2 << 30
 # A line search may reject a point whose gradient is not finite, and the sign of a NaN is 0.
@@ -124,3 +124,13 @@ def with_nan(tensors: list[Tensor]) -> list[Tensor]:
     with private.Quiet():
         parts = ((tensor, local(own_part(tensor))) for tensor in non_finite(tensors))
         return [tensor for tensor, part in parts if part is None or part.isnan().any()]
+
+
+def written_by_an_update(weights: list[Tensor]) -> list[tuple[Tensor, Tensor | None]]:
+    """Each weight that has a gradient. If that is sparse, the rows that it has go with the weight."""
+    found = []
+    for weight in weights:
+        if (gradient := gradient_of(weight)) is not None:
+            has_rows = gradient.is_sparse and type(weight) in PLAIN and not weight.is_sparse and gradient.sparse_dim()
+            found.append((weight, private.sparse_rows(gradient) if has_rows else None))
+    return found

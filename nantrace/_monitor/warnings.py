@@ -20,9 +20,9 @@ from .._torch.tensors import is_readable, local
 from .._wording import run_warnings, warning_for
 from .metrics import Track
 from .names import Names
+from .samples import WITHOUT_GRADIENT
 from .updaters import Updater
 
-_WITHOUT_GRADIENT = 8  # steps in a row
 _STUCK = 0.3  # of the sampled values. Only then is the update tried in fp32.
 _TRIED_WEIGHTS, _TRIED_ELEMENTS = 4, 1 << 24
 _OVERSHOOT = 20  # times the rate, which is about how far an optimizer moves a weight if it divides by a mean square
@@ -70,8 +70,8 @@ class RunWarnings:
     def look_at_the_update(self, track: Track, updater: Updater, outline: Outline) -> None:
         """Call it before a healthy update."""
         history, optimizer, weights = track.history, updater.optimizer, updater.weights
-        if history.count % _WITHOUT_GRADIENT == 0 and is_power_of_two(history.count):
-            self._look_for_gradients(list(history.steps)[-_WITHOUT_GRADIENT:], weights)
+        if history.count % WITHOUT_GRADIENT == 0 and is_power_of_two(history.count):
+            self._look_for_gradients(list(history.steps)[-WITHOUT_GRADIENT:], weights)
         if history.count > 2 and history.steps[-1].scale is None and history.steps[-2].stuck is not None:
             last, now, sampled = history.steps[-2], history.steps[-1], track.followed()
             self._look_for_an_overshoot(last, optimizer, sampled)

@@ -2,12 +2,14 @@
 
 from .batch import Batch, batch_of, micro_batch_at
 from .entries import Entry, Outside, Role, objects_in
+from .layout import Place
 from .loaders import hook_loaders
 from .loading import replay
 from .outline import ExpectedBackward, Outline
 from .player import Player, Tensors
 from .recorder import Recorder
 from .saving import Archive, CallState, save_batch
+from .state import ModelCopy, ModuleState
 from .step import OutlineStep
 from .templates import tensors_within
 
@@ -17,9 +19,12 @@ __all__ = [
     "CallState",
     "Entry",
     "ExpectedBackward",
+    "ModelCopy",
+    "ModuleState",
     "Outline",
     "OutlineStep",
     "Outside",
+    "Place",
     "Player",
     "Recorder",
     "Role",

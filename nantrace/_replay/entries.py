@@ -3,15 +3,16 @@
 import enum
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
 
 from .._rerun import Modes
 from .._torch import private
-from .._torch.frames import CallStack, Frames
+from .._torch.frames import CallStack, Frames, RawStack, call_stack_of, frames_in
 from .._torch.randomness import RandomState
+from .templates import leaves_of
 
 
 class Role(enum.Enum):
@@ -31,80 +32,115 @@ class Role(enum.Enum):
 UNITS = (Role.MODULE, Role.UNIT)
 
 
-class Slot:
-    """Stands for a tensor that an entry made, so that the outline keeps no activation alive."""
+class Slot(weakref.ref[Any]):
+    """Stands for a tensor. It is a weak reference to it, so the outline keeps no activation and no graph alive."""
 
-    __slots__ = ("aliases_a_weight",)
+    __slots__ = ()
+    __hash__, __eq__, __ne__ = object.__hash__, object.__eq__, object.__ne__  # also once the tensor is gone
 
-    def __init__(self, aliases_a_weight: bool = False) -> None:
-        self.aliases_a_weight = aliases_a_weight
+
+class Made(Slot):
+    """An entry made the tensor."""
+
+    __slots__ = ()
+
+
+class WeightView(Made):
+    """And it shares a weight's memory."""
+
+    __slots__ = ()
+
+
+class Unseen(Slot):
+    """The script computed the tensor, but no entry that is still there tells how. No entry refers to this."""
+
+    __slots__ = ()
 
 
 class Outside(Slot):
-    """Stands for a tensor or an array that no entry made. These are the step's data.
+    """No entry made the tensor, or the array. These are the step's data.
 
     `value` is a copy, or if that would cost too much, the tensor itself or None. It is good while `version` holds.
     """
 
-    __slots__ = ("value", "original", "version", "requires_grad", "is_computed", "from_numpy")
+    __slots__ = ("value", "version", "requires_grad", "is_computed", "from_numpy")
+    value: Any
+    version: int | None
+    requires_grad: bool
+    is_computed: bool  # by the script, but out of the outline's sight
+    from_numpy: bool
 
-    def __init__(self, value: Any, original: Tensor | None = None, is_computed: bool = False) -> None:
-        super().__init__()
-        self.value, self.is_computed = value, is_computed  # by the script, but out of the outline's sight
-        self.original = None if original is None else weakref.ref(original)
-        self.version = None if original is None else private.version_of(original)
-        self.requires_grad = original is not None and original.requires_grad
-        self.from_numpy = False
+    @staticmethod
+    def of(original: Any, value: Any, is_computed: bool = False, from_numpy: bool = False) -> "Outside":
+        slot, is_tensor = Outside(original), isinstance(original, Tensor)
+        slot.value, slot.is_computed, slot.from_numpy = value, is_computed, from_numpy
+        slot.version = private.version_of(original) if is_tensor else None
+        slot.requires_grad = is_tensor and original.requires_grad
+        return slot
 
     @property
     def is_copy(self) -> bool:
-        return self.value is not None and (self.original is None or self.value is not self.original())
+        return self.value is not None and self.value is not self()
 
     def held(self) -> Any:
-        """Its values as they were when it was noted, or None if they are gone."""
+        """Its values as they were when it was recorded, or None if they are gone."""
         if self.is_copy:
             return self.value
-        tensor = self.original() if self.original else None
-        return tensor if tensor is not None and private.version_of(tensor) == self.version else None
+        tensor = self()
+        return tensor if isinstance(tensor, Tensor) and private.version_of(tensor) == self.version else None
 
 
-@dataclass(slots=True, eq=False)
 class Entry:
-    """`arguments` is a template of the args and the kwargs. `operands` lists its slots, weights and other objects."""
+    """`args` and `kwargs` are templates, with a slot in place of each tensor that is no weight."""
 
-    role: Role
-    function: Callable[..., Any]
-    arguments: Any
-    operands: list[Any]
-    modes: Modes
-    call_stack: CallStack
-    segment: int  # the outline's number when it was noted
     unit: object = None  # the module, the Function's class or the compiled function
     modules: Sequence[nn.Module] = ()  # those that hold the unit's state
-    is_helper: bool = False  # it stands for one of torch's helpers that work on all the gradients
-    size: int = 1  # one, or the number of modules that it may call
-    nbytes: int = 0  # of the data that it added
-    order: int = 0  # how far a trace had got when it began
+    is_helper = False  # it stands for one of torch's helpers that work on all the gradients
+    size = 1  # or the number of modules that it may call
+    nbytes = 0  # of the data that it added
+    order = 0  # how far a trace had got when it began
     random: RandomState | None = None
-    results: list[Slot | None] = field(default_factory=list)
+    results: Sequence[Slot | None] = ()
     expected: Tensor | float | None = None  # the value of its first operand, by which a replay is checked
     peaks: Sequence[tuple[int, Tensor]] = ()  # with no grad, of a unit's first outputs, by their positions
-    frames: Frames | None = None  # of a read, which an exception may be traced to
-    raised: bool = False
+    frame_ids: list[int] | None = None  # of a read, which an exception may be traced to
+    raised = False
+
+    def __init__(
+        self, role: Role, function: Callable[..., Any], args: Any, kwargs: Any, modes: Modes, stack: RawStack
+    ) -> None:
+        self.role, self.function, self.args, self.kwargs = role, function, args, kwargs
+        self.modes, self.stack = modes, stack
+
+    # The rest is worked out only when a step fails, or an outline is cut in the middle of one.
+
+    @cached_property
+    def operands(self) -> list[Any]:
+        """Its slots, weights and other objects."""
+        return leaves_of((self.args, self.kwargs))
 
     def slots(self) -> list[Slot]:
         return [operand for operand in self.operands if isinstance(operand, Slot)]
 
+    @property
+    def call_stack(self) -> CallStack:
+        return call_stack_of(self.stack)
+
+    @property
+    def frames(self) -> Frames | None:
+        return None if self.frame_ids is None else frames_in(self.stack, self.frame_ids)
+
 
 def objects_in(entries: list[Entry]) -> list[Any]:
     """The units and the operands, through which playing them can reach the user's state."""
-    return [each for entry in entries for each in (entry.unit, *entry.modules, *entry.operands) if each is not None]
+    found = (each for entry in entries for each in (entry.unit, *entry.modules, *entry.operands))
+    return [each for each in found if each is not None and not isinstance(each, Slot)]
 
 
 def behind(entries: list[Entry], slots: Iterable[Slot]) -> list[Entry]:
     """Those of the entries that went into these slots, in order."""
     needed, found = set(slots), []
-    for entry in reversed(entries):
+    for entry in reversed(entries if needed else ()):
         changes_one = entry.role is Role.WRITES and not needed.isdisjoint(entry.slots()[:1])
         if changes_one or not needed.isdisjoint(entry.results):
             needed.update(entry.slots())
@@ -112,14 +148,25 @@ def behind(entries: list[Entry], slots: Iterable[Slot]) -> list[Entry]:
     return found[::-1]
 
 
+def playable(entries: list[Entry]) -> list[Entry]:
+    """Leaves out those that need a tensor which none of them makes, or data that is gone."""
+    made: set[Slot | None] = set()
+    found = []
+    for entry in entries:
+        if all(slot.held() is not None if isinstance(slot, Outside) else slot in made for slot in entry.slots()):
+            made.update(entry.results)
+            found.append(entry)
+    return found
+
+
 def preparing_data(entries: list[Entry]) -> dict[Entry, None]:
     """Those of the entries that need no weight and no unit, as an ordered set."""
     found: dict[Entry, None] = {}
     made: set[Slot | None] = set()
     for entry in entries:
-        needs_weights = any(isinstance(operand, Tensor) for operand in entry.operands)
-        needs_units = any(type(slot) is not Outside and slot not in made for slot in entry.slots())
-        if entry.role in (Role.COMPUTES, Role.WRITES) and not (needs_weights or needs_units or entry.is_helper):
-            found[entry] = None
-            made.update(entry.results)
+        if entry.role in (Role.COMPUTES, Role.WRITES) and not entry.is_helper:
+            needs_weights = any(isinstance(operand, Tensor) for operand in entry.operands)
+            if not needs_weights and all(type(slot) is Outside or slot in made for slot in entry.slots()):
+                found[entry] = None
+                made.update(entry.results)
     return found

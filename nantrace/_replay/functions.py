@@ -1,6 +1,7 @@
 """What kind of call a torch function is, as far as that can be told before it runs."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -29,6 +30,7 @@ _BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 class Traits(NamedTuple):
     role: Role | None  # None if it is left out of the outline
+    only_computes: bool  # as most do: and it has nothing to do with `.grad` or hooks
     draws: bool  # random numbers
     moves: bool  # every value of its result is one of its operands', unless it changes the dtype
     looks_up: bool  # rows of its first operand, by an index
@@ -42,17 +44,41 @@ class Traits(NamedTuple):
 def traits_of(function: Callable[..., Any]) -> Traits:
     name = getattr(function, "__name__", "")
     tags = private.tags_of(function)
+    role = _role_of(function, name)
+    draws = torch.Tag.nondeterministic_seeded in tags or _may_call_a_random_op(function)
+    touches_gradient, adds_hook = getattr(function, "__self__", None) is Tensor.grad, function is Tensor.register_hook
     return Traits(
-        role=_role_of(function, name),
-        # One that is written in Python may call any other.
-        draws=torch.Tag.nondeterministic_seeded in tags or isinstance(function, FunctionType),
+        role=role,
+        only_computes=role is Role.COMPUTES and not (touches_gradient or adds_hook),
+        draws=draws,
         moves=name in _COPIES | _RESHAPES | _PICKS,
         looks_up=name in ("__getitem__", "index_select"),
         keeps_rows=name in _COPIES | _RESHAPES | _CASTS | _OPERATORS | _REDUCTIONS or torch.Tag.pointwise in tags,
         tests=name in _TESTS,
-        touches_gradient=getattr(function, "__self__", None) is Tensor.grad,
-        adds_hook=function is Tensor.register_hook,
+        touches_gradient=touches_gradient,
+        adds_hook=adds_hook,
     )
+
+
+def _may_call_a_random_op(function: Callable[..., Any]) -> bool:
+    """Of a function in Python. Torch's own are told by the names that their code uses, and any other may."""
+    if not isinstance(function, FunctionType):
+        return False
+    if function.__module__.partition(".")[0] != "torch":
+        return True
+    found = [function]
+    for each in found:
+        names = each.__code__.co_names
+        if any(map(_is_a_random_op, names)):
+            return True
+        within_reach = (*map(each.__globals__.get, names), *inspect.getclosurevars(each).nonlocals.values())
+        found += {other for other in within_reach if isinstance(other, FunctionType) and other not in found}
+    return False
+
+
+@functools.cache
+def _is_a_random_op(name: str) -> bool:
+    return torch.Tag.nondeterministic_seeded in private.tags_of_op(name)
 
 
 def _role_of(function: Callable[..., Any], name: str) -> Role | None:

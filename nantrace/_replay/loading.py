@@ -17,13 +17,14 @@ from .._data import storage
 from .._data.diagnosis import Diagnosis
 from .._data.failures import Attempt
 from .._data.formats import FORMATS
-from .._rerun import Modes, Rerun, Saved, copies_of, drawing_from, loss_in
+from .._rerun import Modes, Rerun, Saved, drawing_from, loss_in
 from .._torch import private
 from .._torch.containers import map_tensors
 from .._torch.model import Model, ModelIndex
 from .._torch.patching import patch
 from .._torch.randomness import RandomState, devices_of, global_sources, undrawn
 from .._torch.tensors import local
+from .layout import can_be_copied
 from .saving import prefix_of, state_of
 from .unpacking import Unpacker
 
@@ -75,10 +76,16 @@ def replay(
     _check_match(snapshot, index, path)
     step = _LoadedStep(index, snapshot, batch, compute_loss)
     _load_weights(snapshot, index)
-    step.buffers = copies_of(index.modules.values())
+    step.buffers = _copies_of_buffers(index)
     if "autocast" not in snapshot:
         step.infer_autocast(report, model)
     return partial(_LoadedStep.run, step, step.function)  # where a rerun can reach the function's state
+
+
+def _copies_of_buffers(index: ModelIndex) -> list[Saved]:
+    tables = map(private.buffers_of, index.modules.values())
+    found = ((table, name, buffer) for table in tables for name, buffer in table.items() if can_be_copied(buffer))
+    return [Saved(table, name, buffer, buffer.detach().clone()) for table, name, buffer in found]
 
 
 def _load(path: Path, what: str, key: str, remedy: str) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """The outline of a segment of a run: its entries, and which tensor each slot stands for.
 
-A segment is usually one step. A long one is cut into several, so that memory stays bounded.
+A segment is usually one step. A long step is cut into several, so that memory stays bounded.
 """
 
 import sys
@@ -15,43 +15,50 @@ from .._hooks.events import in_rerun
 from .._measure import Streams
 from .._rerun import Modes
 from .._torch import private
-from .._torch.frames import CallStack, user_stack
+from .._torch.frames import CallStack, raw_stack, script_runner
 from .._torch.model import is_parallel
-from .._torch.randomness import RandomSources
-from .._torch.tensors import plain_storage
-from .entries import UNITS, Entry, Outside, Role, Slot, behind, preparing_data
-from .state import ModuleState, survey
-from .templates import template_of, tensors_within
+from .._torch.randomness import RandomSources, RandomState
+from .._torch.tensors import is_readable, plain_storage
+from .entries import UNITS, Entry, Made, Outside, Role, Slot, Unseen, WeightView, behind, playable, preparing_data
+from .layout import Layouts
+from .log import Log
+from .state import ModuleState
+from .templates import CONSTANTS, template_of, tensors_within
 
 # Past these it is cut where a loop comes round.
 MAX_SIZE = 20_000  # entries and module calls
 MAX_BYTES = 256 << 20  # of data
+_MAX_CALLS_WITHOUT_GRAPH = 1000  # What records so few is freed before the garbage collector counts it as long-lived.
 _OVERDUE = 4  # at so many times those, it is cut anywhere
 CHEAP_BYTES = 256 << 10  # data that is copied wherever it is used
 _MAX_COPY_ON_A_DEVICE = 16 << 20
 _RANDOM_STATE_BYTES = 5 << 10
 _SEGMENTS_SPANNED = 3
 _BETWEEN = (Role.COMPUTES, Role.WRITES, Role.WRITES_A_WEIGHT, Role.COLLECTIVE)
-_COMPUTED = Slot()  # in the table: the script made this tensor, but no entry that we still have tells how
+_NO_KWARGS: dict[str, Any] = {}
 
 
 class Outline:
     def __init__(self, model_around: Callable[[nn.Module], nn.Module]) -> None:
-        self.number = 0
-        self.earlier: list[Entry] = []  # of earlier segments: what went into tensors that are still in use
         self.random = RandomSources()
+        self.layouts = Layouts()
         self.model_around = model_around
         self.streams = Streams()  # on which `output_peaks` were taken
         self.clock: Callable[[], int] | None = None  # of a live trace
-        self._slots: dict[int, tuple[weakref.ref[Tensor], Slot]] = {}
+        self.slots: dict[int, Slot] = {}  # by the tensor's id
+        self._last_frame = script_runner()
+        self._earlier: list[Log] = []  # of the last segments: what went into tensors that are still in use
+        self._inherited: dict[int, Slot] = {}  # those tensors, until one is used and `_earlier` is narrowed to them
+        self._overwritten: set[tuple[torch.Size, torch.dtype]] = set()  # the forms of large data that has to be copied
         self._begin()
 
     def _begin(self) -> None:
-        self.entries: list[Entry] = []
-        self.state = ModuleState()
+        self.log = Log()
+        self.state = ModuleState(self.layouts)
         self.called: dict[int, tuple[int, bool]] = {}  # by unit: its size, and whether it has code of the user's
         self.loose_weights: dict[int, Tensor] = {}  # those that calls were given as operands
-        self.size = self.nbytes = 0
+        self.inner_calls = self.nbytes = 0
+        self.most_entries = MAX_SIZE * _OVERDUE  # past which it is overdue
         self.bad_reads: list[CallStack] = []  # where the script met a unit's number that is not finite
         self.raised_at: list[CallStack] = []  # and an exception that may have come of one
         self.output_peaks: list[Tensor] = []  # of modules that ran with no gradient
@@ -59,114 +66,135 @@ class Outline:
         self.obstacle: str | None = None  # why it must not be played
         self.changed_by_a_hook = False
         self.has_written_an_infinity = False  # into a weight, as a number: so it is a mask
-        self._graph: Callable[[], Any] | None = None
+        self.has_made_a_graph = False
+        self.graph: Callable[[], Any] | None = None
+        self._not_copied: list[Outside] = []
+
+    @property
+    def entries(self) -> list[Entry]:
+        return self.log.entries()
 
     @property
     def is_full(self) -> bool:
-        return self.size > MAX_SIZE or self.nbytes > MAX_BYTES
-
-    @property
-    def is_overdue(self) -> bool:
-        return self.size > MAX_SIZE * _OVERDUE or self.nbytes > MAX_BYTES * _OVERDUE
+        if self.log.count > _MAX_CALLS_WITHOUT_GRAPH and not self.has_made_a_graph:
+            return True
+        return self.log.count + self.inner_calls > MAX_SIZE or self.nbytes > MAX_BYTES
 
     @property
     def awaits_backward(self) -> bool:
         """Whether the latest graph is still there, and no backward pass has run since it was made."""
-        return self._graph is not None and self._graph() is not None
+        return self.graph is not None and self.graph() is not None
 
     @property
     def holds_a_model(self) -> bool:
         return bool(self.called) or len(preparing_data(self.earlier)) < len(self.earlier)
 
-    def note_backward(self) -> None:
-        self._graph = None
-
     def weights(self) -> list[Tensor]:
-        found = {id(weight): weight for weight in self.state.parameters if weight is not None}
+        found = {id(weight): weight for weight in self.state.parameters()}
         return list((found | self.loose_weights).values())
 
     def trained_weights(self) -> list[Tensor]:
         return [weight for weight in self.weights() if weight.requires_grad]
 
+    # Slots
+
+    def _slot_in_the_table(self, tensor: Any) -> Slot | None:
+        if (inherited := self._inherited.get(id(tensor))) is not None and inherited() is tensor:
+            self._take_over_inherited()
+        slot = self.slots.get(id(tensor))
+        return slot if slot is not None and slot() is tensor else None
+
     def slot_of(self, tensor: Tensor) -> Slot | None:
         """If an entry made it, or it has been given to one."""
-        known = self._slots.get(id(tensor))
-        return known[1] if known is not None and known[0]() is tensor and known[1] is not _COMPUTED else None
+        slot = self._slot_in_the_table(tensor)
+        return None if type(slot) is Unseen else slot
 
     def was_made_here(self, tensor: Any) -> bool:
-        return type(self.slot_of(tensor)) is Slot
+        return isinstance(self._slot_in_the_table(tensor), Made)
 
-    def is_weight(self, tensor: Tensor) -> bool:
-        """One that an optimizer may hold. A replay uses the tensor itself."""
-        if isinstance(tensor, nn.Parameter):
+    def is_or_views_a_weight(self, value: Any) -> bool:
+        """A weight is a tensor that an optimizer may hold. A replay uses that tensor itself."""
+        if isinstance(value, nn.Parameter):
             return True
-        return tensor.requires_grad and tensor.is_leaf and self.slot_of(tensor) is None
+        if not isinstance(value, Tensor):
+            return False
+        slot = self.slot_of(value)
+        return value.requires_grad and value.is_leaf if slot is None else type(slot) is WeightView
 
     def alive(self) -> list[Tensor]:
         """The tensors that entries made, and that the script still holds."""
-        made = (tensor() for tensor, slot in self._slots.values() if type(slot) is Slot and slot is not _COMPUTED)
-        return [tensor for tensor in made if tensor is not None]
+        return [tensor for tensor, _ in self._alive()]
+
+    def _alive(self) -> list[tuple[Tensor, Slot]]:
+        slots = (*self._inherited.values(), *self.slots.values())
+        return [(tensor, slot) for slot in slots if (tensor := slot()) is not None and isinstance(slot, Made)]
 
     def forget(self, tensor: Tensor, computed: bool) -> None:
         """It is about to change, or has, in a way that no entry tells."""
+        self._inherited.pop(id(tensor), None)
         if computed and not isinstance(tensor, nn.Parameter):  # a weak reference to one would break `swap_tensors`
-            self._slots[id(tensor)] = (weakref.ref(tensor), _COMPUTED)
+            self.slots[id(tensor)] = Unseen(tensor)
         else:
-            self._slots.pop(id(tensor), None)
+            self.slots.pop(id(tensor), None)
 
-    def add(self, role: Role, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Entry:
-        operands: list[Any] = []
-        # A unit may change its data in place unseen. Between units, a large tensor's version tells of a change.
-        copy_limit = MAX_BYTES if role in (*UNITS, Role.ARGUMENTS) else CHEAP_BYTES
-
-        def replace(value: Any) -> Any:
-            operands.append(self._stand_in(value, copy_limit))
-            return operands[-1]
-
-        held = self.nbytes
-        arguments = (template_of(args, replace), template_of(kwargs, replace) if kwargs else {})
-        entry = Entry(role, function, arguments, operands, Modes.now(), user_stack(sys._getframe(1)), self.number)
-        entry.nbytes = self.nbytes - held
-        if self.clock:
-            entry.order = self.clock()
-        self.entries.append(entry)
-        self.size += 1
-        return entry
-
-    def _stand_in(self, value: Any, copy_limit: int) -> Any:
+    def stand_in(self, value: Any) -> Any:
+        """Returns what a template holds in place of a tensor, or of an object that is not opened."""
         if not isinstance(value, Tensor):
             return self._array(value) if _is_array(value) else value
-        known = self._slots.get(id(value))
-        slot = known[1] if known is not None and known[0]() is value else None
-        if type(slot) is Slot and slot is not _COMPUTED:
+        slot = self._slot_in_the_table(value)
+        if slot is None:
+            if isinstance(value, nn.Parameter) or (value.requires_grad and value.is_leaf):
+                self.loose_weights[id(value)] = value
+                return value
+        elif isinstance(slot, Made):
             return slot
-        if type(slot) is Outside and _still_serves(slot, value, copy_limit):
-            return slot
-        if slot is None and self.is_weight(value):
-            self.loose_weights[id(value)] = value
-            return value
-        computed = slot is _COMPUTED or value.grad_fn is not None or (type(slot) is Outside and slot.is_computed)
-        return self._from_outside(value, copy_limit, computed)
+        elif isinstance(slot, Outside) and not slot.from_numpy and slot.version == private.version_of(value):
+            if slot.is_copy or not self._is_copied(value):
+                return slot
+        is_computed = type(slot) is Unseen or value.grad_fn is not None or (type(slot) is Outside and slot.is_computed)
+        return self._from_outside(value, is_computed)
 
-    def _from_outside(self, tensor: Tensor, copy_limit: int, computed: bool) -> Outside:
+    def _from_outside(self, tensor: Tensor, is_computed: bool) -> Outside:
         nbytes, from_numpy = nbytes_of(tensor), _is_shared_with_numpy(tensor)
-        if nbytes > MAX_BYTES:
-            value, nbytes = None, 0
-        elif _is_copied(tensor, copy_limit) or from_numpy:  # NumPy writes without raising the version
-            value = _copy_of(tensor)
+        # NumPy writes without raising the version.
+        if self._is_copied(tensor) or (from_numpy and nbytes <= _MAX_COPY_ON_A_DEVICE):
+            slot = Outside.of(tensor, copy_of(tensor), is_computed, from_numpy)
         else:
-            value = tensor
-        slot = Outside(value, tensor, computed)
-        slot.from_numpy = from_numpy
-        self.nbytes += nbytes
-        self._slots[id(tensor)] = (weakref.ref(tensor), slot)
+            slot = Outside.of(tensor, None if nbytes > MAX_BYTES else tensor, is_computed, from_numpy)
+            self._not_copied.append(slot)
+        self._count_bytes(0 if slot.value is None else nbytes)
+        self.slots[id(tensor)] = slot
         return slot
 
-    def _array(self, array: Any) -> Outside:
-        if array.nbytes > MAX_BYTES:
-            return Outside(None)
-        self.nbytes += array.nbytes
-        return Outside(array.copy())
+    def _is_copied(self, tensor: Tensor) -> bool:
+        """Large data is copied only if its like has been overwritten before. A step may use just a few of its rows."""
+        if private.is_recording_a_graph():  # our copy would become a part of it
+            return False
+        nbytes = nbytes_of(tensor)
+        if nbytes <= CHEAP_BYTES:
+            return True
+        # A device may be all but full, and our copy must not be what the step runs out of memory for.
+        fits = nbytes <= (MAX_BYTES if tensor.is_cpu else _MAX_COPY_ON_A_DEVICE)
+        return fits and (tensor.shape, tensor.dtype) in self._overwritten
+
+    def _array(self, array: Any) -> Any:
+        if array.nbytes > _MAX_COPY_ON_A_DEVICE:
+            return array
+        self._count_bytes(array.nbytes)
+        return Outside.of(array, array.copy())
+
+    def _count_bytes(self, nbytes: int) -> None:
+        self.nbytes += nbytes
+        if self.nbytes > MAX_BYTES * _OVERDUE:
+            self.most_entries = 0
+
+    def before_writing(self, tensor: Tensor) -> None:
+        """The script is about to overwrite data that an entry may have used, and that was not copied."""
+        slot = self.slot_of(tensor)
+        if type(slot) is Outside and slot.value is tensor and slot.held() is not None:
+            self._overwritten.add((tensor.shape, tensor.dtype))
+            if self._is_copied(tensor):
+                slot.value = copy_of(tensor)
 
     def follow_write(self, tensor: Tensor) -> None:
         """An entry has written to it, and will do the same to its copy."""
@@ -174,103 +202,181 @@ class Outline:
         if type(slot) is Outside and slot.is_copy:
             slot.version = private.version_of(tensor)
 
+    # Entries
+
+    def add(
+        self,
+        role: Role,
+        function: Callable[..., Any],
+        args: Any,
+        kwargs: dict[str, Any],
+        frame_ids: list[int] | None = None,
+    ) -> Entry:
+        held = self.nbytes
+        operands = [template_of(arg, self.stand_in) for arg in args]
+        kwargs = template_of(kwargs, self.stand_in) if kwargs else _NO_KWARGS
+        stack = raw_stack(sys._getframe(2), self._last_frame, frame_ids)
+        entry = Entry(role, function, operands, kwargs, Modes.now(), stack)
+        if self.nbytes != held:
+            entry.nbytes = self.nbytes - held
+        if self.clock:
+            entry.order = self.clock()
+        self.log.append(entry)
+        return entry
+
+    def add_plain(
+        self,
+        function: Callable[..., Any],
+        args: Any,
+        kwargs: dict[str, Any],
+        result: Tensor,
+        random: RandomState | None,
+    ) -> bool:
+        """Does what `add` and `name_results` do, at a third of the cost. Returns False if the call needs those.
+
+        This runs for nearly every torch function between units, so it calls as little as it can.
+        """
+        slots, log = self.slots, self.log
+        if self.clock:
+            return False
+        call: list[Any] = [0, len(args), function, _NO_KWARGS, Modes.now(), random, slot := Made(result)]
+        for arg in args:
+            if type(arg) in CONSTANTS:
+                call.append(arg)
+            elif type(known := slots.get(id(arg))) is Made and known() is arg:
+                call.append(known)
+            elif arg is args[0]:  # the result may be a view of a weight or of a large table
+                return False
+            else:
+                call.append(template_of(arg, self.stand_in))
+        if kwargs:
+            call[3] = template_of(kwargs, self.stand_in)
+        call += raw_stack(sys._getframe(2), self._last_frame)
+        call[0], slots[id(result)] = len(call), slot
+        log.items += call
+        log.count += 1
+        if result.requires_grad and (self.graph is None or self.graph() is None):
+            self.graph, self.has_made_a_graph = while_graph_lives(result), True
+        return True
+
     def name_results(self, entry: Entry, tensors: list[Tensor], weight: Tensor | None = None) -> None:
         """Some may be views of that `weight`."""
-        if entry.segment != self.number:  # it held an update
-            return
         storage = None if weight is None else plain_storage(weight)
+        results: list[Slot | None] = []
         for tensor in tensors:
             if isinstance(tensor, nn.Parameter):
-                entry.results.append(None)
+                results.append(None)
                 continue
-            slot = Slot(storage is not None and plain_storage(tensor) is storage)
-            entry.results.append(slot)
-            self._slots[id(tensor)] = (weakref.ref(tensor), slot)
+            is_a_view = storage is not None and plain_storage(tensor) is storage
+            results.append(slot := (WeightView if is_a_view else Made)(tensor))
+            self.slots[id(tensor)] = slot
             if tensor.requires_grad and (entry.unit is not None or not self.awaits_backward):
-                self._graph = _while_graph_lives(tensor)
+                self.graph, self.has_made_a_graph = while_graph_lives(tensor), True
+        entry.results = results
 
     def enter_unit(self, entry: Entry, unit: object, modules: list[nn.Module]) -> None:
-        """Note what the unit begins with."""
-        if id(unit) not in self.called:
-            self.called[id(unit)] = survey(modules) if entry.role is Role.MODULE else (survey(modules)[0], True)
-            with private.unobserved():
-                for module in modules:
-                    self.state.save(self.model_around(module))
-        entry.unit, entry.modules = unit, modules
-        size, is_foreign = self.called[id(unit)]
-        entry.size += size
-        self.size += size
-        entry.random = self.random.save(of_python=is_foreign)
+        """Saves what the unit begins with."""
+        if (called := self.called.get(id(unit))) is None:
+            size, is_foreign = 0, entry.role is not Role.MODULE
+            for module in modules:
+                inner, has_other_code = self.state.save(self.model_around(module)).survey(module)
+                size, is_foreign = size + inner, is_foreign or has_other_code
+            called = self.called[id(unit)] = (size, is_foreign)
+        entry.unit, entry.modules, entry.size = unit, modules, 1 + called[0]
+        entry.random = self.random.save(of_python=called[1])
+        self.inner_calls += called[0]
         self.nbytes += _RANDOM_STATE_BYTES
 
     def start_afresh(self) -> None:
         """Data from outside may have been changed by now, in ways that its version does not show."""
-        if self.entries:
-            self._slots = {key: known for key, known in self._slots.items() if type(known[1]) is not Outside}
+        if self.log:
+            self.slots = {key: slot for key, slot in self.slots.items() if type(slot) is not Outside}
+
+    # Cuts
 
     def cut(self, keep: Callable[[Tensor], bool] | None) -> None:
-        """Begin a new segment. Of the tensors still in use, those that `keep` accepts can go on being played."""
-        kept = {id(tensor): tensor for tensor in self.alive() if keep(tensor)} if keep else {}
-        slots = {key: self._slots[key] for key in kept}
-        wanted = [slot for _, slot in slots.values()]
-        self.earlier = _playable(self._latest(behind([*self.earlier, *self.entries], wanted)))
-        made = {slot for entry in self.earlier for slot in entry.results}
-        self._slots = {key: (tensor, slot if slot in made else _COMPUTED) for key, (tensor, slot) in slots.items()}
-        self.number += 1
-        graph = self._graph
+        """Begins a new segment. Of the tensors still in use, those that `keep` accepts can go on being played."""
+        for data in self._not_copied:
+            if data.value is not None and not data.is_copy and data.held() is None:
+                self._overwritten.add((data.value.shape, data.value.dtype))
+        inherited = {id(tensor): slot for tensor, slot in self._alive() if keep(tensor)} if keep else {}
+        self.slots = {}
+        if self.is_full:  # in a long loop, to go on finding the calls behind each tensor would cost too much
+            for key, slot in list(inherited.items()):
+                if (tensor := slot()) is not None and not _needs_its_history(tensor):
+                    self.slots[key] = Unseen(tensor)
+                    del inherited[key]
+        self._earlier = [*self._earlier, self.log][-_SEGMENTS_SPANNED:] if inherited else []
+        self._inherited = inherited
+        # To find the entries behind them takes time, and most steps never use the last one's tensors.
+        if inherited and (self.nbytes > CHEAP_BYTES or self.is_full):
+            self._take_over_inherited()
+        graph = self.graph
+        self.layouts.after_a_segment()
         self._begin()
-        self._graph = graph if keep else None
+        self.graph = graph if keep else None
+        self.has_made_a_graph = self.awaits_backward
 
-    def _latest(self, entries: list[Entry]) -> list[Entry]:
-        """As many as fit in half of the bounds."""
-        size = nbytes = count = 0
-        for entry in reversed(entries):
-            size, nbytes = size + entry.size, nbytes + entry.nbytes
-            if size > MAX_SIZE // 2 or nbytes > MAX_BYTES // 2 or entry.segment <= self.number - _SEGMENTS_SPANNED:
-                break
-            count += 1
-        return entries[len(entries) - count :]
+    def _take_over_inherited(self) -> None:
+        inherited, self._inherited = self._inherited, {}
+        needed = behind([entry for log in self._earlier for entry in log.entries()], inherited.values())
+        kept = set(playable(_as_many_as_fit(needed)))
+        self._earlier = [Log([entry for entry in log.entries() if entry in kept]) for log in self._earlier]
+        made = {slot for entry in kept for slot in entry.results}
+        for key, slot in inherited.items():
+            if (tensor := slot()) is not None and self._slot_in_the_table(tensor) is None:
+                self.slots[key] = slot if slot in made else Unseen(tensor)
+
+    @property
+    def earlier(self) -> list[Entry]:
+        if self._inherited:
+            self._take_over_inherited()
+        return [entry for log in self._earlier for entry in log.entries()]
+
+    def let_go_of(self, tensor: Tensor) -> None:
+        """Drops every weak reference to it. The entries hold those too, so all of them go."""
+        if id(tensor) in self.slots or self._earlier:
+            was_used = id(tensor) in self.slots
+            self.cut(None)
+            self.gap = "it swapped two tensors" if was_used else None
+
+    def forget_earlier(self) -> None:
+        """Releases the model, just after a cut. Entries that only prepare data are kept, for the next model."""
+        kept = list(preparing_data(self.earlier))
+        made = {slot for entry in kept for slot in entry.results}
+        self._earlier = [Log(kept)]
+        for tensor in self.alive():
+            if self.slots[id(tensor)] not in made:
+                self.slots[id(tensor)] = Unseen(tensor)
+
+    # What a replay needs
 
     def to_play(self) -> list[Entry]:
         """This segment's entries, after those of earlier ones that its units, backward passes and reads need."""
-        needed = (slot for entry in self.entries if entry.role not in _BETWEEN for slot in entry.slots())
-        earlier = [entry for entry in behind([*self.earlier, *self.entries], needed) if entry.segment != self.number]
-        return _playable([*earlier, *self.entries])
+        earlier = self.earlier
+        if earlier:
+            needed = (slot for entry in self.entries if entry.role not in _BETWEEN for slot in entry.slots())
+            wanted = set(behind([*earlier, *self.entries], needed))
+            earlier = [entry for entry in earlier if entry in wanted]
+        return playable([*earlier, *self.entries])
 
     def evaluation(self) -> list[Entry]:
-        """Less the backward passes, and the units that lead to them."""
+        """The same without the backward passes, and the units that lead to them."""
         entries = self.to_play()
         passes = [entry for entry in entries if entry.role is Role.BACKWARD]
         trained = {e for e in behind(entries, (slot for each in passes for slot in each.slots())) if e.role in UNITS}
-        return _playable([entry for entry in entries if entry not in trained and entry.role is not Role.BACKWARD])
+        return playable([entry for entry in entries if entry not in trained and entry.role is not Role.BACKWARD])
 
     def has_lost_a_unit(self) -> bool:
         """Whether one cannot be played, since its data is gone."""
-        playable = set(self.to_play())
-        return any(entry not in playable for entry in self.entries if entry.role in (*UNITS, Role.BACKWARD))
+        played = set(self.to_play())
+        return any(entry not in played for entry in self.entries if entry.role in (*UNITS, Role.BACKWARD))
 
     def comes_from_a_unit(self, entry: Entry) -> bool:
         """Or may do. The best score so far begins as an inf, and that is nothing to look into."""
         entries = [*behind([*self.earlier, *self.entries], entry.slots()), entry]
         from_outside = (slot for each in entries for slot in each.slots() if isinstance(slot, Outside))
         return any(each.role in UNITS for each in entries) or any(slot.is_computed for slot in from_outside)
-
-    def take_back(self, entry: Entry) -> None:
-        if self.entries and self.entries[-1] is entry:
-            self.entries.pop()
-
-    def let_go_of(self, tensor: Tensor) -> None:
-        """Of every weak reference to it. The entries hold those too, so all of them go."""
-        if id(tensor) in self._slots:
-            self.cut(None)
-            self.gap = "it swapped two tensors"
-
-    def forget_earlier(self) -> None:
-        """Releases the model, just after a cut. Entries that only prepare data are kept, for the next model."""
-        self.earlier = list(preparing_data(self.earlier))
-        made = {slot for entry in (*self.earlier, *self.entries) for slot in entry.results}
-        lost = {key: tensor for key, (tensor, slot) in self._slots.items() if type(slot) is Slot and slot not in made}
-        self._slots.update({key: (tensor, _COMPUTED) for key, tensor in lost.items()})
 
     def is_distributed(self) -> bool:
         return any(map(is_parallel, self.state.modules.values()))
@@ -282,23 +388,36 @@ class Outline:
         return any(map(self.was_made_here, tensors_within(value)))
 
 
-def _playable(entries: list[Entry]) -> list[Entry]:
-    """Less those that need a tensor which none of them makes, or data that is gone."""
-    made: set[Slot | None] = set()
-    playable = []
-    for entry in entries:
-        if all(slot.held() is not None if isinstance(slot, Outside) else slot in made for slot in entry.slots()):
-            made.update(entry.results)
-            playable.append(entry)
-    return playable
+def _needs_its_history(tensor: Tensor) -> bool:
+    """Whether a backward pass may go through it, or it holds a bad value. A -inf is mostly a mask."""
+    if tensor.grad_fn is not None:
+        return True
+    with private.Quiet():
+        return (
+            plain_storage(tensor) is not None
+            and is_readable(tensor)
+            and tensor.numel() > 0
+            and not tensor.amax() < torch.inf
+        )
+
+
+def _as_many_as_fit(entries: list[Entry]) -> list[Entry]:
+    """The latest that fit in half of the bounds."""
+    size = nbytes = count = 0
+    for entry in reversed(entries):
+        size, nbytes = size + entry.size, nbytes + entry.nbytes
+        if size > MAX_SIZE // 2 or nbytes > MAX_BYTES // 2:
+            break
+        count += 1
+    return entries[len(entries) - count :]
 
 
 class ExpectedBackward:
-    """A loss whose backward pass is started out of the recorder's sight. That is noted when it reaches the loss."""
+    """A loss whose backward pass is started out of the recorder's sight. That is recorded when it reaches the loss."""
 
     def __init__(self, outline: Outline, loss: Tensor, on_arrival: Callable[[], None]) -> None:
         self.entry = outline.add(Role.LOSS, _nothing, (loss,), {})
-        self.value = self.entry.expected = _copy_of(loss)  # `loss /= n` would change it
+        self.value = self.entry.expected = copy_of(loss)  # `loss /= n` would change it
         self.backward: Entry | None = None
         self._outline, self._on_arrival = outline, on_arrival
         this = weakref.ref(self)  # the user's graph must keep nothing of ours alive
@@ -327,12 +446,10 @@ class ExpectedBackward:
     def _arrive(self, gradient: Tensor) -> None:
         if in_rerun():
             return
-        operands, modes = [self.entry.operands[0], Outside(_copy_of(gradient))], Modes(False, False, {}, None)
-        arguments: Any = (tuple(operands), {})
-        outline = self._outline
-        entry = Entry(Role.BACKWARD, backward_from, arguments, operands, modes, self.entry.call_stack, outline.number)
+        outline, args = self._outline, (self.entry.args[0], Outside.of(gradient, copy_of(gradient)))
+        entry = Entry(Role.BACKWARD, backward_from, args, {}, Modes(False, False, {}, None), self.entry.stack)
         entry.order = outline.clock() if outline.clock else 0
-        outline.entries.append(entry)
+        outline.log.append(entry)
         self.backward = entry
         self._on_arrival()
 
@@ -349,23 +466,14 @@ class _Token:
     """Lives as long as the autograd node that holds it."""
 
 
-def _while_graph_lives(tensor: Tensor) -> Callable[[], Any] | None:
+def while_graph_lives(tensor: Tensor) -> Callable[[], Any] | None:
     node: Any = tensor.grad_fn
     return None if node is None else weakref.ref(node.metadata.setdefault("nantrace", _Token()))
 
 
-def _is_copied(tensor: Tensor, copy_limit: int) -> bool:
-    """A device may be all but full, and our copy must not be what the step runs out of memory for."""
-    return nbytes_of(tensor) <= (copy_limit if tensor.is_cpu else min(copy_limit, _MAX_COPY_ON_A_DEVICE))
-
-
-def _still_serves(slot: Outside, tensor: Tensor, copy_limit: int) -> bool:
-    if slot.from_numpy or slot.version != private.version_of(tensor):
-        return False
-    return slot.is_copy or not _is_copied(tensor, copy_limit)
-
-
-def _copy_of(tensor: Tensor) -> Tensor:
+def copy_of(tensor: Tensor) -> Tensor:
+    if not private.mode_count():
+        return (tensor.detach() if tensor.requires_grad else tensor).clone()
     with private.unobserved(tensor):
         return tensor.detach().clone()
 
@@ -374,7 +482,7 @@ def nbytes_of(value: Any) -> int:
     """Of a tensor or an array. A sparse tensor counts as small."""
     if not isinstance(value, Tensor):
         return int(value.nbytes) if _is_array(value) else 0
-    return value.numel() * value.element_size() if value.layout is torch.strided else 0
+    return value.nbytes if value.layout is torch.strided else 0
 
 
 def _is_array(value: Any) -> bool:
@@ -383,6 +491,8 @@ def _is_array(value: Any) -> bool:
 
 
 def _is_shared_with_numpy(tensor: Tensor) -> bool:
-    """Torch then marks its memory as of fixed size, as it does a loader's shared memory."""
+    """Torch then marks its memory as of fixed size, as it does shared memory and pinned memory."""
     storage = plain_storage(tensor) if tensor.is_cpu else None
-    return storage is not None and not storage.resizable() and not storage.is_shared()
+    if storage is None or storage.resizable() or storage.is_shared():
+        return False
+    return not (torch.cuda.is_initialized() and tensor.is_pinned())

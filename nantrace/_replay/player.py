@@ -64,7 +64,7 @@ class Tensors:
     def operands_of(self, entry: Entry) -> tuple[Any, Any] | None:
         """None if some are missing, as when the script looked at a gradient of an earlier step."""
         try:
-            args, kwargs = filled(entry.arguments, self.resolve)
+            args, kwargs = filled((entry.args, entry.kwargs), self.resolve)
         except _Missing:
             return None
         return args, kwargs
@@ -129,7 +129,7 @@ class Player(Tensors):
         older = {slot for entry in before_any_unit for slot in entry.slots()}  # than what the state has
         buffers = {id(buffer) for _, buffer in self.rerun.index.buffers()}
         for slot in reversed(self._outsides()):
-            original = slot.original() if slot.original else None
+            original = slot()
             if original is not None and id(original) in buffers:  # it goes by its name in the model
                 self.values[slot] = original
                 is_earliest = slot in older or id(original) not in restored

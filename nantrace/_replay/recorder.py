@@ -6,7 +6,6 @@ would turn attention's fast paths off and make the compiler start again.
 """
 
 import math
-import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -25,15 +24,16 @@ from .._hooks import compiler
 from .._hooks.events import in_rerun
 from .._rerun import modules_within_reach
 from .._torch import private
-from .._torch.frames import frames_of
 from .._torch.patching import lifting
+from .._torch.randomness import RandomState
 from .._torch.tensors import PLAIN, REDUCIBLE
 from .entries import Entry, Role
 from .functions import Traits, traits_of
 from .outline import CHEAP_BYTES, ExpectedBackward, Outline, nbytes_of
-from .templates import tensors_within
+from .templates import CONSTANTS, tensors_within
 
 _OUTPUTS = 4  # of a unit, that are looked at. Further ones are mostly a cache.
+_NO_KWARGS: dict[str, Any] = {}
 _ITEM = methodcaller("item")
 _ABOUT_VALUES = (ValueError, ArithmeticError, AssertionError, torch.linalg.LinAlgError)
 _modules_of_function: WeakMap[Any, list[weakref.ref[nn.Module]]] = WeakMap()
@@ -78,6 +78,7 @@ class Recorder(TorchFunctionMode):
         self.outline, self.listener, self.guard = outline, listener, guard
         self.on = self.inside = self._stacked = False
         self.unit: Entry | None = None  # the one that is running
+        self._state_of_unit: object = None
         self._thread: int | None = None
         self._tested: Tensor | None = None
 
@@ -96,7 +97,7 @@ class Recorder(TorchFunctionMode):
         self._unstack()
 
     def step_out(self) -> None:
-        self.inside, self.unit = False, None
+        self.inside, self.unit, self._state_of_unit = False, None, None
         if self.on and not self._stacked:
             self._stacked = True
             private.insert_function_mode(self)
@@ -118,6 +119,8 @@ class Recorder(TorchFunctionMode):
         if private.is_transforming():
             self.outline.gap = "part of it ran under torch.func"
             return True
+        if lifting.is_in_use and compiler.region_frame() is None:
+            self.outline.obstacle = "compiled code ran on another thread meanwhile, which hid this one's modules"
         return private.is_recording_a_graph()
 
     # Units
@@ -132,12 +135,12 @@ class Recorder(TorchFunctionMode):
         try:
             entry = self.outline.add(role, function, args, kwargs)
             self.outline.enter_unit(entry, unit, modules)
-            self.unit = entry
+            self.unit, self._state_of_unit = entry, self.outline.state
         except Exception as error:
             self.caught(error)
 
     def end_unit(self, result: Any) -> None:
-        if self.unit is None:
+        if self.unit is None or self.outline.state is not self._state_of_unit:  # then it has held an update
             return
         try:
             tensors = tensors_within(result)
@@ -151,7 +154,7 @@ class Recorder(TorchFunctionMode):
     def _note_raised(self, entry: Entry, error: Exception) -> None:
         entry.raised = True
         if is_out_of_memory(error):  # the script may try again with a smaller batch
-            self.outline.take_back(entry)
+            self.outline.log.take_back(entry)
         elif isinstance(error, _ABOUT_VALUES):
             self.outline.raised_at.append(entry.call_stack)
 
@@ -254,6 +257,7 @@ class Recorder(TorchFunctionMode):
         is_saved = id(module) in outline.state.modules
         if is_saved:
             outline.state.before_setting(module, name)
+        outline.layouts.before_setting(module, name, value)
         if self.inside or self._thread != threading.get_ident() or private.current_node():
             return
         if is_saved or outline.was_made_here(value):
@@ -262,54 +266,68 @@ class Recorder(TorchFunctionMode):
 
     # Calls between units
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = _NO_KWARGS) -> Any:
         if self.inside or not self.on:
-            return function(*args, **kwargs)
+            return function(*args, **(kwargs or _NO_KWARGS))
         try:
             self.inside = True  # torch takes the mode off the stack meanwhile
-            traits = traits_of(function)
-            if traits.role is None or self._is_out_of_reach():
-                return function(*args, **kwargs)
-            if lifting.is_in_use:
-                self.outline.obstacle = "compiled code ran on another thread meanwhile, which hid this one's modules"
-            if self.outline.is_overdue:
+            traits, kwargs, random = traits_of(function), kwargs or _NO_KWARGS, None
+            if self.outline.log.count > self.outline.most_entries and not self._is_out_of_reach():
                 self.listener.when_overdue()
-            if traits.touches_gradient:
-                self.listener.before_gradients_change()
-            if traits.adds_hook:
-                return function(args[0], self._watching(args[1], args[0].is_leaf))
-            if traits.role is Role.READS:
-                return self._read(function, args, kwargs)
-            if traits.role is Role.COMPUTES and kwargs.get("out") is None and not kwargs.get("inplace"):
-                return self._compute(traits, function, args, kwargs)
-            return self._change(traits, function, args, kwargs)
+            if not traits.only_computes or (kwargs and (kwargs.get("out") is not None or kwargs.get("inplace"))):
+                return self._call_with_effects(traits, function, args, kwargs)
+            if traits.draws and not self._is_out_of_reach():
+                random = self.outline.random.save(kwargs.get("generator"))
+
+            # It leaves its operands alone, so it is recorded afterwards, and only if it has made a tensor.
+            try:
+                result = function(*args, **kwargs)
+            except Exception as error:
+                self._record_raised(function, args, kwargs, error)
+                raise
+            if type(result) in CONSTANTS or (args and result is args[0]):
+                return result
+            try:
+                if not (type(result) is Tensor and self.outline.add_plain(function, args, kwargs, result, random)):
+                    self._record_result(traits, function, args, kwargs, result, random)
+                if traits.tests and args and _is_one_float(args[0]):
+                    self._tested = args[0]
+            except Exception as error:
+                self.caught(error)
+            return result
         finally:
             self.inside = False
 
-    def _compute(self, traits: Traits, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """It leaves its operands alone, so it is noted afterwards, and only if it has made a tensor."""
-        outline = self.outline
-        random = outline.random.save(kwargs.get("generator")) if traits.draws else None
-        try:
-            result = function(*args, **kwargs)
-        except Exception as error:
-            with self.guard("note a call"):
-                self._note_raised(outline.add(Role.COMPUTES, function, args, kwargs), error)
-            raise
-        try:
-            first = args[0] if args else None
-            tensors = [] if result is first else tensors_within(result)
-            if not tensors or (traits.moves and self._only_fetches_data(first, tensors[0])):
-                return result
-            entry = outline.add(Role.COMPUTES, function, args, kwargs)
-            entry.random = random
-            outline.name_results(entry, tensors, first if self._is_or_views_a_weight(first) else None)
-            if traits.tests and _is_one_float(first):
-                self._tested = first
-        except Exception as error:
-            self.caught(error)
-        return result
+    def _record_raised(self, function: Any, args: Any, kwargs: dict[str, Any], error: Exception) -> None:
+        if not self._is_out_of_reach():
+            with self.guard("record a call"):
+                self._note_raised(self.outline.add(Role.COMPUTES, function, args, kwargs), error)
+
+    def _record_result(
+        self, traits: Traits, function: Any, args: Any, kwargs: dict[str, Any], result: Any, random: RandomState | None
+    ) -> None:
+        outline, first, tensors = self.outline, args[0] if args else None, tensors_within(result)
+        if not tensors or self._is_out_of_reach() or (traits.moves and self._only_fetches_data(first, tensors[0])):
+            return
+        entry = outline.add(Role.COMPUTES, function, args, kwargs)
+        entry.random = random
+        outline.name_results(entry, tensors, first if outline.is_or_views_a_weight(first) else None)
+
+    def _call_with_effects(self, traits: Traits, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if traits.role is None or self._is_out_of_reach():
+            return function(*args, **kwargs)
+        if traits.touches_gradient:
+            self.listener.before_gradients_change()
+        if traits.adds_hook:
+            return function(args[0], self._watching(args[1], args[0].is_leaf))
+        if traits.role is Role.READS:
+            return self._read(function, args, kwargs)
+        if traits.role is not Role.COMPUTES or not traits.touches_gradient:
+            return self._change(traits, function, args, kwargs)
+        gradient = function(*args)
+        with self.guard("record a call"):
+            self._record_result(traits, function, args, kwargs, gradient, None)
+        return gradient
 
     def _only_fetches_data(self, source: Any, result: Tensor) -> bool:
         """As a batch is taken from a large table, or moved to the device. The result is then the data to keep."""
@@ -320,12 +338,6 @@ class Recorder(TorchFunctionMode):
             return False
         return result.element_size() >= parts[0].itemsize or not result.is_floating_point()
 
-    def _is_or_views_a_weight(self, value: Any) -> bool:
-        if not isinstance(value, Tensor):
-            return False
-        slot = self.outline.slot_of(value)
-        return self.outline.is_weight(value) if slot is None else slot.aliases_a_weight
-
     def _change(self, traits: Traits, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """A write, a backward pass or a collective. It is noted first, while its operands are as it finds them."""
         outline, role, entry = self.outline, traits.role, None
@@ -335,7 +347,7 @@ class Recorder(TorchFunctionMode):
         elif role is not Role.BACKWARD:
             out = kwargs.get("out")
             targets = tensors_within(next(iter(args or kwargs.values())) if out is None else out)
-            is_weight = not traits.touches_gradient and any(map(self._is_or_views_a_weight, targets))
+            is_weight = not traits.touches_gradient and any(map(outline.is_or_views_a_weight, targets))
             role = Role.WRITES_A_WEIGHT if is_weight else Role.WRITES
             if is_weight and any(type(arg) is float and math.isinf(arg) for arg in (*args, *kwargs.values())):
                 outline.has_written_an_infinity = True
@@ -360,6 +372,7 @@ class Recorder(TorchFunctionMode):
             # An average of the weights, or a staging buffer. It is copied if the step goes on to use it.
             computed = function is not Tensor.copy_ or outline.holds_tensors(args[1:])
             for tensor in targets:
+                outline.before_writing(tensor)
                 outline.forget(tensor, computed)
             return None
         if role is Role.COLLECTIVE:
@@ -404,8 +417,9 @@ class Recorder(TorchFunctionMode):
             self.outline.bad_reads.append(entry.call_stack)
 
     def _note_read(self, function: Callable[..., Any], tensor: Tensor) -> Entry:
-        entry = self.outline.add(Role.READS, function, (tensor,), {})
-        entry.frames = frames_of(sys._getframe())
+        frame_ids: list[int] = []
+        entry = self.outline.add(Role.READS, function, (tensor,), {}, frame_ids)
+        entry.frame_ids = frame_ids
         return entry
 
     def _watching(self, hook: Callable[[Tensor], Any], is_on_a_leaf: bool) -> Callable[[Tensor], Any]:

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import torch
 
 from .._data.storage import write_atomically
-from .._rerun import Saved, current_autocast
+from .._rerun import current_autocast
 from .._torch.model import Model, ModelIndex
 from .._torch.randomness import RandomState
 from .._torch.tensors import dtype_name
 from .packing import Packer
+from .state import ModuleState
 
 
 def save_batch(arguments: tuple[Any, Any], more: dict[str, Any], path: Path) -> set[str]:
@@ -29,7 +30,7 @@ class CallState(NamedTuple):
     """What a call of the watched function began with."""
 
     random: RandomState
-    buffers: list[Saved]
+    models: ModuleState
     training: dict[int, bool]  # by the module's id
     autocast: dict[str, torch.dtype]
     archive: "Archive"
@@ -56,7 +57,8 @@ class Archive:
         left_out = {
             key: list(value.shape) for key, value in state.items() if self.trainable_only and id(value) in frozen
         }
-        before = {id(t[name]): copy for t, name, _, copy, _ in call.buffers if name in t and copy is not None}
+        copied = (each for each in call.models.buffers if each.name in each.table and not each.is_stale)
+        before = {id(each.table[each.name]): each.before for each in copied}
         listed = set(map(id, state.values()))
         others = {
             ".".join(filter(None, label[1:])): buffer for label, buffer in index.buffers() if id(buffer) not in listed

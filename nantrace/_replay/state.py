@@ -1,82 +1,124 @@
 """What modules held before a step changed it: buffers, attributes, small containers and generators."""
 
-from collections import deque
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._rerun import SMALL, Contents, Rerun, Saved, copy_tensors
+from .._rerun import SMALL, Contents, Rerun, Saved
 from .._torch import private
-from .._torch.containers import ATOMS
-from .._torch.frames import runs_foreign_code
 from .._torch.randomness import RandomState, source_of
-from .._torch.tensors import PLAIN, is_readable
+from .._torch.tensors import is_readable
+from .large_state import LargeState
+from .layout import CONTAINERS, Layout, Layouts, Place, can_be_copied
 
 _ABSENT: Any = object()
-_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
-_CONTAINERS = (list, dict, deque, set)
 _MAX_ITEMS = 4096
 _MAX_ATTRIBUTE_BYTES = 16 << 20  # a larger tensor is an activation that the module keeps for show
+
+
+class SmallCopies:
+    """Copies of many small tensors, made with one kernel for each dtype and device. Make it under `Quiet`."""
+
+    def __init__(self, places: list[Place]) -> None:
+        self._groups: dict[tuple[torch.dtype, torch.device], list[tuple[Place, Tensor, torch.Size]]] = {}
+        for place in places:
+            tensor = place.tensor
+            if can_be_copied(tensor) and not tensor.requires_grad and (is_readable(tensor) or not tensor.numel()):
+                self._groups.setdefault((tensor.dtype, tensor.device), []).append((place, tensor, tensor.shape))
+        self._flat = [_joined([tensor for _, tensor, _ in group]) for group in self._groups.values()]
+
+    def floats(self) -> list[Place]:
+        return [each[0] for (dtype, _), group in self._groups.items() if dtype.is_floating_point for each in group]
+
+    @cached_property
+    def saved(self) -> list[Saved]:
+        found = []
+        with private.Quiet():
+            for group, flat in zip(self._groups.values(), self._flat):
+                for (place, tensor, shape), part in zip(group, flat.split([shape.numel() for _, _, shape in group])):
+                    found.append(Saved(place.table, place.name, tensor, part.view(shape), place.is_in_state_dict))
+        return found
+
+
+def _joined(tensors: list[Tensor]) -> Tensor:
+    return private.flatten(tensors) if len(tensors) > 1 else tensors[0].flatten().clone()
+
+
+class ModelCopy:
+    """One model's buffers and frozen parameters, as they were when it was first called in a segment."""
+
+    def __init__(self, layout: Layout, large: LargeState | None) -> None:
+        self.root, self.large = layout.root, large
+        self.small = SmallCopies(layout.small)
+        self.rewritten = [] if large is None else large.begin_step(layout.large)
+
+    def floats(self, everything: bool) -> list[Place]:
+        """The places that are checked with this step."""
+        return self.small.floats() + ([] if self.large is None else self.large.to_check(everything))
+
+    def saved(self) -> list[Saved]:
+        return [*self.small.saved, *self.rewritten, *([] if self.large is None else self.large.not_copied())]
 
 
 class ModuleState:
     """A model is saved when a part of it is first called."""
 
-    def __init__(self) -> None:
+    def __init__(self, layouts: Layouts) -> None:
+        self._all_layouts = layouts
+        self.layouts: list[Layout] = []
         self.modules: dict[int, nn.Module] = {}
-        self.roots: list[nn.Module] = []
-        self.parameters: list[Tensor] = []
-        self.buffers: list[Saved] = []  # and frozen parameters, in which some libraries keep running statistics
-        self.tensors: list[Saved] = []  # attributes that are no buffers
+        self.copies: list[ModelCopy] = []
+        self._tensors: list[SmallCopies] = []  # attributes that are no buffers
         self._attributes: dict[tuple[int, str], tuple[dict[str, Any], Any]] = {}
         self._containers: list[Contents] = []
         self._generators: list[RandomState] = []
 
-    def save(self, root: nn.Module) -> None:
-        if id(root) in self.modules:
-            return
-        self.roots.append(root)
-        modules, pending = self.modules, [root]
-        buffers: list[tuple[Any, str, Tensor]] = []
-        frozen: list[tuple[Any, str, Tensor]] = []
-        tensors: list[tuple[Any, str, Tensor]] = []
-        unsaved: set[tuple[int, str]] = set()
-        for module in pending:
-            if module is None or id(module) in modules:
-                continue
-            modules[id(module)] = module
-            pending += private.children_of(module).values()
-            weights = private.parameters_of(module)
-            self.parameters += weights.values()
-            frozen += [(weights, name, weight) for name, weight in weights.items() if _is_frozen_state(weight)]
-            if table := private.buffers_of(module):
-                buffers += [(table, name, buffer) for name, buffer in table.items() if type(buffer) in PLAIN]
-                unsaved.update((id(table), name) for name in private.unsaved_buffers_of(module))
-            attributes = vars(module)
-            for name in attributes.keys() - _OF_EVERY_MODULE:
-                kind = type(value := attributes[name])
-                if kind is Tensor:
-                    tensors.append((attributes, name, value))
-                elif kind not in _PLAIN_VALUES:
-                    self._save_object(value, kind)
-        # A library that shards parameters swaps them as it goes, and must not be given back an earlier one.
-        if frozen and not any(
-            isinstance(each, (*private.sharded_types(), *private.engine_types())) for each in pending
-        ):
-            buffers += frozen
-        self.buffers += [each._replace(is_in_state_dict=each.key not in unsaved) for each in copy_tensors(buffers)]
-        self.tensors += copy_tensors(each for each in tensors if _is_state(each[2]))
+    @property
+    def roots(self) -> list[nn.Module]:
+        return [layout.root for layout in self.layouts]
 
-    def _save_object(self, value: Any, kind: type) -> None:
-        if kind in _CONTAINERS:
-            if len(value) <= _MAX_ITEMS:
-                self._containers.append(Contents(value, kind))
-        elif kind not in _no_generators:
-            if (source := source_of(value)) is None:
-                _no_generators.add(kind)
-            else:
+    @property
+    def buffers(self) -> list[Saved]:
+        return [saved for copy in self.copies for saved in copy.saved()]
+
+    @property
+    def tensors(self) -> list[Saved]:
+        return [saved for copies in self._tensors for saved in copies.saved]
+
+    def parameters(self) -> list[Tensor]:
+        tables = (table for layout in self.layouts for table in layout.parameter_tables)
+        return [weight for table in tables for weight in table.values() if weight is not None]
+
+    def save(self, root: nn.Module) -> Layout:
+        if id(root) in self.modules:
+            return next(layout for layout in self.layouts if id(root) in layout.modules)
+        layout = self._all_layouts.of(root)
+        self.layouts.append(layout)
+        self.modules.update(layout.modules)
+        if layout.small or layout.large or layout.attributes:
+            with private.Quiet():
+                large = self._all_layouts.large_state.setdefault(id(root), LargeState()) if layout.large else None
+                self.copies.append(ModelCopy(layout, large))
+                self._save_attributes(layout)
+        return layout
+
+    def _save_attributes(self, layout: Layout) -> None:
+        tensors = []
+        for (_, name), attributes in list(layout.attributes.items()):
+            value: Any = attributes.get(name)
+            kind = type(value)
+            if kind is Tensor:
+                if can_be_copied(value) and value.numel() <= SMALL:
+                    tensors.append(Place(attributes, name, False))
+            elif kind in CONTAINERS:
+                if len(value) <= _MAX_ITEMS:
+                    self._containers.append(Contents(value, kind))
+            elif (source := source_of(value)) is not None:
                 self._generators.append(RandomState({"": source}))
+        if tensors:
+            self._tensors.append(SmallCopies(tensors))
 
     def before_setting(self, module: nn.Module, name: str) -> None:
         value = vars(module).get(name, _ABSENT)
@@ -98,30 +140,8 @@ class ModuleState:
             saved.restore(rerun)
 
 
-_PLAIN_VALUES = frozenset({*ATOMS, tuple})
-_no_generators: set[type] = set()
-
-
 def _put_attribute(attributes: dict[str, Any], name: str, value: Any) -> None:
     if value is _ABSENT:
         attributes.pop(name, None)
     else:
         attributes[name] = value
-
-
-def survey(roots: list[nn.Module]) -> tuple[int, bool]:
-    """How many modules a call of these may call, and whether any has code other than torch's."""
-    found = roots[:]
-    for module in found:
-        if module is not None:
-            found += private.children_of(module).values()
-    return len(found), any(module is not None and runs_foreign_code(module) for module in found)
-
-
-def _is_frozen_state(weight: Tensor | None) -> bool:
-    return type(weight) is nn.Parameter and _is_state(weight) and weight.is_floating_point()
-
-
-def _is_state(tensor: Tensor) -> bool:
-    plain = tensor.layout is torch.strided and not tensor.is_nested and not tensor.requires_grad
-    return plain and tensor.numel() <= SMALL and is_readable(tensor)

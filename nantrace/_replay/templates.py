@@ -1,11 +1,13 @@
 """A call's arguments as a template: the same containers and objects, with something else in place of each tensor.
 
-No code of the user's classes is run, either to make a template or to fill it in.
+No code of the user's classes is run, either to make a template or to fill it in. The cost follows the size of the
+batch: a large container that holds no tensors, such as a data set's index, is kept as it is.
 """
 
 import enum
 from collections import OrderedDict, deque
 from collections.abc import Callable
+from functools import lru_cache
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -16,11 +18,13 @@ from .._torch.containers import ATOMS
 from .._torch.objects import attributes_of, built, can_be_built
 
 _TORCH_CONSTANTS = (torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format)
-_CONSTANTS = frozenset({*ATOMS, complex, slice, range, type(...), *_TORCH_CONSTANTS})
+CONSTANTS = frozenset({*ATOMS, complex, slice, range, type(...), *_TORCH_CONSTANTS})
 _CLOSED = (type, ModuleType, FunctionType, MethodType, nn.Module, enum.Enum, torch.optim.Optimizer)
 _CONTAINERS = (OrderedDict, dict, list, tuple)
 _MAX_DEPTH = 24
+_LONG = 256  # items of a container. A longer one is opened only if it is a batch of tensors, outside any object.
 _MAX_ITEMS = 4096  # looked at in one object. A larger one is no batch, but something like a trainer.
+_MAX_NUMBERS = 1 << 16  # in a list that is copied, as `torch.tensor` may be given
 
 
 class _Object(NamedTuple):
@@ -32,37 +36,94 @@ class _Object(NamedTuple):
 
 
 class _Kept(NamedTuple):
-    """A container that lies too deep to be opened, or within itself."""
+    """A container that is too long or lies too deep to be opened, or lies within itself."""
 
     value: Any
 
 
-def template_of(value: Any, replace: Callable[[Any], Any], within: tuple[int, ...] = ()) -> Any:
-    """`replace` is given each tensor, and each object that is not opened. `within` are the containers around it."""
+class _TooLarge(Exception):
+    pass
+
+
+class _Opener:
+    __slots__ = ("replace", "room", "within")
+
+    def __init__(self, replace: Callable[[Any], Any]) -> None:
+        self.replace = replace
+        self.room: int | None = None  # inside an object, how many more items it may have
+        self.within: list[int] = []  # the ids of the containers around the value
+
+    def open(self, value: Any) -> Any:
+        kind: Any = type(value)
+        if kind in CONSTANTS:
+            return value
+        if issubclass(kind, Tensor):
+            return self.replace(value)
+        if len(self.within) > _MAX_DEPTH or id(value) in self.within:
+            return _Kept(value)
+        if kind is tuple or kind is list or kind is dict:
+            return self._open_container(value, kind)
+        if not _can_be_rebuilt(kind) or _length_of(value) > _MAX_ITEMS:
+            return self.replace(value)
+        if self.room is not None:
+            return self._open_object(value, kind)
+        depth, self.room = len(self.within), _MAX_ITEMS
+        try:
+            # Even one with no tensor is opened, since a cache that the unit fills begins empty.
+            return self._open_object(value, kind)
+        except _TooLarge:
+            _too_large.add(kind)
+            return self.replace(value)
+        finally:
+            del self.within[depth:]
+            self.room = None
+
+    def _open_object(self, value: Any, kind: type) -> Any:
+        if kind in _too_large:
+            return self.replace(value)
+        self.within.append(id(value))
+        template = _Object(kind, self.open(_items_of(value)), self._open_container(attributes_of(value), dict))
+        self.within.pop()
+        return template
+
+    def _open_container(self, value: Any, kind: type) -> Any:
+        if len(value) > _LONG and (self.room is not None or not _begins_with_tensors(value)):
+            is_copied = self.room is None and kind is not dict and len(value) <= _MAX_NUMBERS
+            return _Kept(value[:] if is_copied else value)
+        if self.room is not None:
+            self.room -= len(value)
+            if self.room < 0:
+                raise _TooLarge
+        self.within.append(id(value))
+        template: Any
+        if kind is dict:
+            template = {key: item if type(item) in CONSTANTS else self.open(item) for key, item in value.items()}
+        else:
+            template = kind([item if type(item) in CONSTANTS else self.open(item) for item in value])
+        self.within.pop()
+        return template
+
+
+_too_large: set[type] = set()  # classes of which an instance has been found to be no batch
+
+
+def template_of(value: Any, replace: Callable[[Any], Any]) -> Any:
+    """`replace` is given each tensor, and each object that is not opened."""
     kind = type(value)
-    if kind in _CONSTANTS:
+    if kind is Tensor:
+        return replace(value)
+    if kind in CONSTANTS:
         return value
-    if issubclass(kind, Tensor):
-        return replace(value)
-    if len(within) > _MAX_DEPTH or id(value) in within:
-        return _Kept(value)
-    if kind is tuple or kind is list:
-        if _CONSTANTS.issuperset(map(type, value)):
-            return value[:]
-        return kind([template_of(item, replace, (*within, id(value))) for item in value])
-    if kind is dict:
-        return {key: template_of(item, replace, (*within, id(value))) for key, item in value.items()}
-    # Even one with no tensor is opened, since a cache that the unit fills begins empty.
-    if not _can_be_rebuilt(kind) or _walk(value) is None:
-        return replace(value)
-    items, attributes = template_of((_items_of(value), attributes_of(value)), replace, (*within, id(value)))
-    return _Object(kind, items, attributes)
+    if (kind is tuple or kind is dict) and len(value) <= _LONG:  # most are sizes or options
+        if CONSTANTS.issuperset(map(type, value.values() if kind is dict else value)):
+            return kind(value)
+    return _Opener(replace).open(value)
 
 
 def filled(template: Any, resolve: Callable[[Any], Any]) -> Any:
     """`resolve` undoes what `replace` did."""
     kind = type(template)
-    if kind in _CONSTANTS:
+    if kind in CONSTANTS:
         return template
     if kind is tuple or kind is list:
         return kind([filled(item, resolve) for item in template])
@@ -73,39 +134,74 @@ def filled(template: Any, resolve: Callable[[Any], Any]) -> Any:
     return template.value if kind is _Kept else resolve(template)
 
 
+def leaves_of(template: Any) -> list[Any]:
+    """All that `replace` gave, in order, and the containers that were kept."""
+    kind = type(template)
+    if kind in CONSTANTS:
+        return []
+    if kind is _Kept:
+        return [template.value]
+    if kind is _Object:
+        return leaves_of((template.items, template.attributes))
+    if kind is tuple or kind is list or kind is dict:
+        return [leaf for item in (template.values() if kind is dict else template) for leaf in leaves_of(item)]
+    return [template]
+
+
 def tensors_within(value: Any) -> list[Tensor]:
-    """In an order that depends only on the structure. None are found in an object that is too large to be a batch."""
+    """In an order that depends only on the structure. None are found in what is too large to be a batch."""
     if issubclass(type(value), Tensor):
         return [value]
-    return _walk(value) or []
-
-
-def _walk(value: Any) -> list[Tensor] | None:
+    if type(value) is tuple and all(type(item) is Tensor for item in value):
+        return list(value)
     found, pending, seen = [], [value], set()
+    limit = _MAX_ITEMS
     for each in pending:
-        kind = type(each)
+        kind: Any = type(each)
+        if kind in CONSTANTS:
+            continue
         if issubclass(kind, Tensor):
             found.append(each)
-        elif kind not in _CONSTANTS and not issubclass(kind, _CLOSED) and id(each) not in seen:
+        elif id(each) not in seen and _is_walked(kind) and len(pending) < limit:
             seen.add(id(each))
-            if issubclass(kind, _CONTAINERS):
-                items = _items_of(each)
+            if (length := _length_of(each)) and (length <= _LONG or _begins_with_tensors(each)):
+                items = each if kind in (dict, list, tuple) else _items_of(each)
                 pending += items.values() if type(items) is dict else items
+                limit += length if each is value else 0
             if kind not in _CONTAINERS:
                 pending += attributes_of(each).values()
-            if len(pending) > _MAX_ITEMS and type(value) not in (tuple, list):
-                return None
     return found
 
 
+def _length_of(value: Any) -> int:
+    base = _container_base(value)
+    return 0 if base is None else int(base.__len__(value))
+
+
+def _begins_with_tensors(container: Any) -> bool:
+    base = _container_base(container)
+    return bool(tensors_within(next(iter(base.values(container)) if base is dict else base.__iter__(container))))
+
+
 def _items_of(value: Any) -> Any:
-    kind = type(value)
-    if issubclass(kind, dict):
-        return dict((OrderedDict if issubclass(kind, OrderedDict) else dict).items(value))
-    if issubclass(kind, (list, tuple)):
-        return list((list if issubclass(kind, list) else tuple).__iter__(value))
+    base = _container_base(value)
+    if base is dict:
+        return dict((OrderedDict if isinstance(value, OrderedDict) else dict).items(value))
+    return None if base is None else list(base.__iter__(value))
+
+
+def _container_base(value: Any) -> Any:
+    for base in (dict, list, tuple):
+        if issubclass(type(value), base):
+            return base
     return None
 
 
-def _can_be_rebuilt(kind: type) -> bool:
+@lru_cache(maxsize=1024)
+def _is_walked(kind: Any) -> bool:
+    return not issubclass(kind, _CLOSED)
+
+
+@lru_cache(maxsize=1024)
+def _can_be_rebuilt(kind: Any) -> bool:
     return can_be_built(kind) and not issubclass(kind, (*_CLOSED, deque, set, frozenset))

@@ -3,7 +3,7 @@
 from .fp32 import find_module, inside_wrappers, keep_fp32
 from .isolation import SMALL, Rerun
 from .reachable import Contents, PythonState, modules_within_reach
-from .start import Modes, Saved, copies_of, copy_tensors, current_autocast, drawing_from
+from .start import Modes, Saved, current_autocast, drawing_from
 from .trial import FunctionStep, OutOfTime, Progress, Rerunnable, Results, Trial, loss_in, trial_of
 
 __all__ = [
@@ -19,8 +19,6 @@ __all__ = [
     "Results",
     "Saved",
     "Trial",
-    "copies_of",
-    "copy_tensors",
     "current_autocast",
     "drawing_from",
     "find_module",

@@ -3,20 +3,18 @@
 A live step's outline and a saved step are both replayed with these.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, is_inference_mode_enabled
 
 from .._hooks.events import this_thread
 from .._torch import private
+from .._torch.private import function_mode_count, is_any_autocast_on
 from .._torch.randomness import RandomState
-from .._torch.tensors import PLAIN, is_packed, is_readable
-from .isolation import SMALL, Rerun
-
-MAX_BUFFER_BYTES = 256 << 20  # of large buffers that are copied. Those beyond are checked, but cannot be put back.
+from .isolation import Rerun
 
 
 def current_autocast() -> dict[str, torch.dtype]:
@@ -34,6 +32,8 @@ class Modes(NamedTuple):
 
     @staticmethod
     def now() -> "Modes":
+        if not (is_any_autocast_on() or function_mode_count()):
+            return _PLAIN_MODES[is_grad_enabled()][is_inference_mode_enabled()]
         return Modes(
             torch.is_grad_enabled(), torch.is_inference_mode_enabled(), current_autocast(), private.default_device()
         )
@@ -47,6 +47,9 @@ class Modes(NamedTuple):
             if self.device is not None:
                 stack.enter_context(self.device)
             yield
+
+
+_PLAIN_MODES = [[Modes(grad, inference, {}, None) for inference in (False, True)] for grad in (False, True)]
 
 
 @contextmanager
@@ -78,6 +81,7 @@ class Saved(NamedTuple):
     tensor: Tensor
     before: Tensor | None
     is_in_state_dict: bool = True
+    is_stale: bool = False  # the copy, if there is one, is from an earlier step, at which the tensor was finite
 
     @property
     def key(self) -> tuple[int, str]:
@@ -85,7 +89,7 @@ class Saved(NamedTuple):
 
     def restore(self, rerun: Rerun | None = None) -> None:
         """For good, or until the end of that rerun."""
-        table, name, tensor, before, _ = self
+        table, name, tensor, before = self.table, self.name, self.tensor, self.before
         if name in table and table[name] is not tensor:
             if rerun:
                 rerun.put(table, name, tensor)
@@ -93,6 +97,11 @@ class Saved(NamedTuple):
                 table[name] = tensor
         if before is None:
             return
+        if self.is_stale:  # so it serves only for the values that are no longer finite
+            if tensor.shape != before.shape:
+                return
+            with private.Quiet():
+                before = torch.where(tensor.isfinite(), tensor, before.to(tensor))
         if (tensor.shape, tensor.dtype, tensor.device) != (before.shape, before.dtype, before.device):
             tensor.data = before.clone()
         elif tensor.layout == torch.strided and not tensor.is_meta and not _are_equal(tensor, before):
@@ -105,30 +114,3 @@ class Saved(NamedTuple):
 def _are_equal(tensor: Tensor, other: Tensor) -> bool:
     with private.Quiet():
         return torch.equal(tensor, other) or torch.allclose(tensor, other, 0, 0, equal_nan=True)
-
-
-def copies_of(modules: Iterable[nn.Module]) -> list[Saved]:
-    """Of their own buffers."""
-    tables = map(private.buffers_of, modules)
-    return copy_tensors((table, name, each) for table in tables for name, each in table.items() if type(each) in PLAIN)
-
-
-def copy_tensors(found: Iterable[tuple[Any, str, Tensor]]) -> list[Saved]:
-    """Small tensors are copied together. A large one of integers is a mask or a quantised weight, and is not."""
-    small, large, room = [], [], MAX_BUFFER_BYTES
-    for table, name, tensor in found:
-        if tensor.layout is not torch.strided or is_packed(tensor.dtype):
-            large.append(Saved(table, name, tensor, None))
-        elif tensor.numel() <= SMALL:
-            small.append((table, name, tensor))
-        elif tensor.is_floating_point() and tensor.nbytes <= room and is_readable(tensor):
-            room -= tensor.nbytes
-            large.append(Saved(table, name, tensor, tensor.detach().clone()))
-        else:
-            large.append(Saved(table, name, tensor, None))
-    tensors = [tensor for _, _, tensor in small]
-    copies = list(map(torch.empty_like, tensors))
-    if copies:
-        with torch.no_grad():
-            private.copy_all(copies, tensors)
-    return [Saved(*place, copy) for place, copy in zip(small, copies)] + large

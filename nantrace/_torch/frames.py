@@ -3,6 +3,7 @@
 import functools
 import os
 import runpy
+import sys
 import traceback
 from contextlib import suppress
 from types import CodeType, FrameType
@@ -26,6 +27,7 @@ class _Hidden(dict[str, bool]):
 HIDDEN = _Hidden()  # by file; generated code is added as it is met
 CallStack = tuple[CodeType, int, Any] | None  # the offset of an instruction, and the CallStack that called its function
 Frames = list[tuple[int, CodeType, int]]  # each one's id, code and instruction, the innermost first
+RawStack = list[Any]  # each frame's code and then its instruction, the innermost first. It is quick to take.
 _FRAMES = 16
 
 
@@ -43,14 +45,43 @@ def user_stack(frame: FrameType | None, last: FrameType | None = None, beyond: C
     return call_stack
 
 
-def frames_of(frame: FrameType | None) -> Frames:
-    """The innermost few, to be matched later against an exception's traceback."""
-    found: Frames = []
-    while frame is not None and len(found) < _FRAMES:
-        if not frame.f_code.co_filename.startswith(OURS):
-            found.append((id(frame), frame.f_code, frame.f_lasti))
+def script_runner() -> FrameType | None:
+    """The frame of ours that runs the user's script, if there is one."""
+    main, found = vars(sys.modules["__main__"]), None
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals is main:
+            found = frame.f_back
+    return found if found is not None and HIDDEN[found.f_code.co_filename] else None
+
+
+def raw_stack(frame: FrameType | None, last: FrameType | None = None, ids: list[int] | None = None) -> RawStack:
+    """Also adds each frame's id to `ids`. To hold a frame itself would keep its variables alive."""
+    stack: RawStack = []
+    while frame is not last and frame is not None:
+        stack += frame.f_code, frame.f_lasti
+        if ids is not None:
+            ids.append(id(frame))
         frame = frame.f_back
-    return found
+    return stack
+
+
+def call_stack_of(stack: RawStack) -> CallStack:
+    """Its frames outside torch and nantrace."""
+    call_stack: CallStack = None
+    for code, instruction in zip(stack[-2::-2], stack[::-2]):
+        if not HIDDEN[code.co_filename]:
+            call_stack = (code, instruction, call_stack)
+    return call_stack
+
+
+def frames_in(stack: RawStack, ids: list[int]) -> Frames:
+    """The innermost few, to be matched later against an exception's traceback."""
+    return [each for each in zip(ids, stack[::2], stack[1::2]) if not each[1].co_filename.startswith(OURS)][:_FRAMES]
+
+
+def frames_of(frame: FrameType | None) -> Frames:
+    ids: list[int] = []
+    return frames_in(raw_stack(frame, None, ids), ids)
 
 
 def release_guards(error: BaseException) -> None:

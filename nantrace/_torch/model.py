@@ -188,14 +188,14 @@ def least_eps(optimizer: Any) -> float | None:
     return min((float(eps) for eps in settings if isinstance(eps, Real)), default=None)
 
 
-def bad_setting(optimizer: Any) -> str | None:
-    """The first of its numbers that is inf or NaN, as "lr = nan". A limit may well be infinite; a rate may not."""
+def bad_setting(groups: list[dict[str, Any]]) -> str | None:
+    """The first setting that is inf or NaN, as "lr = nan". A limit may well be infinite; a rate may not."""
     found = []
-    for number, group in enumerate(optimizer.param_groups):
+    for number, group in enumerate(groups):
         for name, setting in group.items():
             values = setting if isinstance(setting, (tuple, list)) and name != "params" else [setting]
             for value in values:
                 if isinstance(value, Real) and not math.isfinite(value) and (math.isnan(value) or name in _RATES):
-                    where = f" in param_groups[{number}]" if len(optimizer.param_groups) > 1 else ""
+                    where = f" in param_groups[{number}]" if len(groups) > 1 else ""
                     found.append((name not in _RATES, f"{name} = {value}{where}"))
     return min(found, key=lambda entry: entry[0])[1] if found else None

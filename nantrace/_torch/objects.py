@@ -2,6 +2,7 @@
 
 from collections import OrderedDict, deque
 from contextlib import suppress
+from functools import lru_cache
 from types import BuiltinFunctionType, MemberDescriptorType, SimpleNamespace
 from typing import Any
 
@@ -14,13 +15,15 @@ def attributes_of(value: Any) -> dict[str, Any]:
     found = {}
     with suppress(AttributeError):
         found.update(object.__getattribute__(value, "__dict__"))
-    for name, slot in _slots_of(type(value)).items():
+    kind: Any = type(value)
+    for name, slot in _slots_of(kind).items():
         with suppress(AttributeError):
             found[name] = slot.__get__(value)
     return found
 
 
-def _slots_of(kind: type) -> dict[str, Any]:
+@lru_cache(maxsize=1024)
+def _slots_of(kind: Any) -> dict[str, Any]:
     tables = [vars(base) for base in kind.__mro__ if "__slots__" in vars(base)]
     return {name: item for table in tables for name, item in table.items() if isinstance(item, MemberDescriptorType)}
 

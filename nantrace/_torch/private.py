@@ -27,6 +27,7 @@ is_zero_tensor: Callable[[torch.Tensor], bool] = torch.Tensor._is_zerotensor
 to_list: Callable[[torch.Tensor], Any] = torch.Tensor.tolist  # past the patch that sees the user's own reads
 NoTorchFunction: Callable[[], Any] = _C.DisableTorchFunction
 mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
+function_mode_count: Callable[[], int] = _C._len_torch_function_stack
 AccumulateGrad: type = _C._functions.AccumulateGrad
 is_legacy_batched = _C._functorch.is_legacy_batchedtensor
 is_functorch_wrapper = _C._functorch.is_functorch_wrapped_tensor
@@ -60,6 +61,13 @@ def _keys(*names: str) -> Any:
 
 _AUTOCAST = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "xpu": "AutocastXPU", "mps": "AutocastMPS"}
 AUTOCAST_DEVICES = tuple(_AUTOCAST)
+is_any_autocast_on: Callable[[], bool] = _C._is_any_autocast_enabled
+if torch.backends.mps.is_built():  # which that leaves out
+
+    def is_any_autocast_on() -> bool:
+        return any(map(torch.is_autocast_enabled, AUTOCAST_DEVICES))
+
+
 _LAZY_BITS = _keys("Conjugate", "Negative", "ZeroTensor")
 _OBSERVERS = _keys("Python", "PythonTLSSnapshot", "FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode")
 _OBSERVERS |= _keys("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView")
@@ -222,6 +230,11 @@ def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._values() if tensor.layout == torch.sparse_coo else tensor.values()
 
 
+def sparse_rows(tensor: torch.Tensor) -> torch.Tensor:
+    """The first index of each value of a COO tensor. `indices()` refuses an uncoalesced one."""
+    return tensor._indices()[0]
+
+
 def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
@@ -264,7 +277,9 @@ def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
 
 def _loaded(module: str, *names: str) -> tuple[type, ...]:
     """Classes, as a tuple for `isinstance`. If their module was never imported, nothing can be an instance."""
-    return tuple(filter(None, (getattr(sys.modules.get(module), name, None) for name in names)))
+    if (loaded := sys.modules.get(module)) is None:
+        return ()
+    return tuple(filter(None, (getattr(loaded, name, None) for name in names)))
 
 
 def wrapper_types() -> tuple[type, ...]:
@@ -537,21 +552,26 @@ def is_top_mode(mode: Any) -> bool:
 
 def insert_function_mode(mode: Any) -> None:
     """Below the script's own modes, which come off from the top. Only `set_default_device`'s must stay lowest."""
-    others = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())][::-1]
+    if not function_mode_count():
+        _C._push_on_torch_function_stack(mode)
+        return
+    others = [_C._pop_torch_function_stack() for _ in range(function_mode_count())][::-1]
     devices = [other for other in others[:1] if hasattr(other, "old_device")]
     for each in (*devices, mode, *others[len(devices) :]):
         _C._push_on_torch_function_stack(each)
 
 
 def remove_function_mode(mode: Any) -> None:
-    for each in [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())][::-1]:
-        if each is not mode:
-            _C._push_on_torch_function_stack(each)
+    above = []
+    while function_mode_count() and (top := _C._pop_torch_function_stack()) is not mode:
+        above.append(top)
+    while above:
+        _C._push_on_torch_function_stack(above.pop())
 
 
 def default_device() -> torch.device | None:
     """As set by `torch.set_default_device` or `with torch.device(...)`."""
-    for at in reversed(range(_C._len_torch_function_stack())):
+    for at in reversed(range(function_mode_count())):
         if isinstance(mode := _C._get_function_stack_at(at), _device.DeviceContext):
             return mode.device
     return None
@@ -562,7 +582,7 @@ is_transforming: Callable[[], bool] = _C._are_functorch_transforms_active
 
 def is_recording_a_graph() -> bool:
     """For the compiler, TorchScript or CUDA."""
-    return torch.jit.is_tracing() or is_being_traced() or is_capturing()
+    return _C._is_tracing() or is_being_traced() or is_capturing()
 
 
 def tags_of(function: Any) -> set[torch.Tag]:
@@ -570,8 +590,14 @@ def tags_of(function: Any) -> set[torch.Tag]:
     if isinstance(function, torch._ops.OpOverload):
         return set(function.tags)
     if not isinstance(function, torch._ops.OpOverloadPacket):
-        function = getattr(torch.ops.aten, getattr(function, "__name__", "").strip("_") or "_", None)
+        return tags_of_op(getattr(function, "__name__", ""))
     return {tag for overload in _overloads_of(function) for tag in overload.tags}
+
+
+def tags_of_op(name: str) -> set[torch.Tag]:
+    """Of all the forms of the ATen op of this name, if there is one."""
+    packet = getattr(torch.ops.aten, name.strip("_") or "_", None)
+    return {tag for overload in _overloads_of(packet) for tag in overload.tags}
 
 
 def _overloads_of(function: Any) -> list[Any]:

@@ -17,9 +17,9 @@ from .._hooks.events import Listener, in_rerun, this_thread
 from .._measure import non_finite
 from .._monitor import Monitor, Phase, Session, Settings, Stop, Updater, WatchedCall
 from .._policy import Mode
-from .._replay import Archive, CallState, ExpectedBackward, Outside, Role, tensors_within
+from .._replay import Archive, CallState, ExpectedBackward, ModuleState, Outside, Role, tensors_within
 from .._report import Report, add_note
-from .._rerun import copies_of, current_autocast, loss_in
+from .._rerun import current_autocast, loss_in
 from .._store import Folder
 from .._torch import private
 from .._torch.deepspeed import Engine
@@ -112,7 +112,7 @@ class Watcher(Listener):
             return self.function(*args, **kwargs)
         self._before_call()
         call = self._begin_call(args, kwargs)
-        self._monitor.metrics.measure_batch(tensors_within((args, kwargs)))
+        self._monitor.metrics.measure_batch(tensors_within((*args, *kwargs.values())))
         try:
             result = self._run(partial(self.function, *args, **kwargs))
         except Exception as error:
@@ -161,9 +161,8 @@ class Watcher(Listener):
         outline, step = self._monitor.outline, self._monitor.step
         with self._monitor.guard("remember a call, so it is not watched"):
             outline.start_afresh()
-            with private.unobserved():  # the function may use the model's state without calling it
-                for root in self._roots():
-                    outline.state.save(root)
+            for root in self._roots():  # the function may use the model's state without calling it
+                outline.state.save(root)
             arguments = outline.add(Role.ARGUMENTS, self.function, args, kwargs)
             for slot in arguments.slots():
                 if isinstance(slot, Outside):  # the batch is data, whatever made it
@@ -178,12 +177,12 @@ class Watcher(Listener):
         return [self.model] if isinstance(self.model, torch.nn.Module) else list(self.model.values())
 
     def _state(self) -> CallState:
-        modules = [module for root in self._roots() for module in root.modules()]
-        with private.unobserved():
-            buffers = copies_of(modules)
-        training = {id(module): module.training for module in modules}
-        random = self._monitor.outline.random.save(of_python=True)
-        return CallState(random, list(buffers), training, current_autocast(), self.archive)
+        outline = self._monitor.outline
+        models = ModuleState(outline.layouts)
+        for root in self._roots():
+            models.save(root)
+        training = {key: module.training for key, module in models.modules.items()}
+        return CallState(outline.random.save(of_python=True), models, training, current_autocast(), self.archive)
 
     def _run(self, function: Callable[[], Any]) -> Any:
         def recorded() -> Any:

@@ -116,7 +116,7 @@ class StoredState:
         position.optimizers.append(id(optimizer))
         with self.context.guard("read the optimizer's state"), private.Quiet():
             parameters = self._parameters_of(optimizer)
-            position.bad_setting = bad_setting(optimizer)
+            position.bad_setting = bad_setting(optimizer.param_groups)
             self._note_reapplied(optimizer, parameters)
             self._introduce_optimizer(optimizer, parameters)
             gradients = [(owner, name, grad) for owner, name, weight in parameters if (grad := weight.grad) is not None]

@@ -1,0 +1,50 @@
+"""The calls of one segment, in the form that is cheapest to record. They become entries only if someone asks."""
+
+from typing import Any
+
+from .entries import Entry, Role
+
+_HEAD = 7  # items of a plain call, before its operands
+
+
+class Log:
+    """Most calls are plain: they compute one tensor. Those lie end to end in one list, with no object of their own.
+
+    An object that lasts for a whole step costs more than it takes to make it, since it brings Python's next full
+    garbage collection nearer.
+    """
+
+    def __init__(self, entries: list[Entry] | None = None) -> None:
+        # An Entry is one item. A plain call is its length, its count of operands, its function, kwargs, modes, random
+        # state and result, and then its operands and its stack.
+        self.items: list[Any] = []
+        self._entries = entries or []  # they come before the items
+        self.count = len(self._entries)
+
+    def __len__(self) -> int:
+        return self.count
+
+    def append(self, entry: Entry) -> None:
+        self.items.append(entry)
+        self.count += 1
+
+    def take_back(self, entry: Entry) -> None:
+        """If it is the last."""
+        if (entries := self.entries()) and entries[-1] is entry:
+            entries.pop()
+            self.count -= 1
+
+    def entries(self) -> list[Entry]:
+        items, self.items, at = self.items, [], 0
+        while at < len(items):
+            is_plain = type(items[at]) is int
+            self._entries.append(_entry_of(items[at : at + items[at]]) if is_plain else items[at])
+            at += items[at] if is_plain else 1
+        return self._entries
+
+
+def _entry_of(call: list[Any]) -> Entry:
+    _, count, function, kwargs, modes, random, result = call[:_HEAD]
+    entry = Entry(Role.COMPUTES, function, call[_HEAD : _HEAD + count], kwargs, modes, call[_HEAD + count :])
+    entry.random, entry.results = random, [result]
+    return entry
