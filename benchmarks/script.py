@@ -1,4 +1,4 @@
-"""What `nantrace run` costs a script: the time of a late step over Python's own, and memory over 20,000 steps.
+"""What `nantrace run` costs a script: the mean time of a late step over Python's own, and memory over 20,000 steps.
 
 pip install ".[bench]"
 python benchmarks/script.py
@@ -88,18 +88,37 @@ def ratio(name, command, turns):
     """Two processes take turns, so that drift in the machine's speed cancels."""
     options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     plain, other = (subprocess.Popen([*start, __file__, "--time", name], **options) for start in (RUN[:1], command))
+    skipped = max(WARM_UP, turns // 3)
     with plain, other:
-        times = [(turn(plain), turn(other)) for _ in range(WARM_UP + turns)][WARM_UP:]
-    return statistics.median(a for a, _ in times), statistics.median(b / a for a, b in times)
+        times = [(turn(plain), turn(other)) for _ in range(skipped + turns)][skipped:]
+    plain_mean, other_mean = map(statistics.mean, zip(*times))
+    return plain_mean, other_mean / plain_mean
+
+
+def time_the_start():
+    """What a user waits for before the loop runs at full speed."""
+    for name, start in (("python", RUN[:1]), ("nantrace run", RUN)):
+        command = [*start, __file__, "--start"]
+        runs = [subprocess.run([*command, str(time.time())], capture_output=True, check=True) for _ in range(3)]
+        before, first_steps = map(min, zip(*(map(float, done.stdout.split()) for done in runs)))
+        print(f"{name}: {before:.2f} s until the first step, {first_steps:.2f} s for the first three")
+
+
+def show_the_start(launched):
+    step = training("Llama")
+    ready = time.time()
+    for _ in range(3):
+        step()
+    print(ready - launched, time.time() - ready)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", nargs="+", default=["GPT-2", "ResNet-50", "Llama"])
-    parser.add_argument("--turns", type=int, default=20, help="five times as many on the small Llama")
+    parser.add_argument("--turns", type=int, default=20, help="15 times as many on the small Llama")
     parser.add_argument("--no-control", action="store_true", help="leave out Python against itself, and the memory")
     parser.add_argument("--standin", action="store_true", help="only count kernels and syncs, on the stand-in device")
-    for inner in ("--time", "--count", "--memory"):
+    for inner in ("--time", "--count", "--memory", "--start"):
         parser.add_argument(inner, help=argparse.SUPPRESS)
     given = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -107,6 +126,8 @@ def main():
         time_on_request(given.time)
     elif given.count:
         count_syncs(given.count)
+    elif given.start:
+        show_the_start(float(given.start))
     elif given.memory:
         show_memory()
     elif given.standin:
@@ -115,10 +136,11 @@ def main():
             print("{}: {} kernels, {} syncs".format(name, *done.stdout.split()))
     else:
         for name in given.models:
-            turns = given.turns * (5 if "Llama" in name else 1)
+            turns = given.turns * (15 if "Llama" in name else 1)
             step, cost = ratio(name, RUN, turns)
             control = "" if given.no_control else f"; Python against itself, {ratio(name, RUN[:1], turns)[1]:.3f}"
             print(f"{name}: {cost:.3f} times a plain step of {step * 1000:.0f} ms{control}", flush=True)
+        time_the_start()
         if not given.no_control and sys.platform == "linux":
             subprocess.run([*RUN, __file__, "--memory", "yes"], check=True)
 

@@ -85,7 +85,8 @@ SHAPES = {
     """,
     "generation": """
         from transformers import LlamaConfig, LlamaForCausalLM
-        config = LlamaConfig(1000, hidden_size=64, intermediate_size=128, num_hidden_layers=4, num_attention_heads=4)
+        sizes = dict(hidden_size=64, intermediate_size=128, num_hidden_layers=4, num_attention_heads=4)
+        config = LlamaConfig(vocab_size=1000, **sizes)
         model, prompt = LlamaForCausalLM(config).eval(), torch.arange(8)[None]
         def step():
             model.generate(prompt, do_sample=True, min_new_tokens=16, max_new_tokens=16, pad_token_id=0)

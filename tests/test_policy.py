@@ -106,6 +106,17 @@ def test_steps_are_traced_ever_more_rarely_and_at_once_when_values_have_grown():
     assert not TraceSchedule().has_kept_up(10)
 
 
+def test_a_slow_trace_puts_the_next_off_unless_values_have_grown():
+    schedule = TraceSchedule()
+    schedule.record_peak("batch", 1.0)
+    for step in range(3):
+        assert schedule.is_due(step)
+        schedule.record_trace(step, seconds=60.0)
+    assert not any(map(schedule.is_due, range(3, 300))) and schedule.has_kept_up(300)
+    schedule.record_peak("batch", 100.0)
+    assert schedule.is_due(300)
+
+
 def test_the_policy_and_the_store_import_no_torch():
     code = "import sys, nantrace._policy, nantrace._store, nantrace._hooks.table; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

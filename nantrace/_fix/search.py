@@ -88,7 +88,9 @@ class FixSearch:
             if self.attempt(*remedy).sound:
                 draws += 1
             elif self.draw < _MAX_DRAWS:
-                remedy, draws = self._search(remedy), 1
+                earlier, remedy = remedy, self._search(remedy)
+                # What was finite at one scale is finite at a lower one, so those draws still count.
+                draws = draws + 1 if isinstance(remedy, Remedy) and remedy.modules == earlier.modules else 1
             else:
                 remedy = self._failed(self.attempt(*remedy))
         return self._prove(remedy, draws) if isinstance(remedy, Remedy) else remedy

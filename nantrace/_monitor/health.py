@@ -13,7 +13,7 @@ from .._policy import Budget
 from .._replay import ModelCopy, Outline
 from .._rerun import Saved
 from .._torch import private
-from .._torch.model import gradient_of
+from .._torch.model import gradient_of, gradients_among
 from .._torch.tensors import local_float
 from .step import Step
 from .updaters import Updater, with_nan, written_by_an_update
@@ -62,7 +62,7 @@ class Checker:
             losses = queue.add([loss.float().mean() if loss.dim() else loss for loss in plain_losses])
             gradients = queue.add(self._probe_gradients(step, subject.updated))
             untouched = queue.add(step.untouched or [])
-            others = queue.add(probe(map(gradient_of, subject.others))) if subject.others else []
+            others = queue.add(probe(gradients_among(subject.others))) if subject.others else []
             current_state = queue.add(probe(self._state_of(step, everything=False))) if step.start else []
             last_update = queue.add(subject.last_update)
             optimizer_state = queue.add(subject.optimizer_state)
@@ -101,7 +101,7 @@ class Checker:
     def _probe_gradients(self, step: Step, weights: list[Tensor]) -> list[Tensor]:
         if not weights:
             return []
-        return probe([*step.arrived, *map(gradient_of, weights)] if self.keeps_gradients else step.arrived)
+        return probe([*step.arrived, *gradients_among(weights)] if self.keeps_gradients else step.arrived)
 
     def before_backward(self) -> None:
         """A replay starts from clean gradients, so it would not see any that were never cleared."""

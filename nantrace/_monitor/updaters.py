@@ -130,7 +130,7 @@ def written_by_an_update(weights: list[Tensor]) -> list[tuple[Tensor, Tensor | N
     """Each weight that has a gradient. If that is sparse, the rows that it has go with the weight."""
     found = []
     for weight in weights:
-        if (gradient := gradient_of(weight)) is not None:
+        if weight.is_leaf and (gradient := weight.grad) is not None:
             has_rows = gradient.is_sparse and type(weight) in PLAIN and not weight.is_sparse and gradient.sparse_dim()
             found.append((weight, private.sparse_rows(gradient) if has_rows else None))
     return found

@@ -28,10 +28,11 @@ from .templates import CONSTANTS, template_of, tensors_within
 # Past these it is cut where a loop comes round.
 MAX_SIZE = 20_000  # entries and module calls
 MAX_BYTES = 256 << 20  # of data
-_MAX_CALLS_WITHOUT_GRAPH = 1000  # What records so few is freed before the garbage collector counts it as long-lived.
+_MAX_CALLS_WITHOUT_GRAPH = 1000  # so few are freed before the garbage collector counts them as long-lived
 _OVERDUE = 4  # at so many times those, it is cut anywhere
 CHEAP_BYTES = 256 << 10  # data that is copied wherever it is used
 _MAX_COPY_ON_A_DEVICE = 16 << 20
+_LARGER = 4  # than data that has been overwritten, and still its like
 _RANDOM_STATE_BYTES = 5 << 10
 _SEGMENTS_SPANNED = 3
 _BETWEEN = (Role.COMPUTES, Role.WRITES, Role.WRITES_A_WEIGHT, Role.COLLECTIVE)
@@ -49,7 +50,7 @@ class Outline:
         self._last_frame = script_runner()
         self._earlier: list[Log] = []  # of the last segments: what went into tensors that are still in use
         self._inherited: dict[int, Slot] = {}  # those tensors, until one is used and `_earlier` is narrowed to them
-        self._overwritten: set[tuple[torch.Size, torch.dtype]] = set()  # the forms of large data that has to be copied
+        self._overwritten: dict[tuple[torch.dtype, int], int] = {}  # the most bytes, by dtype and dimensions
         self._begin()
 
     def _begin(self) -> None:
@@ -175,7 +176,11 @@ class Outline:
             return True
         # A device may be all but full, and our copy must not be what the step runs out of memory for.
         fits = nbytes <= (MAX_BYTES if tensor.is_cpu else _MAX_COPY_ON_A_DEVICE)
-        return fits and (tensor.shape, tensor.dtype) in self._overwritten
+        return fits and nbytes <= _LARGER * self._overwritten.get((tensor.dtype, tensor.dim()), 0)
+
+    def _record_overwritten(self, tensor: Tensor) -> None:
+        form = (tensor.dtype, tensor.dim())
+        self._overwritten[form] = max(nbytes_of(tensor), self._overwritten.get(form, 0))
 
     def _array(self, array: Any) -> Any:
         if array.nbytes > _MAX_COPY_ON_A_DEVICE:
@@ -192,7 +197,7 @@ class Outline:
         """The script is about to overwrite data that an entry may have used, and that was not copied."""
         slot = self.slot_of(tensor)
         if type(slot) is Outside and slot.value is tensor and slot.held() is not None:
-            self._overwritten.add((tensor.shape, tensor.dtype))
+            self._record_overwritten(tensor)
             if self._is_copied(tensor):
                 slot.value = copy_of(tensor)
 
@@ -298,7 +303,7 @@ class Outline:
         """Begins a new segment. Of the tensors still in use, those that `keep` accepts can go on being played."""
         for data in self._not_copied:
             if data.value is not None and not data.is_copy and data.held() is None:
-                self._overwritten.add((data.value.shape, data.value.dtype))
+                self._record_overwritten(data.value)
         inherited = {id(tensor): slot for tensor, slot in self._alive() if keep(tensor)} if keep else {}
         self.slots = {}
         if self.is_full:  # in a long loop, to go on finding the calls behind each tensor would cost too much

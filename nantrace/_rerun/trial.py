@@ -19,6 +19,7 @@ from .._data.findings import Findings
 from .._torch import private
 from .._torch.containers import tensors_in
 from .._torch.model import Model
+from .cpu_matmuls import faster_cpu_matmuls
 from .fp32 import keep_fp32
 from .isolation import Rerun
 
@@ -126,6 +127,8 @@ def trial_of(
             fp32_modules = list(rerun.index.roots())
             undo.enter_context(private.no_autocast_at_all())
         undo.enter_context(keep_fp32(step.model, fp32_modules))
+        if draw:  # the step's own draw, from which a proof quotes its loss, keeps the real kernels
+            undo.enter_context(faster_cpu_matmuls(rerun.index))
         yield trial
 
 

@@ -143,7 +143,11 @@ def weights_of(owner: Any) -> list[Tensor]:
 
 
 def gradients_of(owner: Any) -> list[Tensor]:
-    return [gradient for weight in weights_of(owner) if (gradient := gradient_of(weight)) is not None]
+    return gradients_among(weights_of(owner))
+
+
+def gradients_among(weights: list[Tensor]) -> list[Tensor]:
+    return [gradient for weight in weights if weight.is_leaf and (gradient := weight.grad) is not None]
 
 
 def state_of(optimizer: Any) -> list[tuple[Tensor, str, Tensor]]:
