@@ -25,7 +25,6 @@ _ABSENT: Any = object()
 _recorders: list[weakref.ref[CallRecorder]] = []  # of every thread, in use or not
 _module_observers: list[Observer] = []
 _backward_observers: list[Observer] = []
-structure_version = 0  # it rises whenever any module gains or loses a place where it can keep state
 
 
 def _patches(group: str) -> Shared:
@@ -34,23 +33,22 @@ def _patches(group: str) -> Shared:
 
 def _follow_registrations(undo: ExitStack) -> None:
     hooks = nn.modules.module
-    undo.enter_context(hooks.register_module_module_registration_hook(change_structure))
-    undo.enter_context(hooks.register_module_parameter_registration_hook(change_structure))
+    undo.enter_context(hooks.register_module_module_registration_hook(_register))
+    undo.enter_context(hooks.register_module_parameter_registration_hook(_register))
     undo.enter_context(hooks.register_module_buffer_registration_hook(_register_buffer))
 
 
-def change_structure(*registered: Any) -> None:
-    global structure_version
+def _register(module: nn.Module, name: str, value: Any) -> None:
     if not torch.compiler.is_dynamo_compiling():
-        structure_version += 1
+        for reference in _recorders[:]:
+            if (recorder := reference()) is not None:
+                recorder.before_registering(module)
 
 
 def _register_buffer(module: nn.Module, name: str, buffer: Tensor | None) -> None:
-    """Many modules set a buffer anew at each step, which changes nothing."""
-    if not torch.compiler.is_dynamo_compiling():
-        earlier = private.buffers_of(module).get(name)
-        if earlier is None or buffer is None:
-            change_structure()
+    """Many modules set a buffer anew at each step, which gives them no new place for state."""
+    if not torch.compiler.is_dynamo_compiling() and private.buffers_of(module).get(name) is None:
+        _register(module, name, buffer)
 
 
 _module_calls, _backward, _units = _patches("module calls"), _patches("backward"), _patches("units")

@@ -43,6 +43,9 @@ class CallRecorder(Protocol):
 
     def before_setting(self, module: nn.Module, name: str, value: Any) -> None: ...
 
+    def before_registering(self, module: nn.Module) -> None:
+        """It is about to be given a child, a parameter or a new buffer."""
+
     def before_swapping(self, tensor: Tensor) -> None: ...
 
     def before_next_batch(self) -> None: ...

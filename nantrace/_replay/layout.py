@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._hooks import calls
 from .._rerun import SMALL
 from .._torch import private
 from .._torch.containers import ATOMS
@@ -45,7 +44,7 @@ class Place(NamedTuple):
 class Layout:
     def __init__(self, root: nn.Module) -> None:
         start = time.monotonic()
-        self.root, self.version = root, calls.structure_version
+        self.root, self.has_changed = root, False
         self.modules: dict[int, nn.Module] = {}
         self.parameter_tables: list[dict[str, Any]] = []
         # By the id of its module and its name, the table of each that holds a tensor, a container or a generator.
@@ -81,7 +80,7 @@ class Layout:
     @property
     def is_current(self) -> bool:
         """A change that goes straight to a module's tables tells nobody, so a layout also expires."""
-        return self.version == calls.structure_version and (self.uses < _LEAST_AGE or time.monotonic() < self._expires)
+        return not self.has_changed and (self.uses < _LEAST_AGE or time.monotonic() < self._expires)
 
     def survey(self, module: nn.Module) -> tuple[int, bool]:
         """How many modules a call of this one may call, and whether any has code other than torch's."""
@@ -154,6 +153,10 @@ class Layouts:
             layout = self._by_root[id(root)] = Layout(root)
         layout.uses, layout.segments_unused = layout.uses + 1, 0
         return layout
+
+    def expire_around(self, module: nn.Module) -> None:
+        for layout in list(self._by_root.values()):
+            layout.has_changed |= id(module) in layout.modules
 
     def before_setting(self, module: nn.Module, name: str, value: Any) -> None:
         """An attribute that did not hold state may be about to."""

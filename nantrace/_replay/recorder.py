@@ -244,6 +244,9 @@ class Recorder(TorchFunctionMode):
             _expected = ExpectedBackward(self.outline, loss, lambda: None)  # for as long as the pass lasts
             return run()
 
+    def before_registering(self, module: nn.Module) -> None:
+        self.outline.layouts.expire_around(module)
+
     def before_swapping(self, tensor: Tensor) -> None:
         self.outline.let_go_of(tensor)
 
