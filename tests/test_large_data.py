@@ -1,5 +1,6 @@
 """Data that a step does not touch costs nothing, and is still found if it is corrupted."""
 
+import weakref
 from functools import partial
 
 import pytest
@@ -135,3 +136,13 @@ def test_a_nan_late_in_a_long_loop_with_no_gradients_is_named(run):
             model(x).sum().item()
     """)
     assert [fault for _, fault in done.found] == [FAULT], done.stderr
+
+
+def test_large_batches_with_no_backward_pass_are_let_go():
+    model = nn.Linear(1000, 1)
+    watched, batches = nantrace.watch(lambda x: model(x).mean(), model), []
+    for _ in range(20):
+        batches.append(weakref.ref(x := torch.ones(250, 1000)))
+        watched(x).item()
+    watched.close()
+    assert sum(batch() is not None for batch in batches) == 1

@@ -32,14 +32,21 @@ class Role(enum.Enum):
 UNITS = (Role.MODULE, Role.UNIT)
 
 
-class Slot(weakref.ref[Any]):
-    """Stands for a tensor. It is a weak reference to it, so the outline keeps no activation and no graph alive."""
+class Slot:
+    """Stands for a tensor, to which it refers weakly. So the outline keeps no activation and no graph alive."""
+
+    __slots__ = ()
+    __call__: Callable[[], Any]  # returns the tensor, or None once that is gone
+
+
+class _Reference(weakref.ref[Any], Slot):
+    """A slot that is the weak reference itself, which saves an object for each call."""
 
     __slots__ = ()
     __hash__, __eq__, __ne__ = object.__hash__, object.__eq__, object.__ne__  # also once the tensor is gone
 
 
-class Made(Slot):
+class Made(_Reference):
     """An entry made the tensor."""
 
     __slots__ = ()
@@ -51,8 +58,14 @@ class WeightView(Made):
     __slots__ = ()
 
 
-class Unseen(Slot):
+class Unseen(_Reference):
     """The script computed the tensor, but no entry that is still there tells how. No entry refers to this."""
+
+    __slots__ = ()
+
+
+class Received(Unseen):
+    """Another rank has sent its values."""
 
     __slots__ = ()
 
@@ -61,22 +74,21 @@ class Outside(Slot):
     """No entry made the tensor, or the array. These are the step's data.
 
     `value` is a copy, or if that would cost too much, the tensor itself or None. It is good while `version` holds.
+    This class must not be a `_Reference`: CPython crashes when it frees a weak reference that holds its own object.
     """
 
-    __slots__ = ("value", "version", "requires_grad", "is_computed", "from_numpy")
-    value: Any
-    version: int | None
-    requires_grad: bool
-    is_computed: bool  # by the script, but out of the outline's sight
-    from_numpy: bool
+    __slots__ = ("_original", "value", "version", "requires_grad", "is_computed", "from_numpy", "is_received")
 
-    @staticmethod
-    def of(original: Any, value: Any, is_computed: bool = False, from_numpy: bool = False) -> "Outside":
-        slot, is_tensor = Outside(original), isinstance(original, Tensor)
-        slot.value, slot.is_computed, slot.from_numpy = value, is_computed, from_numpy
-        slot.version = private.version_of(original) if is_tensor else None
-        slot.requires_grad = is_tensor and original.requires_grad
-        return slot
+    def __init__(self, original: Any, value: Any, is_computed: bool = False, from_numpy: bool = False) -> None:
+        is_tensor = isinstance(original, Tensor)
+        self._original, self.value, self.from_numpy = weakref.ref(original), value, from_numpy
+        self.version = private.version_of(original) if is_tensor else None
+        self.requires_grad = is_tensor and original.requires_grad
+        self.is_computed = is_computed  # by the script, but out of the outline's sight
+        self.is_received = False  # from another rank
+
+    def __call__(self) -> Any:
+        return self._original()
 
     @property
     def is_copy(self) -> bool:

@@ -108,7 +108,7 @@ class Outline:
     def slot_of(self, tensor: Tensor) -> Slot | None:
         """If an entry made it, or it has been given to one."""
         slot = self._slot_in_the_table(tensor)
-        return None if type(slot) is Unseen else slot
+        return None if isinstance(slot, Unseen) else slot
 
     def was_made_here(self, tensor: Any) -> bool:
         return isinstance(self._slot_in_the_table(tensor), Made)
@@ -159,9 +159,9 @@ class Outline:
         nbytes, from_numpy = nbytes_of(tensor), _is_shared_with_numpy(tensor)
         # NumPy writes without raising the version.
         if self._is_copied(tensor) or (from_numpy and nbytes <= _MAX_COPY_ON_A_DEVICE):
-            slot = Outside.of(tensor, copy_of(tensor), is_computed, from_numpy)
+            slot = Outside(tensor, copy_of(tensor), is_computed, from_numpy)
         else:
-            slot = Outside.of(tensor, None if nbytes > MAX_BYTES else tensor, is_computed, from_numpy)
+            slot = Outside(tensor, None if nbytes > MAX_BYTES else tensor, is_computed, from_numpy)
             self._not_copied.append(slot)
         self._count_bytes(0 if slot.value is None else nbytes)
         self.slots[id(tensor)] = slot
@@ -186,7 +186,7 @@ class Outline:
         if array.nbytes > _MAX_COPY_ON_A_DEVICE:
             return array
         self._count_bytes(array.nbytes)
-        return Outside.of(array, array.copy())
+        return Outside(array, array.copy())
 
     def _count_bytes(self, nbytes: int) -> None:
         self.nbytes += nbytes
@@ -451,7 +451,7 @@ class ExpectedBackward:
     def _arrive(self, gradient: Tensor) -> None:
         if in_rerun():
             return
-        outline, args = self._outline, (self.entry.args[0], Outside.of(gradient, copy_of(gradient)))
+        outline, args = self._outline, (self.entry.args[0], Outside(gradient, copy_of(gradient)))
         entry = Entry(Role.BACKWARD, backward_from, args, {}, Modes(False, False, {}, None), self.entry.stack)
         entry.order = outline.clock() if outline.clock else 0
         outline.log.append(entry)
