@@ -61,7 +61,8 @@ def _where_it_began(reports: dict[str, Report]) -> tuple[str, str]:
     if _when(first).is_received:
         return "Every rank here only received it: the report of the rank where it began is missing.", name
     if ranks := _ranks([report for report in telling.values() if _when(report) == _when(first)]):
-        return f"It began on {ranks}. This is {name}:", name
+        stage = "" if first._diagnosis.stage is None else f", in stage {first._diagnosis.stage} of the pipeline"
+        return f"It began on {ranks}{stage}. This is {name}:", name
     if len(reports) == 1:
         return f"This is {name}:", name
     return f"The earliest is {name}:", name

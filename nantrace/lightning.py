@@ -64,7 +64,7 @@ class NanTraceCallback(WatchCallback, Callback):
         self._stop()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._stop(in_step=False)
+        self._stop()
 
 
 def _tell(logger: Any, report: Report) -> None:

@@ -46,7 +46,7 @@ class NanTraceCallback(WatchCallback, TrainerCallback):
     """
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._stop(in_step=False)  # the Trainer tells callbacks nothing when a run ends in an exception
+        self._stop()  # the Trainer tells callbacks nothing when a run ends in an exception
         trainer = _calling_trainer()
         original, model = trainer.compute_loss, trainer.model_wrapped
 

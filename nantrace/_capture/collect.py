@@ -8,7 +8,7 @@ from typing import Any
 from .._data.formats import FP16
 from .._data.record import BadTensor, LayerRecord, Pass, Record, Scaler, Stats, Tally
 from .._measure import Reading, merge
-from .._torch.model import rank
+from .._torch.distributed import rank
 from .state import BackwardPass, Context, Tracker
 
 

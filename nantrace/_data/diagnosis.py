@@ -259,6 +259,7 @@ class Diagnosis:
     fix: Fix | None = None
     onset: Onset | None = None
     evidence_name: str = ""  # of the figure in `history`
+    stage: int | None = None  # of a pipeline
 
 
 def peak_of(*ranges: Range | None) -> float | None:

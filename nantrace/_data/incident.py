@@ -153,6 +153,7 @@ class Rescued(enum.Enum):
     DROPPED = enum.auto()
     UNDONE = enum.auto()  # the update was made, and then the weights were put back
     TOO_LATE = enum.auto()
+    NOT_UNANIMOUS = enum.auto()
     NOT_UNDER_DEEPSPEED = enum.auto()
 
 
@@ -164,6 +165,7 @@ class Incident:
     step: int
     evidence: Evidence
     rank: int | None = None
+    stage: int | None = None  # of a pipeline
     micro_batch: MicroBatch | None = None
     samples: GuiltySamples | None = None
     began: Began | None = None

@@ -3,5 +3,6 @@
 from .find_fix import find_fix
 from .naming import names_to_paste
 from .search import FixSearch, Remedy, outermost, scaler_device
+from .shared import SharedSearch
 
-__all__ = ["FixSearch", "Remedy", "find_fix", "names_to_paste", "outermost", "scaler_device"]
+__all__ = ["FixSearch", "Remedy", "SharedSearch", "find_fix", "names_to_paste", "outermost", "scaler_device"]

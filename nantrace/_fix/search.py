@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -25,7 +25,7 @@ class Remedy(NamedTuple):
 
 
 @dataclass
-class _Outcome:
+class Outcome:
     """Of one trial. It has a loss, or a sample of each output."""
 
     found: Findings
@@ -33,6 +33,15 @@ class _Outcome:
     outputs: list[Tensor]
     are_outputs_finite: bool
     drew: bool
+    elsewhere: list[str | None] = field(default_factory=list)  # what each rank on which it failed blames
+
+    @property
+    def blamed(self) -> str | None:
+        """The module in which it failed, on this rank or else on another."""
+        origin = self.found.origin
+        if origin is not None and origin.cause != "other_rank":
+            return origin.module
+        return next((name for name in (*self.absorbed, *self.elsewhere) if name is not None), None)
 
     @property
     def absorbed(self) -> list[str | None]:
@@ -40,7 +49,7 @@ class _Outcome:
 
     @property
     def sound(self) -> bool:
-        if self.found.culprits or self.found.gap not in (None, "eager") or self.absorbed:
+        if self.found.culprits or self.found.gap not in (None, "eager") or self.absorbed or self.elsewhere:
             return False
         return self.are_outputs_finite and math.isfinite(self.loss or 0.0)
 
@@ -48,7 +57,7 @@ class _Outcome:
 class FixSearch:
     def __init__(self, step: Rerunnable, current_scale: float | None, progress: Progress) -> None:
         self.step, self.model, self.current_scale, self.progress = step, step.model, current_scale, progress
-        self.trials: dict[tuple[frozenset[str] | None, float, int], _Outcome] = {}
+        self.trials: dict[tuple[frozenset[str] | None, float, int], Outcome] = {}
         self.draw = 0  # the step's own random numbers
         self.base = 1.0  # the loss scale at which modules are searched for
         self._latest: list[str] = []  # the modules that were tried last
@@ -57,23 +66,23 @@ class FixSearch:
     def spent(self) -> int:
         return sum(draw == self.draw for _, _, draw in self.trials)
 
-    def attempt(self, modules: list[str] | None, scale: float | None = None) -> _Outcome:
+    def attempt(self, modules: list[str] | None, scale: float | None = None) -> Outcome:
         """With None, all in fp32."""
         scale = scale or self.base
         key = (None if modules is None else frozenset(modules), scale, self.draw)
         if key not in self.trials:
             self.progress.tick("all in fp32" if modules is None else f"{len(modules)} in fp32, scale {power(scale)}")
-            self.trials[key] = self._try(modules, scale)
+            self.trials[key] = self.try_once(modules, scale)
         if modules and (self.trials[key].sound or len(modules) > len(self._latest)):
             self._latest = modules
         return self.trials[key]
 
-    def _try(self, modules: list[str] | None, scale: float) -> _Outcome:
+    def try_once(self, modules: list[str] | None, scale: float) -> Outcome:
         with trial_of(self.step, modules, scale, self.draw) as trial:
             found = trial.trace()
         outputs = trial.results.outputs
         are_finite = all(bool((each < math.inf).all()) for each in outputs if each.is_floating_point())  # -inf: a mask
-        return _Outcome(found, trial.results.loss(), list(map(_sample_of, outputs)), are_finite, trial.rerun.drew)
+        return Outcome(found, trial.results.loss(), list(map(_sample_of, outputs)), are_finite, trial.rerun.drew)
 
     def confirm(self, remedy: Remedy) -> Proof | None:
         """Tries a remedy that was proven on another batch, which takes two reruns where a search takes dozens."""
@@ -136,14 +145,14 @@ class FixSearch:
         modules = outermost(self._shrink(modules, earlier.modules, reference) + earlier.modules)
         return Remedy(modules, self._largest_scale(modules, earlier.scale or MAX_SCALE))
 
-    def _failed(self, last: _Outcome) -> NoFix:
+    def _failed(self, last: Outcome) -> NoFix:
         return NoFix(last.found, fails_in_fp32=False, reruns=len(self.trials), other_draw=self.draw > 0)
 
     def _blamed(self) -> set[str | None]:
         origins = {trial.found.origin.module for trial in self.trials.values() if trial.found.origin}
-        return origins | {name for trial in self.trials.values() for name in trial.absorbed}
+        return origins | {name for trial in self.trials.values() for name in (*trial.absorbed, *trial.elsewhere)}
 
-    def _predicted(self, reference: _Outcome) -> tuple[list[str], dict[str, list[str]]]:
+    def _predicted(self, reference: Outcome) -> tuple[list[str], dict[str, list[str]]]:
         """From the fp32 rerun, the modules that handle a value beyond fp16.
 
         First those that autocast runs in fp16 whatever they are given; then, by class, those like one that has failed.
@@ -158,7 +167,7 @@ class FixSearch:
                 alike[layer.type].append(layer.name)
         return [layer.name for layer in layers if layer.matmul_peak > limit], alike
 
-    def _grow(self, modules: list[str], reference: _Outcome) -> list[str]:
+    def _grow(self, modules: list[str], reference: Outcome) -> list[str]:
         """Add modules until a rerun is sound."""
         while not (trial := self.attempt(modules)).sound:
             origin = trial.found.origin
@@ -169,8 +178,7 @@ class FixSearch:
                 break
             # A hidden overflow comes first, since what fails after it may fail only because of it.
             hidden = [name for name in trial.absorbed if name and not any(is_within(name, kept) for kept in modules)]
-            blamed = origin.module if origin else next(iter(trial.absorbed), None)
-            more = hidden or self._candidates(trial, blamed, modules)
+            more = hidden or self._candidates(trial, trial.blamed, modules)
             if len(modules) >= 3:  # one layer at a time would take too long
                 sure, alike = self._predicted(reference)
                 more += sure + [name for names in alike.values() for name in names]
@@ -185,7 +193,7 @@ class FixSearch:
             for owner, name, parameter in named
         )
 
-    def _candidates(self, trial: _Outcome, blamed: str | None, modules: list[str]) -> list[str]:
+    def _candidates(self, trial: Outcome, blamed: str | None, modules: list[str]) -> list[str]:
         """The blamed module; failing that, the ones that feed it; failing that, its parent."""
 
         def is_new(name: str) -> bool:
@@ -206,7 +214,7 @@ class FixSearch:
             blamed = parents[blamed]
         return [blamed or ""]
 
-    def _shrink(self, modules: list[str], earlier: list[str], reference: _Outcome) -> list[str]:
+    def _shrink(self, modules: list[str], earlier: list[str], reference: Outcome) -> list[str]:
         """Drop what is not needed, and open up a module that was only ever a guess."""
         needed, blamed = self._needed(modules, earlier, reference), self._blamed()
         children: dict[str | None, list[str]] = {}
@@ -234,7 +242,7 @@ class FixSearch:
     def _works(self, modules: list[str]) -> bool:
         return self.spent < MAX_RERUNS and self.attempt(modules).sound
 
-    def _needed(self, modules: list[str], earlier: list[str], reference: _Outcome) -> set[str]:
+    def _needed(self, modules: list[str], earlier: list[str], reference: Outcome) -> set[str]:
         """Those that are not worth trying one by one."""
         sure, alike = self._predicted(reference)
         needed = {*sure, *earlier}

@@ -149,6 +149,12 @@ def swap_tensors(original: Callable[..., Any], /, *args: Tensor, **kwargs: Tenso
     return leave_out(original, *args, **kwargs)
 
 
+def receive(original: Callable[..., Any], group: Any, tensors: list[Tensor], /, *args: Any, **kwargs: Any) -> Any:
+    if (recorder := this_thread.recorder) is not None and not in_rerun():
+        recorder.before_receiving(tensors)
+    return original(group, tensors, *args, **kwargs)
+
+
 def set_attribute(original: Callable[..., Any], module: nn.Module, name: str, value: Any) -> None:
     if module.__dict__.get(name, _ABSENT) is not value and not isinstance(value, (nn.Parameter, nn.Module)):
         for reference in _recorders[:]:

@@ -43,6 +43,9 @@ class CallRecorder(Protocol):
 
     def before_setting(self, module: nn.Module, name: str, value: Any) -> None: ...
 
+    def before_receiving(self, tensors: list[Tensor]) -> None:
+        """Another rank is about to fill them."""
+
     def before_registering(self, module: nn.Module) -> None:
         """It is about to be given a child, a parameter or a new buffer."""
 

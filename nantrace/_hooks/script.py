@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import handle_torch_function, has_torch_function
 
 from .._torch import private
 from .._torch.model import gradients_of
@@ -26,6 +27,7 @@ _SAVED_ITEMS = 1000  # of each of those
 
 def hook_script(undo: ExitStack) -> None:
     table.install(undo, "script", sys.modules[__name__])
+    table.install(undo, "the autograd engine", sys.modules[__name__], private.open_the_engine(undo))
     undo.enter_context(nn.modules.module.register_module_module_registration_hook(_add_child))
     undo.enter_context(nn.modules.module.register_module_parameter_registration_hook(_add_weight))
 
@@ -59,6 +61,17 @@ def clip(original: Callable[..., Any], /, parameters: Any, *args: Any, **kwargs:
     weights = parameters if isinstance(parameters, Tensor) else list(parameters)
     run = partial(original, weights, *args, **kwargs)
     return recorder.call_helper(run, run)
+
+
+def run_engine(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Megatron starts a backward pass here, past `torch.autograd.backward` and its check of the shapes."""
+    if private.is_torchs_call_of_the_engine(sys._getframe(2)):
+        return original(*args, **kwargs)
+    given = dict(zip(private.ENGINE_ARGUMENTS, args), **kwargs)
+    roots, seeds = given.pop("tensors"), given.pop("grad_tensors")
+    if has_torch_function(roots) and recorder_between_units() is not None:  # so that the recorder sees it
+        return handle_torch_function(private.start_backward, roots, roots, seeds, **given)
+    return private.start_backward(roots, seeds, **given)
 
 
 def _add_child(owner: nn.Module, name: str, child: nn.Module | None) -> None:

@@ -33,6 +33,7 @@ _FREES = "To release a model that the script has dropped"
 _SAVES = "To check the weights before they are saved"
 _ENDS = "To check the last step when it ends"
 _BOOKKEEPING = "To leave its bookkeeping out of the outline"
+_RECEIVES = "To know what a pipeline's stage was sent"
 _REGION = "To know when a compiled function begins and ends"
 
 TABLE: dict[str, list[Patch]] = {
@@ -51,6 +52,8 @@ TABLE: dict[str, list[Patch]] = {
         Patch("torch:utils.swap_tensors", "swap_tensors", "It refuses a tensor that is referred to weakly", False),
         Patch("torch:jit._recursive.create_script_module", "call_unpatched", _READS_CODE, False, is_optional=True),
         Patch("torch:export.export", "call_unpatched", _READS_CODE, False),
+        Patch("torch:distributed.ProcessGroup.recv", "receive", _RECEIVES, is_optional=True),
+        Patch("torch:distributed.ProcessGroup.recv_anysource", "receive", _RECEIVES, is_optional=True),
         Patch("torch.utils.data:DataLoader._get_iterator", "leave_out", _DATA),
         Patch("torch.utils.data:_utils.worker._worker_loop", "leave_out", _DATA),
     ],
@@ -97,6 +100,7 @@ TABLE: dict[str, list[Patch]] = {
         Patch("torch:cuda.empty_cache", "free_memory", _FREES),
         Patch("threading:Thread.start", "start_thread", "A thread that a unit starts is a part of that unit"),
     ],
+    "the autograd engine": [Patch(".run_backward", "run_engine", "To see a backward pass that is started there")],
     "process": [
         Patch("subprocess:Popen.__init__", "start_command", "To follow a Python with its own environment", False),
         Patch("threading:Thread._bootstrap_inner", "run_thread", _ENDS, False),

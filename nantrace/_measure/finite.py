@@ -25,9 +25,14 @@ def probe(tensors: Iterable[Tensor | None]) -> list[Tensor]:
         if type(tensor) not in PLAIN or tensor.layout is not torch.strided or tensor.dtype not in REDUCIBLE:
             if (tensor := local_float(tensor)) is None:
                 continue
-            tensor = real(tensor)
+            tensor = real(tensor) if tensor.element_size() > 1 else _peak_of_fp8(tensor)
         groups.setdefault((tensor.device, tensor.dtype), []).append(tensor)
     return [_reduce(group) for group in groups.values() if not group[0].is_meta]
+
+
+def _peak_of_fp8(tensor: Tensor) -> Tensor:
+    """No reduction takes that format. Each is widened on its own, so that the copies are never all there at once."""
+    return torch.stack(torch.aminmax(real(tensor))) if tensor.numel() else real(tensor)
 
 
 def is_finite(tensors: Iterable[Tensor | None]) -> bool:

@@ -6,38 +6,44 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple, cast
 
 import torch
+from torch import Tensor
 
 from .._analysis import analyse, without_read_outs
 from .._capture import Capture, is_tracing
 from .._data.diagnosis import Origin
 from .._data.failures import Attempt
 from .._data.findings import Findings
-from .._data.incident import Evidence, Traced, Unexplained
+from .._data.incident import Evidence, FromAnotherRank, Traced, Unexplained
 from .._data.record import Event, Record
 from .._hooks import compiler
 from .._replay import Entry, Outline, Player, Role, objects_in
 from .._rerun import Rerun
 from .._torch import private
-from .._torch.model import NamedRoots, world_size
+from .._torch.distributed import Ranks, world_size
+from .._torch.model import NamedRoots, gradient_of
+from .._torch.tensors import covers_storage
 from .group import Group
+from .meeting import Meeting
 from .names import Names
 
 replay_lock = threading.RLock()  # a replay's patches are the whole process's
 _PATIENCE = 30.0  # seconds. The replay that holds it may be waiting for this very thread.
 _FROM_OUTSIDE = ("input", "outside", "python", "unseen")
+_ALONE: Ranks = frozenset()
 _LEAST_SCALE = 2.0**-100  # a smaller one would leave no gradient in any format
 
 
 class Request(NamedTuple):
     outline: Outline
     step: int
-    group: Group
+    meeting: Meeting
     scaler: Any = None
     scale: float | None = None  # if the scaler is about to skip the step
     in_training: bool = True  # a loss, a gradient or a buffer is bad, and not only a number that was read
     error: BaseException | None = None  # which has ended the step
     only_evaluation: bool = False  # leave out the training that stands beside it
     step_is_over: bool = False
+    group: Group = Group()  # of the ranks that train this model, whether or not they have met
 
     def entries(self) -> list[Entry]:
         return self.outline.evaluation() if self.only_evaluation else self.outline.to_play()
@@ -125,32 +131,32 @@ class Replayer:
         self._names = names
 
     def explain(self, request: Request) -> Explanation:
-        """Every rank of the request's group comes here together."""
-        group, obstacle = request.group, obstacle_to(request)
-        if group.any("obstacle", obstacle is not None):
+        """Every rank of the request's meeting comes here together."""
+        meeting, obstacle = request.meeting, obstacle_to(request)
+        if meeting.any("obstacle", obstacle is not None):
             return _unexplained(obstacle or "another rank could not replay it", request)
         units = sum(entry.unit is not None for entry in request.entries())
-        together = len(group.exchange("units", [units])) == 1 and group.is_joined
-        if not replay_lock.acquire(timeout=-1 if group.is_joined else _PATIENCE):
+        together = meeting.ranks if len(meeting.exchange("units", [units])) == 1 else _ALONE
+        if not replay_lock.acquire(timeout=-1 if meeting.is_joined else _PATIENCE):
             return _unexplained("another thread was replaying a step of its own", request)
         with ExitStack() as undo:
             undo.callback(replay_lock.release)
             explanation, compiled = self._eager_or_compiled(request, together)
             # An overflow that the scale caused can stand in front of one that it did not.
             scale = request.scale or explanation.scale_used
-            if group.any("scale", _may_be_the_scale(explanation) and bool(request.scale or scale > 1)):
+            if meeting.any("scale", _may_be_the_scale(explanation) and bool(request.scale or scale > 1)):
                 unscaled = self._replay(request, together, compiled, divisor=scale)
                 if not unscaled.origin:
                     return explanation._replace(is_the_scale=_may_be_the_scale(explanation))
                 return unscaled if explanation.blames_the_scale else explanation
             return explanation if together else self._with_writes_to_weights(explanation, request)
 
-    def _eager_or_compiled(self, request: Request, together: bool) -> tuple[Explanation, bool]:
+    def _eager_or_compiled(self, request: Request, together: Ranks) -> tuple[Explanation, bool]:
         eager = self._replay(request, together)
         if eager.differs and not together:
             eager = self._through_own_calls(request) or eager
         may_differ = private.anything_was_compiled() and compiler.region_frame() is None
-        explained, compiles = request.group.any_of_each("compiled", eager.origin is not None, may_differ)
+        explained, compiles = request.meeting.any_of_each("compiled", eager.origin is not None, may_differ)
         if explained or not compiles or (eager.is_the_step and not request.in_training):
             return eager, False
         compiled = self._replay(request, together, compiled=True)
@@ -175,7 +181,7 @@ class Replayer:
             return None
         for entry in plain:
             entry.function = cast(torch.nn.Module, entry.unit)
-        explanation = self._replay(request, together=False)
+        explanation = self._replay(request, together=_ALONE)
         if explanation.found is not None and not explanation.differs:
             return explanation
         for entry, function in plain.items():
@@ -192,15 +198,17 @@ class Replayer:
         written = [weight for weight in outline.loose_weights.values() if not weight.isfinite().all()]
         if not written:
             return explanation
-        again = self._replay(request, together=False, rewritten=written)
+        again = self._replay(request, together=_ALONE, rewritten=written)
         return again if again.origin and again.origin.op else explanation
 
     def _replay(
-        self, request: Request, together: bool, compiled: bool = False, divisor: float = 1.0, rewritten: Any = ()
+        self, request: Request, together: Ranks, compiled: bool = False, divisor: float = 1.0, rewritten: Any = ()
     ) -> Explanation:
         scaler = request.scaler if divisor == 1 else None
         with Attempt() as attempt:
             entries = request.entries()
+            if compiled:
+                _own_the_gradients(request.outline.trained_weights())
             with torch.inference_mode(False), self._rerun(entries, together) as rerun:
                 if world_size() > 1 and not together and rerun.index.is_sharded():
                     return _unexplained("its weights are sharded, and one rank cannot replay alone", request)
@@ -209,16 +217,21 @@ class Replayer:
                 is_exact = not rewritten and (compiled or not private.anything_was_compiled())
                 differs = player.differs(is_exact)
         if attempt.kind:
-            what = "ran out of memory" if attempt.lacks_memory else "could not be completed"
-            return _unexplained(f"the replay {what} ({attempt.reason})", request)
+            return _unexplained(_why_cut_short(attempt), request)
         explanation = Explanation.of_record(record, request)._replace(drew=rerun.drew, differs=differs)
+        if player.cut_short_by is not None:
+            # What the forward pass made is certain, whatever the rest would have shown.
+            if explanation.origin is None or explanation.origin.phase == "backward":
+                return _unexplained(_why_cut_short(player.cut_short_by), request)
+        if _was_received(explanation, player):
+            return Explanation(FromAnotherRank(player.received_in))
         reason = _doubt_about(explanation, player, request)
         if reason is None:
             return explanation
         ranges = explanation.found if explanation.origin is None else None  # those of a finite replay are still of use
         return explanation._replace(evidence=Unexplained(reason, request.in_training, ranges), is_the_step=False)
 
-    def sample(self, outline: Outline, together: bool, floor: float) -> Record:
+    def sample(self, outline: Outline, together: Ranks, floor: float) -> Record:
         """The layers' peaks in a forward pass that has just run."""
         entries = outline.to_play()
         if not any(entry.role is Role.BACKWARD for entry in entries):
@@ -228,7 +241,7 @@ class Replayer:
         with replay_lock, self._rerun(entries, together) as rerun:
             return self._trace(Player(entries, rerun), outline, rerun, None, floor=floor)
 
-    def _rerun(self, entries: list[Entry], together: bool) -> Rerun:
+    def _rerun(self, entries: list[Entry], together: Ranks) -> Rerun:
         return Rerun(self._names.model_of(entries), objects_in(entries), together)
 
     def _trace(self, player: Player, outline: Outline, rerun: Rerun, request: Request | None, **options: Any) -> Record:
@@ -240,13 +253,35 @@ class Replayer:
             if capture.finder:
                 for root in cast(NamedRoots, rerun.model).values():
                     capture.adopt(root, True)
-            player.play(capture)
-            if request is not None and not request.in_training:
+            player.play(capture, may_end_early=request is not None and not rerun.together)
+            if request is not None and not request.in_training and player.cut_short_by is None:
                 error = player.error or request.error
         finally:
             build = capture.finish(error)
             player.error = None
         return build()
+
+
+def _own_the_gradients(weights: list[Tensor]) -> None:
+    """A CUDA graph's `.grad` is that graph's own output, which its next call overwrites. DDP's is a view."""
+    with private.Quiet():
+        for weight in weights:
+            gradient = gradient_of(weight)
+            if type(gradient) is Tensor and gradient.layout is torch.strided and covers_storage(gradient):
+                weight.grad = gradient.clone()
+
+
+def _why_cut_short(attempt: Attempt) -> str:
+    return f"the replay {'ran out of memory' if attempt.lacks_memory else 'could not be completed'} ({attempt.reason})"
+
+
+def _was_received(explanation: Explanation, player: Player) -> bool:
+    """Whether the origin is a tensor that another rank had sent, as a pipeline's stages do."""
+    if explanation.found is None or not explanation.found.culprits:
+        return False
+    event = explanation.found.culprits[0].event
+    is_from_outside = event.source is not None and event.source.role in _FROM_OUTSIDE
+    return is_from_outside and bool(event.stats.kinds & player.in_received & ~player.in_data)
 
 
 def _may_be_the_scale(explanation: Explanation) -> bool:

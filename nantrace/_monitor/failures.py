@@ -13,13 +13,14 @@ from .._fix import Remedy
 from .._policy import Action, Failure, Mode, Update, decide
 from .._store import Attachments
 from .._torch import private
-from .._torch.model import rank, world_size
+from .._torch.distributed import rank, stage_that_runs, world_size
+from .._torch.model import ModelIndex
 from .batches import GuiltyBatch, guilty_batch
 from .diagnosis import Explanation, Replayer, Request
 from .health import Checker
 from .live import LiveTrace
 from .onset import Onsets
-from .search import MOST_SECONDS, can_be_searched, search_for_a_fix
+from .search import can_be_searched, search_for_a_fix
 from .session import Session
 from .step import Step
 from .updaters import with_nan
@@ -54,7 +55,7 @@ class Investigator:
 
         has_reported = bool(self._session.reports.failures) and decide(failure, mode).action is not Action.STOP
         is_ruined = has_reported and not may_be_routine and bool(with_nan(request.outline.trained_weights()))
-        is_news, is_worth_a_replay, is_ruined = request.group.any_of_each(
+        is_news, is_worth_a_replay, is_ruined = request.meeting.any_of_each(
             "replay",
             is_stale or not self._is_left_over(step, facts),
             policy.is_worth_a_replay(health, may_be_routine, has_reported),
@@ -87,7 +88,7 @@ class Investigator:
     def _diagnose(self, step: Step, request: Request, facts: Judgement, mode: Mode, is_stale: bool) -> Judgement | None:
         policy, health, failure = self._session.policy, facts.health, facts.failure
         explanation = self._uncleared_gradients() if is_stale else self.explain(request)
-        is_fault, is_overflow, is_accident, no_scale_helps, is_scaled = request.group.any_of_each(
+        is_fault, is_overflow, is_accident, no_scale_helps, is_scaled = request.meeting.any_of_each(
             "cause",
             explanation.blames_this_rank,
             explanation.blames_the_scale,
@@ -148,7 +149,7 @@ class Investigator:
         """Explains the step by its live trace, if it had one that leaves no doubt, and else by a replay."""
         record = self._live.finish(request.error)
         live = None if record is None else Explanation.of_record(record, request)
-        if not request.group.any("live", live is None or not live.is_conclusive) and live is not None:
+        if not request.meeting.any("live", live is None or not live.is_conclusive) and live is not None:
             return live
         entries = request.outline.entries
         orders = [entry.order for entry in entries]  # a replay puts its own in their place
@@ -177,7 +178,15 @@ class Investigator:
         with self._guard("keep the batch"):
             batch = guilty_batch(step, request.outline, explanation)
         incident.micro_batch, incident.samples = batch.micro_batch, batch.samples
+        if request.outline.has_received:
+            incident.stage = self._stage_of(explanation, request)
         return incident, batch.attachments
+
+    def _stage_of(self, explanation: Explanation, request: Request) -> int | None:
+        """A rank may run several stages."""
+        modules = ModelIndex(self._session.names.model_of(request.entries())).modules
+        blamed = modules.get(explanation.origin.module or "\0") if explanation.origin else None
+        return stage_that_runs(modules.values() if blamed is None else [blamed])
 
     def publish(
         self,
@@ -224,15 +233,18 @@ class Investigator:
         is_searchable = can_be_searched(explanation)
         incident = self.publish(incident, attachments, is_last, awaits_a_fix=is_searchable)
         is_fix_due = session.settings.mode.applies_fixes and session.policy.is_fix_due()
-        if is_searchable and origin is not None:
+        is_wanted = is_searchable and origin is not None
+        if is_wanted and origin is not None:
             is_new = incident in session.reports and incident.search is None
-            if is_new or (is_fix_due and not session.rescue.has_searched(origin)):
-                model = session.names.model_of(request.entries())
-                incident.search = search_for_a_fix(model, request, explanation, session.rescue.latest_fix)
-                session.rescue.remember(origin, incident.search)
-                session.reports.reword(incident)
+            is_wanted = is_new or (is_fix_due and not session.rescue.has_searched(origin))
+        model = session.names.model_of(request.entries())
+        search = search_for_a_fix(model, request, explanation, session.rescue.latest_fix, is_wanted)
+        if is_wanted and origin is not None:
+            incident.search = search
+            session.rescue.remember(origin, search)
+            session.reports.reword(incident)
         # Even with nothing to share, this waits for the ranks that are still searching.
-        fixes = request.group.exchange("fix", session.rescue.fix_for(origin) if is_fix_due else None, MOST_SECONDS)
+        fixes = request.meeting.exchange("fix", session.rescue.fix_for(origin) if is_fix_due else None)
         if fixes:
             self._apply([Remedy(*each) for each in fixes], incident, request)
         return incident
@@ -240,7 +252,8 @@ class Investigator:
     def _apply(self, fixes: list[Remedy], incident: Incident, request: Request) -> None:
         """Applies all the ranks' fixes on each, so that they stay alike. One that is alone must change nothing."""
         session = self._session
-        if rank() is not None and not request.group.is_joined and request.outline.is_distributed():
+        is_alone = rank() is not None and not request.meeting.is_joined and request.outline.is_distributed()
+        if is_alone or request.outline.has_received:  # the next stage of a pipeline expects the dtype that it had
             return
         applied = session.rescue.apply(fixes, session.names.model_of(request.entries()), request.scaler)
         session.reports.add_rescue(session.reports.first_like(incident), applied, request.step)
@@ -270,4 +283,6 @@ def _may_have_received_it(explanation: Explanation, request: Request) -> bool:
     """Whether this rank was on its own, shares its gradients with others, and had a finite replay."""
     shares_gradients = request.outline.is_distributed() or request.outline.has_a_collective()
     is_finite = explanation.found is not None and not explanation.found.culprits and not explanation.differs
-    return world_size() > 1 and not request.group.is_joined and shares_gradients and is_finite and request.step_is_over
+    return (
+        world_size() > 1 and not request.meeting.is_joined and shares_gradients and is_finite and request.step_is_over
+    )

@@ -1,101 +1,142 @@
-"""Lets the ranks of a DDP, FSDP or DeepSpeed job reach the same decision about each step.
+"""Which ranks train a model together, and when they have to meet about a step.
 
-They talk through the job's key-value store. A collective of ours could be paired with one of the script's, if the
-ranks were ever out of step, and would need a device that its backend accepts.
+Ranks talk only about a step that has failed. The exception is a model whose weights are split over ranks. There a rank
+with finite values has to join the replay, so that group exchanges one flag at each step.
 """
 
-import json
-import os
+import threading
+import weakref
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable
-from contextlib import suppress
-from datetime import timedelta
+from dataclasses import dataclass, field
 from typing import Any
 
-import torch.distributed as dist
 from torch import nn
 
-from .._data import debug
 from .._data.health import Health
+from .._data.weak import WeakMap
 from .._torch import private
-from .._torch.model import is_parallel, world_size
+from .._torch.distributed import Ranks, data_parallel_of, rank, ranks_in, ranks_that_shard, span_of, world_size
+from .meeting import Meeting
 
-_PATIENCE, _PATIENCE_AT_THE_END = 120.0, 20.0  # seconds
-_NO_QUORUM = "none"
-_rounds: Counter[str] = Counter()  # by group
-_last_keys: dict[str, list[str]] = {}
-_disbanded: set[str] = set()  # groups in which a rank once failed to turn up
+_MOST_MISSED = 2  # meetings in a row, after which a group no longer meets
+_trainings: Counter[str] = Counter()  # of this process so far, by thread and group
 
 
+@dataclass
 class Group:
-    """The ranks that train a model together. If it is not distributed, this process is the only one."""
+    """The process groups that some calls use."""
 
-    def __init__(self, modules: Iterable[nn.Module] = (), warn: Callable[[str], None] = lambda note: None) -> None:
-        parallel = list(filter(is_parallel, modules)) if modules and world_size() > 1 else []
-        self._is_distributed, self._warn = bool(parallel), warn
-        self._ddp = [module for module in parallel if isinstance(module, nn.parallel.DistributedDataParallel)]
-        members = dist.get_process_group_ranks(self._ddp[0].process_group) if self._ddp else range(world_size())
-        self._size = len(members)
-        self._name = f"{members[0]}-{members[-1]}-{len(members)}"
+    replicas: set[Ranks] = field(default_factory=set)  # whose gradients are averaged, so each sees what is not finite
+    others: set[Ranks] = field(default_factory=set)  # that share weights, or call collectives inside a module
+    is_sharded: bool = False
+    wrappers: list[weakref.ref[Any]] = field(default_factory=list)  # DDP's
+
+    def add(self, other: "Group") -> None:
+        self.replicas |= other.replicas
+        self.others |= other.others
+        self.is_sharded |= other.is_sharded
+        self.wrappers += [each for each in other.wrappers if each not in self.wrappers]
 
     @property
-    def is_joined(self) -> bool:
-        """Whether other ranks take part in each exchange."""
-        if not self._is_distributed or self._name in _disbanded:
-            return False
-        return not any(map(private.has_uneven_inputs, self._ddp))
+    def ranks(self) -> Ranks:
+        """Empty if this rank is alone, as it is under DDP's `join()`."""
+        if not (self.replicas or self.others) or any(map(private.has_uneven_inputs, self._wrappers())):
+            return frozenset()
+        span = span_of(self.replicas | self.others, rank() or 0)
+        return span if len(span) > 1 and min(span) >= 0 and max(span) < world_size() else frozenset()
 
-    def exchange(self, tag: str, own: Any, more_seconds: float = 0.0) -> list[Any]:
-        """Returns the distinct values that the ranks give under this tag, in one order. Empty ones are left out."""
-        if self.is_joined:
-            found = _meet(self._name, self._size, tag, json.dumps(own) if own else "", _PATIENCE + more_seconds)
-            debug.ranks(f"{tag}: gave {own!r} to ranks {self._name}, and got {found!r}")
-            if found is not None:
-                return [json.loads(text) for text in sorted(found)]
-            _disbanded.add(self._name)
-            self._warn("could not hear from every rank, so from now on each checks its steps alone")
-        return [own] if own else []
+    @property
+    def meets_at_each_step(self) -> bool:
+        """Whether one of the ranks may have only finite gradients while another has not."""
+        return self.is_sharded or not all(any(other <= each for each in self.replicas) for other in self.others)
 
-    def any(self, tag: str, flag: bool) -> bool:
-        """Whether it is set on any rank."""
-        return bool(self.exchange(tag, flag))
+    @property
+    def replaces_the_buffers(self) -> bool:
+        """Whether each forward pass begins by overwriting this rank's buffers with another's."""
+        return any(ddp.broadcast_buffers and ddp.process_group.rank() for ddp in self._wrappers())
 
-    def any_of_each(self, tag: str, *flags: bool) -> list[bool]:
-        """The same for several flags, in one exchange."""
-        found = self.exchange(tag, [at for at, flag in enumerate(flags) if flag])
-        return [any(at in each for each in found) for at in range(len(flags))]
-
-    def combine(self, health: Health) -> Health:
-        if not self._is_distributed:
-            return health
-        flags: dict[str, Any] = {name: True for each in self.exchange("health", health.flags) for name in each}
-        return health._replace(**flags)
-
-    def wait_before_ending(self) -> None:
-        """A launcher kills every rank as soon as one exits, and some may still be writing their reports."""
-        if self.is_joined:
-            self.exchange("end", None)
-        elif world_size() > 1:
-            _meet("all", world_size(), "end", "", _PATIENCE_AT_THE_END)
+    def _wrappers(self) -> list[Any]:
+        return [ddp for reference in self.wrappers if (ddp := reference()) is not None]
 
 
-def _meet(group: str, size: int, tag: str, own: str, seconds: float) -> set[str] | None:
-    """The last to arrive posts the result, and one that tires of waiting posts that there is none. The first wins."""
-    _rounds[group] += 1
-    prefix = f"nantrace/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{group}/{_rounds[group]}/{tag}"
-    keys = given, count, result = [f"{prefix}/{name}" for name in ("given", "count", "result")]
-    earlier, _last_keys[group] = _last_keys.get(group, []), keys
-    with suppress(RuntimeError):  # the store's host may have gone
-        store, post = private.default_store(), _NO_QUORUM
-        if own:
-            store.append(given, f"{own}\n")
-        if store.add(count, 1) == size:
-            post = "\n" + (store.get(given).decode() if store.check([given]) else "")
-            for key in earlier:
-                store.delete_key(key)
-        else:
-            with suppress(RuntimeError):
-                store.wait([result], timedelta(seconds=seconds))
-        posted = store.compare_set(result, "", post).decode()
-        return None if posted == _NO_QUORUM else set(posted.splitlines()) - {""}
-    return None
+@dataclass(eq=False)
+class _Training:
+    """One optimizer's, in one group."""
+
+    key: str
+    steps: int = 0
+    missed: int = 0
+
+
+class Groups:
+    """Knows the group of each unit that a monitor has seen, and counts each optimizer's steps in it."""
+
+    def __init__(self, warn: Callable[[str], None]) -> None:
+        self._warn = warn
+        self._of_unit: WeakMap[Any, Group] = WeakMap()
+        self._collectives: WeakMap[Any, set[Ranks]] = WeakMap()
+        self._trainings: WeakMap[Any, dict[Ranks, _Training]] = WeakMap()
+
+    def record_collective(self, unit: object, ranks: Ranks) -> None:
+        """A live trace has seen one inside that unit. Only so is hand-written tensor or expert parallelism known."""
+        if unit not in self._of_unit:  # or ranks that trace different steps would come to differ
+            self._collectives[unit] = (self._collectives.get(unit) or set()) | {ranks}
+
+    def of(self, units: Iterable[tuple[object, list[nn.Module]]]) -> Group:
+        """Of these units together, each with the modules that it calls."""
+        group = Group()
+        for unit, modules in units if world_size() > 1 else ():
+            if (own := self._of_unit.get(unit)) is None:
+                own = self._of_unit[unit] = _group_of(modules, self._collectives.get(unit) or set())
+            if (own.replicas or own.others) and not _is_frozen(modules):
+                group.add(own)
+        return group
+
+    def meet(self, group: Group, optimizer: Any, health: Health) -> tuple[Health, Meeting]:
+        """Call it for each checked update. If the ranks meet, a flag of the result is set if it is on any of them."""
+        if not (ranks := group.ranks):
+            return health, Meeting()
+        training = self._training_of(self if optimizer is None else optimizer, ranks)
+        training.steps += 1
+        is_due = group.meets_at_each_step or health.bad_gradients or health.bad_elsewhere
+        if not is_due or training.missed >= _MOST_MISSED:
+            return health, Meeting()
+
+        def on_result(is_whole: bool) -> None:
+            training.missed = 0 if is_whole else training.missed + 1
+            if not is_whole:
+                self._warn(f"could not hear from every rank of {_in_words(ranks)}, so it judged a step alone")
+
+        meeting = Meeting(ranks, f"{training.key}/{training.steps}", on_result)
+        flags: dict[str, Any] = {name: True for each in meeting.exchange("health", health.flags) for name in each}
+        return health._replace(**flags), meeting
+
+    def _training_of(self, optimizer: Any, ranks: Ranks) -> _Training:
+        if (trainings := self._trainings.get(optimizer)) is None:
+            trainings = self._trainings[optimizer] = {}
+        if ranks not in trainings:
+            name = f"{threading.current_thread().name}/{zlib.crc32(str(sorted(ranks)).encode()):x}"
+            _trainings[name] += 1
+            trainings[ranks] = _Training(f"{name}-{_trainings[name]}")
+        return trainings[ranks]
+
+
+def _group_of(roots: list[nn.Module], collectives: set[Ranks]) -> Group:
+    group = Group(others=set(collectives))
+    for module in (module for root in roots for module in root.modules()):
+        if (ddp := data_parallel_of(module)) is not None:
+            group.add(Group(replicas={ranks_in(ddp.process_group)}, wrappers=[weakref.ref(ddp)]))
+        elif shards := ranks_that_shard(module):
+            group.add(Group(others=shards, is_sharded=True))
+    return group
+
+
+def _is_frozen(roots: list[nn.Module]) -> bool:
+    """Such a model, as a teacher is, has no part in any update."""
+    return bool(roots) and not any(weight.requires_grad for root in roots for weight in root.parameters())
+
+
+def _in_words(ranks: Ranks) -> str:
+    return ", ".join(map(str, sorted(ranks))) if len(ranks) <= 8 else f"its group of {len(ranks)}"

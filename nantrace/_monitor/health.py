@@ -10,7 +10,7 @@ from .._data.health import Health
 from .._data.weak import WeakMap
 from .._measure import FetchQueue, is_finite, non_finite, probe, seconds_to_read
 from .._policy import Budget
-from .._replay import ModelCopy, Outline
+from .._replay import Outline, SmallCopies
 from .._rerun import Saved
 from .._torch import private
 from .._torch.model import gradient_of, gradients_among
@@ -46,7 +46,7 @@ class Checker:
         self.uncleared: list[Tensor] = []  # weights whose gradients were still bad as a backward pass began
         self.changed: list[Saved] = []  # the state that the last check found to be no longer finite
         self._suspects: list[Tensor] = []
-        self._finite_state: list[ModelCopy] = []  # as the last step that left it finite found it
+        self._finite_state: list[SmallCopies] = []  # as the last step that left it finite found it
         self._mask_state: set[tuple[int, str]] = set()
         self._budgets: WeakMap[Any, Budget] = WeakMap()  # for the checks of all of an optimizer's weights
         self._mask_weights: WeakMap[Any, _Masks] = WeakMap()
@@ -137,7 +137,7 @@ class Checker:
         return changed
 
     def _earlier(self) -> dict[tuple[int, str], Saved]:
-        return {saved.key: saved for copy in self._finite_state for saved in copy.saved()}
+        return {saved.key: saved for copies in self._finite_state for saved in copies.saved}
 
     def accept_masks(self) -> None:
         """What the last check found in the state was put there on purpose."""
@@ -149,7 +149,7 @@ class Checker:
         if self.changed:
             self._finite_state = []
         elif step.start:
-            self._finite_state = list(step.start.values())
+            self._finite_state = [copy.small for copy in step.start.values()]  # large ones would be held twice over
 
     def restore(self, state: Iterable[Saved]) -> None:
         last_step = self._earlier()

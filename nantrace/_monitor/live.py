@@ -1,6 +1,7 @@
 """Traces a step of the script itself, as it runs."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from .._policy import FIRST_STEPS
 from .._replay import Outline
 from .._torch import private
 from .._torch.devices import is_capturing
+from .._torch.distributed import Ranks
 from .._torch.finder import Finder
 from .._torch.model import weights_of
 from .session import Session
@@ -26,7 +28,10 @@ _MAX_FIRST_UPDATES = 16  # a meta-learner makes an optimizer for each task
 class LiveTrace:
     """One for each monitor. It does nothing unless the whole script is seen."""
 
-    def __init__(self, session: Session, outline: Outline, guard: Guard) -> None:
+    def __init__(
+        self, session: Session, outline: Outline, guard: Guard, before_collective: Callable[[str, Ranks], None]
+    ) -> None:
+        self._before_collective = before_collective
         self._session, self._outline, self._guard = session, outline, guard
         self.is_allowed = session.settings.sees_everything
         self.is_whole = False  # the trace began with the segment
@@ -65,6 +70,8 @@ class LiveTrace:
             self._uninstall()
             capture = Capture(self._session.names.model, hosted=True, compiled=True)
             capture.start()
+            if capture.mode is not None:
+                capture.mode.before_collective = self._before_collective
             self._capture, self._installed, self.is_whole = capture, capture, is_whole
         self._began = time.monotonic()
         position = capture.context.position

@@ -20,13 +20,15 @@ from .._report import Report
 from .._store import Attachments
 from .._torch import private
 from .._torch.deepspeed import Engine, on_each_gradient
-from .._torch.model import gradient_of, gradients_of, weights_of, world_size
+from .._torch.distributed import Ranks, world_size
+from .._torch.model import gradient_of, gradients_of, weights_of
 from .batches import batch_file_of
 from .diagnosis import Request
 from .failures import Investigator
-from .group import Group
+from .group import Group, Groups
 from .health import Checker, Subject
 from .live import LiveTrace
+from .meeting import Meeting, announce, posting_a_failure
 from .metrics import Metrics
 from .numbers import Numbers
 from .onset import Onsets
@@ -66,14 +68,16 @@ class Monitor:
         self.outline = Outline(session.names.model_around)
         self.recorder = Recorder(self.outline, self, self.guard)
         self.step = Step()
-        self.group = Group()
+        self.groups = Groups(self.guard.note)
+        self._group = Group()  # of the last update
         self.scaler: Any = None
         self.engine: Engine | None = None
         self._pending: PendingUpdate | None = None
         self._trained: _Trained | None = None
+        self._usual_passes = 0  # backward ones, in the last healthy step
 
         self.metrics = Metrics(self.guard, session.schedule)
-        self.live = LiveTrace(session, self.outline, self.guard)
+        self.live = LiveTrace(session, self.outline, self.guard, self._before_collective)
         self._checker = Checker()
         self._optimizer_states = OptimizerStates()
         onsets = Onsets(self.metrics, session.names, self.outline)
@@ -101,10 +105,21 @@ class Monitor:
             if weight.requires_grad:
                 self._engine_hooks.callback(on_each_gradient(weight, self._probe_on_arrival).remove)
 
-    def find_group(self) -> Group:
-        if self.outline.called and world_size() > 1:
-            self.group = Group(self.outline.state.modules.values(), self.guard.note)
-        return self.group
+    def _before_collective(self, name: str, ranks: Ranks) -> None:
+        if (entry := self.recorder.unit) is not None:
+            self.groups.record_collective(entry.unit, ranks)
+
+    @property
+    def is_among_ranks(self) -> bool:
+        """Whether the segment has called a model that other ranks run too."""
+        return world_size() > 1 and (
+            bool(self._group.ranks) or self.outline.has_received or self.outline.is_distributed()
+        )
+
+    @property
+    def can_judge_an_update_alone(self) -> bool:
+        """A rank with a shard of the weights leaves that to the next step's meeting."""
+        return not self._group.meets_at_each_step
 
     def _enter(self, phase: Phase) -> None:
         if self.step.phase is Phase.UPDATING:  # the optimizer calls its closure again, or has raised
@@ -123,11 +138,15 @@ class Monitor:
         sees_everything, outline = self.session.settings.sees_everything, self.outline
         self._enter(Phase.FORWARD)
         if id(unit) in outline.called:  # a loop has come round
-            has_doubts = bool(outline.bad_reads or outline.raised_at) or self.step.untouched is not None
+            # A script that looks at the gradients and makes no update has skipped the step, unless it accumulates.
+            has_skipped = self.step.untouched is not None and self.step.passes >= self._usual_passes
+            has_doubts = bool(outline.bad_reads or outline.raised_at) or has_skipped
             if outline.is_full:
                 self.when_overdue()
-            elif sees_everything and has_doubts and not self.find_group().is_joined:
+            elif sees_everything and has_doubts and not self.is_among_ranks:
                 self.check_segment()
+        else:
+            announce()
         if not sees_everything:
             return
         self.session.tally.has_called_a_model = True
@@ -238,7 +257,7 @@ class Monitor:
                 self._report_traced_state(pending)
             # On a device, a healthy update waits for the next step's sync, or for the script to save.
             is_free = all(each.is_cpu for each in pending.probes or ())
-            if (pending.judgement or pending.traced or is_free) and not self.group.is_joined:
+            if (pending.judgement or pending.traced or is_free) and self.can_judge_an_update_alone:
                 self.check_last_update()
         self.live.start_if_due(before_a_training_pass=not had_units)
 
@@ -249,14 +268,13 @@ class Monitor:
             self._optimizer_states.mark_reported(pending.updater.optimizer)
             self._respond_by(self._responder.to_a_side_issue, pending.step, traced, self._mode_when_alone())
 
-    def check_last_update(self, can_raise: bool = True, together: bool = False, mode: Mode | None = None) -> None:
-        """Checks the weights now, and not with the next step. `together`: every rank is doing the same."""
+    def check_last_update(self, can_raise: bool = True, mode: Mode | None = None) -> None:
+        """Checks the weights now, and not with the next step."""
         pending, is_bad = self._pending, False
         if pending is None or (pending.probes is None and not pending.is_hand_written):
             return
         with self.recorder.left_out(), self.guard("check an update"):
             is_bad = pending.has_corrupted_the_weights()
-            is_bad = self.group.any("update", is_bad) if together else is_bad
         if is_bad or not pending.is_hand_written:
             self._pending = None
         if is_bad:
@@ -280,14 +298,15 @@ class Monitor:
 
     def _mode_when_alone(self) -> Mode:
         """A rank that stopped or changed its model on its own would leave the others waiting."""
-        return _ONLY_REPORTS if self.find_group().is_joined else self.session.settings.mode
+        return _ONLY_REPORTS if self.is_among_ranks else self.session.settings.mode
 
     def _check(self, updater: Updater | None, mode: Mode, can_raise: bool = True) -> None:
         """With no updater, the step is not over."""
         tally, was_touched, health = self.session.tally, self.step.untouched is not None, None
         tally.unfinished_checks += 1
         with self.recorder.left_out(), self.guard("check a step"):
-            health = self._check_segment() if updater is None else self._check_step(updater, mode)
+            self.step.group.add(self.groups.of(self.outline.trained.values()))
+            health, meeting = (self._check_segment(), Meeting()) if updater is None else self._check_step(updater, mode)
             if updater is not None and not health.flags:
                 self._let_the_update_run(updater, health, Response())
         if health is None or not health.flags:
@@ -295,21 +314,24 @@ class Monitor:
             return
         with signals.held_back():
             tally.unfinished_checks -= 1
-            self._respond_by(self._respond, updater, health, mode, was_touched, can_raise=can_raise)
+            self._respond_by(self._respond, updater, health, meeting, mode, was_touched, can_raise=can_raise)
 
     def _check_segment(self) -> Health:
         has_new_gradients = self.step.passes > self.step.passes_before
         subject = Subject([], self._weights_beside([]) if has_new_gradients else [], self.scaler, [], [])
         return self._seen(self._checker.check(self.step, self.outline, subject, FetchQueue()))
 
-    def _check_step(self, updater: Updater, mode: Mode) -> Health:
+    def _check_step(self, updater: Updater, mode: Mode) -> tuple[Health, Meeting]:
         step, session, pending, queue = self.step, self.session, self._pending, FetchQueue()
         if not step.is_repeat:
             self.metrics.before_update(queue, updater, next(iter(self.outline.state.roots), None))
         last_update = [] if pending is None else pending.probes or []
         others = self._weights_beside(updater.weights)
         subject = Subject(updater.weights, others, self.scaler, last_update, self._optimizer_states.take_probes())
-        health = self.find_group().combine(self._seen(self._checker.check(step, self.outline, subject, queue)))
+        health = self._seen(self._checker.check(step, self.outline, subject, queue))
+        if step.passes or not step.is_repeat:
+            self._group = step.group
+        health, meeting = self.groups.meet(self._group, updater.optimizer, health)
 
         is_skipped = health.bad_gradients and health.scale is not None
         is_lost = is_skipped or (mode.drops and (health.bad_gradients or health.bad_state))
@@ -319,7 +341,7 @@ class Monitor:
             self.metrics.file(session.tally.last_step, step.loss(health.scale), health.scale, is_skipped)
         if debug.steps.is_on:
             debug.steps(f"step {step.number}: {', '.join(health.flags) or 'healthy'}; loss scale {health.scale}")
-        return health
+        return health, meeting
 
     def _seen(self, health: Health) -> Health:
         """`watch` is about training alone."""
@@ -357,7 +379,7 @@ class Monitor:
         if response.judgement is not None or health.bad_update or step.is_repeat:
             return
 
-        self._investigator.last = None
+        self._investigator.last, self._usual_passes = None, step.passes
         session.tally.has_applied_a_step = True
         self._investigator.report_divergence(step.number)
         if updater.optimizer is not None and updater.engine is None:
@@ -393,7 +415,7 @@ class Monitor:
         """No signal handler runs meanwhile, so each finds the model whole and the report written."""
         stop = None
         with signals.held_back():
-            with self.recorder.left_out(), self.guard("report a failure"):
+            with self.recorder.left_out(), self.guard("report a failure"), posting_a_failure():
                 try:
                     stop = respond(*args)
                 finally:
@@ -401,14 +423,25 @@ class Monitor:
             if stop is not None:
                 self._end_the_training(stop._replace(can_raise=can_raise))
 
-    def _respond(self, updater: Updater | None, health: Health, mode: Mode, was_touched: bool) -> Stop | None:
+    def _respond(
+        self, updater: Updater | None, health: Health, meeting: Meeting, mode: Mode, was_touched: bool
+    ) -> Stop | None:
+        try:
+            return self._respond_together(updater, health, meeting, mode, was_touched)
+        except BaseException:
+            meeting.leave()
+            raise
+
+    def _respond_together(
+        self, updater: Updater | None, health: Health, meeting: Meeting, mode: Mode, was_touched: bool
+    ) -> Stop | None:
         step, responder = self.step, self._responder
         number = self.session.tally.steps if step.number is None else step.number
-        group = Group() if updater is None else self.group
-        request = Request(self.outline, number, group, self.scaler, health.scale, step_is_over=updater is not None)
+        request = Request(self.outline, number, meeting, self.scaler, health.scale, step_is_over=updater is not None)
+        request = request._replace(group=step.group if updater is None else self._group)
         if step.is_out_of_order:
             self.outline.obstacle = "its calls came in an order that nantrace does not know"
-        own_mode = _ONLY_REPORTS if self.group.is_joined else mode
+        own_mode = _ONLY_REPORTS if request.group.ranks else mode
         stop, response = None, Response()
         if health.bad_update and self._pending is not None:
             pending, self._pending = self._pending, None
@@ -445,7 +478,9 @@ class Monitor:
 
     def explain_error(self, error: Exception, restores_state: bool = False) -> Report | None:
         """Returns the report, if the exception came of an inf or NaN."""
-        request = Request(self.outline, self.session.tally.steps, Group(), self.scaler, in_training=False, error=error)
+        request = Request(
+            self.outline, self.session.tally.steps, Meeting(), self.scaler, in_training=False, error=error
+        )
         with signals.held_back(), self.recorder.left_out(), self.guard("explain an exception"):
             if (incident := self._investigator.judge_error(self.step, request)) is not None:
                 self.session.reports.flush()
@@ -486,7 +521,7 @@ class Monitor:
         outline = self.outline
         if self.step.passes or outline.awaits_backward or self.step.phase is Phase.UPDATING:
             return
-        if not self.group.is_joined:
+        if self.can_judge_an_update_alone:
             self.check_last_update(can_raise=False)
             self._pending = None
         if of_the_model and self._trained is not None:
@@ -507,13 +542,10 @@ class Monitor:
             if found := list(self._optimizer_states.newly_bad(self.session.names)):
                 self._respond_by(self._report_side_issues, found, _ONLY_REPORTS)
 
-    def finish(self, error: Exception | None = None, together: bool = False) -> None:
-        """Checks all that is still unchecked. It is too late to stop anything.
-
-        `error` has ended the script. `together`: every rank is finishing too.
-        """
+    def finish(self, error: Exception | None = None) -> None:
+        """Checks all that is still unchecked. It is too late to stop anything. `error` has ended the script."""
         self.after_backward()
-        self.check_last_update(together=together, mode=_ONLY_REPORTS)
+        self.check_last_update(mode=_ONLY_REPORTS)
         self._check_optimizer_states()
         if not self.session.settings.sees_everything:
             return

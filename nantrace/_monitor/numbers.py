@@ -14,7 +14,7 @@ from .._torch import private
 from .._torch.tensors import plain_storage
 from .diagnosis import Explanation, Request
 from .failures import Investigator
-from .group import Group
+from .meeting import Meeting
 from .session import Session
 from .step import Step
 
@@ -44,7 +44,7 @@ class Numbers:
         """Returns the incident, if there is harm to report."""
         policy, outline = self._session.policy, request.outline
         request = request._replace(in_training=False, scale=None, only_evaluation=not health.bad_number)
-        if not request.group.any("number", policy.spend_on_numbers(_places_in(outline))):
+        if not request.meeting.any("number", policy.spend_on_numbers(_places_in(outline))):
             return None
         explanation = self._investigator.explain(request)
         if explanation.origin is None:
@@ -56,7 +56,9 @@ class Numbers:
             self._suspected = incident, attachments
             return None
         policy.record_failure()  # the script may be skipping each step whose loss it has read
-        return self._investigator.publish_and_prove(incident, attachments, explanation, request._replace(group=Group()))
+        return self._investigator.publish_and_prove(
+            incident, attachments, explanation, request._replace(meeting=Meeting())
+        )
 
     def _judge_unexplained(
         self, step: Step, request: Request, explanation: Explanation, bad_output: bool

@@ -53,13 +53,17 @@ class Responder:
         if judgement is None:
             return Response()
 
-        failure = judgement.failure._replace(is_stalled=session.policy.is_stalled)  # a fix may have just ended that
+        failure = judgement.failure._replace(
+            is_stalled=session.policy.is_stalled,  # a fix may have just ended that
+            is_out_of_touch=bool(request.group.ranks) and not request.meeting.is_joined,
+        )
         _, action, reason = decide(failure, mode)
         debug.steps(f"step {judgement.step}: {action.name}, since {reason}")
         if updater is not None and not step.is_repeat:
             self._count_skip(judgement, action)
-        if action is Action.DROP:
+        if action in (Action.DROP, Action.RESTORE):
             self._restore_state(step, judgement.incident)
+        if action is Action.DROP:
             self._tell_of_a_drop(judgement.incident, judgement.step, Rescued.DROPPED)
         if action is not Action.STOP:
             return Response(judgement, action)
@@ -80,13 +84,14 @@ class Responder:
         corrupted_weights = False
         is_in_doubt = health.bad_loss or (update is Update.UNKNOWN and health.bad_gradients)
         if updater is not None and is_in_doubt and not step.is_repeat:
-            corrupted_weights = request.group.any("weights", bool(self._checker.corrupted_weights(updater)))
+            corrupted_weights = request.meeting.any("weights", bool(self._checker.corrupted_weights(updater)))
         is_training = self._session.tally.has_run_backward or updater is not None
+        is_lasting = is_training and (request.meeting.is_joined or not request.group.replaces_the_buffers)
         return Failure(
             update=update,
             bad_gradients=health.bad_gradients,
             bad_elsewhere=health.bad_elsewhere,
-            corrupted_state=is_training and (health.bad_saved_state or (mode.drops and health.bad_state)),
+            corrupted_state=is_lasting and (health.bad_saved_state or (mode.drops and health.bad_state)),
             corrupted_weights=corrupted_weights,
             is_stalled=self._session.policy.is_stalled,
             can_drop=self._checker.keeps_gradients and not (updater is not None and updater.has_run),
@@ -134,6 +139,8 @@ class Responder:
         reports = self._session.reports
         if not self._checker.keeps_gradients:
             reports.add_rescue(incident, Rescued.NOT_UNDER_DEEPSPEED, step)
+        elif failure.is_out_of_touch:
+            reports.add_rescue(incident, Rescued.NOT_UNANIMOUS, step)
         elif failure.is_stalled:
             reports.add_rescue(incident, GaveUp(self._session.policy.lost_in_a_row), step)
         else:

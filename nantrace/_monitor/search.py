@@ -7,9 +7,10 @@ from .._data.failures import Attempt
 from .._data.findings import NoFix, Proof, Unproven
 from .._data.incident import Search
 from .._data.signals import SignalArrived
-from .._fix import FixSearch, Remedy, names_to_paste
+from .._fix import FixSearch, Remedy, SharedSearch, names_to_paste
 from .._replay import OutlineStep
 from .._rerun import OutOfTime, Progress
+from .._torch.distributed import rank, shortest_timeout
 from .._torch.model import Model, ModelIndex
 from .diagnosis import Explanation, Request, obstacle_to, replay_lock
 
@@ -25,18 +26,42 @@ def can_be_searched(explanation: Explanation) -> bool:
     return origin.phase != "optimizer" and origin.cause != "other_rank"
 
 
-def search_for_a_fix(model: Model, request: Request, explanation: Explanation, earlier: Remedy | None) -> Search | None:
-    """Returns None where reruns could tell nothing. The `earlier` fix of this run is tried first."""
-    if obstacle_to(request) or request.outline.gap or ModelIndex(model).is_sharded():
+def search_for_a_fix(
+    model: Model, request: Request, explanation: Explanation, earlier: Remedy | None, is_wanted: bool
+) -> Search | None:
+    """Returns None where reruns could tell nothing. The `earlier` fix of this run is tried first.
+
+    Every rank of the meeting comes here. If the trials need them all, the first for which it `is_wanted` leads.
+    """
+    meeting, is_possible = request.meeting, not (obstacle_to(request) or request.outline.gap)
+    is_shared = meeting.is_joined and bool(request.group.others) and ModelIndex(model).engine is None
+    leader = rank()
+    if is_shared:
+        told = meeting.exchange("search", [rank(), is_possible] if is_wanted or not is_possible else None)
+        if not told or not all(possible for _, possible in told) or not meeting.is_joined:
+            return None
+        leader = min(number for number, _ in told)
+    elif not (is_wanted and is_possible) or ModelIndex(model).is_sharded():
         return None
+
     # Without a scaler, a factor below 1 is a weight on the loss.
     scale = request.scale or explanation.scale_used
-    step = OutlineStep(request.entries(), request.outline.state, model, scale, gives_way=True)
+    together = meeting.ranks if is_shared else frozenset()
+    step = OutlineStep(request.entries(), request.outline.state, model, scale, not is_shared, together)
     progress = Progress("nantrace, searching for a fix", is_shown=sys.stderr is not None and sys.stderr.isatty())
-    is_scaled = bool(request.scale) or scale > 1
+    current_scale = scale if request.scale or scale > 1 else None
     if earlier is not None and not ModelIndex(model).modules.keys() >= set(earlier.modules):
         earlier = None  # it is another model's
-    result = _within_the_time_limit(FixSearch(step, scale if is_scaled else None, progress), earlier)
+    if not is_shared:
+        result = _within_the_time_limit(FixSearch(step, current_scale, progress), earlier)
+    else:
+        search = SharedSearch(step, current_scale, progress, meeting.exchange)
+        if leader != rank():
+            with replay_lock:
+                search.follow()
+            return None
+        result = _within_the_time_limit(search, earlier)
+        search.end()
     if isinstance(result, Proof) and not result.changes:  # the reruns did not fail
         return None
     return Search(result, names_to_paste(model, [] if isinstance(result, NoFix) else result.modules))
@@ -47,7 +72,9 @@ def _within_the_time_limit(search: FixSearch, earlier: Remedy | None) -> Proof |
         start = time.monotonic()
         search.attempt(None)
         first_rerun = time.monotonic() - start
-        search.progress.deadline = start + min(max(_RERUNS * first_rerun, LEAST_SECONDS), MOST_SECONDS)
+        # Other ranks may be waiting for this one in a collective.
+        seconds = min(max(_RERUNS * first_rerun, LEAST_SECONDS), MOST_SECONDS, shortest_timeout() / 2 - first_rerun)
+        search.progress.deadline = start + seconds
         return (earlier and search.confirm(earlier)) or search.run()
     return search.best_guess(_why_it_ended(attempt))
 

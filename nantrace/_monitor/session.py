@@ -12,8 +12,9 @@ from .._data.weak import WeakSet
 from .._policy import Mode, Policy, TraceSchedule
 from .._report import Report
 from .._store import Folder, Reports
+from .._torch.distributed import rank
 from .._torch.finder import Finder
-from .._torch.model import Model, rank
+from .._torch.model import Model
 from .._wording import onset, runs
 from .names import Names
 from .rescue import Rescue

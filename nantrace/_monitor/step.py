@@ -11,6 +11,7 @@ from .._data import debug
 from .._data.failures import InternalError, is_strict
 from .._replay import CallState, Entry, ExpectedBackward, ModelCopy
 from .._rerun import Saved
+from .group import Group
 
 
 class Phase(enum.Enum):
@@ -70,6 +71,7 @@ class Step:
     arrived: list[Tensor] = field(default_factory=list)  # probes of gradients that do not stay in `.grad`
     calls: list[WatchedCall] = field(default_factory=list)  # of this segment
     call_count: int = 0
+    group: Group = field(default_factory=Group)  # of its segments that have been checked
 
     def enter(self, phase: Phase) -> None:
         """Changes the phase. A change that should not happen makes the step unfit for a replay."""

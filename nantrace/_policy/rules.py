@@ -28,6 +28,7 @@ class Update(enum.Enum):
 class Action(enum.Enum):
     GO_ON = enum.auto()
     OBSERVE = enum.auto()  # keep a copy of the weights, let the update run, and look at them afterwards
+    RESTORE = enum.auto()  # put the buffers back, and let the update run
     DROP = enum.auto()
     STOP = enum.auto()
 
@@ -44,6 +45,7 @@ class Failure(NamedTuple):
     is_stalled: bool = False  # many updates in a row have been lost
     scale_may_help: bool = False  # a smaller one
     can_drop: bool = True
+    is_out_of_touch: bool = False  # with the other ranks that hold the same weights. It must not come to differ.
 
 
 class Rule(NamedTuple):
@@ -70,7 +72,16 @@ RULES = (
         Action.STOP,
         "many updates in a row were lost, and no smaller loss scale would help",
     ),
-    Rule(lambda f, mode: mode.drops and f.can_drop and _is_worth_dropping(f), Action.DROP, "the step would do harm"),
+    Rule(
+        lambda f, mode: mode.drops and f.is_out_of_touch and f.corrupted_state and not f.bad_gradients,
+        Action.RESTORE,
+        "the other ranks make this update",
+    ),
+    Rule(
+        lambda f, mode: mode.drops and f.can_drop and not f.is_out_of_touch and _is_worth_dropping(f),
+        Action.DROP,
+        "the step would do harm",
+    ),
     Rule(lambda f, mode: mode.stops and f.corrupted_state, Action.STOP, "the step has put inf or NaN into the model"),
     Rule(
         lambda f, mode: mode.stops and f.bad_gradients and f.update is Update.APPLIES,

@@ -9,7 +9,7 @@ from .outline import ExpectedBackward, Outline
 from .player import Player, Tensors
 from .recorder import Recorder
 from .saving import Archive, CallState, save_batch
-from .state import ModelCopy, ModuleState
+from .state import ModelCopy, ModuleState, SmallCopies
 from .step import OutlineStep
 from .templates import tensors_within
 
@@ -28,6 +28,7 @@ __all__ = [
     "Player",
     "Recorder",
     "Role",
+    "SmallCopies",
     "Tensors",
     "batch_of",
     "hook_loaders",

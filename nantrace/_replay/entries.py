@@ -36,7 +36,10 @@ class Slot:
     """Stands for a tensor, to which it refers weakly. So the outline keeps no activation and no graph alive."""
 
     __slots__ = ()
-    __call__: Callable[[], Any]  # returns the tensor, or None once that is gone
+
+    def __call__(self) -> Any:
+        """Returns the tensor, or None once that is gone."""
+        raise NotImplementedError
 
 
 class _Reference(weakref.ref[Any], Slot):
@@ -117,6 +120,8 @@ class Entry:
     peaks: Sequence[tuple[int, Tensor]] = ()  # with no grad, of a unit's first outputs, by their positions
     frame_ids: list[int] | None = None  # of a read, which an exception may be traced to
     raised = False
+    switches: private.Switches | None = None  # of a unit, a backward pass or attention
+    offloads = False  # hooks took what it saved for its backward pass
 
     def __init__(
         self, role: Role, function: Callable[..., Any], args: Any, kwargs: Any, modes: Modes, stack: RawStack

@@ -25,7 +25,8 @@ _REDUCTIONS = {"amax", "amin", "max", "min", "mean", "norm", "normalize", "std",
 _OPERATORS = {f"__{name}__" for name in "rsub rdiv rtruediv pow rpow".split()}
 _NOT_NOTED = {"share_memory_", "record_stream", "__deepcopy__", "__reduce_ex__", "register_post_accumulate_grad_hook"}
 _NOT_NOTED |= {"_set_grad_enabled"}
-_BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+_POINT_TO_POINT = {"send", "isend", "recv", "irecv"}  # A send changes nothing, and a patch tells of a receive.
+_BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad, private.start_backward)
 
 
 class Traits(NamedTuple):
@@ -87,7 +88,7 @@ def _role_of(function: Callable[..., Any], name: str) -> Role | None:
     if function in _BACKWARD:
         return Role.BACKWARD
     if private.is_collective(function):
-        return Role.COLLECTIVE
+        return None if name in _POINT_TO_POINT else Role.COLLECTIVE
     if name in _READS:
         return Role.READS
     in_place = name.endswith("_") and not name.endswith("__")  # torch's own convention

@@ -15,11 +15,24 @@ from .._hooks.events import in_rerun
 from .._measure import Streams
 from .._rerun import Modes
 from .._torch import private
+from .._torch.distributed import is_parallel
 from .._torch.frames import CallStack, raw_stack, script_runner
-from .._torch.model import is_parallel
 from .._torch.randomness import RandomSources, RandomState
 from .._torch.tensors import is_readable, plain_storage
-from .entries import UNITS, Entry, Made, Outside, Role, Slot, Unseen, WeightView, behind, playable, preparing_data
+from .entries import (
+    UNITS,
+    Entry,
+    Made,
+    Outside,
+    Received,
+    Role,
+    Slot,
+    Unseen,
+    WeightView,
+    behind,
+    playable,
+    preparing_data,
+)
 from .layout import Layouts
 from .log import Log
 from .state import ModuleState
@@ -36,6 +49,8 @@ _LARGER = 4  # than data that has been overwritten, and still its like
 _RANDOM_STATE_BYTES = 5 << 10
 _SEGMENTS_SPANNED = 3
 _BETWEEN = (Role.COMPUTES, Role.WRITES, Role.WRITES_A_WEIGHT, Role.COLLECTIVE)
+_CHOOSES_KERNELS = (*UNITS, Role.BACKWARD)
+_ATTENTION = torch.nn.functional.scaled_dot_product_attention
 _NO_KWARGS: dict[str, Any] = {}
 
 
@@ -47,6 +62,7 @@ class Outline:
         self.streams = Streams()  # on which `output_peaks` were taken
         self.clock: Callable[[], int] | None = None  # of a live trace
         self.slots: dict[int, Slot] = {}  # by the tensor's id
+        self.has_received = False  # tensors from another rank, in any segment
         self._last_frame = script_runner()
         self._earlier: list[Log] = []  # of the last segments: what went into tensors that are still in use
         self._inherited: dict[int, Slot] = {}  # those tensors, until one is used and `_earlier` is narrowed to them
@@ -57,6 +73,7 @@ class Outline:
         self.log = Log()
         self.state = ModuleState(self.layouts)
         self.called: dict[int, tuple[int, bool]] = {}  # by unit: its size, and whether it has code of the user's
+        self.trained: dict[int, tuple[object, list[nn.Module]]] = {}  # the units that ran with gradients
         self.loose_weights: dict[int, Tensor] = {}  # those that calls were given as operands
         self.inner_calls = self.nbytes = 0
         self.most_entries = MAX_SIZE * _OVERDUE  # past which it is overdue
@@ -138,6 +155,14 @@ class Outline:
         else:
             self.slots.pop(id(tensor), None)
 
+    def before_receiving(self, tensor: Tensor) -> None:
+        """Another rank is about to fill it."""
+        self.before_writing(tensor)
+        self.has_received = True
+        if not isinstance(tensor, nn.Parameter):
+            self._inherited.pop(id(tensor), None)
+            self.slots[id(tensor)] = Received(tensor)
+
     def stand_in(self, value: Any) -> Any:
         """Returns what a template holds in place of a tensor, or of an object that is not opened."""
         if not isinstance(value, Tensor):
@@ -153,7 +178,9 @@ class Outline:
             if slot.is_copy or not self._is_copied(value):
                 return slot
         is_computed = type(slot) is Unseen or value.grad_fn is not None or (type(slot) is Outside and slot.is_computed)
-        return self._from_outside(value, is_computed)
+        data = self._from_outside(value, is_computed)
+        data.is_received = type(slot) is Received or (type(slot) is Outside and slot.is_received)
+        return data
 
     def _from_outside(self, tensor: Tensor, is_computed: bool) -> Outside:
         nbytes, from_numpy = nbytes_of(tensor), _is_shared_with_numpy(tensor)
@@ -222,6 +249,8 @@ class Outline:
         kwargs = template_of(kwargs, self.stand_in) if kwargs else _NO_KWARGS
         stack = raw_stack(sys._getframe(2), self._last_frame, frame_ids)
         entry = Entry(role, function, operands, kwargs, Modes.now(), stack)
+        if role in _CHOOSES_KERNELS or function is _ATTENTION:
+            entry.switches, entry.offloads = private.Switches.now(), private.has_saved_tensor_hooks()
         if self.nbytes != held:
             entry.nbytes = self.nbytes - held
         if self.clock:
@@ -242,7 +271,7 @@ class Outline:
         This runs for nearly every torch function between units, so it calls as little as it can.
         """
         slots, log = self.slots, self.log
-        if self.clock:
+        if self.clock or function is _ATTENTION:
             return False
         call: list[Any] = [0, len(args), function, _NO_KWARGS, Modes.now(), random, slot := Made(result)]
         for arg in args:
@@ -287,6 +316,8 @@ class Outline:
                 inner, has_other_code = self.state.save(self.model_around(module)).survey(module)
                 size, is_foreign = size + inner, is_foreign or has_other_code
             called = self.called[id(unit)] = (size, is_foreign)
+        if entry.modes.grad:
+            self.trained[id(unit)] = (unit, modules)
         entry.unit, entry.modules, entry.size = unit, modules, 1 + called[0]
         entry.random = self.random.save(of_python=called[1])
         self.inner_calls += called[0]
@@ -305,7 +336,10 @@ class Outline:
             if data.value is not None and not data.is_copy and data.held() is None:
                 self._record_overwritten(data.value)
         inherited = {id(tensor): slot for tensor, slot in self._alive() if keep(tensor)} if keep else {}
-        self.slots = {}
+        # A receive may be posted long before its tensor is used.
+        self.slots = (
+            {key: slot for key, slot in self.slots.items() if type(slot) is Received} if self.has_received else {}
+        )
         if self.is_full:  # in a long loop, to go on finding the calls behind each tensor would cost too much
             for key, slot in list(inherited.items()):
                 if (tensor := slot()) is not None and not _needs_its_history(tensor):
@@ -500,4 +534,4 @@ def _is_shared_with_numpy(tensor: Tensor) -> bool:
     storage = plain_storage(tensor) if tensor.is_cpu else None
     if storage is None or storage.resizable() or storage.is_shared():
         return False
-    return not (torch.cuda.is_initialized() and tensor.is_pinned())
+    return not tensor.is_pinned()

@@ -3,8 +3,8 @@
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .._capture import Capture
-from .._data.failures import InternalError, Refused
+from .._data.failures import Attempt, InternalError, Refused, is_out_of_memory
 from .._data.kinds import kinds_among
 from .._data.record import Label
 from .._data.signals import SignalArrived
@@ -93,7 +93,10 @@ class Player(Tensors):
         self.error: Exception | None = None  # the last that an entry raised, as it had in the step
         self.writes_a_spoilt_weight = False
         self.losses: list[Tensor] = []
-        self.in_data = self.in_the_unseen = 0  # the kinds of non-finite value that came from outside
+        self.in_data = self.in_the_unseen = self.in_received = 0  # the kinds of non-finite value that came from outside
+        self.received_in = "backward"  # the earliest pass that another rank has sent one for
+        self.cut_short_by: Attempt | None = None
+        self._entry: Entry | None = None  # that is being played
         self._checks: list[tuple[Tensor | float, Tensor | float]] = []
         self._recent: deque[Any] = deque(maxlen=_RECENT if self._may_need_twins() else 0)
         self._within_reach: list[Tensor] | None = None
@@ -137,13 +140,20 @@ class Player(Tensors):
                     self.rerun.keep(original)
                     original.data.copy_(slot.value)
 
-    def play(self, capture: Capture) -> None:
+    def play(self, capture: Capture, may_end_early: bool = False) -> None:
+        """`may_end_early`: if it lacks memory or other ranks, it ends there, so that the trace so far is not lost."""
         with private.Quiet():  # before a write through `.data` gives them other memory
             weights = [
                 weight.detach() for _, _, weight in self.rerun.index.parameters() if type(weight) is nn.Parameter
             ]
             spoilt = [] if self.rewritten or is_finite(weights) else [each for each in weights if not is_finite([each])]
-        self._play_all(capture)
+        try:
+            self._play_all(capture)
+        except Exception as error:
+            if not may_end_early or not (isinstance(error, Refused) or is_out_of_memory(error)):
+                raise
+            self.cut_short_by = Attempt()
+            self.cut_short_by.caught(error)
         with private.Quiet():
             self.writes_a_spoilt_weight = any(map(self.rerun.has_written, spoilt))
 
@@ -155,7 +165,7 @@ class Player(Tensors):
                 if entry.modes != modes:  # autocast keeps its casts of the weights for as long as it lasts
                     in_modes.close()
                     in_modes.enter_context((modes := entry.modes).applied())
-                entry.order = capture.context.position.order
+                self._entry, entry.order = entry, capture.context.position.order
                 follows = self.entries[at + 1] if at + 1 < len(self.entries) else None
                 try:
                     capture.call_from(entry.call_stack, entry.frames, partial(self._play, entry, follows, capture))
@@ -186,7 +196,7 @@ class Player(Tensors):
 
     def _call(self, entry: Entry, args: Any, kwargs: Any) -> None:
         try:
-            with drawing_from(entry.random):
+            with drawing_from(entry.random), self._as_the_script_had_it(entry):
                 result = entry.function(*args, **kwargs)
         except Exception as error:
             if isinstance(error, (Refused, InternalError, SignalArrived, torch.OutOfMemoryError)):
@@ -204,6 +214,17 @@ class Player(Tensors):
             self._recent.append((result, args, kwargs))
             self._within_reach = None
 
+    @contextmanager
+    def _as_the_script_had_it(self, entry: Entry) -> Iterator[None]:
+        """The script's own hooks for saved tensors may have state, so torch's offloading stands in for them."""
+        with ExitStack() as undo:
+            if entry.switches is not None:
+                undo.callback(private.Switches.now().set)
+                entry.switches.set()
+            if entry.offloads and entry.role is not Role.BACKWARD and self.rerun.uses_a_device:
+                undo.enter_context(torch.autograd.graph.save_on_cpu())
+            yield
+
     def _backward(
         self, original: Callable[..., Any], roots: Any, seeds: Any, keep: bool, *rest: Any, **more: Any
     ) -> Any:
@@ -216,10 +237,14 @@ class Player(Tensors):
 
     def bring_in(self, slot: Outside, held: Any) -> Any:
         kinds = _kinds_in(held)
-        if isinstance(held, Tensor) and (slot.is_computed or kinds):
+        if isinstance(held, Tensor) and (slot.is_computed or kinds) and not slot.is_received:
             if (twin := self._twin_of(held, slot.requires_grad)) is not None:
                 return twin
-        if slot.is_computed:
+        if slot.is_received:
+            self.in_received |= kinds
+            if kinds and self._entry is not None and self._entry.role is not Role.BACKWARD:
+                self.received_in = "forward"
+        elif slot.is_computed:
             self.in_the_unseen |= kinds
         else:
             self.in_data |= kinds

@@ -244,6 +244,11 @@ class Recorder(TorchFunctionMode):
             _expected = ExpectedBackward(self.outline, loss, lambda: None)  # for as long as the pass lasts
             return run()
 
+    def before_receiving(self, tensors: list[Tensor]) -> None:
+        with self.left_out(), self.guard("record a receive"):
+            for tensor in tensors if self.unit is None else ():
+                self.outline.before_receiving(tensor)
+
     def before_registering(self, module: nn.Module) -> None:
         self.outline.layouts.expire_around(module)
 

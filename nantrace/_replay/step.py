@@ -5,6 +5,7 @@ from typing import Any
 
 from .._capture import Capture
 from .._rerun import Rerun, Results
+from .._torch.distributed import Ranks
 from .._torch.model import Model
 from .entries import UNITS, Entry, Role, objects_in
 from .player import Player
@@ -15,14 +16,20 @@ class OutlineStep:
     """`scale` is the loss scale that the entries were recorded at. `gives_way`: a signal ends a rerun at once."""
 
     def __init__(
-        self, entries: list[Entry], state: ModuleState, model: Model, scale: float | None, gives_way: bool = False
+        self,
+        entries: list[Entry],
+        state: ModuleState,
+        model: Model,
+        scale: float | None,
+        gives_way: bool = False,
+        together: Ranks = frozenset(),
     ) -> None:
-        self.gives_way = gives_way
+        self.gives_way, self.together = gives_way, together
         self.entries = _without_the_update(entries)
         self.state, self.model, self.scale = state, model, scale or 1.0
 
     def rerun(self, draw: int = 0, more: Iterable[Any] = ()) -> Rerun:
-        rerun = Rerun(self.model, [*objects_in(self.entries), *more], draw=draw, hosted=True)
+        rerun = Rerun(self.model, [*objects_in(self.entries), *more], self.together, draw=draw, hosted=True)
         rerun.gives_way = self.gives_way
         return rerun
 

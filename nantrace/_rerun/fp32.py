@@ -15,8 +15,9 @@ from torch import Tensor, nn
 
 from .._data.failures import Attempt
 from .._torch import private
+from .._torch.distributed import casts_weights_to_half, rank
 from .._torch.model import Model, ModelIndex
-from .._torch.tensors import PLAIN
+from .._torch.tensors import PLAIN, holds_codes
 from .mixed_operands import HALF, MixedOperands, cast, one_mode
 
 
@@ -60,6 +61,8 @@ def keep_fp32(model: Model, names: str | Iterable[str]) -> Handle:
             parent = index.parents[parent]
     if kept:
         _cover_if_half(handle._roots, handle._use)
+        if rank() is not None:
+            _look_again_at_the_first_call(handle._roots, handle._use)
     return handle
 
 
@@ -131,6 +134,7 @@ class _StandIn:
     def __init__(self, module: nn.Module, name: str, use: _Use, is_wide: bool = False) -> None:
         self.module, self.name, self.use = module, name, use
         self.is_wide, self.has_half, self.is_quantised = is_wide, False, False
+        self.looks_for_half = False  # in the whole model, at its next call
         self.earlier: Any = vars(module).get(name)
         self.half_buffers: dict[str, Tensor] = {}
 
@@ -228,10 +232,18 @@ def _follow_conversions(module: nn.Module, use: _Use) -> None:
 
 def _cover_if_half(roots: list[nn.Module], use: _Use) -> None:
     """Half-precision weights need the other layers to cast, which autocast would otherwise do."""
-    if any(weight.dtype in HALF for root in roots for weight in root.parameters()):
+    has_half = any(weight.dtype in HALF for root in roots for weight in root.parameters())
+    if has_half or any(casts_weights_to_half(module) for root in roots for module in root.modules()):
         for module in _modules_in(roots):
             if (forward := _forward_of(module, use) or _cover(module, use, is_wide=False)) is not None:
                 forward.has_half = True
+
+
+def _look_again_at_the_first_call(roots: list[nn.Module], use: _Use) -> None:
+    """The model may yet be given to FSDP, whose mixed precision makes its weights half precision."""
+    for root in roots:
+        if (forward := _forward_of(root, use) or _cover(root, use, is_wide=False)) is not None:
+            forward.looks_for_half = True
 
 
 def _convert(stand_in: _StandIn, /, *args: Any, **kwargs: Any) -> Any:
@@ -266,6 +278,9 @@ def _run(forward: _StandIn, /, *args: Any, **kwargs: Any) -> Any:
     module = forward.module
     if not forward.use.is_live:
         return forward.original(*args, **kwargs)
+    if forward.looks_for_half and not torch.compiler.is_compiling():
+        forward.looks_for_half = False
+        _cover_if_half([module], forward.use)
     if forward.is_wide:
         args, kwargs = cast((args, kwargs), HALF, torch.float32)
     if not forward.has_half:
@@ -301,7 +316,7 @@ def _compute(forward: _StandIn, args: Any, kwargs: Any) -> Any:
 def _is_quantised(module: nn.Module) -> bool:
     """It has a weight that poses as a half-precision one and cannot be widened. Such a module is left as it is."""
     for weight in private.parameters_of(module).values():
-        if type(weight) not in PLAIN and _is_half(weight) and not _can_be_widened(weight):
+        if type(weight) not in PLAIN and _is_half(weight) and (holds_codes(weight) or not _can_be_widened(weight)):
             return True
     return False
 

@@ -19,11 +19,13 @@ from .._hooks.events import in_rerun, running_reruns, this_thread
 from .._torch import private
 from .._torch.containers import map_tensors
 from .._torch.devices import wait_for
-from .._torch.model import Model, ModelIndex, is_parallel, world_size
+from .._torch.distributed import Ranks, data_parallel_of, is_parallel, world_size
+from .._torch.model import Model, ModelIndex, gradient_of
 from .._torch.opinfo import OpInfo
 from .._torch.patching import patch
 from .._torch.randomness import RandomState, devices_of, global_sources, reseed_recurrent_layers, source_of
 from .._torch.tensors import autograd_nodes, is_readable, local
+from .gradients import make_room
 from .reachable import PythonState
 
 SMALL = 1 << 16  # elements
@@ -32,11 +34,13 @@ SMALL = 1 << 16  # elements
 class Rerun:
     """A context in which the model may be run freely.
 
-    `roots` lead to the Python state to put back. `together`: every rank is doing the same. A `draw` other than 0
+    `roots` lead to the Python state to put back. `together`: the ranks that are doing the same. A `draw` other than 0
     reseeds every generator; `drew` says afterwards whether any was used. `hosted`: a run's monitor has started it.
     """
 
-    def __init__(self, model: Model, roots: Any, together: bool = False, draw: int = 0, hosted: bool = False) -> None:
+    def __init__(
+        self, model: Model, roots: Any, together: Ranks = frozenset(), draw: int = 0, hosted: bool = False
+    ) -> None:
         self.model, self.index, self.roots, self.together = model, ModelIndex(model), roots, together
         self.draw, self.drew, self.hosted = draw, False, hosted
         self.gives_way = False  # it ends at the next module call if a signal arrives
@@ -52,6 +56,13 @@ class Rerun:
             this_thread.rerun, self._first_node = self, private.sequence_nr()
             running_reruns.append(self)
             undo.callback(running_reruns.remove, self)
+            weights = [parameter for _, _, parameter in self.index.parameters()]
+            gradients = list(map(gradient_of, weights))
+            for weight in weights:
+                self.set_gradient_aside(weight)
+            reused_gradients = make_room(undo, gradients)
+            for weight in weights:  # the rerun's own gradients go before the step's come back
+                undo.callback(_drop_gradient, weight)
             modules, sharded = list(self.index.modules.values()), self.index.is_sharded()
             # The library that shards them swaps a module's parameters as it goes.
             state = PythonState([*modules, *self.roots], map(private.parameters_of, modules) if sharded else ())
@@ -75,12 +86,20 @@ class Rerun:
             for wrapper in self.index.wrappers:
                 if isinstance(wrapper, nn.parallel.DistributedDataParallel):
                     self._go_around(wrapper)
+            for module in modules:
+                if (ddp := data_parallel_of(module)) is not None and ddp is not module:
+                    self._go_around_hooks(module, ddp)
             if engine := self.index.engine:
                 engine.hide_backward(undo)
             for module in modules:
                 _silence_logging(undo, module)
-            for _, _, parameter in self.index.parameters():
-                self.set_gradient_aside(parameter)
+            for (_, _, parameter), reused in zip(self.index.parameters(), reused_gradients):
+                self.set_gradient_aside(parameter)  # it may be a twin by now
+                if reused is not None:
+                    parameter.grad = reused
+                for kept in vars(parameter).values():  # such as `main_grad`, to which an extension adds
+                    if type(kept) is Tensor and kept.shape == parameter.shape:
+                        self.keep(kept)
             self._undo = undo.pop_all()
         return self
 
@@ -89,6 +108,10 @@ class Rerun:
         self._kept.clear()
         self._bytes_copied.clear()
         self._older.clear()
+
+    @property
+    def uses_a_device(self) -> bool:
+        return bool(self._devices)
 
     def was_within_reach(self, tensor: Tensor) -> bool:
         """When the rerun began."""
@@ -116,8 +139,19 @@ class Rerun:
 
         self._is_new("bypassed", ddp)
         patch(self._undo, ddp, "forward", forward)
-        twins = {id(weight): private.twin_of(weight) for weight in ddp.parameters() if type(weight) is nn.Parameter}
-        for table in map(private.parameters_of, ddp.modules()):
+        self._use_twins(ddp)
+
+    def _go_around_hooks(self, module: nn.Module, ddp: Any) -> None:
+        """The same for a module that `replicate()` was applied to."""
+        before, after = private.DDP_STAGES
+        self._is_new("bypassed", module)
+        patch(self._undo, ddp, before, lambda original, *args, **kwargs: (args, kwargs))
+        patch(self._undo, ddp, after, lambda original, output: output)
+        self._use_twins(module)
+
+    def _use_twins(self, model: nn.Module) -> None:
+        twins = {id(weight): private.twin_of(weight) for weight in model.parameters() if type(weight) is nn.Parameter}
+        for table in map(private.parameters_of, model.modules()):
             for name, weight in list(table.items()):
                 if id(weight) in twins:
                     self.put(table, name, twins[id(weight)])
@@ -192,9 +226,11 @@ class Rerun:
             raise
         return analyse(capture.finish()())
 
+    def before_collective(self, name: str, ranks: Ranks) -> None:
+        if not ranks <= self.together and not (self.index.engine and world_size() == 1):
+            raise Refused(f"it calls the collective {name}, which the other ranks would not join")
+
     def before_op(self, op: OpInfo, older: list[Tensor], generator: Any) -> None:
-        if op.collective and not self.together and not (self.index.engine and world_size() == 1):
-            raise Refused(f"it calls the collective {op.name}, which the other ranks would not join")
         if op.name == ops.SEEDS_HIDDEN_GENERATOR:  # the script's next call would have done this
             self.on_exit(reseed_recurrent_layers, self._devices)
         if (source := source_of(generator)) and self._is_new("generator", generator):
@@ -233,6 +269,11 @@ class Rerun:
         alone = not self.together and ("bypassed", id(module)) not in self._kept
         if alone and is_parallel(module) and world_size() > 1:
             raise Refused(f"it calls a {type(module).__name__} module, which needs every rank")
+
+
+def _drop_gradient(weight: Tensor) -> None:
+    if weight.is_leaf:
+        weight.grad = None
 
 
 def _silence_logging(undo: ExitStack, module: nn.Module) -> None:

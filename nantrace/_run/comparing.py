@@ -8,7 +8,8 @@ from .._data.incident import Compared, Incident
 from .._monitor import Session, Step, Updater
 from .._replay import Outline, OutlineStep
 from .._store import Attachments
-from .._torch.model import ModelIndex, rank
+from .._torch.distributed import rank
+from .._torch.model import ModelIndex
 from .._wording import runs
 from .console import log
 

@@ -15,7 +15,7 @@ from .._data.health import Health
 from .._data.weak import WeakSet
 from .._hooks import calls, compiler, events, script, updates
 from .._hooks.events import Listener, leave_out, running_reruns, this_thread
-from .._monitor import Monitor, Phase, Session, Settings, Step, Stop, Updater
+from .._monitor import Monitor, Phase, Session, Settings, Step, Stop, Updater, wait_before_ending
 from .._policy import Mode
 from .._replay import Outline, Role
 from .._store import Folder, StatusFile
@@ -295,8 +295,7 @@ class Follower(Listener):
         self._tell_the_first_process()
         can_keep_going = self.options.compare_from is None and not self.options.strict
         log.error("%s", runs.stopped(ending.reason, ending.is_finite, can_keep_going))
-        if ending.is_shared:
-            monitor.group.wait_before_ending()
+        wait_before_ending(for_all=ending.is_shared)
         if ending.can_raise:
             stop()
 
@@ -314,7 +313,7 @@ class Follower(Listener):
         monitor.live.close()
         self._exit_status = compare_this_step(self.session, step, outline, updater, health.scale)
         self._status.tell(f"compared {self._exit_status}")
-        monitor.group.wait_before_ending()
+        wait_before_ending(for_all=True)
         stop(self._exit_status)
 
     # The end

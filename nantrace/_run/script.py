@@ -90,6 +90,9 @@ def _summarise(follower: Any, elsewhere: dict[str, set[int]]) -> None:
         log.info("nantrace: %s", follower.summary(failed_elsewhere=bool(reported)))
     elif follower is None and not trained and not reported:
         log.warning("nantrace: No process that could be followed trained with torch, so there was nothing to check.")
+        log.warning(
+            "nantrace: A Python is not followed if a script gives it another PYTHONPATH, or another host runs it."
+        )
     if trained or reported:
         log.info("nantrace: %s", runs.summarise_children(len(trained | reported), len(reported)))
     for event in sorted(event for event in elsewhere if event.startswith("unfollowed ")):

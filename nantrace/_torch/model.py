@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping
 from numbers import Real
 from typing import Any
 
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.amp import GradScaler
 
 from .._data.record import Label
 from . import private
 from .deepspeed import Engine, LossScaler, engine_among
+from .distributed import is_parallel, world_size
 from .finder import Finder
 
 Model = nn.Module | Mapping[str, nn.Module]
@@ -121,10 +121,6 @@ class ModelIndex:
         return any(isinstance(module, private.sharded_types()) for module in (*self.wrappers, *self.modules.values()))
 
 
-def is_parallel(module: nn.Module) -> bool:
-    return isinstance(module, (nn.parallel.DistributedDataParallel, *private.sharded_types(), *private.engine_types()))
-
-
 def is_within(name: str | None, outer: str) -> bool:
     """Whether the module of this name is `outer`, or lies inside it."""
     return name is not None and (not outer or name == outer or name.startswith(outer + "."))
@@ -157,14 +153,6 @@ def state_of(optimizer: Any) -> list[tuple[Tensor, str, Tensor]]:
         if isinstance(state, dict):
             tensors += [(weight, name, value) for name, value in state.items() if isinstance(value, Tensor)]
     return tensors
-
-
-def rank() -> int | None:
-    return dist.get_rank() if dist.is_available() and dist.is_initialized() else None
-
-
-def world_size() -> int:
-    return 1 if rank() is None else dist.get_world_size()
 
 
 def active_scaler(scaler: Any) -> Any:

@@ -247,6 +247,26 @@ def function_class(node: Any) -> type | None:
 
 # Both `backward` and `grad` end here, even when they were imported by name before the block began.
 ENGINE = (torch.autograd, "_engine_run_backward")
+ENGINE_ARGUMENTS = "tensors grad_tensors keep_graph create_graph inputs allow_unreachable accumulate_grad".split()
+_TORCHS_CALL_OF_THE_ENGINE = inspect.unwrap(torch.autograd.graph._engine_run_backward).__code__
+
+
+def open_the_engine(undo: ExitStack) -> Any:
+    """Returns a handle on the autograd engine that can be patched. It stands for torch's own until `undo` closes."""
+    variable: Any = torch.autograd.Variable
+    undo.callback(setattr, variable, "_execution_engine", variable._execution_engine)
+    variable._execution_engine = type("ImperativeEngine", (_C._ImperativeEngine,), {})()
+    return variable._execution_engine
+
+
+def is_torchs_call_of_the_engine(frame: FrameType) -> bool:
+    return frame.f_code is _TORCHS_CALL_OF_THE_ENGINE
+
+
+def start_backward(roots: Any, seeds: Any, keep_graph: bool, create_graph: bool, inputs: Any = (), **more: Any) -> Any:
+    return getattr(*ENGINE)(roots, seeds, keep_graph, create_graph, inputs, **more)
+
+
 # Every call of a module ends here, even through a `__call__` that `torch.compile` bound before the block began.
 MODULE_CALL = (torch.nn.Module, "_call_impl")
 # Where `Function.apply` is in Python, it ends in its base's, even when it was bound to a name before our patch.
@@ -442,6 +462,50 @@ def free_memory(device: torch.device) -> int:
     return max(0, int(min(free + reserved, fraction * total)) - allocated)
 
 
+def memory_beyond_now(device: torch.device) -> int:
+    """The most bytes that have been allocated, less those that are now: about what a step takes for a while."""
+    if device.type != "cuda":
+        return 0
+    return max(torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device), 0)
+
+
+# The switches that decide which kernel an op gets. A script may set them around one call, as `sdpa_kernel` does.
+_SWITCHES = ("flash_sdp", "mem_efficient_sdp", "math_sdp", "cudnn_sdp", "cudnn", "mkldnn")
+_SETTERS = (
+    "sdp_use_flash",
+    "sdp_use_mem_efficient",
+    "sdp_use_math",
+    "sdp_use_cudnn",
+    "cudnn_enabled",
+    "mkldnn_enabled",
+)
+_GET_SWITCHES = [getattr(_C, f"_get_{name}_enabled") for name in _SWITCHES] + [_C._get_sdp_priority_order]
+_SET_SWITCHES = [getattr(_C, f"_set_{name}") for name in _SETTERS] + [_C._set_sdp_priority_order]
+
+
+class Switches(NamedTuple):
+    flash_attention: bool
+    efficient_attention: bool
+    math_attention: bool
+    cudnn_attention: bool
+    cudnn: bool
+    mkldnn: bool
+    attention_order: list[int]
+
+    @staticmethod
+    def now() -> "Switches":
+        return Switches(*[get() for get in _GET_SWITCHES])
+
+    def set(self) -> None:
+        for put, value in zip(_SET_SWITCHES, self):
+            put(value)
+
+
+def has_saved_tensor_hooks() -> bool:
+    top = getattr(_C._autograd, "_top_saved_tensors_default_hooks", None)
+    return top is not None and top(True) is not None
+
+
 pytree_leaves = _pytree.tree_leaves
 
 
@@ -497,6 +561,54 @@ def twin_of(parameter: torch.nn.Parameter) -> torch.nn.Parameter:
     for hook in (parameter._backward_hooks or {}).values():
         twin.register_hook(hook)
     return twin
+
+
+def ddp_of_replicated(module: torch.nn.Module) -> Any:
+    """The one behind a module that `replicate()` was applied to, once that has been called."""
+    if not isinstance(module, _loaded("torch.distributed._composable.replicate", "DDP")):
+        return None
+    return getattr(sys.modules["torch.distributed._composable.replicate"].replicate.state(module), "_ddp", None)
+
+
+DDP_STAGES = ("_pre_forward", "_post_forward")  # all that the hooks of `replicate()` call
+
+
+def meshes_of_fsdp(module: Any) -> list[Any]:
+    if not hasattr(module, "_get_fsdp_state"):
+        return []
+    state = module._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return [group.mesh_info.mesh for group in groups if group is not None]
+
+
+def groups_of_old_fsdp(module: Any) -> list[Any]:
+    return [group for name in ("process_group", "_inter_node_pg") if (group := vars(module).get(name)) is not None]
+
+
+def compute_dtype_of_fsdp(module: Any) -> torch.dtype | None:
+    policy = module._get_fsdp_state()._mp_policy if hasattr(module, "_get_fsdp_state") else module.mixed_precision
+    dtype: torch.dtype | None = policy.param_dtype
+    return dtype
+
+
+def group_named_by(argument: Any) -> Any:
+    """The process group that an argument of a collective op stands for, or None."""
+    c10d = torch.distributed.distributed_c10d
+    if isinstance(argument, torch.ScriptObject) and str(argument._type()).endswith(".ProcessGroup"):
+        return c10d.ProcessGroup.unbox(argument)
+    if isinstance(argument, str):
+        return next((group for group, name in c10d._world.pg_names.items() if name == argument), None)
+    return argument if isinstance(argument, c10d.ProcessGroup) else None
+
+
+def timeouts_of_groups() -> list[float]:
+    groups = list(torch.distributed.distributed_c10d._world.pg_map)
+    backends = (group._get_backend(device) for group in groups for device in group._device_types)
+    return [backend.options._timeout.total_seconds() for backend in backends if hasattr(backend, "options")]
+
+
+def stage_types() -> tuple[type, ...]:
+    return _loaded("torch.distributed.pipelining.stage", "_PipelineStageBase")
 
 
 def has_uneven_inputs(ddp: Any) -> bool:

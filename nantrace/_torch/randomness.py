@@ -132,7 +132,9 @@ class RandomSources:
         """Of that generator, or else of torch's own; on request, of Python's and NumPy's too."""
         if (source := source_of(generator) if generator is not None else None) is not None:
             return RandomState({"own": source})
-        if self._found_with != (in_use := (torch.cuda.is_initialized(), "numpy.random" in sys.modules)):
+        if self._found_with != (
+            in_use := (torch.cuda.is_initialized() or torch.xpu.is_initialized(), "numpy.random" in sys.modules)
+        ):
             self._found_with, self._all = in_use, global_sources(_accelerators())
             self._of_torch = {name: each for name, each in self._all.items() if name not in ("python", "numpy")}
         with private.unobserved():
@@ -145,8 +147,9 @@ class RandomSources:
 
 
 def _accelerators() -> list[torch.device]:
-    if torch.cuda.is_initialized():
-        return [torch.device("cuda", number) for number in range(torch.cuda.device_count())]
+    for kind, module in (("cuda", torch.cuda), ("xpu", torch.xpu)):
+        if module.is_initialized():
+            return [torch.device(kind, number) for number in range(module.device_count())]
     return [torch.device("mps", 0)] if torch.backends.mps.is_available() else []
 
 
@@ -154,6 +157,7 @@ def devices_of(index: ModelIndex) -> list[torch.device]:
     """Those of the weights, and any other that holds memory, since offloaded weights are elsewhere between calls."""
     devices = {p.device for _, _, p in index.parameters() if p.device.type not in ("cpu", "meta")}
     if torch.cuda.is_initialized():
+        # Not the current device as such: a script may never have used it, and to wait for it would take memory there.
         in_use = (number for number in range(torch.cuda.device_count()) if torch.cuda.max_memory_allocated(number))
-        devices.update(torch.device("cuda", number) for number in (torch.cuda.current_device(), *in_use))
+        devices.update(torch.device("cuda", number) for number in in_use)
     return sorted(devices, key=str)

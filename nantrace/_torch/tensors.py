@@ -21,7 +21,7 @@ def local(tensor: Tensor) -> Tensor | None:
     if private.is_functorch_wrapper(tensor):
         tensor = private.unwrap_functorch(tensor)
     if type(tensor) not in PLAIN:
-        if torch.nn.parameter.is_lazy(tensor):
+        if torch.nn.parameter.is_lazy(tensor) or holds_codes(tensor):
             return None
         if private.is_wrapper_subclass(type(tensor)):
             inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]  # type: ignore[attr-defined]
@@ -36,6 +36,11 @@ def local(tensor: Tensor) -> Tensor | None:
     if tensor.layout is not torch.strided:
         return None if tensor.is_mkldnn else private.sparse_values(tensor)
     return None if tensor.is_quantized or is_packed(tensor.dtype) or private.is_zero_tensor(tensor) else tensor
+
+
+def holds_codes(tensor: Tensor) -> bool:
+    """For FSDP, bitsandbytes stores 4-bit codes under a float dtype. Some of them would read as NaN."""
+    return getattr(tensor, "bnb_quantized", False) is True
 
 
 @functools.cache

@@ -42,7 +42,7 @@ class WatchCallback:
 
     def _watch(self, function: Callable[..., Any], model: Model, scaler: Any, first_step: int) -> Watcher:
         self._watcher = Watcher(function, model, scaler, self._options, first_step)
-        self._watcher.before_raising = lambda: self._stop(in_step=False)  # the run ends here
+        self._watcher.before_raising = self._stop  # the run ends here
         return self._watcher
 
     def _patch(self, group: str, owner: Any, call: Callable[..., Any]) -> None:
@@ -50,11 +50,10 @@ class WatchCallback:
         self._undo = self._undo or ExitStack()
         table.install(self._undo, group, SimpleNamespace(call=call), owner)
 
-    def _stop(self, in_step: bool = True) -> None:
-        """`in_step`: every rank is stopping too, so they can still check the last update together."""
+    def _stop(self) -> None:
         if self._undo is not None:
             self._undo.close()
         if self._watcher is not None:
-            self._watcher.close(in_step)
+            self._watcher.close()
         self._reports, self._warnings = self.reports, self.warnings
         self._watcher = self._undo = None

@@ -9,6 +9,7 @@ from .._data.record import Record
 from .._monitor import Replayer, Session
 from .._replay import Outline
 from .._torch import private
+from .._torch.distributed import Ranks
 from .._torch.model import ModelIndex
 from .._wording import warning_for
 from .trend import FLOOR, Trend
@@ -24,14 +25,14 @@ class Sampler:
         step = self._session.tally.steps
         return step % self._every == 0 and self._sampled != step and not is_tracing()
 
-    def sample(self, forward: Callable[[], Any], outline: Outline, is_together: Callable[[], bool]) -> Any:
+    def sample(self, forward: Callable[[], Any], outline: Outline, ranks: Callable[[], Ranks]) -> Any:
         """Traces the call itself, which changes nothing; or replays it, where tracing would switch compiling off."""
         session, model = self._session, self._session.names.model
         step = self._sampled = session.tally.steps
         build: Callable[[], Record]
         if private.anything_was_compiled() or ModelIndex(model).compiled:
             result = forward()
-            build = partial(Replayer(session.names).sample, outline, is_together(), FLOOR)
+            build = partial(Replayer(session.names).sample, outline, ranks(), FLOOR)
         else:
             capture = Capture(model, floor=FLOOR)
             capture.start()

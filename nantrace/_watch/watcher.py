@@ -15,7 +15,7 @@ from .._data.failures import Attempt, Fitting
 from .._hooks import calls, events, updates
 from .._hooks.events import Listener, in_rerun, this_thread
 from .._measure import non_finite
-from .._monitor import Monitor, Phase, Session, Settings, Stop, Updater, WatchedCall
+from .._monitor import Monitor, Phase, Session, Settings, Stop, Updater, WatchedCall, wait_before_ending
 from .._policy import Mode
 from .._replay import Archive, CallState, ExpectedBackward, ModuleState, Outside, Role, tensors_within
 from .._report import Report, add_note
@@ -24,6 +24,7 @@ from .._store import Folder
 from .._torch import private
 from .._torch.deepspeed import Engine
 from .._torch.devices import is_capturing, is_device_failure
+from .._torch.distributed import Ranks
 from .._torch.model import Model, ModelIndex, active_scaler, gradient_of, weights_of
 from .options import NonFiniteError, Options, logger
 from .sampling import Sampler
@@ -77,19 +78,18 @@ class Watcher(Listener):
 
     @property
     def reports(self) -> list[Report]:
-        if not self._monitor.group.is_joined and not self._is_inside:
+        if self._monitor.can_judge_an_update_alone and not self._is_inside:
             self._monitor.check_last_update(can_raise=False)
             self._tell_listeners()
         return self._session.reports.all
 
-    def close(self, in_step: bool = False) -> None:
-        """A distributed watcher waits for the other ranks only if all are known to be here: `in_step`."""
+    def close(self) -> None:
         if self._is_closed:
             return
         self._is_closed, monitor, session = True, self._monitor, self._session
-        if self._calls and not monitor.find_group().is_joined and not self._by_hand:
+        if self._calls and not monitor.is_among_ranks and not self._by_hand:
             self._end_step_by_hand(_ONLY_REPORTS)
-        monitor.finish(together=in_step)
+        monitor.finish()
         monitor.close()
         self._weights, self._waiting = [], []
         session.reports.close()
@@ -147,7 +147,7 @@ class Watcher(Listener):
         step, unchecked = monitor.step, self._calls
         has_dropped = any(call.loss is None or call.loss.is_dropped for call in unchecked)
         # So that an evaluation with no `no_grad` is not hoarded.
-        is_evaluation = has_dropped and step.passes == step.passes_before and not monitor.find_group().is_joined
+        is_evaluation = has_dropped and step.passes == step.passes_before and not monitor.is_among_ranks
         if is_evaluation or monitor.outline.is_full:
             # A loss that still waits for its backward pass has to hear of it.
             self._waiting = [call for call in unchecked if call.loss and call.loss.is_awaited]
@@ -191,7 +191,11 @@ class Watcher(Listener):
 
         if self._sampler is None or not self._sampler.is_due():
             return recorded()
-        return self._sampler.sample(recorded, self._monitor.outline, lambda: self._monitor.find_group().is_joined)
+        return self._sampler.sample(recorded, self._monitor.outline, self._ranks)
+
+    def _ranks(self) -> Ranks:
+        """Those that make the same call at the same time."""
+        return self._monitor.groups.of(self._monitor.outline.trained.values()).ranks
 
     @contextmanager
     def _recording(self) -> Iterator[None]:
@@ -237,7 +241,7 @@ class Watcher(Listener):
 
     def _step_ended_unseen(self) -> bool:
         """Whether there has been a hand-written update, or a step that the user skipped."""
-        if self._monitor.find_group().is_joined or self._monitor.engine is not None:
+        if self._monitor.is_among_ranks or self._monitor.engine is not None:
             return False
         return self._weights_version() != self._version or all(gradient_of(weight) is None for weight in self._weights)
 
@@ -280,6 +284,7 @@ class Watcher(Listener):
     def _stop(self, ending: Stop) -> None:
         self._tell_listeners()
         if ending.can_raise and not self._is_closed:
+            wait_before_ending(for_all=ending.is_shared)
             self.before_raising()
             raise NonFiniteError(ending.report)
 

@@ -25,6 +25,10 @@ def describe_incident(incident: Incident, command: str | None, replay_line: str 
         diagnosis = _with_samples(diagnosis, incident.samples)
     if incident.micro_batch is not None:
         diagnosis = _with_first_row(diagnosis, _micro_batch(incident.micro_batch))
+    if incident.stage is not None:
+        diagnosis = _with_first_row(
+            diagnosis, row("stage", f"Stage {incident.stage} of the pipeline, counting from 0.")
+        )
     if incident.stall is not None:
         diagnosis = _with_stall(diagnosis, incident.stall)
     if incident.began is not None and not isinstance(incident.evidence, facts.Diverging):
@@ -40,6 +44,7 @@ def describe_incident(incident: Incident, command: str | None, replay_line: str 
         verdict=(*diagnosis.verdict, *last_rows),
         step=incident.step,
         rank=incident.rank,
+        stage=incident.stage,
         history=incident.history,
         warnings=(*warnings, *incident.warnings),
         fix=diagnosis.fix if search is None else describe_search_in_a_run(*search, diagnosis.onset),

@@ -10,6 +10,7 @@ _SAID = {
     Rescued.DROPPED: "This step was dropped, with the buffers put back, and the run goes on.",
     Rescued.UNDONE: "The update corrupted the weights. They were put back, and the run goes on.",
     Rescued.TOO_LATE: "Cannot rescue this run: inf or NaN has already been written into the weights.",
+    Rescued.NOT_UNANIMOUS: "Cannot rescue this run: not every rank could be reached, so their weights would differ.",
     Rescued.NOT_UNDER_DEEPSPEED: "Cannot rescue a run under DeepSpeed, whose engine holds the gradients.",
 }
 

@@ -14,6 +14,7 @@ from torch.overrides import has_torch_function
 from ..._torch import private
 from ..._torch.containers import tensors_in
 from ..._torch.devices import default_generator
+from ..._torch.distributed import Ranks, ranks_of_collective
 from ..._torch.opinfo import KNOWN, OpInfo, info_for, written_by
 from ..._torch.randomness import source_of
 from ..state import Context, Location
@@ -28,7 +29,9 @@ class Supervisor(Protocol):
     """Oversees a rerun, which unlike a traced step must leave nothing changed. It refuses by raising."""
 
     def before_op(self, op: OpInfo, older: list[Tensor], generator: Any) -> None:
-        """Is shown each collective, write and random op, with those of its targets that are older than the block."""
+        """Is shown each write and random op, with those of its targets that are older than the block."""
+
+    def before_collective(self, name: str, ranks: Ranks) -> None: ...
 
     def before_module(self) -> None: ...
 
@@ -94,6 +97,9 @@ class OpMode(private.Mode):
         self.position, self.log, self.meter = context.position, context.log, context.meter
         self.supervisor, self.observer, self._keeps_compiled = supervisor, observer, keeps_compiled
         self.compiled_code: CompiledCode | None = None  # once some has run
+        self.before_collective: Callable[[str, Ranks], None] | None = (
+            supervisor.before_collective if supervisor else None
+        )
         self.saw_sensitive_op = False
 
     def ignore_compile_internals(self) -> bool:  # type: ignore[override]
@@ -204,6 +210,8 @@ class OpMode(private.Mode):
                 self.follower.release()
 
     def show_supervisor(self, op: OpInfo, args: Any, kwargs: dict[str, Any]) -> None:
+        if op.collective and self.before_collective and (ranks := ranks_of_collective(args)):
+            self.before_collective(op.name, ranks)
         if self.supervisor:
             with private.Quiet():
                 older = list(filter(self.follower.is_older, written_by(op, args, kwargs)))

@@ -12,7 +12,7 @@ from ..._data.record import Label
 from ..._measure import Reading, is_finite
 from ..._torch import private
 from ..._torch.containers import named_tensors, tensors_in
-from ..._torch.model import world_size
+from ..._torch.distributed import world_size
 from ..._torch.tensors import local_float, plain_storage
 from ..intercept import GradientHook
 from ..state import Call, Context, Tracker
