@@ -12,6 +12,8 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 class Training:
     """A step is `zero_grad`, forward, backward and plain SGD."""
 
+    fused = False  # whether `script.py` gives it a fused optimizer
+
     def __init__(self, model, **batch):
         self.model = model.to(DEVICE).train()
         self.batch = {name: tensor.to(DEVICE) for name, tensor in batch.items()}
@@ -81,6 +83,22 @@ def gpt2_medium():
     return InFp16(model, input_ids=tokens, labels=tokens)
 
 
+class WithoutSync(Training):
+    """Large layers in bf16 with a fused optimizer. The host's own work is hidden behind the device's."""
+
+    fused = True
+
+    def loss(self, batch):
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            return self.model(batch["rows"]).float().square().mean()
+
+
+def without_sync():
+    width = 4096 if DEVICE.type == "cuda" else 256
+    layers = (layer for _ in range(24) for layer in (torch.nn.Linear(width, width), torch.nn.LayerNorm(width)))
+    return WithoutSync(torch.nn.Sequential(*layers), rows=torch.randn(2 * width, width))
+
+
 def resnet50():
     model = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000))
     return Training(model, pixel_values=torch.randn(8, 3, 128, 128), labels=torch.randint(1000, (8,)))
@@ -117,7 +135,7 @@ def masked_llama():
 
 MODELS = {"GPT-2": gpt2, "ResNet-50": resnet50, "Llama": llama, "masked Llama": masked_llama}
 ON_ANY_MACHINE = list(MODELS)
-MODELS["GPT-2 medium"] = gpt2_medium
+MODELS |= {"GPT-2 medium": gpt2_medium, "no sync": without_sync}
 
 
 TEXT = (

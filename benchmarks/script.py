@@ -24,7 +24,7 @@ def training(name):
     from models import MODELS
 
     run = MODELS[name]()
-    optimizer = torch.optim.AdamW(run.model.parameters(), lr=1e-6)
+    optimizer = torch.optim.AdamW(run.model.parameters(), lr=1e-6, fused=run.fused or None)
 
     def step():
         optimizer.zero_grad()

@@ -52,7 +52,7 @@ def main():
         folder = Path(name)
         machine = describe_machine(folder, start + CHECKS_END)
         jobs = given.jobs or jobs_for(machine)
-        checks, benchmarks = parts.checks(machine, jobs), parts.benchmarks(machine)
+        checks, benchmarks = parts.checks(jobs), parts.benchmarks(machine)
         for word in given.words:
             if not parts.picked(checks + benchmarks, [word]):
                 parser.error(f"no part has {word!r} in its name")

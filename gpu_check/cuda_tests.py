@@ -1,4 +1,4 @@
-"""The part that runs the tests marked `cuda`. Its argument is how many processes the machine has room for."""
+"""Runs tests that are marked `cuda`. Its arguments are how many processes it may use, and pytest's `-k`."""
 
 import importlib.util
 import subprocess
@@ -11,11 +11,11 @@ from .parts import CHECKOUT
 from .rows import record
 
 
-def main(jobs):
+def main(jobs, pattern):
     # Other test files import libraries that may be missing, and one turns Triton's interpreter on.
     files = [path for path in sorted(CHECKOUT.glob("tests/test_*.py")) if "mark.cuda" in path.read_text("utf-8")]
     results = Path("results.xml").resolve()
-    options = ["-m", "cuda", "-p", "no:cacheprovider", "--tb=short", "--continue-on-collection-errors"]
+    options = ["-m", "cuda", "-k", pattern, "-p", "no:cacheprovider", "--tb=short", "--continue-on-collection-errors"]
     options += [f"--junitxml={results}", f"--basetemp={results.with_name('tests')}"]
     if jobs >= 8 and importlib.util.find_spec("xdist"):
         options += ["-n", "4"]
@@ -30,11 +30,11 @@ def main(jobs):
             skipped[case.find("skipped").get("message", "")] += 1
         else:
             passed += 1
-    record(f"{passed} tests passed", "ok" if passed else "FAILED")
+    record(f"{passed} tests passed", "ok" if passed or skipped else "FAILED")
     for reason, count in skipped.items():
         record(f"{count} tests", "skipped", reason)
     return 0 if status == 1 else status  # 1 means failed tests, and those have their rows
 
 
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1])))
+    sys.exit(main(int(sys.argv[1]), sys.argv[2]))

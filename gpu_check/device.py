@@ -1,11 +1,10 @@
-"""The GPU, or else the stand-in. Import this before torch. As a script, it describes the machine."""
+"""Describes the machine: its GPU, or else the stand-in."""
 
 import importlib.metadata
 import json
 import platform
 import subprocess
 import sys
-from contextlib import contextmanager
 
 from .parts import CHECKOUT
 
@@ -15,21 +14,6 @@ import standin  # noqa: E402
 import torch  # noqa: E402
 
 STANDIN = standin.ACTIVE
-
-
-@contextmanager
-def memory_capped(size):
-    """Only for this process, so that other parts can share the card."""
-    if STANDIN:
-        with standin.limit(size):
-            yield
-        return
-    torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(min(1.0, size / torch.cuda.mem_get_info()[1]))
-    try:
-        yield
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 def installed(package):
@@ -61,7 +45,7 @@ def description():
     versions["torch"] = str(torch.__version__)
     versions |= {package: installed(package) for package in ("triton", "transformers", "sherlorch")}
     free, _ = torch.cuda.mem_get_info()
-    return {"standin": STANDIN, "bf16": card.major >= 8, "free bytes": free, "versions": versions}
+    return {"standin": STANDIN, "free bytes": free, "versions": versions}
 
 
 if __name__ == "__main__":

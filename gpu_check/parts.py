@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 CHECKOUT = Path(__file__).resolve().parents[1]
-# The slowest start first.
-STEPS = ["compiled", "full-card", "lstm", "lstm-dropout", "batch-norm", "attention", "fused-optimizer", "graph"]
+STEPS = "compiled full_card full_of_state lstm lstm_dropout batch_norm attention fused_optimizer graph".split()
 TOOLS = ["detect_anomaly", "DebugUnderflowOverflow", "file and line", "**`trace`**", "ops=False", "`watch`"]
 
 
@@ -39,16 +38,12 @@ def remedy(package):
     return f"needs `pip install {package}`"
 
 
-def checks(machine, jobs):
-    found = [Part("tests", ["-m", "gpu_check.cuda_tests", str(jobs)], limit=300, skipped=remedy("pytest"))]
-    for step in STEPS:
-        for dtype in ("fp16", "bf16"):
-            part = Part(f"{step} {dtype}", ["-m", "gpu_check.verify", step, dtype], limit=200)
-            if dtype == "bf16" and not machine["bf16"]:
-                part.skipped = "this card has no bf16"
-            elif step == "compiled":
-                part.skipped = remedy("triton")
-            found.append(part)
+def checks(jobs):
+    """Each kind of step has a process of its own, so that one which breaks the device costs only itself."""
+    missing = remedy("pytest")
+    found = [Part("tests", ["-m", "gpu_check.cuda_tests", str(jobs), "not test_gpu_steps"], 300, skipped=missing)]
+    for name in (f"{step}-{dtype}" for step in STEPS for dtype in ("fp16", "bf16")):
+        found.append(Part(name, ["-m", "gpu_check.cuda_tests", "1", f"[{name}]"], 200, skipped=missing))
     return found
 
 
@@ -62,9 +57,10 @@ def benchmarks(machine):
             cost("of run, in kernels", "script.py", "--standin"),
             cost("of trace and watch, in kernels", "run.py", "--standin", "--tools", *TOOLS),
         ]
-    found = []
+    # Our one sync costs most in a loop that has none of its own.
+    found = [cost("of run on a loop with no sync", "script.py", "--models", "no sync", "--turns", "12", "--no-control")]
     # The benchmarks multiply the small Llama's turns and rounds.
-    for model, turns, rounds in (("GPT-2 medium", "12", "5"), ("Llama", "3", "1")):
+    for model, turns, rounds in (("GPT-2 medium", "12", "5"), ("Llama", "1", "1")):
         found.append(cost(f"of run on {model}", "script.py", "--models", model, "--turns", turns, "--no-control"))
         options = ["--models", model, "--rounds", rounds, "--tools", *TOOLS]
         found.append(cost(f"of trace, watch and peers on {model}", "run.py", *options))

@@ -19,11 +19,11 @@ from gpu_check.processes import run_all  # noqa: E402
 def test_one_part_from_the_command_to_the_file(tmp_path):
     if reason := devices.obstacle():
         pytest.skip(reason)
-    command = [sys.executable, "-m", "gpu_check", "fused-optimizer fp16", "-o", tmp_path / "result.md"]
+    command = [sys.executable, "-m", "gpu_check", "fused_optimizer-fp16", "-o", tmp_path / "result.md"]
     done = subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     text = (tmp_path / "result.md").read_text()
-    assert "6 ok, 0 failed, 0 skipped" in text and "same weights, bit for bit; root: domain in sqrt" in text
+    assert "1 ok, 0 failed, 0 skipped" in text and "4 tests passed" in text
     assert ("not on a GPU" in text) != devices.BUILT_FOR_CUDA
 
 

@@ -68,7 +68,7 @@ def test_a_command_on_the_path(tmp_path):
 
 
 def test_torchrun_as_the_command_and_a_fault_that_only_one_rank_can_see(tmp_path):
-    """Rank 1's running variance overflows, while every gradient is finite. Both stop, and can still meet."""
+    """Rank 1's running variance overflows, while every gradient is finite. DDP overwrites it with rank 0's."""
     source = """
     import torch.distributed as dist
     dist.init_process_group("gloo")
@@ -82,8 +82,8 @@ def test_torchrun_as_the_command_and_a_fault_that_only_one_rank_can_see(tmp_path
         dist.barrier()
     """
     done = launched(tmp_path, source, "torchrun", "--nproc-per-node=2", "--master-port=29643", "train.py")
-    assert [(r.rank, r.step, r.origin.cause) for r in done.reports] == [(0, 6, "other_rank"), (1, 6, "overflow")]
-    assert (done.returncode, done.stdout.split()[-2:]) == (1, ["True", "True"]), done.stderr
+    assert [(r.rank, r.step, r.origin.cause) for r in done.reports] == [(1, 6, "overflow")]
+    assert (done.returncode, done.stdout.split()[-2:]) == (0, ["True", "True"]), done.stderr
 
 
 def test_threads_beside_the_training_and_inside_a_module(run):

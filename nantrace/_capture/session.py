@@ -132,6 +132,8 @@ class Capture:
         self.modules, self.stored = ModuleInterceptor(context, tracker, supervisor), StoredState(context, tracker)
         self.modules.before_the_model, self.modules.sees_wrappers = self.adapters.follow_triton, bool(self.regions)
         self._backward = BackwardInterceptor(context, tracker, self.stored, mode, self.scaler, bool(self.finder))
+        if mode and (supervisor or self.hosted):
+            mode.before_sending = self.stored.watch_sent
         self._open(context.index, undo)
         if self.regions:
             calls.observe_modules(undo, self.modules.call_module)  # before `module.compile()`'s own code

@@ -24,7 +24,7 @@ class Stop(NamedTuple):
     reason: str
     is_finite: bool = True  # the model, now that all that could be put back has been
     optimizer: Any = None  # None if the update is hand-written
-    is_shared: bool = True  # every rank of the group has come to it
+    is_shared: bool = True  # the other ranks are expected to stop at this step too
     can_raise: bool = True  # False where an exception would cost a file, or strike the next training
 
 
@@ -76,7 +76,9 @@ class Responder:
         session.saved_models.mark_corrupted(corrupted)
         is_finite = not (corrupted or failure.corrupted_weights)
         session.tally.has_corrupted_weights |= not is_finite
-        return Response(judgement, action, Stop(session.reports.report_on(incident), reason, is_finite))
+        is_shared = health.has_bad_passes or request.meeting.is_joined
+        stop = Stop(session.reports.report_on(incident), reason, is_finite, is_shared=is_shared)
+        return Response(judgement, action, stop)
 
     def _failure(self, step: Step, updater: Updater | None, health: Health, request: Request, mode: Mode) -> Failure:
         """What is known before any replay."""

@@ -44,7 +44,7 @@ MAX_BYTES = 256 << 20  # of data
 _MAX_CALLS_WITHOUT_GRAPH = 1000  # so few are freed before the garbage collector counts them as long-lived
 _OVERDUE = 4  # at so many times those, it is cut anywhere
 CHEAP_BYTES = 256 << 10  # data that is copied wherever it is used
-_MAX_COPY_ON_A_DEVICE = 16 << 20
+_MAX_COPY_ON_A_DEVICE = 16 << 20  # for all of a segment
 _LARGER = 4  # than data that has been overwritten, and still its like
 _RANDOM_STATE_BYTES = 5 << 10
 _SEGMENTS_SPANNED = 3
@@ -75,7 +75,7 @@ class Outline:
         self.called: dict[int, tuple[int, bool]] = {}  # by unit: its size, and whether it has code of the user's
         self.trained: dict[int, tuple[object, list[nn.Module]]] = {}  # the units that ran with gradients
         self.loose_weights: dict[int, Tensor] = {}  # those that calls were given as operands
-        self.inner_calls = self.nbytes = 0
+        self.inner_calls = self.nbytes = self._bytes_on_devices = 0
         self.most_entries = MAX_SIZE * _OVERDUE  # past which it is overdue
         self.bad_reads: list[CallStack] = []  # where the script met a unit's number that is not finite
         self.raised_at: list[CallStack] = []  # and an exception that may have come of one
@@ -187,6 +187,7 @@ class Outline:
         # NumPy writes without raising the version.
         if self._is_copied(tensor) or (from_numpy and nbytes <= _MAX_COPY_ON_A_DEVICE):
             slot = Outside(tensor, copy_of(tensor), is_computed, from_numpy)
+            self._bytes_on_devices += 0 if tensor.is_cpu else nbytes
         else:
             slot = Outside(tensor, None if nbytes > MAX_BYTES else tensor, is_computed, from_numpy)
             self._not_copied.append(slot)
@@ -199,11 +200,10 @@ class Outline:
         if private.is_recording_a_graph():  # our copy would become a part of it
             return False
         nbytes = nbytes_of(tensor)
-        if nbytes <= CHEAP_BYTES:
-            return True
-        # A device may be all but full, and our copy must not be what the step runs out of memory for.
-        fits = nbytes <= (MAX_BYTES if tensor.is_cpu else _MAX_COPY_ON_A_DEVICE)
-        return fits and nbytes <= _LARGER * self._overwritten.get((tensor.dtype, tensor.dim()), 0)
+        # A device may be all but full, and our copies must not be what the step runs out of memory for.
+        if nbytes > (MAX_BYTES if tensor.is_cpu else _MAX_COPY_ON_A_DEVICE - self._bytes_on_devices):
+            return False
+        return nbytes <= max(CHEAP_BYTES, _LARGER * self._overwritten.get((tensor.dtype, tensor.dim()), 0))
 
     def _record_overwritten(self, tensor: Tensor) -> None:
         form = (tensor.dtype, tensor.dim())

@@ -340,7 +340,8 @@ class Recorder(TorchFunctionMode):
     def _only_fetches_data(self, source: Any, result: Tensor) -> bool:
         """As a batch is taken from a large table, or moved to the device. The result is then the data to keep."""
         parts = source if type(source) in (list, tuple) else [source]
-        if sum(map(nbytes_of, parts)) <= CHEAP_BYTES or result.requires_grad:
+        leaves_a_device = isinstance(source, Tensor) and result.is_cpu and not source.is_cpu
+        if (sum(map(nbytes_of, parts)) <= CHEAP_BYTES and not leaves_a_device) or result.requires_grad:
             return False
         if any(isinstance(part, nn.Parameter) or self.outline.was_made_here(part) for part in parts):
             return False

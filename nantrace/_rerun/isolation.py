@@ -143,10 +143,8 @@ class Rerun:
 
     def _go_around_hooks(self, module: nn.Module, ddp: Any) -> None:
         """The same for a module that `replicate()` was applied to."""
-        before, after = private.DDP_STAGES
         self._is_new("bypassed", module)
-        patch(self._undo, ddp, before, lambda original, *args, **kwargs: (args, kwargs))
-        patch(self._undo, ddp, after, lambda original, output: output)
+        private.bypass_hooks_of(ddp, self._undo)
         self._use_twins(module)
 
     def _use_twins(self, model: nn.Module) -> None:

@@ -6,6 +6,7 @@ __all__ = [
     "containers",
     "deepspeed",
     "devices",
+    "distributed",
     "finder",
     "frames",
     "linalg",

@@ -264,7 +264,7 @@ def is_torchs_call_of_the_engine(frame: FrameType) -> bool:
 
 
 def start_backward(roots: Any, seeds: Any, keep_graph: bool, create_graph: bool, inputs: Any = (), **more: Any) -> Any:
-    return getattr(*ENGINE)(roots, seeds, keep_graph, create_graph, inputs, **more)
+    return getattr(ENGINE[0], ENGINE[1])(roots, seeds, keep_graph, create_graph, inputs, **more)
 
 
 # Every call of a module ends here, even through a `__call__` that `torch.compile` bound before the block began.
@@ -570,7 +570,10 @@ def ddp_of_replicated(module: torch.nn.Module) -> Any:
     return getattr(sys.modules["torch.distributed._composable.replicate"].replicate.state(module), "_ddp", None)
 
 
-DDP_STAGES = ("_pre_forward", "_post_forward")  # all that the hooks of `replicate()` call
+def bypass_hooks_of(ddp: Any, undo: ExitStack) -> None:
+    """These two methods are all that the hooks of `replicate()` call."""
+    patch(undo, ddp, "_pre_forward", lambda original, *args, **kwargs: (args, kwargs))
+    patch(undo, ddp, "_post_forward", lambda original, output: output)
 
 
 def meshes_of_fsdp(module: Any) -> list[Any]:

@@ -21,6 +21,7 @@ from ..state import Context, Location
 from .exits import ExitInterceptor
 
 MAX_OPS = 1_000_000
+_SENT = ("input", "inputs", "input_tensor", "input_tensors")  # c10d's names for what a collective only reads
 
 _sequence_nr = private.sequence_nr
 
@@ -100,6 +101,7 @@ class OpMode(private.Mode):
         self.before_collective: Callable[[str, Ranks], None] | None = (
             supervisor.before_collective if supervisor else None
         )
+        self.before_sending: Callable[[list[Tensor]], None] | None = None  # gradients to other ranks
         self.saw_sensitive_op = False
 
     def ignore_compile_internals(self) -> bool:  # type: ignore[override]
@@ -181,6 +183,9 @@ class OpMode(private.Mode):
     def _follow_in_full(self, op: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         if op.collective or op.writes or op.undeclared_writes or op.random:
             self.show_supervisor(op, args, kwargs)
+        if op.collective and self.before_sending and not self.log.stopped and self.position.phase() == "backward":
+            with self.context.guard("read a gradient"), private.Quiet():
+                self.before_sending(tensors_in([arg for name, arg in zip(op.argument_names, args) if name in _SENT]))
         if self.meter.devices and not self.log.stopped and self.follower.may_kill_the_device(op, args):
             is_given_a_nan = self.exits.before_assert(args)
             if is_given_a_nan and op.asserts and self.supervisor:  # a rerun need not go through with it

@@ -39,6 +39,10 @@ class StoredState:
                 self.log.watched.append((label, seen, final))
         return observations
 
+    def watch_sent(self, gradients: list[Tensor]) -> None:
+        """What is not finite in these may end up only in another rank's shard."""
+        self.watch([(gradient, Label("gradient", None, "a gradient for other ranks")) for gradient in gradients])
+
     def _look_again(self, named: Named, final: bool = False) -> None:
         """Whatever is known of them, since an extension's kernel writes without an op."""
         self.watch(self.tracker.doubtful(named), final, again=True)

@@ -1,18 +1,41 @@
-"""Training steps through the kernels that only a GPU has. Each can be given a fault."""
+"""Training steps through the kernels that only a GPU has. Each can be given a fault.
 
-from .device import STANDIN, standin  # isort: skip (before torch)
+As a script, it knows nothing of nantrace: it makes healthy steps, prints their weights' digest, and plants a fault.
+"""
+
+import standin  # isort: skip (before torch)
 
 import hashlib
+import sys
 from collections import OrderedDict
+from contextlib import contextmanager
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+STANDIN = standin.ACTIVE
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 HEALTHY_STEPS = 6  # past those that `nantrace run` traces live
 FEATURES = 4  # few, as with tokens, so that the copy of the batch that `run` and `watch` keep is small
 WIDTH = 16 if STANDIN else 256
+
+
+@contextmanager
+def memory_capped(size):
+    """Only for this process, so that others can share the card. With 0 there is no cap."""
+    if not size:
+        yield
+    elif STANDIN:
+        with standin.limit(size):
+            yield
+    else:
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(min(1.0, size / torch.cuda.mem_get_info()[1]))
+        try:
+            yield
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 class Root(nn.Module):
@@ -77,8 +100,8 @@ class Training:
         return all(tensor.isfinite().all() for tensor in self.model.state_dict().values())
 
     def digest(self):
-        numbers = [tensor.cpu().double().flatten().tolist() for tensor in self.model.state_dict().values()]
-        return hashlib.sha256(repr(numbers).encode()).hexdigest()
+        values = (tensor.cpu().double().numpy() for tensor in self.model.state_dict().values())
+        return hashlib.sha256(b"".join(each.tobytes() for each in values)).hexdigest()
 
 
 class Recurrent(nn.Module):
@@ -213,13 +236,40 @@ class FullCard(Training):
     shape = (8, 512 if STANDIN else 16384, FEATURES)
 
 
+class FullOfState(FusedOptimizer):
+    """Weights, gradients and the optimizer's state are nearly all of its memory, as in a large language model."""
+
+    is_cramped = True
+    shape = (2, 2, FEATURES)
+
+    def body(self):
+        width = 256 if STANDIN else 2048
+        layers = [nn.Linear(width, width) for _ in range(24)]
+        return nn.Sequential(nn.Linear(WIDTH, width), *layers, nn.Linear(width, WIDTH))
+
+    def plant_in_the_kernel(self):
+        return None
+
+
 STEPS = {
     "compiled": Compiled,
-    "full-card": FullCard,
+    "full_card": FullCard,
+    "full_of_state": FullOfState,
     "lstm": Lstm,
-    "lstm-dropout": LstmWithDropout,
-    "batch-norm": BatchNorm,
+    "lstm_dropout": LstmWithDropout,
+    "batch_norm": BatchNorm,
     "attention": Attention,
-    "fused-optimizer": FusedOptimizer,
+    "fused_optimizer": FusedOptimizer,
     "graph": Graph,
 }
+
+
+if __name__ == "__main__":
+    name, dtype, cap = sys.argv[1:]
+    with memory_capped(int(cap)):
+        training = STEPS[name](DTYPES[dtype])
+        for _ in range(HEALTHY_STEPS):
+            training.step()
+        print(training.digest(), flush=True)
+        training.plant_before_the_kernel()
+        training.step()
