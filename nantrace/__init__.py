@@ -9,7 +9,7 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
-from ._data.diagnosis import Fix, Layer, Onset, Origin, Range, StepWarning
+from ._data.diagnosis import Edit, Fix, Layer, Onset, Origin, Range, StepWarning
 from ._report import Report, load
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from ._watch import NonFiniteError, watch
 
 __version__ = "0.2.0"
-__all__ = ["Fix", "Layer", "NonFiniteError", "Onset", "Origin", "Range", "Report", "StepWarning"]
+__all__ = ["Edit", "Fix", "Layer", "NonFiniteError", "Onset", "Origin", "Range", "Report", "StepWarning"]
 __all__ += ["compare", "find_fix", "keep_fp32", "load", "replay", "trace", "watch"]
 
 _NEED_TORCH = {"trace": "_trace", "watch": "_watch", "NonFiniteError": "_watch", "lightning": "", "transformers": ""}

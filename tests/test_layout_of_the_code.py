@@ -38,7 +38,7 @@ MAY_IMPORT = {
     "_capture": CAPTURE
     | {"_hooks", "_capture.adapters", "_capture.intercept", "_capture.per_op", "_capture.per_module"},
     "_rerun": ON_TORCH | {"_capture", "_analysis"},
-    "_fix": {"_data", "_torch", "_analysis", "_wording", "_rerun"},
+    "_fix": {"_data", "_torch", "_hooks", "_analysis", "_wording", "_rerun"},
     "_replay": ON_TORCH | {"_capture", "_rerun", "_policy"},
     "_compare.tape": {"_data", "_torch", "_capture"},
     "_compare": {"_data", "_torch", "_analysis", "_wording", "_rerun", "_fix", "_report", "_compare.tape"},

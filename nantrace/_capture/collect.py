@@ -8,6 +8,7 @@ from typing import Any
 from .._data.formats import FP16
 from .._data.record import BadTensor, LayerRecord, Pass, Record, Scaler, Stats, Tally
 from .._measure import Reading, merge
+from .._torch.devices import environment
 from .._torch.distributed import rank
 from .state import BackwardPass, Context, Tracker
 
@@ -22,7 +23,7 @@ def collect(
     settings = None
     if hasattr(scaler, "get_backoff_factor"):
         settings = Scaler(scaler.get_backoff_factor(), scaler.get_growth_interval())
-    raised = error is not None
+    raised, ran_on = error is not None, environment()
     cut_short = log.stopped or (f"the block raised {type(error).__name__}" if raised else None)
     readings = (seen.reading for layer in log.layers.values() for seen in layer.activations)
     if context.meter.blind and any(r.size and r.low > r.high and not r.counts for r in readings):
@@ -61,6 +62,7 @@ def collect(
             unseen=tuple(context.guard.notes),
             updates=tuple(log.updates),
             clippings=tuple(log.clippings),
+            environment=ran_on,
         )
 
     return build

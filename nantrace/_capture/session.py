@@ -252,7 +252,9 @@ class Capture:
         build = collect(context, self.tracker, self.dtype, self.scaler, self.ops, eager, error)
         context.log.stopped = context.log.stopped or "the capture has ended"
         build = partial(amended, build, amend) if amend else build
-        return partial(with_final_names, build, self.finder.renamer()) if self.finder else build
+        if self.finder or self.hosted:  # so a step with no module in it is complete
+            return partial(with_final_names, build, self.finder.renamer() if self.finder else str)
+        return build
 
     def all_finite(self) -> bool:
         """If so there is no origin, and that is known without any analysis."""

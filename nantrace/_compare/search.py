@@ -46,10 +46,12 @@ class Search:
             return RoundingCause("rounding", "forward", [], None, None, self.how.in_kernels, self._first_offset())
         # A cast may be to blame because of what the next op on its line makes of it.
         same_line = frozenset(site for site in self.sites if not sites or _line(site) == _line(sites[0]))
-        backward, worst, values = self._look_at(same_line, underflows)
+        blamed = frozenset(sites[:1]) if sites and sites[0].op != "_to_copy" and not underflows else same_line
+        backward, worst, values = self._look_at(blamed, underflows)
         sites.sort(key=lambda site: site != worst)
         cause = "underflow" if underflows else "rounding"
-        return RoundingCause(cause, "backward" if backward else "forward", sites, left, values, self.how.in_kernels)
+        phase = "backward" if backward else "forward"
+        return RoundingCause(cause, phase, sites, left, values, self.how.in_kernels, values_of=worst)
 
     def _play(self, applies: Callable[[Op], bool], unbounded: Callable[[Op], bool] = lambda op: False) -> float:
         return self._gauge(self.how._replace(applies=applies, unbounded=unbounded))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._data.comparison import LOST, OVERSHOOT, STALL, LostUpdate
+from .._data.comparison import LOST, OVERSHOOT, STALL, VISIBLE, WRONG, LostUpdate
 from .._data.formats import format_of
 from .._data.record import Label, Site
 from .._rerun import Rerunnable
@@ -43,6 +43,8 @@ def pooled(moves: list[Move]) -> tuple[LostUpdate, ...]:
         if harmful := [move for move in group if move.update.overshoot]:
             worst = max(harmful, key=lambda move: move.update.overshoot or 0.0)
             found.append((worst.whole, worst.update._replace(share=worst.stuck)))
+        elif wrong := [move for move in group if move.update.is_miscomputed]:
+            found.append((lost, max(wrong, key=lambda move: move.lost).update))
         elif lost > LOST * (whole := sum(move.whole for move in group)):
             found.append((lost, max(group, key=lambda move: move.lost).update._replace(share=lost / whole)))
     found.sort(key=lambda entry: (entry[1].label.role == "state", -round(entry[1].share, 1), -entry[0]))
@@ -53,12 +55,15 @@ def moves_in(recording: Recording, in_forward: bool) -> list[Move]:
     wanted = {label: taped.view for label, taped in recording.after.items() if taped.view.dtype.is_floating_point}
     plan, truth = Plan(recording.recorder.tape, wanted), dict[Label, Tensor]()
     TapePlayer(Rounding()).play(plan, truth.__setitem__)
-    moves = {}
+    moves: dict[Label, Move] = {}
+    miscomputed: list[Move] = []
     for label, true in truth.items():
         view, actual = recording.after[label]
         if view.dtype in HALF and (before := _start_of(recording, label, true)) is not None:
             site = _last_write(plan, view) if in_forward else None
             moves[label] = _move(label, before, actual.float(), true, view.dtype, site)
+        elif in_forward and label.role == "buffer" and (before := _start_of(recording, label, true)) is not None:
+            miscomputed += _miscomputed(label, before, actual.float(), true, _last_write(plan, view))
     _blame_overshoot(moves)
     new = moves.keys() - recording.before.keys()
     suspects = [label for label, move in moves.items() if move.lost and label not in new]
@@ -66,7 +71,15 @@ def moves_in(recording: Recording, in_forward: bool) -> list[Move]:
         each for each in suspects if _is_made_up_for(recording, each, truth)
     }
     excused |= new
-    return [move._replace(lost=0.0) if label in excused else move for label, move in moves.items()]
+    return [move._replace(lost=0.0) if label in excused else move for label, move in moves.items()] + miscomputed
+
+
+def _miscomputed(label: Label, before: Tensor, actual: Tensor, true: Tensor, site: Site | None) -> list[Move]:
+    """Of a buffer in fp32, if its update is far from fp32's."""
+    whole, error, size = (float(each.nan_to_num(0, 0, 0).abs().sum()) for each in (true - before, actual - true, true))
+    if not whole or error <= max(WRONG * whole, VISIBLE * size):
+        return []
+    return [Move(whole, error, whole, 0.0, LostUpdate(label, error / whole, "float32", 0, 0, 0, site, None, True))]
 
 
 def _start_of(recording: Recording, label: Label, true: Tensor) -> Tensor | None:

@@ -9,6 +9,7 @@ WHOLE, MODULE = 0.03, 0.10  # the relative error of the gradient
 NOISE = 30.0  # an error beyond this means that the true gradient is 0 on paper
 FLIPS, TIE = 0.10, 0.05  # the share of choices that flip; and the gap, in standard deviations, that is a near tie
 LOST, STALL = 0.5, 0.10  # the share of an update that is lost; and how far from its target an average may stall
+WRONG, VISIBLE = 0.25, 0.002  # the error of a buffer's update: over that update, and over the buffer
 OVERSHOOT = 3.0  # rounding a weight up can at most double its move
 CURE, MOST_SITES = 3, 4  # widening so many sites must cut the error by this factor
 INEVITABLE = 0.1  # near convergence, merely rounding the weights gives this share of the error
@@ -57,6 +58,7 @@ class RoundingCause(NamedTuple):
     values: Values | None
     in_kernel: bool  # it is the kernel's own sums that round
     lead: str | None = None  # for an error that is spread, the first module whose values have a large offset
+    values_of: Site | None = None  # the op whose results `values` are
 
 
 class LostUpdate(NamedTuple):
@@ -70,6 +72,7 @@ class LostUpdate(NamedTuple):
     step: float
     site: Site | None  # of the write, if the forward pass made it
     overshoot: float | None = None  # for optimizer state, how many times too far the weights move because of it
+    is_miscomputed: bool = False  # it is not the stored tensor that rounds, but something that went into its update
 
 
 class RoundedBuffer(NamedTuple):

@@ -3,8 +3,12 @@
 from dataclasses import KW_ONLY, dataclass, field
 
 from .formats import for_the_console
+from .history import LayerHistory
 from .record import Flow
 from .verdict import Row, Text
+
+# The causes of a result that is undefined in any format. A guard may cure these.
+UNDEFINED = ("division_by_zero", "domain", "empty_reduction", "inf_arithmetic", "masked_row")
 
 
 @dataclass(frozen=True)
@@ -131,6 +135,38 @@ class StepWarning:
     _text: Text = field(default=(), compare=False, repr=False)  # the message in parts
 
 
+@dataclass(frozen=True)
+class Edit:
+    """A line of source to replace. A rerun with it was finite. nantrace never edits a file itself.
+
+    Attributes:
+        file: The path of the source file.
+        line: The number of the line, counting from 1.
+        old: Its text, without the indentation.
+        new: The text to put in its place.
+
+    Example:
+        >>> import nantrace
+        >>> edit = nantrace.Edit("train.py", 12, "y = x.sqrt()", "y = x.clamp(min=1e-12).sqrt()")
+        >>> "    y = x.sqrt()".replace(edit.old, edit.new)
+        '    y = x.clamp(min=1e-12).sqrt()'
+    """
+
+    file: str
+    line: int
+    old: str
+    new: str
+
+
+@dataclass(frozen=True)
+class Environment:
+    """What the step ran on."""
+
+    torch: str
+    python: str
+    device: str
+
+
 @dataclass(frozen=True, repr=False)
 class Fix:
     """What reruns of a step found. Print it for lines to paste.
@@ -141,6 +177,8 @@ class Fix:
         fails_in_fp32: The step has a bug that no precision cures.
         verified: Reruns with exactly this remedy showed the cure. For an overflow that is a finite step with no hidden
             overflow: in one rerun, or in one for each of 16 draws if the step uses random numbers.
+        edits: For a bug, lines of your code with a guard written in. They make the step finite, which does not show
+            that they are right for your model.
 
     Example:
         >>> import nantrace, torch
@@ -155,6 +193,8 @@ class Fix:
     fails_in_fp32: bool
     verified: bool
     _text: str = field(default="", compare=False)
+    _: KW_ONLY
+    edits: tuple[Edit, ...] = ()
 
     @property
     def _lines(self) -> tuple[str, ...]:
@@ -194,6 +234,9 @@ class Onset:
         cause: One of these. Later releases may add values.
             "rate_jump": the learning rate rose sharply.
             "optimizer_reset": the optimizer lost its state.
+            "setting_changed": another setting of the optimizer changed, such as its weight decay.
+            "group_added": the optimizer was given another parameter group.
+            "mode_changed": modules were switched between train and eval mode.
             "weights_replaced": weights changed between two updates.
             "stale_gradients": gradients were left over from the previous step.
             "bad_batch": a batch was far outside the range of the earlier ones.
@@ -260,6 +303,8 @@ class Diagnosis:
     onset: Onset | None = None
     evidence_name: str = ""  # of the figure in `history`
     stage: int | None = None  # of a pipeline
+    environment: Environment | None = None
+    layer_history: tuple[LayerHistory, ...] = ()  # of a run that is diverging
 
 
 def peak_of(*ranges: Range | None) -> float | None:

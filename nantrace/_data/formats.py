@@ -103,6 +103,9 @@ def for_the_console(text: str) -> str:
 _LIBRARY = re.compile(r"[/\\](site|dist)-packages[/\\]|[/\\]lib[/\\]python3\.\d+t?[/\\]|\\Lib\\|^<frozen |^<string>")
 
 
+LONGEST_CODE = 240  # characters of a source line. A report holds no more of it than it prints.
+
+
 def is_library(file: str) -> bool:
     """Whether this source file was installed, rather than written by the user."""
     return bool(_LIBRARY.search(file))

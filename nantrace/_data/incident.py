@@ -4,7 +4,8 @@ import enum
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .diagnosis import Diagnosis, Moment, Onset, Origin, StepWarning
+from .diagnosis import Diagnosis, Environment, Moment, Onset, Origin, StepWarning
+from .experiments import Experiments, Repeats
 from .findings import Findings, Items, NoFix, Proof, Unproven
 from .metrics import Trouble
 from .record import Label
@@ -28,6 +29,7 @@ class Unexplained(NamedTuple):
     reason: str
     in_training: bool  # a loss, a gradient or a buffer failed, and not only an output or a metric
     found: Findings | None = None
+    repeats: Repeats | None = None
 
     @property
     def origin(self) -> None:
@@ -138,6 +140,7 @@ class Stall(NamedTuple):
 class Search(NamedTuple):
     result: Proof | NoFix | Unproven
     pasted: dict[str, list[str]]  # the names to give to `keep_fp32`, by the variable that holds their model
+    experiments: Experiments = Experiments()
 
 
 class FixApplied(NamedTuple):
@@ -165,6 +168,7 @@ class Incident:
     step: int
     evidence: Evidence
     rank: int | None = None
+    environment: Environment | None = None
     stage: int | None = None  # of a pipeline
     micro_batch: MicroBatch | None = None
     samples: GuiltySamples | None = None

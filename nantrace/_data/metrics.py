@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Spread(NamedTuple):
@@ -21,11 +21,13 @@ class StepMetrics:
     scale: float | None = None
     skipped: bool = False
     rates: tuple[float, ...] = ()  # of each parameter group
+    settings: tuple[dict[str, Any], ...] = ()  # of each, other than its rate
+    in_eval: int = 0  # how many of the model's modules are in eval mode
     with_state: int = 0  # how many parameters the optimizer has state for
     batch: dict[Hashable, Spread] = field(default_factory=dict)
     replaced: dict[Hashable, float] = field(default_factory=dict)  # each weight's relative move since the last update
     sizes: dict[Hashable, float] = field(default_factory=dict)  # each weight's root mean square
-    has_leftover: bool = False  # gradients were there before each of its backward passes
+    leftover: tuple[Hashable, ...] = ()  # the weights that had a gradient before each of its backward passes
     has_gradient: bool = True
     # These are known a step later.
     update: float | None = None  # relative to the weights' size, the median over the parameters
@@ -46,6 +48,16 @@ class Probe(NamedTuple):
     attention: dict[Hashable, Attention]
 
 
+class Change(NamedTuple):
+    """Something that had been steady, and then changed. `what` is "group", "eval", or the name of a setting."""
+
+    step: int
+    what: str
+    before: Any
+    after: Any
+    group: int | None = None  # of the optimizer, if it has several
+
+
 class Trouble(NamedTuple):
     """An onset and its evidence: a figure that went from `before` to `after`, as `series` shows step by step."""
 
@@ -59,3 +71,4 @@ class Trouble(NamedTuple):
     usual_loss: float | None = None
     worst_loss: tuple[int, float] | None = None  # its step and its value
     rate: float | None = None
+    changes: tuple[Change, ...] = ()  # all that were recorded from just before it on

@@ -78,6 +78,7 @@ DOMAINS = {
 }
 DETERMINANTS = _names("_linalg_slogdet")
 SUMS = _names("sum nansum count_nonzero nll_loss_forward nll_loss2d_forward")
+SIZES = _names("pow sqrt abs dot linalg_vector_norm")
 READS = _names("_local_scalar_dense item is_nonzero equal allclose")
 EIGEN = _names("_linalg_eigh linalg_eig _linalg_svd")
 VARIANCES = _names("var std var_mean std_mean")
@@ -104,9 +105,9 @@ ATTENTION = _names("""
 ATTENTION_BACKWARD = frozenset(f"{name}_backward" for name in ATTENTION)
 # The same with the heads laid out otherwise, or with the projections inside.
 _PACKED_ATTENTION = _names("_flash_attention_forward _efficient_attention_forward _cudnn_attention_forward")
-_WHOLE_ATTENTION = _names("_native_multi_head_attention _transformer_encoder_layer_fwd")
+WHOLE_ATTENTION = _names("_native_multi_head_attention _transformer_encoder_layer_fwd")
 # -inf is an ordinary input to these, harmful only when it fills a row.
-NORMALISES_ROWS = SOFTMAXES | ATTENTION | _PACKED_ATTENTION | _WHOLE_ATTENTION
+NORMALISES_ROWS = SOFTMAXES | ATTENTION | _PACKED_ATTENTION | WHOLE_ATTENTION
 TAKES_MASK = NORMALISES_ROWS | ATTENTION_BACKWARD | _names("_log_softmax_backward_data _ctc_loss_backward")
 # Their outputs after the first are notes for their own backward pass, with infinities and unwritten padding in them.
 LEAVES_NOTES = ATTENTION | _PACKED_ATTENTION | CTC

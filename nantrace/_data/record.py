@@ -1,6 +1,6 @@
 """What happened in a traced block, free of tensors. Capture writes it and analysis reads it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .kinds import KINDS, NAN, kinds_present
 from .ops import UNINITIALISED, base_name
@@ -99,6 +99,7 @@ class Argument(NamedTuple):
     shape: tuple[int, ...]
     name: str
     copied: bool
+    is_of_the_derivative: bool = False  # a backward pass worked it out from forward values, as 2 * sqrt(x)
 
 
 class Event(NamedTuple):
@@ -252,6 +253,7 @@ class Record(NamedTuple):
     clippings: tuple[Clipping, ...] = ()
     compiled: bool = False  # compiled code ran as compiled
     any_model: bool = False  # none was named, so a step with no module in it is complete
+    environment: Any = None
 
     @property
     def formats(self) -> frozenset[str]:

@@ -5,9 +5,11 @@ from typing import Any
 
 from .._data.diagnosis import Fix
 from .._data.failures import Refused
+from .._data.findings import NoFix
 from .._rerun import FunctionStep, Progress
 from .._torch.model import Model, ModelIndex, active_scaler
 from .._wording import describe_search
+from .experiments import try_cures
 from .search import FixSearch
 
 _DISTRIBUTED = (
@@ -29,7 +31,8 @@ def find_fix(compute_loss: Callable[[], Any], model: Model, *, scaler: Any = Non
         scaler: The run's `GradScaler`, to compare its scale with the safe one.
 
     Returns:
-        The modules to keep in fp32 and the loss scale to use. Print it for the lines to paste.
+        The modules to keep in fp32 and the loss scale to use; or for a bug, lines with a guard written in.
+        Print it for the lines to paste.
 
     Raises:
         TypeError: `compute_loss` is no function, or returns no tensor.
@@ -54,6 +57,9 @@ def find_fix(compute_loss: Callable[[], Any], model: Model, *, scaler: Any = Non
     scaler = active_scaler(scaler)
     search = FixSearch(step, scaler.get_scale() if scaler else None, Progress("nantrace.find_fix"))
     try:
-        return describe_search(search.run())
+        result = search.run()
+        if isinstance(result, NoFix):
+            return describe_search(result, try_cures(step, search.progress, search.as_it_is()))
+        return describe_search(result)
     except Refused as refusal:
         raise RuntimeError(_DISTRIBUTED.format(why=refusal)) from None

@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -10,48 +9,18 @@ from torch import Tensor
 
 from .._analysis import build_graph
 from .._data.diagnosis import Origin
-from .._data.findings import MAX_RERUNS, MAX_SCALE, AbsorbedOverflow, Findings, NoFix, Proof, Unproven
+from .._data.findings import MAX_RERUNS, MAX_SCALE, NoFix, Proof, Unproven
 from .._data.formats import FP16, FP32, is_narrow, power, power_below
-from .._rerun import Progress, Rerunnable, trial_of
+from .._rerun import Progress, Rerunnable
 from .._torch.model import ModelIndex, is_within
+from .trials import Outcome, try_step
 
 _DRAWS, _MAX_DRAWS = 16, 96  # a remedy must hold under so many in a row
-_OUTPUT_SAMPLE = 1 << 16  # values of each output that are kept, to hold against fp32's
 
 
 class Remedy(NamedTuple):
     modules: list[str]  # to keep in fp32
     scale: float | None
-
-
-@dataclass
-class Outcome:
-    """Of one trial. It has a loss, or a sample of each output."""
-
-    found: Findings
-    loss: float | None
-    outputs: list[Tensor]
-    are_outputs_finite: bool
-    drew: bool
-    elsewhere: list[str | None] = field(default_factory=list)  # what each rank on which it failed blames
-
-    @property
-    def blamed(self) -> str | None:
-        """The module in which it failed, on this rank or else on another."""
-        origin = self.found.origin
-        if origin is not None and origin.cause != "other_rank":
-            return origin.module
-        return next((name for name in (*self.absorbed, *self.elsewhere) if name is not None), None)
-
-    @property
-    def absorbed(self) -> list[str | None]:
-        return [hazard.event.site.module for hazard in self.found.hazards if isinstance(hazard, AbsorbedOverflow)]
-
-    @property
-    def sound(self) -> bool:
-        if self.found.culprits or self.found.gap not in (None, "eager") or self.absorbed or self.elsewhere:
-            return False
-        return self.are_outputs_finite and math.isfinite(self.loss or 0.0)
 
 
 class FixSearch:
@@ -73,16 +42,17 @@ class FixSearch:
         if key not in self.trials:
             self.progress.tick("all in fp32" if modules is None else f"{len(modules)} in fp32, scale {power(scale)}")
             self.trials[key] = self.try_once(modules, scale)
-        if modules and (self.trials[key].sound or len(modules) > len(self._latest)):
+        if modules and (self.trials[key].is_healthy or len(modules) > len(self._latest)):
             self._latest = modules
         return self.trials[key]
 
     def try_once(self, modules: list[str] | None, scale: float) -> Outcome:
-        with trial_of(self.step, modules, scale, self.draw) as trial:
-            found = trial.trace()
-        outputs = trial.results.outputs
-        are_finite = all(bool((each < math.inf).all()) for each in outputs if each.is_floating_point())  # -inf: a mask
-        return Outcome(found, trial.results.loss(), list(map(_sample_of, outputs)), are_finite, trial.rerun.drew)
+        return try_step(self.step, modules, scale, self.draw)
+
+    def as_it_is(self) -> Outcome:
+        """The step in its own precision and with its own random numbers."""
+        self.draw, self.base = 0, 1.0
+        return self.attempt([])
 
     def confirm(self, remedy: Remedy) -> Proof | None:
         """Tries a remedy that was proven on another batch, which takes two reruns where a search takes dozens."""
@@ -94,7 +64,7 @@ class FixSearch:
         draws = 1 if self.attempt(None).drew else 0  # under which the remedy has held
         while isinstance(remedy, Remedy) and 0 < draws < _DRAWS:
             self.draw += 1
-            if self.attempt(*remedy).sound:
+            if self.attempt(*remedy).is_healthy:
                 draws += 1
             elif self.draw < _MAX_DRAWS:
                 earlier, remedy = remedy, self._search(remedy)
@@ -112,7 +82,7 @@ class FixSearch:
         at_limit = max(Counter(draw for _, _, draw in self.trials).values()) >= MAX_RERUNS
         self.draw = 0
         trial, reference = self.attempt(*remedy), self.attempt(None)
-        if not trial.sound:
+        if not trial.is_healthy:
             return self._failed(trial)
         order = {layer.name: position for position, layer in enumerate(reference.found.record.layers)}
         return Proof(
@@ -132,7 +102,7 @@ class FixSearch:
 
     def _search(self, earlier: Remedy) -> Remedy | NoFix:
         """Under the current draw, and no less careful than the remedy for earlier ones."""
-        if earlier.scale is not None and self.attempt(earlier.modules).sound:
+        if earlier.scale is not None and self.attempt(earlier.modules).is_healthy:
             return Remedy(earlier.modules, self._largest_scale(earlier.modules, earlier.scale / 2))
         reference = self.attempt(None)
         origin = reference.found.origin
@@ -140,7 +110,7 @@ class FixSearch:
         if origin is not None and not (origin.magnitude and origin.magnitude < FP32.largest):
             return NoFix(reference.found, fails_in_fp32=True, reruns=len(self.trials), other_draw=self.draw > 0)
         modules = self._grow(earlier.modules, reference)
-        if not self.attempt(modules).sound:
+        if not self.attempt(modules).is_healthy:
             return self._failed(self.attempt(modules))
         modules = outermost(self._shrink(modules, earlier.modules, reference) + earlier.modules)
         return Remedy(modules, self._largest_scale(modules, earlier.scale or MAX_SCALE))
@@ -168,8 +138,8 @@ class FixSearch:
         return [layer.name for layer in layers if layer.matmul_peak > limit], alike
 
     def _grow(self, modules: list[str], reference: Outcome) -> list[str]:
-        """Add modules until a rerun is sound."""
-        while not (trial := self.attempt(modules)).sound:
+        """Add modules until a rerun is healthy."""
+        while not (trial := self.attempt(modules)).is_healthy:
             origin = trial.found.origin
             if origin and origin.magnitude and self._is_half_gradient(origin) and self.spent < MAX_RERUNS:
                 self.base = power_below(self.base * FP16.largest / origin.magnitude)
@@ -240,7 +210,7 @@ class FixSearch:
         return modules
 
     def _works(self, modules: list[str]) -> bool:
-        return self.spent < MAX_RERUNS and self.attempt(modules).sound
+        return self.spent < MAX_RERUNS and self.attempt(modules).is_healthy
 
     def _needed(self, modules: list[str], earlier: list[str], reference: Outcome) -> set[str]:
         """Those that are not worth trying one by one."""
@@ -259,13 +229,13 @@ class FixSearch:
         best, ceiling = self.base, min(at_most, MAX_SCALE if self.base == 1 else 0.5)
         while self.spent < MAX_RERUNS + 8:
             estimate = trial.found.safe_scale.largest if trial.found.safe_scale else ceiling
-            if ceiling < 1 or not (trial.sound or trial.found.safe_scale):
+            if ceiling < 1 or not (trial.is_healthy or trial.found.safe_scale):
                 estimate = math.sqrt(2 * best * ceiling)
             scale = power_below(min(estimate, ceiling))
             if scale <= best:
                 break
             trial = self.attempt(modules, scale)
-            best, ceiling = (scale, ceiling) if trial.sound else (best, scale / 2)
+            best, ceiling = (scale, ceiling) if trial.is_healthy else (best, scale / 2)
         return best
 
 
@@ -275,10 +245,6 @@ def scaler_device(index: ModelIndex) -> str | None:
     if any(weight.dtype is torch.float16 and weight.requires_grad for weight in weights):
         return None
     return weights[0].device.type if weights else "cpu"
-
-
-def _sample_of(output: Tensor) -> Tensor:
-    return output.flatten()[:: output.numel() // _OUTPUT_SAMPLE | 1].to("cpu", copy=True)
 
 
 def _error_of(outputs: list[Tensor], truths: list[Tensor]) -> float | None:

@@ -6,7 +6,8 @@ from typing import Any
 from .._data import signals
 from .._data.failures import Attempt, Refused
 from .._rerun import Progress, Rerunnable
-from .search import FixSearch, Outcome
+from .search import FixSearch
+from .trials import Outcome
 
 Exchange = Callable[[str, Any], list[Any]]  # returns the values that all the ranks give under a tag
 
@@ -42,7 +43,7 @@ class SharedSearch(FixSearch):
             outcome = super().try_once(modules, scale)
         if outcome is None:
             own["error"] = attempt.reason
-        elif not outcome.sound:
+        elif not outcome.is_healthy:
             own["blames"] = outcome.blamed
         if signals.is_one_waiting():
             own["signal"] = True

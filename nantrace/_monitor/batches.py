@@ -69,6 +69,13 @@ def batch_file_of(call: WatchedCall) -> Attachments:
     return Attachments(partial(_save_arguments, call))
 
 
+def batch_file_in(outline: Outline) -> Attachments:
+    """Of the outline's last micro-batch."""
+    with torch.inference_mode(False):
+        batch = batch_of(outline, None)
+    return Attachments(partial(save_batch, (batch.args, batch.kwargs), {"others": batch.others}))
+
+
 def _save_arguments(call: WatchedCall, path: Path) -> set[str]:
     arguments = Tensors([]).operands_of(call.arguments)
     if arguments is None:

@@ -7,12 +7,13 @@ from torch import Tensor
 from .._data import debug
 from .._data.failures import Guard
 from .._data.health import Health
-from .._data.incident import Diverging, Evidence, FromAnotherRank, Incident, Stall, UnclearedGradients
+from .._data.incident import Diverging, Evidence, FromAnotherRank, Incident, Stall, UnclearedGradients, Unexplained
 from .._data.record import Label
 from .._fix import Remedy
 from .._policy import Action, Failure, Mode, Update, decide
 from .._store import Attachments
 from .._torch import private
+from .._torch.devices import environment
 from .._torch.distributed import rank, stage_that_runs, world_size
 from .._torch.model import ModelIndex
 from .batches import GuiltyBatch, guilty_batch
@@ -20,7 +21,7 @@ from .diagnosis import Explanation, Replayer, Request
 from .health import Checker
 from .live import LiveTrace
 from .onset import Onsets
-from .search import can_be_searched, search_for_a_fix
+from .search import can_be_searched, repeat_the_step, search_for_a_fix
 from .session import Session
 from .step import Step
 from .updaters import with_nan
@@ -118,7 +119,9 @@ class Investigator:
         if explanation.origin is None and (is_fault or is_overflow or _may_have_received_it(explanation, request)):
             incident, attachments = self.incident(request.step, FromAnotherRank("backward")), Attachments()
         else:
-            incident, attachments = self.incident_in_its_batch(step, request, explanation)
+            incident, attachments = self.incident_in_its_batch(
+                step, request, self._repeated(step, request, explanation)
+            )
         incident.began = self._onsets.at_a_failure(incident, explanation.found)
         if policy.has_collapsed(health):
             incident.stall = Stall(health.scale, policy.lost_in_a_row)
@@ -126,6 +129,15 @@ class Investigator:
         is_last = decide(failure, mode).action is Action.STOP and not failure.is_stalled
         incident = self.publish_and_prove(incident, attachments, explanation, request, is_last)
         return facts._replace(incident=incident, attachments=attachments)
+
+    def _repeated(self, step: Step, request: Request, explanation: Explanation) -> Explanation:
+        """Adds how the step fares when it is run a few more times, if its replay was finite."""
+        evidence = explanation.evidence
+        if not isinstance(evidence, Unexplained) or evidence.found is None or evidence.found.culprits:
+            return explanation
+        loss = sum(step.losses) / (1.0 if step.call_count else request.scale or 1.0)
+        repeats = repeat_the_step(self._session.names.model_of(request.entries()), request, loss)
+        return explanation._replace(evidence=evidence._replace(repeats=repeats))
 
     def _count_failure(self, step: int) -> None:
         self._session.tally.count_failure(step)
@@ -169,7 +181,7 @@ class Investigator:
     # Incidents and their reports
 
     def incident(self, step: int, evidence: Evidence) -> Incident:
-        return Incident(step, evidence, rank(), warnings=tuple(self._session.climbing))
+        return Incident(step, evidence, rank(), environment(), warnings=tuple(self._session.climbing))
 
     def incident_in_its_batch(
         self, step: Step, request: Request, explanation: Explanation

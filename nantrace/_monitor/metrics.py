@@ -18,6 +18,7 @@ from .._data.weak import WeakMap
 from .._hooks import calls
 from .._measure import FetchQueue
 from .._policy import TraceSchedule
+from .._replay import ModuleState, Outside
 from .._torch import private
 from .._torch.tensors import REDUCIBLE, is_packed, is_readable, local
 from .probe import ForwardProbe
@@ -26,10 +27,12 @@ from .updaters import Updater
 
 _TRACKS = 8  # optimizers that are followed at a time
 _MICRO_BATCHES = 8  # of a step, that are looked at
-_BATCH_TENSORS = 4  # of each of those
+_BATCH_TENSORS = 16  # of each of those
 _FEWEST_VALUES = 16  # in a tensor that counts as data
 _MOST_VALUES = 1 << 16  # from which a deviation is taken
 _LEAST_VARIANCE = 1e-5  # over the square of the mean
+_SETTINGS = frozenset({bool, int, float, tuple})
+_REPLACED = 0.5  # of each weight, relative to its size
 _EARLY = 100  # steps
 _PROBE_EARLY, _PROBE_LATER = 10, 50  # steps from one probe to the next
 
@@ -43,7 +46,8 @@ class Track:
         self._owner = weakref.ref(owner) if owner is not None else None  # it outlives the weights, whose ids may recur
         self.positions: list[tuple[int, int]] = []  # of the followed weights, in the optimizer's groups
         self.last_step = 0  # of the monitor's, which counts the steps of all optimizers
-        self.leftovers: list[Tensor] | None = []  # one flag for each backward pass; None once one began clean
+        # For each backward pass, whether each weight had a gradient before it. None once one began clean.
+        self.leftovers: list[tuple[list[int], Tensor]] | None = []
 
     @property
     def optimizer(self) -> Any:
@@ -83,7 +87,8 @@ class _Queued(NamedTuple):
     """A step's figures. The lists are filled when the queue is fetched."""
 
     optimizer: Any
-    leftovers: list[float]
+    leftovers: list[tuple[list[int], list[float]]]
+    in_eval: int
     batch: list[tuple[Hashable, int, list[float]]]
     peaks: list[float]
     attention: list[float]
@@ -99,6 +104,7 @@ class Metrics:
         self._probing = ExitStack()
         self._batch: list[tuple[Hashable, int, list[Tensor]]] = []
         self._large_inputs: WeakMap[Tensor, int] = WeakMap()  # with their versions
+        self._measured: set[int] = set()  # the ids of the tensors of this step's batch
         self._followed: list[Tensor] = []  # during an update
         self._micro_batches = self._steps = 0
         self._queued: _Queued | None = None
@@ -114,11 +120,22 @@ class Metrics:
         with self.guard("measure a batch"), private.Quiet():
             data = [tensor for tensor in tensors if _is_data(tensor)]
             for position, tensor in enumerate(data[:_BATCH_TENSORS]):
+                self._measured.add(id(tensor))
                 if tensor.numel() <= _MOST_VALUES or self._is_new(tensor):
                     self._batch.append(((position, tensor.dtype, tensor.dim()), *_sums_of(tensor)))
 
+    def measure_other_data(self, data: list[Outside]) -> None:
+        """Takes the range of the floats that went into the loss without passing through the model, as labels do."""
+        others = [slot for slot in data if slot.is_copy and not slot.is_computed and id(slot()) not in self._measured]
+        others = [slot for slot in others if slot.value.dtype in REDUCIBLE]
+        if others and self._micro_batches <= _MICRO_BATCHES:
+            with self.guard("measure a batch"), private.Quiet():
+                for position, slot in enumerate(others):
+                    if _is_data(tensor := slot.value) and (slot() is None or self._is_new(slot())):
+                        self._batch.append(((-1 - position, tensor.dtype, tensor.dim()), *_sums_of(tensor)))
+
     def _is_new(self, tensor: Tensor) -> bool:
-        """A large tensor that each step is given as it is, such as a table, is measured once."""
+        """A tensor that each step is given as it is, such as a table, is measured once."""
         is_new = self._large_inputs.get(tensor) != private.version_of(tensor)
         self._large_inputs[tensor] = private.version_of(tensor)
         return is_new
@@ -127,17 +144,18 @@ class Metrics:
         for track in self._tracks.values():
             if track.leftovers is not None and len(track.leftovers) < _MICRO_BATCHES:
                 with self.guard("look for leftover gradients"), private.Quiet():
-                    gradients = sample_gradients(
-                        readable_among([each for each in track.chosen() if each.grad is not None])
-                    )
-                    track.leftovers = None if gradients is None else [*track.leftovers, gradients.any()]
+                    weights = readable_among([each for each in track.chosen() if each.grad is not None])
+                    if (gradients := sample_gradients(weights)) is None:
+                        track.leftovers = None
+                    else:
+                        track.leftovers.append((list(map(id, weights)), gradients.view(len(weights), -1).any(1)))
 
-    def before_update(self, queue: FetchQueue, updater: Updater, owner: nn.Module | None) -> None:
+    def before_update(self, queue: FetchQueue, updater: Updater, models: ModuleState) -> None:
         """Adds the step's figures to the queue. Call `file` once that has been fetched."""
-        leftovers: list[Tensor] = []
+        leftovers: list[tuple[list[int], Tensor]] = []
         has_a_successor = False
         with self.guard("sample the weights"), private.Quiet():
-            track = self.track = self._track_of(updater, owner)
+            track = self.track = self._track_of(updater, models.layouts[0].root if models.layouts else None)
             has_a_successor = updater.optimizer is not None and track.optimizer is not updater.optimizer
             if has_a_successor:
                 track.hand_to(updater.optimizer)
@@ -149,7 +167,8 @@ class Metrics:
         probe = self._probe if self.track.is_due_for_a_probe else None
         self._queued = _Queued(
             updater.optimizer,
-            queue.add(leftovers),
+            [(ids, queue.add([flags])) for ids, flags in leftovers],
+            sum(not module.training for module in models.modules.values()),
             [(key, count, queue.add(sums)) for key, count, sums in self._batch],
             queue.add([peak for _, peak in probe.peaks] if probe else []),
             queue.add([figure for _, *both in probe.attention for figure in both] if probe else []),
@@ -172,7 +191,10 @@ class Metrics:
         assert queued is not None
         now = StepMetrics(number, loss, scale, is_skipped)
         track.samples.describe(now, track.history.steps[-1] if track.history.steps else None)
-        now.has_leftover = bool(queued.leftovers) and all(queued.leftovers)
+        if queued.leftovers:
+            left = [{weight for weight, flag in zip(*each) if flag} for each in queued.leftovers]
+            now.leftover = tuple(set.intersection(*left))
+        now.settings, now.in_eval = _settings_of(queued.optimizer), queued.in_eval
         now.rates = _rates_of(queued.optimizer)
         now.with_state = len(getattr(queued.optimizer, "state", ()))
         for key, count, sums in queued.batch:
@@ -182,8 +204,8 @@ class Metrics:
             now.batch[key] = spread
             self._schedule.record_peak(key, spread.peak)
 
-        if queued.has_a_successor and any(now.replaced.values()):
-            track.history = History()  # fresh weights and a fresh optimizer: another training
+        if _is_a_fresh_start(now, queued.has_a_successor):
+            track.history, now.replaced = History(), {}
         track.history.add(now)
         if self._probe is not None and queued.peaks:
             track.history.add_probe(_read(self._probe, number, queued.peaks, queued.attention))
@@ -192,7 +214,7 @@ class Metrics:
 
     def _begin_step(self) -> None:
         """Which optimizer will end the step is not known yet, so it is probed if any that is in use is due."""
-        self._batch, self._micro_batches, self._probe = [], 0, None
+        self._batch, self._micro_batches, self._probe, self._measured = [], 0, None, set()
         self._steps = self.track.last_step = self._steps + 1
         self._probing.close()
         if any(track.is_due_for_a_probe and track.last_step > self._steps - _TRACKS for track in self._tracks.values()):
@@ -225,6 +247,20 @@ class Metrics:
         with self.guard("sample the weights"), private.Quiet():
             followed, self._followed = self._followed, []
             self.track.samples.after_update(list(filter(is_readable, followed)))
+
+
+def _is_a_fresh_start(now: StepMetrics, has_a_new_optimizer: bool) -> bool:
+    """Fresh weights and a fresh optimizer make another training, as for each fold of a cross-validation."""
+    if has_a_new_optimizer:
+        return any(now.replaced.values())
+    return not now.with_state and min(now.replaced.values(), default=0.0) > _REPLACED
+
+
+def _settings_of(optimizer: Any) -> tuple[dict[str, Any], ...]:
+    groups = getattr(optimizer, "param_groups", ())
+    return tuple(
+        {name: value for name, value in group.items() if type(value) in _SETTINGS and name != "lr"} for group in groups
+    )
 
 
 def _groups_of(optimizer: Any) -> list[list[Tensor]]:

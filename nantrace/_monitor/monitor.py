@@ -1,5 +1,6 @@
 """Takes one thread's steps through their life cycle: has each recorded, checks it, and hands a failure on."""
 
+import copy
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from .._data import debug, signals
 from .._data.failures import Guard
 from .._data.health import Health
-from .._data.incident import Evidence
+from .._data.incident import Evidence, Traced
 from .._hooks import calls, updates
 from .._hooks.events import in_rerun
 from .._measure import FetchQueue, probe
@@ -22,7 +23,7 @@ from .._torch import private
 from .._torch.deepspeed import Engine, on_each_gradient
 from .._torch.distributed import Ranks, world_size
 from .._torch.model import gradient_of, gradients_of, weights_of
-from .batches import batch_file_of
+from .batches import batch_file_in, batch_file_of
 from .diagnosis import Request
 from .failures import Investigator
 from .group import Group, Groups
@@ -35,6 +36,7 @@ from .onset import Onsets
 from .optimizer_state import OptimizerStates
 from .pending import PendingUpdate, harm_of_a_traced_update
 from .responder import Responder, Response, Stop
+from .retrace import retrace_update
 from .session import Session
 from .step import Phase, Step
 from .updaters import Backup, Updater
@@ -184,6 +186,9 @@ class Monitor:
             self._checker.before_backward()
             self.step.new_losses += [loss.detach() for loss in losses if loss.numel() == 1]
         self.metrics.before_backward()
+        if self.session.settings.sees_everything:
+            self.metrics.measure_other_data(self.outline.new_data)
+            self.outline.new_data = []
 
     def after_backward(self) -> None:
         if self.step.phase is Phase.BACKWARD:
@@ -251,22 +256,33 @@ class Monitor:
                 self._optimizer_states.after_update(pending.updater.optimizer, pending.step)
         record = self.live.finish()
         if pending is not None and is_due:
-            if record is not None and pending.judgement is None:
-                with self.guard("judge a traced update"):
-                    pending.traced = harm_of_a_traced_update(record)
+            if pending.judgement is None and (record is not None or pending.outline is not None):
+                with self.recorder.left_out(), self.guard("judge an update"):
+                    pending.traced = self._retrace(pending) if record is None else harm_of_a_traced_update(record)
                 self._report_traced_state(pending)
+            pending.outline = None
             # On a device, a healthy update waits for the next step's sync, or for the script to save.
             is_free = all(each.is_cpu for each in pending.probes or ())
             if (pending.judgement or pending.traced or is_free) and self.can_judge_an_update_alone:
                 self.check_last_update()
         self.live.start_if_due(before_a_training_pass=not had_units)
 
+    def _retrace(self, pending: PendingUpdate) -> Traced | None:
+        """Checks what an optimizer with code of its own has left. It syncs, since the gradients are about to go."""
+        optimizer, outline = pending.updater.optimizer, pending.outline
+        if outline is None or not (pending.has_corrupted_the_weights() or self._optimizer_states.is_bad(optimizer)):
+            return None
+        pending.attachments = batch_file_in(outline) if pending.attachments.batch is None else pending.attachments
+        with signals.held_back():
+            return retrace_update(optimizer, self.session.names.model_of(outline.entries))
+
     def _report_traced_state(self, pending: PendingUpdate) -> None:
         """If the trace shows harm to the optimizer's state alone, that is reported by itself."""
         if (traced := pending.traced) is not None and not traced.found.reached("parameter"):
             pending.traced = None
             self._optimizer_states.mark_reported(pending.updater.optimizer)
-            self._respond_by(self._responder.to_a_side_issue, pending.step, traced, self._mode_when_alone())
+            respond = self._responder.to_a_side_issue
+            self._respond_by(respond, pending.step, traced, self._mode_when_alone(), pending.attachments)
 
     def check_last_update(self, can_raise: bool = True, mode: Mode | None = None) -> None:
         """Checks the weights now, and not with the next step."""
@@ -324,7 +340,7 @@ class Monitor:
     def _check_step(self, updater: Updater, mode: Mode) -> tuple[Health, Meeting]:
         step, session, pending, queue = self.step, self.session, self._pending, FetchQueue()
         if not step.is_repeat:
-            self.metrics.before_update(queue, updater, next(iter(self.outline.state.roots), None))
+            self.metrics.before_update(queue, updater, self.outline.state)
         last_update = [] if pending is None else pending.probes or []
         others = self._weights_beside(updater.weights)
         subject = Subject(updater.weights, others, self.scaler, last_update, self._optimizer_states.take_probes())
@@ -404,6 +420,8 @@ class Monitor:
         pending = self._pending = PendingUpdate(number, updater, weights, files, cause)
         if updater.optimizer is not None and updater.engine is None and not health.flags:
             pending.written = self._checker.weights_to_check(updater, weights)
+            if updater.has_its_own_step and not self._group.others:
+                pending.outline = copy.copy(self.outline)
         is_in_doubt = action is Action.OBSERVE or (action is Action.DROP and not updater.can_be_bypassed)
         if is_in_doubt and updater.engine is None:
             pending.backup = Backup([weight for weight in weights if weight.requires_grad], updater.optimizer)

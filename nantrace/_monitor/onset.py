@@ -4,7 +4,7 @@ import os
 from collections.abc import Hashable
 
 from .._analysis import History
-from .._data.diagnosis import Moment, Origin
+from .._data.diagnosis import UNDEFINED, Moment, Origin
 from .._data.findings import Findings
 from .._data.formats import format_of
 from .._data.incident import Began, Incident
@@ -49,7 +49,8 @@ class Onsets:
         if origin is not None and origin.module is not None:
             module = self._index().modules.get(origin.module)
         trouble = self._history.at_a_failure(_is_at_the_edge(found), id(module))
-        return self._named(trouble) if trouble and _may_explain(trouble, origin, incident.step) else None
+        is_told = trouble is not None and _may_explain(trouble, origin, incident.step, self._history.takes_large_steps)
+        return self._named(trouble) if is_told else None
 
     def chart(self, began: Began | None) -> tuple[Moment, ...]:
         return self._metrics.moments({} if began is None else began.trouble.series)
@@ -82,8 +83,11 @@ def _is_at_the_edge(found: Findings | None) -> bool:
     return evidence is not None and evidence.rounding is not None and evidence.rounding.constant is None
 
 
-def _may_explain(trouble: Trouble, origin: Origin | None, step: int) -> bool:
+def _may_explain(trouble: Trouble, origin: Origin | None, step: int, takes_large_steps: bool) -> bool:
     """Nothing that befell the model earlier puts a NaN into the data, or empties a batch."""
     if origin is not None and (origin.phase == "input" or origin.cause in _CAUSES_IN_THE_BATCH):
         return trouble.cause == "bad_batch" and trouble.step == step
+    # A model that only grows confident, or meets a hard batch, can reach a pole without having diverged.
+    if origin is not None and origin.cause in UNDEFINED and trouble.cause == "diverging":
+        return trouble.figure == "loss" and takes_large_steps
     return True

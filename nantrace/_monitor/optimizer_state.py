@@ -8,7 +8,7 @@ from torch import Tensor
 from .._data.diagnosis import Origin
 from .._data.incident import BadOptimizerState
 from .._data.weak import WeakMap, WeakSet
-from .._measure import non_finite, probe, seconds_to_read
+from .._measure import is_finite, non_finite, probe, seconds_to_read
 from .._policy import Budget
 from .._torch import private
 from .._torch.model import state_of
@@ -40,6 +40,11 @@ class OptimizerStates:
             with private.Quiet():
                 self._probes += probe(state)
                 checks.budget.spend(seconds_to_read(state) - _FREE_SECONDS)
+
+    def is_bad(self, optimizer: Any) -> bool:
+        """Whether its state holds an inf or NaN that has not been reported. It syncs."""
+        with private.Quiet():
+            return optimizer not in self._reported and not is_finite(tensor for _, _, tensor in state_of(optimizer))
 
     def take_probes(self) -> list[Tensor]:
         probes, self._probes = self._probes, []

@@ -12,6 +12,7 @@ from .._data.formats import format_of
 from .._data.incident import BadUpdate, Evidence, FromAnotherRank, Traced
 from .._data.record import Record
 from .._measure import is_finite, non_finite, probe
+from .._replay import Outline
 from .._rerun import Saved
 from .._store import Attachments
 from .._torch import private
@@ -38,6 +39,7 @@ class PendingUpdate:
     # The optimizer's. A schedule may change them before the weights are checked.
     settings: list[dict[str, Any]] = field(default_factory=list)
     traced: Traced | None = None
+    outline: Outline | None = None  # of its step, while an optimizer with code of its own makes it
 
     @property
     def is_hand_written(self) -> bool:

@@ -8,6 +8,7 @@ from .._data.incident import Evidence, GaveUp, Incident, Rescued, Unexplained
 from .._measure import non_finite
 from .._policy import Action, Failure, Mode, Update, decide
 from .._report import Report
+from .._store import Attachments
 from .diagnosis import Request
 from .failures import Investigator, Judgement
 from .health import Checker
@@ -188,9 +189,13 @@ class Responder:
         tally.has_corrupted_weights |= tally.has_run_backward
         return Stop(session.reports.report_on(incident), reason, is_finite=False, is_shared=False) if stops else None
 
-    def to_a_side_issue(self, step: int, evidence: Evidence, mode: Mode) -> Stop | None:
+    def to_a_side_issue(
+        self, step: int, evidence: Evidence, mode: Mode, attachments: Attachments | None = None
+    ) -> Stop | None:
         """Reports what harms neither the gradients nor the model that is being trained."""
-        return self.stop_if_strict(self._investigator.publish(self._investigator.incident(step, evidence)), mode)
+        return self.stop_if_strict(
+            self._investigator.publish(self._investigator.incident(step, evidence), attachments), mode
+        )
 
     def stop_if_strict(self, incident: Incident | None, mode: Mode) -> Stop | None:
         _, action, reason = decide(Failure(), mode)

@@ -2,14 +2,19 @@
 
 import sys
 import time
+from contextlib import AbstractContextManager, nullcontext
 
+import torch
+
+from .._data.experiments import Experiments, Repeats, WithoutSamples
 from .._data.failures import Attempt
 from .._data.findings import NoFix, Proof, Unproven
 from .._data.incident import Search
 from .._data.signals import SignalArrived
-from .._fix import FixSearch, Remedy, SharedSearch, names_to_paste
-from .._replay import OutlineStep
+from .._fix import FixSearch, Remedy, SharedSearch, experiment, names_to_paste, repeat, try_cures
+from .._replay import OutlineStep, Slot, batch_of
 from .._rerun import OutOfTime, Progress
+from .._torch import private
 from .._torch.distributed import rank, shortest_timeout
 from .._torch.model import Model, ModelIndex
 from .diagnosis import Explanation, Request, obstacle_to, replay_lock
@@ -52,8 +57,18 @@ def search_for_a_fix(
     current_scale = scale if request.scale or scale > 1 else None
     if earlier is not None and not ModelIndex(model).modules.keys() >= set(earlier.modules):
         earlier = None  # it is another model's
+    tried = Experiments()
     if not is_shared:
-        result = _within_the_time_limit(FixSearch(step, current_scale, progress), earlier)
+        batch = _guilty_rows(request, explanation)
+        alone = FixSearch(step, current_scale, progress)
+        result = _within_the_time_limit(alone, earlier)
+        if isinstance(result, NoFix):
+            with Attempt(), replay_lock:
+                tried = try_cures(step, progress, alone.as_it_is())
+        if batch is not None and not isinstance(result, Unproven):
+            with Attempt(), replay_lock:
+                outcome = experiment(step.without_rows(*batch), progress, "without the guilty samples", _unchanged)
+                tried = tried._replace(samples=WithoutSamples(batch[2], outcome.is_finite))
     else:
         search = SharedSearch(step, current_scale, progress, meeting.exchange)
         if leader != rank():
@@ -64,7 +79,33 @@ def search_for_a_fix(
         search.end()
     if isinstance(result, Proof) and not result.changes:  # the reruns did not fail
         return None
-    return Search(result, names_to_paste(model, [] if isinstance(result, NoFix) else result.modules))
+    return Search(result, names_to_paste(model, [] if isinstance(result, NoFix) else result.modules), tried)
+
+
+def _guilty_rows(request: Request, explanation: Explanation) -> tuple[list[Slot], int, tuple[int, ...]] | None:
+    """The batch's tensors, its size and the rows to blame, if those are only some. Call it before any other rerun."""
+    with Attempt(), torch.inference_mode(False):
+        batch, origin = batch_of(request.outline, explanation.order), explanation.origin
+        rows = () if origin is None else origin.samples or batch.rows_of(origin)
+        if rows and max(rows) < batch.size and len(rows) < batch.size:
+            return batch.slots, batch.size, rows
+    return None
+
+
+def _unchanged(trial: object) -> AbstractContextManager[None]:
+    return nullcontext()
+
+
+def repeat_the_step(model: Model, request: Request, loss: float) -> Repeats | None:
+    """For a step whose replay was finite. Returns None where something that nantrace knows of may be the reason."""
+    outline, scale = request.outline, request.scale or 1.0
+    has_a_reason = outline.gap or outline.changed_by_a_hook or outline.has_lost_a_unit() or outline.has_a_collective()
+    if has_a_reason or request.group.others or outline.has_received or private.anything_was_compiled():
+        return None
+    step = OutlineStep(request.entries(), outline.state, model, scale, gives_way=True)
+    with Attempt(), replay_lock:
+        return repeat(step, Progress("nantrace", is_shown=False), scale, loss)
+    return None
 
 
 def _within_the_time_limit(search: FixSearch, earlier: Remedy | None) -> Proof | NoFix | Unproven:

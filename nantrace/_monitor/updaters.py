@@ -48,6 +48,11 @@ class Updater:
         """Whether it is known to do nothing to a weight with no gradient. Other code may expect one."""
         return self.optimizer is not None and (self.scaler is not None or _is_torchs_own(self.optimizer))
 
+    @property
+    def has_its_own_step(self) -> bool:
+        """Whether the optimizer's step is not torch's code."""
+        return isinstance(self.optimizer, torch.optim.Optimizer) and not _has_torchs_step(self.optimizer)
+
     def drop(self, others: list[Tensor]) -> None:
         """Zeroes the gradients, also of the `others`. If it can be bypassed, its own are hidden until `end`."""
         with torch.no_grad():
@@ -74,6 +79,10 @@ def _is_torchs_own(optimizer: Any) -> bool:
         return False
     if private.has_hooks_before_step(optimizer) or getattr(optimizer, "found_inf", None) is not None:
         return False
+    return _has_torchs_step(optimizer)
+
+
+def _has_torchs_step(optimizer: Any) -> bool:
     return inspect.unwrap(type(optimizer).step).__module__.startswith("torch.optim.")
 
 

@@ -70,6 +70,9 @@ class RunWarnings:
     def look_at_the_update(self, track: Track, updater: Updater, outline: Outline) -> None:
         """Call it before a healthy update."""
         history, optimizer, weights = track.history, updater.optimizer, updater.weights
+        if history.steps and min(history.steps[-1].rates, default=0.0) < 0:
+            now = history.steps[-1]
+            self._say("negative rate", run_warnings.negative_rate(min(now.rates), now.step))
         if history.count % WITHOUT_GRADIENT == 0 and is_power_of_two(history.count):
             self._look_for_gradients(list(history.steps)[-WITHOUT_GRADIENT:], weights)
         if history.count > 2 and history.steps[-1].scale is None and history.steps[-2].stuck is not None:

@@ -28,8 +28,9 @@ def _with_the_fix(rows: tuple[Row, ...], fix: Fix | None) -> list[Row]:
     if fix is None or any(row.paste == fix._lines for row in rows):
         return list(rows)
     at = next((at for at, row in enumerate(rows) if row.is_unproven or row.label == "rescue"), len(rows))
-    keeps_the_guess = not (fix.verified or fix.fails_in_fp32 or fix.fp32_modules)  # the search found nothing out
-    later = [row for row in rows[at:] if keeps_the_guess or not row.is_unproven]
+    has_a_remedy = fix.verified or bool(fix.fp32_modules)
+    # Lines for keep_fp32 are of no use for a step that fails in fp32, but advice on the bug still is.
+    later = [row for row in rows[at:] if not (row.is_unproven and (has_a_remedy or (fix.fails_in_fp32 and row.paste)))]
     return [*rows[:at], *_rows_of(fix), *later]
 
 

@@ -1,7 +1,7 @@
 """A step's outline: recorded almost for free as the step runs, played again if it fails, and saved for later."""
 
 from .batch import Batch, batch_of, micro_batch_at
-from .entries import Entry, Outside, Role, objects_in
+from .entries import Entry, Outside, Role, Slot, objects_in
 from .layout import Place
 from .loaders import hook_loaders
 from .loading import replay
@@ -28,6 +28,7 @@ __all__ = [
     "Player",
     "Recorder",
     "Role",
+    "Slot",
     "SmallCopies",
     "Tensors",
     "batch_of",

@@ -30,6 +30,8 @@ class Batch(NamedTuple):
     items: Items | None
     holds_the_origin: bool  # it was born while the data was being prepared
     bad_rows: tuple[int, ...]  # that were not finite before any unit had them, in data that came from the loader
+    size: int  # how many rows it has
+    slots: list[Slot]  # of all its tensors that have so many
 
     def rows_of(self, origin: Origin) -> tuple[int, ...]:
         """Those that are to blame. A trace follows the rows only from the model's input on."""
@@ -77,7 +79,9 @@ def batch_of(outline: Outline, order: int | None) -> Batch:
     others = [value for value in data.values() if id(value) not in set(map(id, given))][:_MAX_OTHERS]
     items, rows = _items_and_bad_rows(given, data, list(preparing))
     running = next((entry for entry in reversed(entries) if order is not None and entry.order < order), None)
-    return Batch(args, kwargs, others, items, running in preparing, rows)
+    size = next((len(tensor) for tensor in given if tensor.dim() > 1), 0)
+    slots = [slot for slot, value in data.items() if len(value) == size]
+    return Batch(args, kwargs, others, items, running in preparing, rows, size, slots)
 
 
 def _micro_batch(entries: list[Entry], order: int | None) -> list[Entry]:

@@ -39,6 +39,7 @@ class Traits(NamedTuple):
     tests: bool  # it may be how a script tells a NaN
     touches_gradient: bool
     adds_hook: bool
+    makes_a_leaf: bool  # it sets `requires_grad`
 
 
 @functools.lru_cache(maxsize=4096)
@@ -47,7 +48,8 @@ def traits_of(function: Callable[..., Any]) -> Traits:
     tags = private.tags_of(function)
     role = _role_of(function, name)
     draws = torch.Tag.nondeterministic_seeded in tags or _may_call_a_random_op(function)
-    touches_gradient, adds_hook = getattr(function, "__self__", None) is Tensor.grad, function is Tensor.register_hook
+    owner = getattr(function, "__self__", None)  # of a property's getter or setter
+    touches_gradient, adds_hook = owner is Tensor.grad, function is Tensor.register_hook
     return Traits(
         role=role,
         only_computes=role is Role.COMPUTES and not (touches_gradient or adds_hook),
@@ -58,6 +60,7 @@ def traits_of(function: Callable[..., Any]) -> Traits:
         tests=name in _TESTS,
         touches_gradient=touches_gradient,
         adds_hook=adds_hook,
+        makes_a_leaf=name == "requires_grad_" or (name == "__set__" and owner is Tensor.requires_grad),
     )
 
 

@@ -33,6 +33,7 @@ from .entries import (
     playable,
     preparing_data,
 )
+from .functions import traits_of
 from .layout import Layouts
 from .log import Log
 from .state import ModuleState
@@ -47,6 +48,7 @@ CHEAP_BYTES = 256 << 10  # data that is copied wherever it is used
 _MAX_COPY_ON_A_DEVICE = 16 << 20  # for all of a segment
 _LARGER = 4  # than data that has been overwritten, and still its like
 _RANDOM_STATE_BYTES = 5 << 10
+_MOST_DATA = 16
 _SEGMENTS_SPANNED = 3
 _BETWEEN = (Role.COMPUTES, Role.WRITES, Role.WRITES_A_WEIGHT, Role.COLLECTIVE)
 _CHOOSES_KERNELS = (*UNITS, Role.BACKWARD)
@@ -86,6 +88,7 @@ class Outline:
         self.has_written_an_infinity = False  # into a weight, as a number: so it is a mask
         self.has_made_a_graph = False
         self.graph: Callable[[], Any] | None = None
+        self.new_data: list[Outside] = []  # since the metrics last took them
         self._not_copied: list[Outside] = []
 
     @property
@@ -179,6 +182,8 @@ class Outline:
                 return slot
         is_computed = type(slot) is Unseen or value.grad_fn is not None or (type(slot) is Outside and slot.is_computed)
         data = self._from_outside(value, is_computed)
+        if len(self.new_data) < _MOST_DATA:
+            self.new_data.append(data)
         data.is_received = type(slot) is Received or (type(slot) is Outside and slot.is_received)
         return data
 
@@ -411,11 +416,20 @@ class Outline:
         played = set(self.to_play())
         return any(entry not in played for entry in self.entries if entry.role in (*UNITS, Role.BACKWARD))
 
-    def comes_from_a_unit(self, entry: Entry) -> bool:
+    def comes_from_a_model(self, entry: Entry) -> bool:
         """Or may do. The best score so far begins as an inf, and that is nothing to look into."""
         entries = [*behind([*self.earlier, *self.entries], entry.slots()), entry]
         from_outside = (slot for each in entries for slot in each.slots() if isinstance(slot, Outside))
-        return any(each.role in UNITS for each in entries) or any(slot.is_computed for slot in from_outside)
+        uses_a_weight = any(isinstance(operand, Tensor) for each in entries for operand in each.operands)
+        is_from_a_unit = any(each.role in UNITS for each in entries)
+        return is_from_a_unit or uses_a_weight or any(slot.is_computed for slot in from_outside)
+
+    def is_a_new_weight(self, tensor: Tensor) -> bool:
+        """Whether the script has computed it from a gradient, as `weight = weight - rate * weight.grad` does."""
+        slot = self.slot_of(tensor)
+        if not isinstance(slot, Made) or tensor.grad_fn is not None:
+            return False
+        return any(traits_of(entry.function).touches_gradient for entry in behind(self.entries, [slot]))
 
     def is_distributed(self) -> bool:
         return any(map(is_parallel, self.state.modules.values()))

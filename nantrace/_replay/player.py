@@ -89,6 +89,7 @@ class Player(Tensors):
 
     def __init__(self, entries: list[Entry], rerun: Rerun, divisor: float = 1.0, rewritten: Any = ()) -> None:
         super().__init__(entries)
+        self.changes: dict[Slot, Callable[[Tensor], Tensor]] = {}  # to the data, for an experiment
         self.entries, self.rerun, self.divisor, self.rewritten = entries, rerun, divisor, rewritten
         self.error: Exception | None = None  # the last that an entry raised, as it had in the step
         self.writes_a_spoilt_weight = False
@@ -220,7 +221,7 @@ class Player(Tensors):
         with ExitStack() as undo:
             if entry.switches is not None:
                 undo.callback(private.Switches.now().set)
-                entry.switches.set()
+                entry.switches.but(self.rerun.switches).set()
             if entry.offloads and entry.role is not Role.BACKWARD and self.rerun.uses_a_device:
                 undo.enter_context(torch.autograd.graph.save_on_cpu())
             yield
@@ -234,6 +235,17 @@ class Player(Tensors):
         if self.divisor != 1 and more.get("accumulate_grad") and not private.current_node():
             seeds = tuple(None if seed is None else seed / self.divisor for seed in seeds)
         return original(roots, seeds, keep or reaches_older_graph, *rest, **more)
+
+    def resolve(self, operand: Any) -> Any:
+        if isinstance(operand, Outside) and operand in self.changes and operand not in self.values:
+            self.values[operand] = self.bring_in(operand, self.changes[operand](operand.held()))
+        return super().resolve(operand)
+
+    def keep(self, entry: Entry, result: Any) -> None:
+        super().keep(entry, result)
+        for slot in entry.results:
+            if slot in self.changes and slot in self.values:
+                self.values[slot] = self.changes[slot](self.values[slot])
 
     def bring_in(self, slot: Outside, held: Any) -> Any:
         kinds = _kinds_in(held)

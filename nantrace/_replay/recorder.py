@@ -328,6 +328,9 @@ class Recorder(TorchFunctionMode):
             self.listener.before_gradients_change()
         if traits.adds_hook:
             return function(args[0], self._watching(args[1], args[0].is_leaf))
+        if traits.makes_a_leaf and args and self.outline.is_a_new_weight(args[0]):
+            self.outline.forget(args[0], computed=False)
+            return function(*args, **kwargs)
         if traits.role is Role.READS:
             return self._read(function, args, kwargs)
         if traits.role is not Role.COMPUTES or not traits.touches_gradient:
@@ -422,7 +425,7 @@ class Recorder(TorchFunctionMode):
             return
         entry = self._note_read(_ITEM, tensor)
         entry.expected = number
-        if not self.outline.bad_reads and self.outline.comes_from_a_unit(entry):
+        if not self.outline.bad_reads and self.outline.comes_from_a_model(entry):
             self.outline.bad_reads.append(entry.call_stack)
 
     def _note_read(self, function: Callable[..., Any], tensor: Tensor) -> Entry:

@@ -1,13 +1,17 @@
 """An outline as a step for `find_fix` and `compare`, in place of a function of the user's."""
 
+import copy
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from torch import Tensor
+
 from .._capture import Capture
 from .._rerun import Rerun, Results
+from .._torch import private
 from .._torch.distributed import Ranks
 from .._torch.model import Model
-from .entries import UNITS, Entry, Role, objects_in
+from .entries import UNITS, Entry, Role, Slot, objects_in
 from .player import Player
 from .state import ModuleState
 
@@ -25,8 +29,22 @@ class OutlineStep:
         together: Ranks = frozenset(),
     ) -> None:
         self.gives_way, self.together = gives_way, together
+        self._changes: dict[Slot, Callable[[Tensor], Tensor]] = {}
         self.entries = _without_the_update(entries)
         self.state, self.model, self.scale = state, model, scale or 1.0
+
+    def without_rows(self, data: list[Slot], size: int, rows: tuple[int, ...]) -> "OutlineStep":
+        """The same step, in whose `data` another row stands in for each of these. So no shape changes."""
+        other = next(row for row in range(size) if row not in rows)
+        indices = [other if row in rows else row for row in range(size)]
+
+        def replace(tensor: Tensor) -> Tensor:
+            with private.Quiet():  # to a trace it is new data, with nothing of the old in it
+                return tensor.detach()[indices].requires_grad_(tensor.requires_grad)
+
+        step = copy.copy(self)
+        step._changes = dict.fromkeys(data, replace)
+        return step
 
     def rerun(self, draw: int = 0, more: Iterable[Any] = ()) -> Rerun:
         rerun = Rerun(self.model, [*objects_in(self.entries), *more], self.together, draw=draw, hosted=True)
@@ -35,6 +53,7 @@ class OutlineStep:
 
     def prepare(self, rerun: Rerun, scale: float | None, results: Results) -> Callable[[Capture], None]:
         player = Player(self.entries, rerun, divisor=self.scale / (scale or 1.0))
+        player.changes = self._changes
         player.prepare(self.state)
         results.losses = player.losses
         if not any(entry.role is Role.LOSS for entry in self.entries):  # then they are what backward was called on

@@ -44,6 +44,7 @@ class Rerun:
         self.model, self.index, self.roots, self.together = model, ModelIndex(model), roots, together
         self.draw, self.drew, self.hosted = draw, False, hosted
         self.gives_way = False  # it ends at the next module call if a signal arrives
+        self.switches: dict[str, bool] = {}  # that an experiment sets, whatever the script had
         self._undo = ExitStack()
         self._kept: dict[tuple[str, int], Any] = {}  # what is already being looked after, and in which way
         self._bytes_copied: Counter[int] = Counter()  # by the id of their storage
@@ -112,6 +113,14 @@ class Rerun:
     @property
     def uses_a_device(self) -> bool:
         return bool(self._devices)
+
+    @property
+    def is_on_cuda(self) -> bool:
+        return any(device.type == "cuda" for device in devices_of(self.index))
+
+    def gradients(self) -> list[Tensor]:
+        """Those that the rerun has made so far."""
+        return [leaf.grad for (way, _), leaf in self._kept.items() if way == "gradient" and leaf.grad is not None]
 
     def was_within_reach(self, tensor: Tensor) -> bool:
         """When the rerun began."""

@@ -7,7 +7,7 @@ import math
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -18,6 +18,7 @@ from .._data import signals
 from .._data.findings import Findings
 from .._torch import private
 from .._torch.containers import tensors_in
+from .._torch.frames import CallStack
 from .._torch.model import Model
 from .cpu_matmuls import faster_cpu_matmuls
 from .fp32 import keep_fp32
@@ -101,17 +102,32 @@ def _outputs_in(returned: Any) -> list[Tensor]:
 class Trial:
     def __init__(self, step: Rerunnable, rerun: Rerun, scale: float | None) -> None:
         self.rerun, self.results = rerun, Results()
+        self._capture: Capture | None = None
         self._run = step.prepare(rerun, scale, self.results)
 
-    def trace(self, then: Callable[[], None] = lambda: None, **options: Any) -> Findings:
-        """`then` is called after the step, while the trace still runs. The options are a Capture's."""
+    def call_stack(self) -> CallStack:
+        """Where in the user's code the running step is, also if an outline is played in its place."""
+        return None if self._capture is None else self._capture.context.position.here()
+
+    def trace(
+        self,
+        then: Callable[[], None] = lambda: None,
+        around: Callable[[], AbstractContextManager[Any]] = nullcontext,
+        **options: Any,
+    ) -> Findings:
+        """The step runs inside `around()`, and `then` after it, both in the trace. The options are a Capture's."""
 
         def run(capture: Capture) -> None:
-            self._run(capture)
+            self._capture = capture
+            try:
+                with around():
+                    self._run(capture)
+            finally:
+                self._capture = None
             then()
 
         found = self.rerun.trace(run, **options)
-        if not found.record.layers and not found.culprits:
+        if not found.record.layers and not found.culprits and not self.rerun.hosted:
             raise ValueError("compute_loss never called the model. Pass the model that it runs, as model(x).")
         return found
 

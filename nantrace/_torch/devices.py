@@ -1,11 +1,14 @@
 """What differs from one accelerator to another."""
 
 import functools
+import platform
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+
+from .._data.diagnosis import Environment
 
 
 @functools.cache
@@ -14,6 +17,15 @@ def widest_float(device: torch.device) -> torch.dtype:
     if device.type == "mps" or (device.type == "xpu" and not torch.xpu.get_device_properties(device).has_fp64):
         return torch.float32
     return torch.float64
+
+
+def environment() -> Environment:
+    """A report of a faulty kernel or card is of use to its makers only with these."""
+    device = f"cpu ({platform.machine()})"
+    if torch.cuda.is_initialized():
+        in_use = (number for number in range(torch.cuda.device_count()) if torch.cuda.max_memory_allocated(number))
+        device = ", ".join(dict.fromkeys(torch.cuda.get_device_properties(number).name for number in in_use)) or device
+    return Environment(str(torch.__version__), platform.python_version(), device)
 
 
 def as_current(device: torch.device) -> AbstractContextManager[Any]:

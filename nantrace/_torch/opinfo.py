@@ -11,7 +11,7 @@ from .bounds import BOUNDS
 from .containers import tensors_in
 
 NARROW, WIDE = 1, 2  # what CUDA autocast does with an op
-SUMMED = 1 << 13
+SUMMED, SQUARED = 1 << 13, 1 << 16
 
 # Kernels built from other ops that autocast applies to, by the op that the user calls to reach them.
 _AUTOCAST_INSIDE = {"_trilinear": "aten::bilinear", "_euclidean_dist": "aten::cdist"}
@@ -150,8 +150,9 @@ class OpInfo:
             self.width = NARROW
         elif self._is_in(ops.AUTOCAST_WIDE):
             self.width = WIDE
-        self.sums = SUMMED if self._is_in(ops.SUMS) else 0
-        self.keeps_sum = SUMMED if self._is_in(ops.CASTS | {"neg", "clone", "mul", "add"}) else 0
+        self.sums = SUMMED if self._is_in(ops.SUMS) else SQUARED if self._is_in(ops.SIZES) else 0
+        self.keeps_sum = SUMMED | SQUARED if self._is_in(ops.CASTS | {"neg", "clone", "mul", "add"}) else 0
+        self.keeps_sum |= SQUARED if self._is_in(ops.SUMS | ops.AVERAGES) else 0
 
     def _op_that_autocast_sees(self) -> str | None:
         """Only for a kernel with ops inside it, which need the dispatch keys that a mode turns off."""

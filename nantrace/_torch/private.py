@@ -496,6 +496,9 @@ class Switches(NamedTuple):
     def now() -> "Switches":
         return Switches(*[get() for get in _GET_SWITCHES])
 
+    def but(self, changes: dict[str, Any]) -> "Switches":
+        return self._replace(**changes)
+
     def set(self) -> None:
         for put, value in zip(_SET_SWITCHES, self):
             put(value)
@@ -682,6 +685,10 @@ def remove_function_mode(mode: Any) -> None:
         above.append(top)
     while above:
         _C._push_on_torch_function_stack(above.pop())
+
+
+def has_function_mode(mode: Any) -> bool:
+    return any(_C._get_function_stack_at(at) is mode for at in range(function_mode_count()))
 
 
 def default_device() -> torch.device | None:

@@ -140,7 +140,11 @@ def outside_the_domain(found: Findings, culprit: Culprit) -> Advice:
     value, bound, size = worst
     if abs(value - bound) <= _ROUNDING_ERROR * max(size, 1.0):
         why += f" It is only {number(abs(value - bound))} outside, which rounding can do."
-        return Advice(why, "Clamp the argument into the domain before the op.", further)
+        return Advice(
+            why,
+            "Clamp the argument a little inside the domain, by an eps: at the edge its slope may be infinite.",
+            further,
+        )
     side = "below" if value < bound else "above"
     why += f" The argument reaches {number(value)}, and may not be {side} {number(bound)}."
     return Advice(why, "Mend what feeds it. A clamp would only hide an error that large.", further)

@@ -181,7 +181,8 @@ def _why(blame: RoundingCause) -> str:
             f"{limits.short} loses digits below {number(limits.normal)}, "
             f"and ends at {number(limits.subnormal)}."
         )
-    text = f"That line's {what} {size}, where {limits.short} steps by {_fraction(values.step)}"
+    whose = f"The {what} of {_op(blame.values_of)} on that line" if blame.values_of else f"That line's {what}"
+    text = f"{whose} {size}, where {limits.short} steps by {_fraction(values.step)}"
     text += f", and they differ from each other by about {number(values.spread)}." if values.offset > 1 else "."
     if blame.in_kernel:
         text += f" The kernel also adds up in {limits.short}, so that small terms are dropped."
@@ -253,6 +254,10 @@ def _stuck(result: Comparison) -> tuple[str, list[Row]]:
     first, short = lost[0], format_of(lost[0].dtype).short
     name, role = tensor_name(first.label), first.label.role
     name = f"the optimizer's {name}" if role == "state" else name
+    if first.is_miscomputed:
+        headline = f"Imprecise: the update of {name} is {percent(first.share)} off, because of rounding on the way"
+        why = "The buffer itself is precise enough. But a count or a sum that goes into it is held in half precision."
+        return headline, [row("why", why), _fix_row(result, "Compute that update in fp32, with autocast off.")]
     headline = f"Imprecise: {percent(first.share)} of the update of {name} is lost, because it is stored in {short}"
     why = (
         f"Its values are about {number(first.size)}, where {short} steps by {_fraction(first.step)}. "

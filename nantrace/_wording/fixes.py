@@ -1,15 +1,18 @@
 """What a `Fix` prints: lines to paste."""
 
+import dataclasses
 from collections.abc import Iterator
 
 from .._data.comparison import WHOLE, Cure
 from .._data.diagnosis import Fix, Onset
+from .._data.experiments import Experiments
 from .._data.findings import MAX_SCALE, NoFix, Proof, Unproven
 from .._data.formats import percent, power, printable
-from .._data.verdict import plain
+from .._data.verdict import Row, plain
 from .advice import advise
+from .experiments import as_comments, proven_fix, rows_of
 from .onset import is_runaway
-from .phrases import counted, keep_fp32_call
+from .phrases import UNTRIED, counted, keep_fp32_call
 from .verdict import describe
 
 Pasted = dict[str, list[str]]  # the names to give to `keep_fp32`, by the variable that holds their model
@@ -18,9 +21,14 @@ _ONLY_ROOM = "# This only makes room for values that are running away. It does n
 _LEARNS_FROM_IT = "# The model then learns from batches like this one. If it is bad data, filter it out instead."
 
 
-def describe_search(result: Proof | NoFix) -> Fix:
+def describe_search(result: Proof | NoFix, tried: Experiments | None = None) -> Fix:
     if isinstance(result, NoFix):
-        return Fix([], None, result.fails_in_fp32, False, _describe_no_fix(result))
+        tried = tried or Experiments()
+        proven = proven_fix(tried, result.fails_in_fp32)
+        rows = list(rows_of(tried, proven))
+        if proven is not None:
+            return dataclasses.replace(proven, _text="\n".join(as_comments(rows)))
+        return Fix([], None, result.fails_in_fp32, False, _describe_no_fix(result, rows))
     # With fp16 weights, finite passes are no promise that the update will be finite.
     verified = result.changes or result.scaler_device is not None or result.loss is None
     lines = _describe_proof(result, {"model": result.modules})
@@ -58,11 +66,12 @@ def _why_no_fix(result: NoFix) -> str:
     return f"{text} That is under other random numbers than the step's own." if result.other_draw else text
 
 
-def _describe_no_fix(result: NoFix) -> str:
+def _describe_no_fix(result: NoFix, tried: list[Row]) -> str:
     last = result.last
     lines = [_why_no_fix(result), describe(last).headline]
-    if last.culprits and result.fails_in_fp32:
-        lines.append(plain(advise(last, last.culprits[0]).fix))
+    lines += [plain(each.text) for each in tried]
+    if last.culprits and result.fails_in_fp32 and not tried:
+        lines.append(f"{UNTRIED} {plain(advise(last, last.culprits[0]).fix)}")
     return "\n  ".join(map(printable, lines))
 
 

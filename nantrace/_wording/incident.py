@@ -4,11 +4,13 @@ import dataclasses
 from functools import singledispatch
 
 from .._data import incident as facts
-from .._data.diagnosis import Diagnosis
+from .._data.diagnosis import Diagnosis, Fix
+from .._data.experiments import Refuted
+from .._data.findings import NoFix
 from .._data.formats import format_of, power
 from .._data.incident import Incident
 from .._data.verdict import Code, Row, Words, row
-from . import onset, rescue
+from . import experiments, onset, rescue
 from .arithmetic import raise_the_optimizers_eps
 from .fixes import describe_search_in_a_run
 from .phrases import counted, dotted, in_rows, listed, sentences, tensor_name
@@ -33,12 +35,14 @@ def describe_incident(incident: Incident, command: str | None, replay_line: str 
         diagnosis = _with_stall(diagnosis, incident.stall)
     if incident.began is not None and not isinstance(incident.evidence, facts.Diverging):
         diagnosis = onset.with_onset(diagnosis, incident.began, incident.step)
+    fix = None
+    if incident.search is not None:
+        diagnosis, fix = _with_search(diagnosis, incident.search)
     last_rows = [] if replay_line is None else [row("replay", Code(replay_line, bare=True), paste=(replay_line,))]
     last_rows += map(rescue.describe_action, incident.rescue)
     warnings = [
         each for each in diagnosis.warnings if not (incident.is_state_restored and each.kind == "poisoned_state")
     ]
-    search = incident.search
     return dataclasses.replace(
         diagnosis,
         verdict=(*diagnosis.verdict, *last_rows),
@@ -47,8 +51,26 @@ def describe_incident(incident: Incident, command: str | None, replay_line: str 
         stage=incident.stage,
         history=incident.history,
         warnings=(*warnings, *incident.warnings),
-        fix=diagnosis.fix if search is None else describe_search_in_a_run(*search, diagnosis.onset),
+        fix=fix or diagnosis.fix,
+        environment=incident.environment or diagnosis.environment,
     )
+
+
+def _with_search(diagnosis: Diagnosis, search: facts.Search) -> tuple[Diagnosis, Fix]:
+    """What has been tried takes the place of advice that has not."""
+    result, tried = search.result, search.experiments
+    proven = experiments.proven_fix(tried, result.fails_in_fp32) if isinstance(result, NoFix) else None
+    is_settled = proven is not None or (isinstance(tried.guard, Refuted) and tried.guard.why != "unwritten")
+    rows = [each for each in diagnosis.verdict if not (is_settled and each.is_unproven)]
+    if tried.operand is not None and diagnosis.origin is not None and diagnosis.origin.phase == "backward":
+        at = next((at + 1 for at, each in enumerate(rows) if each.label == "why"), len(rows))
+        rows = [
+            *rows[:at],
+            experiments.values_of(tried.operand),
+            *(each for each in rows[at:] if each.label != "values"),
+        ]
+    diagnosis = dataclasses.replace(diagnosis, verdict=(*rows, *experiments.rows_of(tried, proven)))
+    return diagnosis, proven or describe_search_in_a_run(result, search.pasted, diagnosis.onset)
 
 
 def replay_line(path: str, needs_the_function: bool) -> str:
@@ -132,8 +154,11 @@ def _(evidence: facts.Unexplained, incident: Incident, command: str | None) -> D
     fix: Words = ("Wrap the step in ", _TRACE, ". With snapshot=True, ", replay, " gives it back.")
     if command is not None:
         fix = ("Trace that step as it runs: ", _from_step(incident.step, command))
-    rows = (row("why", f"{evidence.reason[0].upper()}{evidence.reason[1:]}."), row("fix", fix))
-    diagnosis = Diagnosis("non_finite", f"{what} was inf/NaN, and no op can be blamed for certain.", rows)
+    rows = [row("why", f"{evidence.reason[0].upper()}{evidence.reason[1:]}."), row("fix", fix)]
+    if evidence.repeats is not None:
+        told = list(experiments.about_repeats(evidence.repeats))
+        rows = [*told, *rows[len(told) :]]
+    diagnosis = Diagnosis("non_finite", f"{what} was inf/NaN, and no op can be blamed for certain.", tuple(rows))
     if evidence.found is None:
         return diagnosis
     seen = describe(evidence.found, in_a_run=True)

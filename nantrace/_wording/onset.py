@@ -5,13 +5,14 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .._data.diagnosis import Diagnosis, Onset
+from .._data.diagnosis import UNDEFINED, Diagnosis, Onset
 from .._data.formats import number, percent, power
 from .._data.incident import Began
-from .._data.metrics import Trouble
-from .._data.verdict import Code, Words, row
-from .phrases import module_name, sentences
+from .._data.metrics import Change, Trouble
+from .._data.verdict import Code, Text, Words, row
+from .phrases import UNTRIED, module_name, sentences
 
+_MOST_CHANGES = 3
 _GO_BACK = "Go back to a checkpoint from before that step."
 
 
@@ -36,6 +37,26 @@ def _optimizer_reset(trouble: Trouble, module: str | None) -> _Told:
     return _Told("the optimizer lost its state", evidence, remedy, "with state")
 
 
+def _after_a_change(headline: str, remedy: Words) -> Callable[[Trouble, str | None], _Told]:
+    """The change itself is listed with all the others."""
+    return lambda trouble, module: _Told(headline, "", remedy)
+
+
+def _described(change: Change) -> str:
+    step = f"at step {change.step:,}"
+    if change.what == "group":
+        rate = "" if change.after is None else f", with a learning rate of {change.after:.3g}"
+        return f"Parameter group {change.group} was added {step}{rate}."
+    if change.what == "eval":
+        return f"The number of modules in eval mode went from {change.before} to {change.after} {step}."
+    group = "" if change.group is None else f" of group {change.group}"
+    return f"The optimizer's {change.what}{group} went from {change.before!r:.30} to {change.after!r:.30} {step}."
+
+
+def _evidence(told: _Told, trouble: Trouble) -> Text:
+    return sentences(told.evidence, *map(_described, trouble.changes[:_MOST_CHANGES]), _about_the_loss(trouble))
+
+
 def _weights_replaced(trouble: Trouble, module: str | None) -> _Told:
     whose = f"A weight of {module}" if module else "A weight"
     evidence = f"{whose} changed by {percent(trouble.after)} between the last update and step {trouble.step:,}."
@@ -49,7 +70,7 @@ def _weights_replaced(trouble: Trouble, module: str | None) -> _Told:
 def _stale_gradients(trouble: Trouble, module: str | None) -> _Told:
     evidence = f"For {trouble.after:,.0f} steps, every backward pass has added to the gradients of the update before."
     remedy = ("Call ", Code("optimizer.zero_grad()"), " after each update.")
-    return _Told("the gradients are never cleared", evidence, remedy)
+    return _Told(f"the gradients{f' of {module}' if module else ''} are never cleared", evidence, remedy)
 
 
 def _bad_batch(trouble: Trouble, module: str | None) -> _Told:
@@ -89,9 +110,13 @@ def _diverging(trouble: Trouble, module: str | None) -> _Told:
         return _Told("the loss spiked", evidence, remedy, "weight")
     if trouble.after < 0:
         remedy = "A term of the loss may have no lower bound. Find what the model gains by growing, and bound it."
-        return _Told("the loss began to fall without bound", "No sudden change came before it.", remedy)
+        return _Told("the loss began to fall without bound", _steady(trouble), remedy)
     remedy = f"{lower} or warm it up, and clip the gradients. If a target comes from the model itself, bound it."
-    return _Told("the loss began to diverge", "No sudden change came before it.", remedy)
+    return _Told("the loss began to diverge", _steady(trouble), remedy)
+
+
+def _steady(trouble: Trouble) -> str:
+    return "" if trouble.changes else "The optimizer's settings and the batches' ranges were steady before it."
 
 
 def _unknown(trouble: Trouble, module: str | None) -> _Told:
@@ -109,6 +134,11 @@ def _now(trouble: Trouble) -> str:
 _TELLERS: dict[str, Callable[[Trouble, str | None], _Told]] = {
     "rate_jump": _rate_jump,
     "optimizer_reset": _optimizer_reset,
+    "setting_changed": _after_a_change("a setting of the optimizer changed", "Undo that change, or make it gradually."),
+    "group_added": _after_a_change("a parameter group was added", "Give that group a lower rate, or warm it up."),
+    "mode_changed": _after_a_change(
+        "the model's mode changed", ("After an evaluation, call ", Code("model.train()"), " again.")
+    ),
     "weights_replaced": _weights_replaced,
     "stale_gradients": _stale_gradients,
     "bad_batch": _bad_batch,
@@ -132,32 +162,41 @@ def diverging(began: Began) -> Diagnosis:
     """Of a run with no inf or NaN."""
     trouble = began.trouble
     told = _TELLERS[trouble.cause](*began)
-    rows = [row("began", sentences(told.evidence, _about_the_loss(trouble)))]
+    rows = [row("began", _evidence(told, trouble))]
     if told.remedy:
-        rows.append(row("fix", told.remedy))
+        rows.append(row("fix", sentences(UNTRIED, told.remedy)))
     headline = f"Diverging since step {trouble.step:,}, when {told.headline}"
     return Diagnosis("diverging", headline, tuple(rows), onset=began.onset, evidence_name=told.figure)
 
 
 def with_onset(diagnosis: Diagnosis, start: Began, step: int) -> Diagnosis:
-    """Of a failure at that step. An earlier onset leads, and its remedy takes the place of that for the last op."""
+    """Of a failure at that step. An earlier onset leads. If it explains the failure, its remedy replaces the op's."""
     trouble = start.trouble
     told = _TELLERS[trouble.cause](*start)
     diagnosis = dataclasses.replace(diagnosis, onset=start.onset, evidence_name=told.figure)
     is_this_batch = trouble.cause == "bad_batch" and trouble.step == step
     if is_this_batch or trouble.cause in ("scale_collapse", "unknown"):
-        began = row("began", sentences(f"At step {trouble.step:,}, {told.headline}.", told.evidence))
+        began = row(
+            "began",
+            sentences(
+                f"At step {trouble.step:,}, {told.headline}.",
+                told.evidence,
+                *map(_described, trouble.changes[:_MOST_CHANGES]),
+            ),
+        )
         return dataclasses.replace(diagnosis, verdict=(began, *diagnosis.verdict))
-    began = row("began", sentences(told.evidence, _about_the_loss(trouble)))
+    began, remedy = row("began", _evidence(told, trouble)), row("fix", sentences(UNTRIED, told.remedy))
     ended = row("ended", diagnosis.headline)
     # Where no op could be blamed, the fix says how to find it.
     has_an_op = diagnosis.origin is not None and diagnosis.origin.cause != "unknown"
-    superseded = ("fix", "scale", "values", "damage") if has_an_op else ()
+    superseded: tuple[str, ...] = ("fix", "scale", "values", "damage") if has_an_op else ()
+    if diagnosis.origin is not None and diagnosis.origin.cause in UNDEFINED:  # that line can fail in any run
+        superseded = ("scale", "damage")
     of_the_op = [each for each in diagnosis.verdict if each.label not in superseded]
     return dataclasses.replace(
         diagnosis,
         headline=f"The trouble began at step {trouble.step:,}, when {told.headline}",
-        verdict=(began, row("fix", told.remedy), ended, *of_the_op),
+        verdict=(began, remedy, ended, *of_the_op),
     )
 
 

@@ -137,7 +137,7 @@ def too_large_at_this_scale(found: Findings, culprit: Culprit) -> Advice:
     return Advice(why, fix, exact)
 
 
-def about_the_scale(found: Findings) -> Row | None:
+def about_the_scale(found: Findings, in_a_run: bool) -> Row | None:
     """Routine back-off, or a collapse that no scale will stop. Nothing, if the step has no loss scale."""
     record, first = found.record, found.culprits[0]
     if first.origin.phase == "optimizer" or first.origin.cause in ("other_rank", "unknown"):
@@ -145,17 +145,18 @@ def about_the_scale(found: Findings) -> Row | None:
     if found.safe_scale is not None:
         return _back_off(found.safe_scale.used, found.safe_scale.largest, record.scaler is not None)
     stubborn = next((culprit for culprit in found.culprits if culprit.origin.cause != "loss_scale"), None)
-    text = _no_scale_helps(found, stubborn) if stubborn else None
+    text = _no_scale_helps(found, stubborn, in_a_run) if stubborn else None
     return row("scale", text) if text else None
 
 
-def _no_scale_helps(found: Findings, stubborn: Culprit) -> Words | None:
+def _no_scale_helps(found: Findings, stubborn: Culprit, in_a_run: bool) -> Words | None:
     """`stubborn` is the first origin that a smaller loss scale does not cure."""
     record, first = found.record, found.culprits[0]
     overflows_in_backward = stubborn is first and first.scale is not None and first.origin.cause == "overflow"
     if record.scaler is None and (record.scale_used or 0) <= 1:
         if overflows_in_backward and record.scale_used is None and is_narrow(first.event.stats.dtype):
-            return "No loss scale was seen, so lowering one cannot help. If the loss is scaled, pass scaler= to trace."
+            unless = not in_a_run and "If the loss is scaled, pass scaler= to trace."
+            return sentences("No loss scale was seen, so lowering one cannot help.", unless)
         return None
     if stubborn is not first:
         text = f"A smaller loss scale cures that, but not what is born in {place_name(stubborn)}."

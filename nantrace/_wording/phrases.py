@@ -10,7 +10,8 @@ from .._data.record import Label, Stats
 from .._data.verdict import Code, Samples, Text, Words, text_of
 
 FIND_FIX = Code("nantrace.find_fix")
-ASK_FIND_FIX = (FIND_FIX, " tells whether it also fails in fp32, and so whether it is precision or a bug.")
+ASK_FIND_FIX = (FIND_FIX, " tells whether it is precision or a bug, and tries a fix.")
+UNTRIED = "Untried:"
 DROPPED = "The loss is finite, but the backward pass uses this value too, so it reaches the gradients."
 
 

@@ -20,6 +20,12 @@ def no_gradient(steps: int) -> RunWarning:
     return RunWarning(message, "the gradients were zero")
 
 
+def negative_rate(rate: float, step: int) -> RunWarning:
+    message = f"The learning rate is negative at step {step:,}: it is {rate:.3g}, so each update raises the loss. "
+    message += "Check that the schedule's length is the number of steps that the script makes."
+    return RunWarning(message, "the learning rate was negative")
+
+
 def lost_update(lost: LostUpdate) -> RunWarning:
     name, short = printable(tensor_name(lost.label)), format_of(lost.dtype).short
     if lost.overshoot:

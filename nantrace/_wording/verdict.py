@@ -3,9 +3,9 @@
 import os
 from collections.abc import Iterator
 
-from .._data.diagnosis import Diagnosis, Origin
+from .._data.diagnosis import UNDEFINED, Diagnosis, Origin
 from .._data.findings import AbsorbedOverflow, Culprit, Damage, Findings
-from .._data.formats import format_of, is_library
+from .._data.formats import LONGEST_CODE, format_of, is_library
 from .._data.kinds import NAN
 from .._data.record import Argument, Clipping
 from .._data.verdict import Code, Row, row
@@ -14,6 +14,7 @@ from .layers import annotated
 from .outlook import describe_outlook
 from .overflow import about_the_scale
 from .phrases import (
+    UNTRIED,
     bad_among_all,
     counted,
     dotted,
@@ -52,7 +53,6 @@ _GAPS = {
     "unseen": "not all of the step could be checked",
     "eager": "compiled code ran uncompiled, so this is not the step that you run",
 }
-_LONGEST_CODE = 240  # characters of a source line. A report holds no more of it than it prints.
 
 
 def describe(found: Findings, in_a_run: bool = False) -> Diagnosis:
@@ -71,6 +71,7 @@ def describe(found: Findings, in_a_run: bool = False) -> Diagnosis:
         warnings=tuple(map(warning_for, found.hazards)),
         max_loss_scale=found.safe_scale.largest if found.safe_scale else None,
         rank=record.rank,
+        environment=record.environment,
         stack_lines=shown_in_the_stack(record.sources, first.origin) if first else (),
     )
 
@@ -125,7 +126,7 @@ def _cause(culprit: Culprit) -> str:
 
 def _source_text(sources: Sources, file: str, line: int) -> str:
     text = sources.get((file, line), "")
-    return text if len(text) <= _LONGEST_CODE else f"{text[:_LONGEST_CODE]} ..."
+    return text if len(text) <= LONGEST_CODE else f"{text[:LONGEST_CODE]} ..."
 
 
 def _code(sources: Sources, file: str | None, line: int | None, label: str) -> Iterator[Row]:
@@ -166,12 +167,13 @@ def _failure(found: Findings, culprit: Culprit, in_a_run: bool) -> Iterator[Row]
         yield row("samples", in_rows(origin.samples))
     if found.damage:
         yield row("damage", sentences(_reach(found, culprit, found.damage), *_on_the_way(found, culprit, found.damage)))
-    if scale := about_the_scale(found):
+    if scale := about_the_scale(found, in_a_run):
         yield scale
     further = advice.further
     if in_a_run:
         further = "That line is unproven, and later layers may overflow too." if advice.paste else ""
-    yield row("fix", sentences(advice.fix, further), paste=advice.paste, is_unproven=bool(advice.paste))
+    fix = sentences(advice.fix, further) if advice.paste else sentences(UNTRIED, advice.fix, further)
+    yield row("fix", fix, paste=advice.paste, is_unproven=bool(advice.paste) or origin.cause in UNDEFINED)
 
 
 def _places(found: Findings, culprit: Culprit) -> Iterator[Row]:
@@ -200,7 +202,7 @@ def _which_call(found: Findings, culprit: Culprit) -> str | None:
 
 
 def _values(culprit: Culprit) -> str:
-    operands = culprit.event.operands[:3]
+    operands = [each for each in culprit.event.operands if not each.is_of_the_derivative][:3]
     parts = [f"{_operand_name(operand)} {_shape(operand.shape)} {span(operand.stats)}" for operand in operands]
     named = {operand.label.name for operand in operands if operand.label}
     parts += [f"{name} {span(stats)}" for name, stats in culprit.event.parameters if name not in named]

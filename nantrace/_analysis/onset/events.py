@@ -1,14 +1,17 @@
 """Things that are done to a run at one step. One that the run has borne before is no event."""
 
 import math
+from collections import deque
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
-from ..._data.metrics import Spread, StepMetrics, Trouble
+from ..._data.metrics import Change, Spread, StepMetrics, Trouble
 
 _JUMP, _BEYOND_THE_HIGHEST = 2.5, 2.0  # of a rate: over the last step's, and over any so far
 _MOVED = 0.1  # of a weight, relative to its size
 _ODD, _KNOWN_AFTER = 5.0, 10  # a batch is odd by this factor, once so many have been seen
+_STEADY, _CHANGES = 5, 32  # a change counts after so many steps; so many are kept
+_CAUSES = {"group": "group_added", "eval": "mode_changed"}
 LONGEST_RUN = 16  # of odd batches. More are a new kind of data.
 
 
@@ -38,8 +41,10 @@ class _Extremes:
 
 class Events:
     def __init__(self) -> None:
-        self.odd_in_a_row = 0
+        self.odd_in_a_row = self._steps = 0
         self.stale_since: int | None = None  # from this step on, the gradients have never been cleared
+        self.changes: deque[Change] = deque(maxlen=_CHANGES)
+        self._seen: set[tuple[str, int | None]] = set()  # what has changed before
         self._highest_rates: dict[int, float] = {}
         self._extremes: dict[Hashable, _Extremes] = {}
         self._waiting_batches: list[dict[Hashable, Spread]] = []  # until a run of odd ones has ended
@@ -47,14 +52,40 @@ class Events:
         self._largest_move = 0.0
 
     def find(self, now: StepMetrics, last: StepMetrics | None) -> Iterator[Trouble]:
-        if not now.has_leftover:
+        self._steps += 1
+        if not now.leftover:
             self.stale_since = None
         elif self.stale_since is None:
             self.stale_since = now.step
+        for change in self._changes(now, last) if last is not None else ():
+            self.changes.append(change)
+            yield Trouble(now.step, _CAUSES.get(change.what, "setting_changed"))
         yield from self._rate_jump(now, last)
         yield from self._reset(now, last)
         yield from self._replacement(now)
         yield from self._odd_batch(now)
+
+    def _changes(self, now: StepMetrics, last: StepMetrics) -> Iterator[Change]:
+        """Only the first of each: a schedule may change a setting at every step, and a script may switch modes."""
+        found = []
+        if now.settings != last.settings:
+            has_several = len(now.settings) > 1
+            for group, (before, after) in enumerate(zip(last.settings, now.settings)):
+                names = (name for name in after if name in before and before[name] != after[name])
+                found += [
+                    Change(now.step, name, before[name], after[name], group if has_several else None) for name in names
+                ]
+            for group in range(len(last.settings), len(now.settings)):
+                found.append(
+                    Change(now.step, "group", None, now.rates[group] if group < len(now.rates) else None, group)
+                )
+        if now.in_eval != last.in_eval:
+            found.append(Change(now.step, "eval", last.in_eval, now.in_eval))
+        for change in found:
+            if (key := (change.what, change.group)) not in self._seen:
+                self._seen.add(key)
+                if self._steps > _STEADY:
+                    yield change
 
     def _rate_jump(self, now: StepMetrics, last: StepMetrics | None) -> Iterator[Trouble]:
         last_rates = () if last is None else last.rates

@@ -21,6 +21,7 @@ _FAR = 10  # times the first loss, or the usual one
 _LEAST_START = 0.1  # some losses begin at 0
 _LARGE_UPDATE = 0.1  # relative to the weights
 _SHRUNK = 3  # a weight has shrunk by this factor
+_LEAP = 100  # times the top of the band
 _FED = 5  # a loss that is outside its band grows again by this factor
 _CALM = 20  # steps in the band end an episode
 
@@ -74,6 +75,11 @@ class History:
     def has_an_odd_batch(self) -> bool:
         """Whether the last step's batch was far outside the range of the earlier ones."""
         return self._events.odd_in_a_row > 0
+
+    @property
+    def takes_large_steps(self) -> bool:
+        """Whether any of the latest updates has moved the weights by a visible share."""
+        return any((each.update or 0.0) > _LARGE_UPDATE / 10 for each in list(self.steps)[-2 * WINDOW :])
 
     @property
     def _first_size(self) -> float:
@@ -186,6 +192,7 @@ class History:
             worst_loss=(worst.step, worst.loss) if worst else None,
             series=trouble.series or build_ups.series_of(trouble, self.steps),
             rate=max(self.steps[-1].rates, default=None),
+            changes=tuple(change for change in self._events.changes if change.step >= trouble.step - LAG),
         )
 
     def _harmful_event(self) -> Trouble | None:
@@ -257,7 +264,9 @@ class History:
             return events[0]
         if stale := self._stale():
             return stale
-        is_gradual = last.step > first.step or (steps[start - 1].update or 0.0) > _LARGE_UPDATE
+        # A loss that leaps at once, after an ordinary update, was not driven there by the training itself.
+        has_leapt = last.step == first.step or abs(first.loss) > _LEAP * max(abs(band.ceiling), _LEAST_START)
+        is_gradual = not has_leapt or (steps[start - 1].update or 0.0) > _LARGE_UPDATE
         return Trouble(first.step, "diverging" if is_gradual else "unknown", band.middle, last.loss, "loss")
 
     def _start_of_the_rise(self, steps: list[StepMetrics]) -> int | None:
@@ -278,4 +287,6 @@ class History:
         since = self._events.stale_since
         if since is None or self.steps[-1].step - since < LAG:
             return None
-        return Trouble(since, "stale_gradients", after=self.steps[-1].step - since + 1)
+        now = self.steps[-1]
+        some = now.leftover if len(now.leftover) < len(now.sizes) else ()
+        return Trouble(since, "stale_gradients", after=now.step - since + 1, subjects=some)

@@ -17,7 +17,7 @@ class Suspect:
         self.event, self._age = event, 0
         self._outside: deque[bool] = deque(maxlen=LAG)  # whether each of the last losses was
         # These act through the update, which comes after this step's loss. If that is high, the data are harder.
-        is_of_the_update = event.cause in ("rate_jump", "optimizer_reset")
+        is_of_the_update = event.cause in ("rate_jump", "optimizer_reset", "setting_changed", "group_added")
         if is_of_the_update:
             band = moved_up_to(band, now.loss)
         self._ceiling = band.ceiling

@@ -44,6 +44,7 @@ class Flag:
     SPREAD = 2048  # holds a NaN that has been followed far enough, and now goes on by flags alone
     FROM_FLOAT = 4096  # integers that were cast from floats, and so may be any index at all
     SUMMED = opinfo.SUMMED  # a total, which may be divided by a count
+    SQUARED = opinfo.SQUARED  # a size, such as a square, or a total of sizes. That is no count.
     FROM_OUTPUTS = 1 << 14  # worked out from what the model returned
     TAINTED = 1 << 15  # integers or booleans worked out from a value that is not finite
 

@@ -92,6 +92,7 @@ def _divides_a_total_by_no_count(birth: Birth) -> bool:
     # A sum of weights, or a single float, counts only if the model had no part in it.
     is_count = not isinstance(count, Operand) or (
         count.value.flow is None
+        and not count.value.flags & Flag.SQUARED
         and (count.value.flags & Flag.SUMMED or (count.view.numel() == 1 and not count.view.requires_grad))
     )
     return bool(is_count and isinstance(total, Operand) and total.value.flags & Flag.SUMMED)

@@ -14,7 +14,7 @@ from ..recompute import comparable, rerun, wider_dtypes
 from ..values import Flag
 from .lineage import Lineage
 
-_MOST = 4  # origins in one tensor
+_MOST = 24  # origins in one tensor
 _LARGEST = 1 << 24  # elements
 _BUDGET = 1 << 28  # elements in all masks together,
 _LEAST = 1 << 18  # each counted as at least this many, for the rerun that it costs
@@ -103,7 +103,7 @@ def _links_by_origin(lineage: Lineage, event: Event) -> list[list[Link]]:
 def _can_afford(lineage: Lineage, output: Operand, count: int) -> bool:
     """So many masks over this output. They are charged to the step's budget."""
     size = output.view.numel()
-    if count > _MOST or size > min(_LARGEST, lineage.context.meter.room // 64):
+    if count > _MOST or size > min(_LARGEST, lineage.context.meter.room // (16 * max(count, 4))):
         return False
     if output.dtype.is_complex or output.span is not None:
         return False

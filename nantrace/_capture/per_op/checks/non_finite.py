@@ -15,6 +15,7 @@ from ...state import Location
 from ..inherit import rows_of
 from ..invocation import Invocation, Operand
 from ..recompute import Part, in_parts
+from ..rows import rows_of_input
 from ..values import Flag, ObservedValue, pass_on
 from .cause import gather_evidence, is_finite_when_run_again
 from .details import describe_weight, with_ignored_labels, with_parameters
@@ -113,6 +114,8 @@ def _with_links(
 def _with_samples(invocation: Invocation, output: Operand, event: Event, fresh: Tensor | None) -> Asking[Event]:
     if not output.value.rows and invocation.phase == "backward":
         output.value.rows = rows_of(invocation, output)
+    if event.base in ops.CTC and output.view.dim() == 1:  # it has one loss for each sample
+        output.value.rows = rows_of_input(output.view)
     samples = yield from find_samples(output, only_nans=not event.made, fresh=fresh if event.made else None)
     return event._replace(samples=samples)
 
@@ -181,7 +184,9 @@ def _described(invocation: Invocation, operand: Operand, reading: Reading) -> Ar
         name = names[name] if name < len(names) else f"args[{name}]"
     base = private.base_of(view) if (label or value.cast_from) and operand.span is None else None
     shape = tuple((view if base is None else base).shape)  # a weight as it is stored, not transposed
-    return Argument(label or value.cast_from, reading.freeze(), shape, str(name), label is None)
+    was_made_in_backward = value.writer is not None and value.writer.phase == "backward"
+    is_of_the_derivative = was_made_in_backward and not (label or value.cast_from or value.flags & Flag.SCALED)
+    return Argument(label or value.cast_from, reading.freeze(), shape, str(name), label is None, is_of_the_derivative)
 
 
 def note_taint(lineage: Lineage, invocation: Invocation, output: Operand) -> Asking[None]:

@@ -1,0 +1,134 @@
+"""What the experiments showed. Only these remedies have been tried."""
+
+import os
+from collections.abc import Iterator
+
+from .._data.diagnosis import Fix
+from .._data.experiments import Experiments, Guarded, Maker, Operand, OtherKernel, Refuted, Repeats, WithoutSamples
+from .._data.formats import LONGEST_CODE, format_of, is_library, number, printable
+from .._data.verdict import Code, Row, Text, plain, row
+from .phrases import listed, sentences
+
+_NAMES = {"attention": "plain attention", "cudnn": "cuDNN turned off", "mkldnn": "mkldnn turned off"}
+_SWITCHES = {
+    "attention": (
+        "from torch.nn.attention import SDPBackend, sdpa_kernel",
+        "with sdpa_kernel(SDPBackend.MATH):  # around the forward and backward passes",
+        "    ...",
+    ),
+    "cudnn": ("torch.backends.cudnn.enabled = False",),
+    "mkldnn": ("torch.backends.mkldnn.enabled = False",),
+}
+_REFUTATIONS = {
+    "pole": "A guard on that line would only hide the bug: in reruns, the loss or the gradient grew as its floor fell.",
+    "moves": "A guard on that line is no cure: in a rerun, it also changed values that were fine.",
+    "loss": "A guard on that line is no cure: in a rerun, it changed a loss that was finite.",
+    "fails": "A guard on that line is no cure: a rerun with one failed too.",
+    "unwritten": "A guard on that operand made a rerun finite, but it could not be written into the line.",
+}
+
+
+def proven_fix(experiments: Experiments, fails_in_fp32: bool) -> Fix | None:
+    """If one of them has cured the step."""
+    guard, kernel = experiments.guard, experiments.kernel
+    if isinstance(guard, Guarded):
+        return Fix([], None, fails_in_fp32, True, "\n".join(_edited_lines(guard)), edits=guard.edits)
+    if kernel is not None and kernel.is_finite:
+        return Fix([], None, fails_in_fp32, True, "\n".join(_SWITCHES[kernel.kind]))
+    return None
+
+
+def _edited_lines(guard: Guarded) -> Iterator[str]:
+    for edit in guard.edits:
+        yield printable(f"# {os.path.basename(edit.file)}:{edit.line}")
+        yield printable(edit.new)
+
+
+def rows_of(experiments: Experiments, fix: Fix | None) -> Iterator[Row]:
+    """`fix` is what `proven_fix` gave."""
+    guard, kernel = experiments.guard, experiments.kernel
+    if experiments.samples is not None:
+        yield row("tried", _without_samples(experiments.samples))
+    if isinstance(guard, Refuted):
+        yield row("tried", _refutation(guard))
+        if guard.maker is not None and guard.why != "unwritten":
+            yield row("source", _source(guard.maker))
+    if kernel is not None and not kernel.is_finite:
+        yield row("tried", f"It also fails with {_NAMES[kernel.kind]}, so this is not about one kernel.")
+    if fix is not None:
+        yield row("proven", _cure(guard) if isinstance(guard, Guarded) else _faulty_kernel(kernel))
+        yield Row("", (), paste=fix._lines)
+
+
+def as_comments(rows: list[Row]) -> list[str]:
+    """For a `Fix` that stands alone."""
+    return [line for each in rows for line in (each.paste or [f"# {printable(plain(each.text))}"])]
+
+
+def _loss(loss: float | None) -> str:
+    return "" if loss is None else f", with a loss of {loss:.5g}"
+
+
+def _cure(guard: Guarded) -> Text:
+    lines = "these lines" if len(guard.edits) > 1 else "this line"
+    before = "" if guard.loss_before is None else f" It was {guard.loss_before:.5g} before."
+    return sentences(
+        f"This fix makes the step finite{_loss(guard.loss)}.{before}",
+        any(is_library(edit.file) for edit in guard.edits)
+        and "The line is in an installed package, so an upgrade would undo the edit. Tell its maintainers.",
+        f"The step was rerun with {lines}:",
+    )
+
+
+def _faulty_kernel(kernel: OtherKernel | None) -> str:
+    assert kernel is not None
+    return f"The kernel is at fault: a rerun with {_NAMES[kernel.kind]} was finite{_loss(kernel.loss)}. To switch it:"
+
+
+def _refutation(guard: Refuted) -> str:
+    if guard.why != "outside":
+        return _REFUTATIONS[guard.why]
+    return f"A clamp on that line would only hide the bug: the argument is {number(guard.amount)} outside the domain."
+
+
+def _source(maker: Maker) -> Text:
+    text = maker.text if len(maker.text) <= LONGEST_CODE else f"{maker.text[:LONGEST_CODE]} ..."
+    place = Code(f"{os.path.basename(maker.file)}:{maker.line}  {text}", bare=True)
+    return sentences(f"The bad operand was made by {maker.op}, at", place)
+
+
+def _without_samples(samples: WithoutSamples) -> str:
+    is_one = len(samples.rows) == 1
+    rerun = f"A rerun without {'row' if is_one else 'rows'} {listed(list(map(str, samples.rows)), 8)}"
+    rerun += f", with another row in {'its' if is_one else 'their'} place,"
+    if samples.is_finite:
+        return f"{rerun} was finite. So it is enough to drop {'that sample' if is_one else 'those samples'}."
+    return f"{rerun} still failed. So dropping samples is not enough."
+
+
+def values_of(operand: Operand) -> Row:
+    shape = f"[{', '.join(map(str, operand.shape))}]" if operand.shape else "[scalar]"
+    span = number(operand.low) + (f" to {number(operand.high)}" if operand.high != operand.low else "")
+    return row("values", f"{operand.name} {shape} {span} ({format_of(operand.dtype).short})")
+
+
+def is_transient(repeats: Repeats) -> bool:
+    return repeats.are_alike and (repeats.match_the_step or repeats.failures > 0)
+
+
+def about_repeats(repeats: Repeats) -> Iterator[Row]:
+    """The "why" of a failure that a replay did not reproduce, and if it is transient, the "fix"."""
+    reruns = f"{repeats.reruns + 1} reruns on the same inputs"
+    if not repeats.are_alike:
+        yield row("why", f"The {reruns} gave different losses, so the step uses state that nantrace cannot see.")
+    elif not is_transient(repeats):
+        unseen = "The step may use state that nantrace cannot see, or the fault may be transient."
+        yield row("why", f"All {reruns} were finite, with one loss, which was not the step's. {unseen}")
+    else:
+        seen = f"{repeats.failures} of {reruns} failed" if repeats.failures else f"all {reruns} were finite"
+        same = ", with the step's own loss" if repeats.match_the_step else ""
+        causes = "a race in a kernel, memory that was never written, faulty hardware, or state that nantrace cannot see"
+        yield row("why", f"The fault is transient: {seen}{same}. That can come from {causes}.")
+        yield row(
+            "fix", "Resume from a checkpoint. If it comes back, check any custom kernels, and try another device."
+        )
