@@ -1,22 +1,8 @@
-"use strict";
 // The model's graph. The browser places the boxes, row by row; only the edges are worked out here.
-
-function make(tag, className, ...children) {
-  const element = document.createElement(tag);
-  if (className) element.className = className;
-  element.append(...children);
-  return element;
-}
-
-function shape(tag, attributes) {
-  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
-  return element;
-}
 
 class Graph {
   constructor(root, onPick) {
-    Object.assign(this, { root, onPick, viewport: root.parentElement, zoom: 1, nodes: [], sheets: [], byRow: new Map() });
+    Object.assign(this, { root, onPick, viewport: root.parentElement, zoom: 1, nodes: [], allNodes: [], sheets: [], byRow: new Map() });
     const top = JSON.parse(root.dataset.sheet);
     this.index(top, null);
     root.append(this.build(top));
@@ -29,6 +15,7 @@ class Graph {
   index(sheet, parent) {
     return sheet.boxes.flatMap((node) => {
       node.parent = parent;
+      this.allNodes.push(node);
       node.rows = [...("own" in node ? [node.own] : []), ...(node.sheet ? this.index(node.sheet, node) : [])];
       if ("own" in node) this.byRow.set(node.own, node);
       return node.rows;
@@ -47,10 +34,9 @@ class Graph {
   }
 
   box(node) {
-    const [title, ...rest] = node.text;
-    node.button = make("button", "", make("b", "", make("i", "", node.mark && `${node.mark} `), title), ...rest.map((text) => make("span", "", text)));
+    node.button = make("button");
     node.element = make("div", "node", node.button);
-    node.element.classList.add(/^\w+$/.test(node.risk) ? node.risk : "ok");
+    this.paint(node);
     node.button.addEventListener("click", () => {
       const before = node.button.getBoundingClientRect().top;
       this.setOpen(node, !node.open);
@@ -61,6 +47,25 @@ class Graph {
     this.nodes.push(node);
     this.setOpen(node, Boolean(node.open));
     return node.element;
+  }
+
+  paint(node) {
+    const [title, ...rest] = node.text;
+    const heading = make("b", "", make("i", "", node.mark && `${node.mark} `), title);
+    node.button.replaceChildren(heading, ...rest.map((text) => make("span", "", text)));
+    node.element.classList.remove(node.riskClass);
+    node.riskClass = /^\w+$/.test(node.risk) ? node.risk : "ok";
+    node.element.classList.add(node.riskClass);
+  }
+
+  // Gives each box the risk, the mark and the figures that `describe` returns for its rows.
+  repaint(describe) {
+    for (const node of this.allNodes) {
+      const { risk, mark, figures } = describe(node.rows);
+      Object.assign(node, { risk, mark, text: [...node.text.slice(0, 2), figures] });
+      if (node.element) this.paint(node);
+    }
+    this.drawEdges();
   }
 
   setOpen(node, open) {
@@ -141,7 +146,7 @@ class Graph {
 
   listen() {
     const { viewport, root } = this;
-    const fit = () => Math.min((viewport.clientWidth - 4) / root.offsetWidth, (0.72 * innerHeight - 4) / root.offsetHeight, 1);
+    const fit = () => Math.min((viewport.clientWidth - 4) / root.offsetWidth, (parseFloat(getComputedStyle(viewport).maxHeight) - 4) / root.offsetHeight, 1);
     const zooms = { in: () => this.zoom * 1.25, out: () => this.zoom / 1.25, fit };
     for (const [name, zoom] of Object.entries(zooms)) {
       document.getElementById(`zoom-${name}`).addEventListener("click", () => this.setZoom(zoom()));

@@ -1,11 +1,12 @@
 """The verdict as HTML, with its code set apart from its prose."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from .._data.diagnosis import Diagnosis
+from .._data.history import RunHistory
 from .._data.verdict import Code, Part, Row, plain
-from .style import accent, escape
-from .text import headline, verdict_rows
+from .style import accent, escape, run_accent
+from .text import headline, run_headline, run_summary, verdict_rows
 
 _LEFT = "text-align:left;vertical-align:top"
 
@@ -27,9 +28,18 @@ def verdict_html(diagnosis: Diagnosis, cell: Callable[[Row], str] = _cell) -> st
         f'<td style="{_LEFT};padding:2px 0">{cell(row)}</td></tr>'
         for row in verdict_rows(diagnosis)
     )
+    table = f'<table style="table-layout:auto;margin:0">{rows}</table>'
+    return _heading(headline(diagnosis), accent(diagnosis), table)
+
+
+def run_heading_html(histories: Sequence[RunHistory]) -> str:
+    lines = "".join(f'<p style="margin:2px 0">{escape(line)}</p>' for line in run_summary(histories))
+    return _heading(run_headline(histories), run_accent(histories), lines)
+
+
+def _heading(title: str, colour: str, body: str) -> str:
     return (
-        f'<div class="verdict tex2jax_ignore mathjax_ignore" '
-        f'style="border-left:5px solid {accent(diagnosis)};padding-left:12px">'
+        f'<div class="verdict tex2jax_ignore mathjax_ignore" style="border-left:5px solid {colour};padding-left:12px">'
         f'<p role="heading" aria-level="1" style="font-size:1.25em;font-weight:bold;margin:0 0 6px">'
-        f'{escape(headline(diagnosis))}</p><table style="table-layout:auto;margin:0">{rows}</table></div>'
+        f"{escape(title)}</p>{body}</div>"
     )

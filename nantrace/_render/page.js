@@ -1,5 +1,4 @@
 // One selection, three views. The layers are narrowed by a search or by a box, never both; one of them may be current.
-const byId = (id) => document.getElementById(id);
 
 for (const block of document.querySelectorAll(".paste")) {
   const [code, button] = [block.querySelector("pre"), block.querySelector("button")];
@@ -13,6 +12,7 @@ for (const block of document.querySelectorAll(".paste")) {
   });
 }
 
+if (byId("history")) new Timeline(byId("history"));
 if (byId("layers")) explore(byId("layers"), byId("search"), byId("chart"));
 
 function explore(table, search, chart) {
@@ -95,8 +95,6 @@ function explore(table, search, chart) {
   }
 
   function followChart() {
-    const tip = Object.assign(make("div"), { id: "tip", hidden: true });
-    document.body.append(tip);
     for (const title of chart.querySelectorAll("title")) title.remove(); // the tip says more
     function nearest({ clientX, clientY }) {
       const distances = marks.map((mark) => mark.getBoundingClientRect())
@@ -106,13 +104,10 @@ function explore(table, search, chart) {
     }
     chart.addEventListener("pointermove", (event) => {
       const mark = nearest(event);
-      tip.hidden = !mark;
-      if (!mark) return;
-      tip.replaceChildren(...details(Number(mark.dataset.row)));
-      tip.style.left = `${Math.max(Math.min(event.clientX + 14, innerWidth - tip.offsetWidth - 20), 0)}px`;
-      tip.style.top = `${event.clientY + (event.clientY > innerHeight / 2 ? -14 - tip.offsetHeight : 14)}px`;
+      if (mark) showTip(event.clientX, event.clientY, details(Number(mark.dataset.row)));
+      else hideTip();
     });
-    chart.addEventListener("pointerleave", () => (tip.hidden = true));
+    chart.addEventListener("pointerleave", hideTip);
     chart.addEventListener("click", (event) => {
       const mark = nearest(event);
       if (mark) pickLayer(Number(mark.dataset.row), { mark });

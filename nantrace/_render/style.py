@@ -2,11 +2,13 @@
 
 import html
 import unicodedata
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from .._data.comparison import MODULE, WHOLE
-from .._data.diagnosis import Diagnosis, Module, Range, is_bad, peak_of
+from .._data.diagnosis import Diagnosis, Module, Range, peak_of
 from .._data.formats import format_of, number, printable
+from .._data.history import RunHistory
 
 FONT = "Helvetica, Arial, 'Liberation Sans', sans-serif"
 
@@ -34,10 +36,13 @@ RISKS = {
     "far_off": Look("#f2b441", "#7d5400", INK, "▲", "", f"gradient error over {MODULE:.0%}, or update lost"),
     "near": Look("#faf3a8", "#8a7d00", INK, "△", "", "within 4x of the limit"),
     "over": Look("#f2b441", "#7d5400", INK, "▲", "", "would not fit"),
+    "non_finite": Look(VERMILION, "#4d1800", PAPER, "✖", "", "holds inf/NaN"),  # in a run, where no origin is known
     "later_origin": Look("#f0b9a0", "#4d1800", INK, "✕", "", "more was born here, later"),
     "origin": Look(VERMILION, "#4d1800", PAPER, "✖", "", "inf/NaN born here"),
 }
+NON_FINITE_TEXT = "inf/NaN"
 HARMED = ("origin", "later_origin", "downstream")
+_USUAL_RISKS = ("origin", "downstream", "over", "near", "ok")
 
 
 def look_of(risk: str) -> Look:
@@ -64,16 +69,20 @@ def accent(diagnosis: Diagnosis) -> str:
     return by_status.get(diagnosis.status, MUTED)
 
 
-def legend(diagnosis: Diagnosis) -> tuple[str, dict[str, str]]:
+def run_accent(histories: Sequence[RunHistory]) -> str:
+    """A run with no report is not called healthy, since it may still be going."""
+    return VERMILION if any(mark.kind == "report" for history in histories for mark in history.marks) else BLUE
+
+
+def legend(diagnosis: Diagnosis, always: Collection[str] = _USUAL_RISKS) -> tuple[str, dict[str, str]]:
     """What the colours stand for, and what each means."""
     if is_comparison(diagnosis):
         meanings = {risk: RISKS[risk].meaning for risk in ("far_off", "off")}
         fine = f"within {WHOLE:.0%}, or has no weights"
         return "gradient error against fp32", {"origin": "precision is lost here", **meanings, "ok": fine}
     limits, present = format_of(diagnosis.dtype), {module.layer.risk for module in diagnosis.modules}
-    always = {"origin", "downstream", "over", "near", "ok"}
-    order = ("origin", "later_origin", "downstream", "over", "near", "safe_in_fp32", "ok")
-    risks = [risk for risk in order if risk in always | present]
+    order = ("origin", "later_origin", "non_finite", "downstream", "over", "near", "safe_in_fp32", "ok")
+    risks = [risk for risk in order if risk in always or risk in present]
     return f"risk in {limits.short}, limit {number(limits.largest)}", {risk: RISKS[risk].meaning for risk in risks}
 
 
@@ -125,6 +134,7 @@ def label(x: float, y: float, text: str, size: int = 12, fill: str = INK, extra:
 
 def figure(*ranges: Range | None) -> str:
     """The peak of these ranges, or what non-finite value they hold."""
-    if is_bad(*ranges):
-        return "NaN" if any(r.nans for r in ranges if r) else "inf"
+    has_nan, has_inf = any(r.nans for r in ranges if r), any(r.infs for r in ranges if r)
+    if has_nan or has_inf:
+        return NON_FINITE_TEXT if has_nan and has_inf else "NaN" if has_nan else "inf"
     return number(peak_of(*ranges))

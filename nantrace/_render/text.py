@@ -1,13 +1,17 @@
 """The verdict as plain text."""
 
 import textwrap
+from collections import Counter
+from collections.abc import Sequence
 
 from .._data.diagnosis import Diagnosis, Fix
 from .._data.formats import printable
+from .._data.history import RunHistory
 from .._data.verdict import Row, plain
 
 MAX_LINES, WIDTH = 25, 116
 _LABEL, _CODE_LINES = 9, 9
+_SUMMARY_LINES, _LONGEST_SUMMARY_LINE = 12, 1000
 _INDENT = " " * (_LABEL + 2)
 
 
@@ -15,6 +19,30 @@ def headline(diagnosis: Diagnosis) -> str:
     parts = (("Step", diagnosis.step), ("Rank", diagnosis.rank))
     prefix = ", ".join(f"{word} {value}" for word, value in parts if value is not None).capitalize()
     return printable(f"{prefix}: {diagnosis.headline}" if prefix else diagnosis.headline)
+
+
+def run_headline(histories: Sequence[RunHistory]) -> str:
+    """Says how long a run is, and counts its events."""
+    last = max((history.steps[-1].step for history in histories if history.steps), default=None)
+    if last is None:
+        return "This run has recorded no steps"
+    ranks = f" on {len(histories):,} ranks" if len(histories) > 1 else ""
+    kinds = Counter(kind for kind, _ in {(mark.kind, mark.step) for history in histories for mark in history.marks})
+    events = [_count(kinds[kind], kind) for kind in ("report", "rescue", "restart") if kinds[kind]]
+    return f"A run of {_count(last + 1, 'step')}{ranks}, with {', '.join(events) or 'no reports'}"
+
+
+def _count(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def run_summary(histories: Sequence[RunHistory]) -> list[str]:
+    """Returns the last lines that the ranks printed. A line that several ranks printed is given once."""
+    lines = list(dict.fromkeys(line.strip() for history in histories for line in history.summary.splitlines()))
+    lines = [printable(line[:_LONGEST_SUMMARY_LINE]) for line in lines if line]
+    if len(lines) > _SUMMARY_LINES:
+        lines[_SUMMARY_LINES - 1 :] = [f"... and {len(lines) - _SUMMARY_LINES + 1:,} more lines."]
+    return lines
 
 
 def verdict_rows(diagnosis: Diagnosis) -> list[Row]:

@@ -2,9 +2,29 @@
 
 from .charts import draw_layers
 from .graph import Picture
-from .history import draw_history
+from .history import marks_of, report_timeline, run_timeline
+from .peaks import RUN_RISKS, Peaks
 from .sheets import Sheets
-from .svg import Drawing, to_svg
+from .steps import span_text
+from .svg import Drawing, run_to_svg, to_svg
+from .timeline import draw_timeline, link_to
 from .view import Tree, riskiest
 
-__all__ = ["Drawing", "Picture", "Sheets", "Tree", "draw_history", "draw_layers", "riskiest", "to_svg"]
+__all__ = [
+    "RUN_RISKS",
+    "Drawing",
+    "Peaks",
+    "Picture",
+    "Sheets",
+    "Tree",
+    "draw_layers",
+    "draw_timeline",
+    "link_to",
+    "marks_of",
+    "report_timeline",
+    "riskiest",
+    "run_timeline",
+    "run_to_svg",
+    "span_text",
+    "to_svg",
+]

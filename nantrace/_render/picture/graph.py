@@ -2,7 +2,7 @@
 
 import math
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..._data.diagnosis import Diagnosis
 from ..style import MUTED, PAPER, RISKS, RULE, VERMILION, label, look_of, shorten, text_width
@@ -24,6 +24,7 @@ class Picture(NamedTuple):
     height: float
     body: str
     damage: str | None = None  # for a graph, the way that its damage arrows point
+    data: dict[str, Any] | None = None  # for a timeline, the values that the page's script shows
 
 
 def draw_graph(diagnosis: Diagnosis, width: float, height: float) -> tuple[Picture, str | None]:

@@ -1,110 +1,129 @@
-"""The steps before a report: the loss and the loss scale, and around an onset the rate and the evidence."""
+"""Chooses what a timeline shows, for a whole run and for the steps before a report."""
 
-import math
-from collections.abc import Callable
-from typing import NamedTuple
+import dataclasses
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
 
-from ..._data.diagnosis import Diagnosis
-from ..._data.formats import number
-from ..style import BLUE, GREEN, INK, MUTED, RULE, VERMILION, label
-from .graph import Picture
-from .marks import BOLD, END, MIDDLE, cross, large_dot, line, plot_area
+from ..._data.diagnosis import Diagnosis, Moment
+from ..._data.history import Mark, RunHistory, StepRow
+from ..style import BLUE, GREEN, INK, OCHRE, VERMILION
+from .curves import Curve, Panel, extremes_by_span
+from .marks import cross, large_dot, square, triangle, upright_bar
+from .peaks import Peaks
+from .steps import Span, split_into_spans
+from .timeline import Callout, Event, Lane, Timeline
 
-_LEFT, _PANEL, _WIDE_RANGE = 72, 96, 300
-
-
-def _ticks(low: float, high: float, most: int, whole: bool) -> list[float]:
-    """Round numbers from `low` to `high`."""
-    if high - low <= abs(high) * 1e-6:
-        return [low]
-    unit = 10.0 ** math.floor(math.log10(high / most - low / most))
-    stride = max(next(unit * k for k in (1, 2, 5, 10) if (high / k - low / k) / unit <= most), float(whole))
-    return [at * stride for at in range(math.ceil(low / stride), math.floor(high / stride) + 1)] or [low]
-
-
-class _Series(NamedTuple):
-    name: str
-    colour: str
-    points: dict[int, float]  # by step
-    has_whole_ticks: bool
-    tick_text: Callable[[float], str]
+_RANK_COLOURS = (BLUE, OCHRE, GREEN, VERMILION)
+_MOST_VALUES = 9000  # of all the curves together
+_MOST_MARKS, _LONGEST_TEXT = 120, 200
+_LEAST_SAMPLES = 4
+Rows = Sequence[StepRow] | Sequence[Moment]
 
 
-def _as_series(name: str, colour: str, points: dict[int, float]) -> _Series:
-    """On a log scale, if its values are far apart."""
-    if points and 0 < min(points.values()) < max(points.values()) / _WIDE_RANGE:
-        logs = {step: math.log10(value) for step, value in points.items()}
-        return _Series(f"{name}, log scale" if name == "loss" else name, colour, logs, True, lambda n: number(10.0**n))
-    return _Series(name, colour, points, False, number)
+def run_timeline(histories: Sequence[RunHistory]) -> Timeline:
+    """Each rank's loss gets a curve. If there are many ranks, neighbours share a curve that shows their extremes."""
+    rows = _steps_of(histories)
+    ranks = sorted((history for history in histories if history.steps), key=lambda history: history.rank or 0)
+    count = min(len(ranks), len(_RANK_COLOURS))
+    spans = split_into_spans({row.step for row in rows}, _MOST_VALUES // (count + 2))
+    losses = []
+    for at, colour in enumerate(_RANK_COLOURS[:count]):
+        group = ranks[len(ranks) * at // count : len(ranks) * (at + 1) // count]
+        name = f"rank {group[0].rank}" if len(group) == 1 else f"ranks {group[0].rank}–{group[-1].rank}"
+        curve = _curve(rows if count == 1 else _steps_of(group), "loss", colour, spans)
+        losses.append(curve._replace(ranks=name) if len(histories) > 1 else curve)
+    marks = marks_of(histories)
+    kinds = (("report", large_dot, VERMILION), ("rescue", triangle, GREEN), ("restart", square, INK))
+    lanes = [
+        Lane(kind, shape, [Event(mark.step, mark.text, mark.page) for mark in marks if mark.kind == kind], colour)
+        for kind, shape, colour in kinds
+    ]
+    has_a_loss = [history for history in ranks if any(row.loss is not None for row in history.steps)]
+    lanes += [_skips(rows, spans), _lost_losses((row for each in has_a_loss for row in each.steps), spans)]
+    return Timeline("", spans, lanes, [_loss(losses), _rate(rows, spans), _scale(rows, spans)], Peaks(histories))
 
 
-def _series(diagnosis: Diagnosis) -> list[_Series]:
-    """The rate and the evidence are shown where there is an onset to see in them."""
-    history = diagnosis.history
-    scales = {moment.step: math.log2(moment.scale) for moment in history if moment.scale and moment.scale > 0}
-    found = [_as_series("loss", BLUE, {each.step: each.loss for each in history if each.loss is not None})]
-    if diagnosis.onset is not None:
-        rates = {each.step: each.rate for each in history if each.rate is not None}
-        evidence = {each.step: each.evidence for each in history if each.evidence is not None}
-        found += [_as_series("learning rate", INK, rates), _as_series(diagnosis.evidence_name, VERMILION, evidence)]
-    return [*found, _Series("loss scale", GREEN, scales, True, "2^{:.0f}".format)]
+def marks_of(histories: Sequence[RunHistory]) -> list[Mark]:
+    """Lists the marks of all ranks by step. Of too many of one kind, it keeps the first and the last ones."""
+    ranks: dict[Mark, list[int | None]] = {}
+    for history in histories:
+        for mark in history.marks:
+            ranks.setdefault(mark, []).append(history.rank)
+    by_kind: dict[str, list[Mark]] = {}
+    for mark in sorted(ranks, key=attrgetter("step")):
+        by_kind.setdefault(mark.kind, []).append(mark)
+    kept = []
+    for marks in by_kind.values():
+        if len(marks) > _MOST_MARKS:
+            marks[_MOST_MARKS // 2 : -_MOST_MARKS // 2] = []
+        for mark in marks:
+            text = mark.text if len(mark.text) <= _LONGEST_TEXT else f"{mark.text[:_LONGEST_TEXT]}…"
+            if len(histories) > 1 and len(ranks[mark]) == 1:
+                text = f"{text} (rank {ranks[mark][0]})"
+            kept.append(dataclasses.replace(mark, text=text))
+    return sorted(kept, key=attrgetter("step"))
 
 
-def _pointer(step: int, x: float, bottom: float, width: float) -> str:
-    """Tells the step of the report from the other skipped ones."""
-    shift, style = (4, f"{END} {BOLD}") if x > width / 2 else (-4, BOLD)
-    text = label(x + shift, 33, f"this report: step {step:,}", 11, VERMILION, style)
-    return f'<g id="reported">{line(x, 37, x, bottom, VERMILION, "2 2")}{large_dot(x, 46)}{text}</g>'
-
-
-def _onset_mark(step: int, is_earlier: bool, x: float, bottom: float, width: float) -> str:
-    """`is_earlier`: it lies before the first step that the history still holds."""
-    shift, style = (-5, f"{END} {BOLD}") if x > width / 3 else (5, BOLD)
-    text = f"began at step {step:,}, before this chart" if is_earlier else f"began: step {step:,}"
-    rule = "" if is_earlier else line(x, 54, x, bottom, INK, "5 3")
-    return f'<g id="onset">{rule}{label(x + shift, 68, text, 11, INK, style)}</g>'
-
-
-def draw_history(diagnosis: Diagnosis, width: float) -> Picture:
-    history, reported, onset = diagnosis.history, diagnosis.step, diagnosis.onset
-    if not history:
-        return Picture(0, 0, "")
-    first, last, right = history[0].step, max(history[-1].step, reported or 0), width - 8
-
-    def x_of(step: float) -> float:
-        return _LEFT + 8 + (step - first) / max(last - first, 1) * (right - _LEFT - 24)
-
-    def panel(top: float, name: str, colour: str, points: dict[int, float], ticks: dict[float, str]) -> list[str]:
-        low, high = min(*points.values(), *ticks), max(*points.values(), *ticks)
-
-        def y_of(value: float) -> float:
-            return top + _PANEL - 8 - ((value - low) / (high - low) if high > low else 0.5) * (_PANEL - 16)
-
-        path = [f"{x_of(step):.1f},{y_of(value):.1f}" for step, value in points.items()]
-        return [
-            *(line(_LEFT, y_of(value), right, y_of(value), RULE, "2 3") for value in ticks),
-            *(label(_LEFT - 5, y_of(value) + 4, text, 11, MUTED, END) for value, text in ticks.items()),
-            plot_area(_LEFT, top, right, top + _PANEL),
-            f'<polyline points="{" ".join([path[0], *path])}" fill="none" stroke="{colour}" stroke-width="2" '
-            'stroke-linecap="round"/>',
-            label(0, 0, name, 11, colour, f'{MIDDLE} {BOLD} transform="translate(10,{top + _PANEL / 2}) rotate(-90)"'),
-        ]
-
-    parts = [label(0, 13, "The run so far", 13, INK, BOLD)]
-    if crosses := [cross(x_of(moment.step), 46) for moment in history if moment.skipped or moment.loss is None]:
-        parts += [cross(125, 9) + label(133, 13, "skipped step, or loss not finite", 11), *crosses]
-    top = 56.0 if onset is None else 74.0
-    for name, colour, points, whole, show in _series(diagnosis):
-        if points:
-            ticks = _ticks(min(points.values()), max(points.values()), 4, whole)
-            parts += panel(top, name, colour, points, {tick: show(tick) for tick in ticks})
-            top += _PANEL + 8
-    if reported is not None and reported >= first:
-        parts.append(_pointer(reported, x_of(reported), top - 8, width))
+def report_timeline(diagnosis: Diagnosis) -> Timeline:
+    """The rate and the evidence are shown only if the report has an onset to see in them."""
+    rows, onset = sorted(diagnosis.history, key=attrgetter("step")), diagnosis.onset
+    spans = split_into_spans({row.step for row in rows}, _MOST_VALUES // 4)
+    panels, callouts = [_loss([_curve(rows, "loss", BLUE, spans)])], []
+    peaks = _recent_peaks(diagnosis, rows[0].step if rows else 0)
+    first = min((step for step, _ in (*spans[:1], *peaks.samples[:1])), default=0)
+    if diagnosis.step is not None and diagnosis.step >= first:
+        callouts.append(Callout("reported", diagnosis.step, f"this report: step {diagnosis.step:,}", VERMILION, "2 2"))
     if onset is not None:
-        parts.append(_onset_mark(onset.step, onset.step < first, x_of(max(onset.step, first)), top - 8, width))
-    for step in _ticks(first, last, 5, True):
-        parts += [line(x_of(step), top - 8, x_of(step), top - 3, MUTED)]
-        parts.append(label(x_of(step), top + 9, f"{step:,.0f}", 11, MUTED, MIDDLE))
-    parts.append(label((_LEFT + right) / 2, top + 25, "optimizer step", 11, MUTED, f"{MIDDLE} {BOLD}"))
-    return Picture(width, top + 30, "\n".join(parts))
+        text = (
+            f"began at step {onset.step:,}, before this chart" if onset.step < first else f"began: step {onset.step:,}"
+        )
+        callouts.append(Callout("onset", onset.step, text, INK, "5 3"))
+        evidence = Panel(diagnosis.evidence_name, [_curve(rows, "evidence", VERMILION, spans)], 96, 8, is_sampled=True)
+        panels += [_rate(rows, spans), evidence]
+    lanes = [_skips(rows, spans), _lost_losses(rows, spans)]
+    return Timeline("The run so far", spans, lanes, [*panels, _scale(rows, spans)], peaks, tuple(callouts))
+
+
+def _recent_peaks(diagnosis: Diagnosis, first: int) -> Peaks:
+    """Leaves out the samples from before step `first`, but for the few that a heat map needs."""
+    sampled = sorted({row.step for layer in diagnosis.layer_history for row in layer.rows})
+    first = min([first, *sampled[-_LEAST_SAMPLES:]])
+    layers = tuple(
+        dataclasses.replace(layer, rows=tuple(row for row in layer.rows if row.step >= first))
+        for layer in diagnosis.layer_history
+    )
+    return Peaks([RunHistory(layers=layers)])
+
+
+def _steps_of(histories: Sequence[RunHistory]) -> list[StepRow]:
+    return sorted((row for history in histories for row in history.steps), key=attrgetter("step"))
+
+
+def _curve(rows: Rows, field: str, colour: str, spans: list[Span]) -> Curve:
+    return Curve(colour, extremes_by_span([row.step for row in rows], list(map(attrgetter(field), rows)), spans))
+
+
+def _loss(curves: list[Curve]) -> Panel:
+    return Panel("loss", curves, 96, missing="no finite value")
+
+
+def _rate(rows: Rows, spans: list[Span]) -> Panel:
+    return Panel("learning rate", [_curve(rows, "rate", INK, spans)], 56, log_above=300)
+
+
+def _scale(rows: Rows, spans: list[Span]) -> Panel:
+    return Panel("loss scale", [_curve(rows, "scale", GREEN, spans)], 56, in_powers_of_two=True)
+
+
+def _skips(rows: Rows, spans: list[Span]) -> Lane:
+    return Lane("update skipped", upright_bar, _one_event_a_span([row.step for row in rows if row.skipped], spans))
+
+
+def _lost_losses(rows: Iterable[StepRow | Moment], spans: list[Span]) -> Lane:
+    return Lane("no finite loss", cross, _one_event_a_span([row.step for row in rows if row.loss is None], spans))
+
+
+def _one_event_a_span(steps: list[int], spans: list[Span]) -> list[Event]:
+    starts = [first for first, _ in spans]
+    return [Event(step, "") for step in sorted({bisect_right(starts, step): step for step in reversed(steps)}.values())]

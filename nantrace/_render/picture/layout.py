@@ -58,6 +58,9 @@ def to_dot(view: View, edges: list[Edge], sizes: list[Point], frame_widths: list
     for index, (tail, head, kind) in enumerate(edges):
         ends = (head, tail) if kind == "loop" else (tail, head)
         graph.edge(*(f"n{end}" for end in ends), id=f"e{index}", weight="8" if kind == "main" else "1")
+    if not edges:  # the boxes then go from top to bottom, in order of first call
+        for index in range(1, len(view.boxes)):
+            graph.edge(f"n{index - 1}", f"n{index}", id=f"order{index}")
     return str(graph.source)
 
 

@@ -1,6 +1,6 @@
 """The lines and marks that the charts are drawn with."""
 
-from ..style import BLUE, GREEN, RULE, VERMILION
+from ..style import BLUE, GREEN, INK, OCHRE, RULE, VERMILION
 
 BOLD, END, MIDDLE = 'font-weight="bold"', 'text-anchor="end"', 'text-anchor="middle"'
 
@@ -14,8 +14,8 @@ def plot_area(left: float, top: float, right: float, bottom: float) -> str:
     return f'<rect x="{left}" y="{top}" width="{right - left}" height="{bottom - top}" fill="none" stroke="{RULE}"/>'
 
 
-def dot(x: float, y: float) -> str:
-    return f'<circle cx="{x:.1f}" cy="{y:.1f}" r="2.6" fill="{BLUE}"/>'
+def dot(x: float, y: float, colour: str = BLUE) -> str:
+    return f'<circle cx="{x:.1f}" cy="{y:.1f}" r="2.6" fill="{colour}"/>'
 
 
 def hollow_dot(x: float, y: float) -> str:
@@ -32,3 +32,15 @@ def diamond(x: float, y: float) -> str:
 
 def cross(x: float, y: float) -> str:
     return f'<path d="M{x - 2.5:.1f},{y - 2.5:.1f}l5,5m0,-5l-5,5" stroke="{VERMILION}" stroke-width="1.3"/>'
+
+
+def triangle(x: float, y: float) -> str:
+    return f'<path d="M{x:.1f},{y - 5:.1f}l5,9h-10z" fill="{GREEN}"/>'
+
+
+def square(x: float, y: float) -> str:
+    return f'<path d="M{x - 4:.1f},{y - 4:.1f}h8v8h-8z" fill="{INK}"/>'
+
+
+def upright_bar(x: float, y: float) -> str:
+    return f'<path d="M{x:.1f},{y - 4.5:.1f}v9" stroke="{OCHRE}" stroke-width="2"/>'

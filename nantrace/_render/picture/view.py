@@ -188,7 +188,7 @@ def merge(groups: list[list[str]], room: int, keep_first: bool = False) -> list[
     return groups[:kept] + [[name for group in rest[a:b] for name in group] for a, b in itertools.pairwise(cuts)]
 
 
-def _title(names: list[str]) -> str:
+def group_title(names: list[str]) -> str:
     if len(names) == 1:
         return names[0] or "(model)"
     stems, indices = zip(*map(_stem, names))
@@ -202,7 +202,7 @@ def box_for(
 ) -> Box:
     first, risk = tree.modules[group[0]], max((module.layer.risk for module in inside), key=severity)
     kind = _kind([tree.modules[name] for name in group])
-    title = _title([relative(name, level) for name in group])
+    title = group_title([relative(name, level) for name in group])
     if (origin := diagnosis.origin) and len(group) == 1 and first.layer.risk == "origin":
         title = (origin.module if (origin.module or "").startswith(first.name) else first.name) or "(model)"
         kind = f"{kind}: {_what(diagnosis)}"
@@ -227,7 +227,7 @@ def _figures(inside: list[Module], risk: str, diagnosis: Diagnosis) -> str:
         return f"error {'up to ' if len(errors) > 1 else ''}{percent(max(errors, default=None))}"
     activations = [module.layer.activation for module in inside]
     activation = number(max((module.highest for module in inside if module.highest is not None), default=None))
-    if is_bad(*activations) and risk in ("ok", *HARMED):
+    if is_bad(*activations) and risk in ("ok", "non_finite", *HARMED):
         activation = figure(*activations)
     gradient = figure(*(r for module in inside for r in (module.layer.gradient, module.layer.parameter_gradient)))
     return f"act {activation} · grad {gradient}"
