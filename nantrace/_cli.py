@@ -1,6 +1,7 @@
 """The command line. It imports torch only for `demo`."""
 
 import argparse
+import importlib.util
 import os
 import sys
 import warnings
@@ -11,10 +12,14 @@ from typing import Any, NoReturn
 from . import __version__
 from ._data import debug
 from ._data.formats import for_the_console
+from ._history import Run
 from ._render import whole_text
-from ._report import load
+from ._report import Report, load
 from ._run import NoScript, RunOptions, run_script
+from ._store import read_fixes
 from ._story import story_of
+
+_WITH_A_VALUE = ("--output", "--from-step", "--step", "--fix", "--tensorboard")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -29,7 +34,7 @@ def _parser() -> argparse.ArgumentParser:
     run = _script_parser(
         commands,
         "run",
-        "[--from-step N] [--strict | --keep-going] [--rescue]",
+        "[OPTIONS]",
         "run a script, and stop it before an inf or NaN does lasting harm",
     )
     run.add_argument("--from-step", metavar="N", type=_step, help="trace every step from N on as it runs")
@@ -37,6 +42,16 @@ def _parser() -> argparse.ArgumentParser:
     stopping.add_argument("--strict", action="store_true", help="stop at the first inf or NaN that gets a report")
     stopping.add_argument("--keep-going", action="store_true", help="report failures, but do not stop the script")
     run.add_argument("--rescue", action="store_true", help="drop a bad step and go on; fix an overflow that recurs")
+    run.add_argument("--fix", metavar="PATH", type=_path, help="apply the proven precision fixes of a report or folder")
+    run.add_argument(
+        "--pdb", action="store_true", help="open the debugger at the line where the first failure was born"
+    )
+    run.add_argument(
+        "--snapshot",
+        action=argparse.BooleanOptionalAction,
+        help="save the weights with the first report, at any size; by default a stop saves up to 2 GiB",
+    )
+    run.add_argument("--tensorboard", metavar="DIR", type=_path, help="also write the run's history there")
     compare = _script_parser(commands, "compare", "[--step N]", "measure one step of a script against fp32")
     compare.add_argument(
         "--step", metavar="N", type=_step, default=3, help="the first applied update from N on; default: %(default)s"
@@ -64,7 +79,19 @@ def _options(given: argparse.Namespace) -> RunOptions:
     folder = str(given.output.absolute())
     if given.command == "compare":
         return RunOptions(folder, compare_from=given.step)
-    return RunOptions(folder, given.from_step, given.keep_going, given.rescue, given.strict)
+    if given.tensorboard and importlib.util.find_spec("tensorboard") is None:
+        raise ValueError("--tensorboard needs the tensorboard package. Install it with `pip install tensorboard`.")
+    return RunOptions(
+        folder,
+        given.from_step,
+        given.keep_going,
+        given.rescue,
+        given.strict,
+        given.snapshot,
+        tensorboard=given.tensorboard and str(given.tensorboard.absolute()),
+        fixes=read_fixes(given.fix) if given.fix else {},
+        pdb=given.pdb,
+    )
 
 
 def _step(text: str) -> int:
@@ -79,9 +106,7 @@ def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
         return arguments, []
     for at, word in enumerate(arguments):
         before = arguments[at - 1]
-        is_a_value = before == "-o" or (
-            len(before) > 2 and any(o.startswith(before) for o in ("--output", "--from-step", "--step"))
-        )
+        is_a_value = before == "-o" or (len(before) > 2 and any(option.startswith(before) for option in _WITH_A_VALUE))
         if at and not word.startswith("-") and not is_a_value:
             return arguments[: at + 1], arguments[at + 1 :]
     return arguments, []
@@ -96,10 +121,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if given.command in ("run", "compare"):
         try:
             debug.read_environment()
-        except ValueError as error:
+            options = _options(given)
+        except (OSError, ValueError) as error:
             parser.exit(2, f"nantrace: {error}\n")
         try:
-            return run_script(given.script, given.is_module, theirs, _options(given))
+            return run_script(given.script, given.is_module, theirs, options)
         except NoScript as error:
             print(f"nantrace: {error}", file=sys.stderr)
             return 2
@@ -110,15 +136,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
             warnings.filterwarnings("ignore", "Failed to initialize NumPy")  # torch's; the demo needs no NumPy
             from ._demo import run
 
-            report = run()
+            shown: Report | Run = run()
         elif given.path.is_dir():
-            lines, report = story_of(given.path)
+            lines, shown = story_of(given.path)
             _say("\n".join(lines))
         else:
-            report = load(given.path)
-        _say(for_the_console(whole_text(report._diagnosis)))
+            shown = load(given.path)
+        _say(for_the_console(whole_text(shown._diagnosis)) if isinstance(shown, Report) else shown)
         if given.output:
-            report.save(given.output)
+            shown.save(given.output)
             _say(f"Wrote {given.output}")
     except (OSError, ValueError) as error:
         print(f"nantrace: {error}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""The front door to a diagnosis: `Report` and `load`."""
+"""The public view of a diagnosis: `Report`, `load`, and the error that carries a report."""
 
 from __future__ import annotations
 
@@ -145,20 +145,13 @@ class Report:
         """
         from . import __version__  # which is set after this module is imported
 
-        path = Path(path).expanduser()
-        writers: dict[str, Callable[[Diagnosis], str]] = {
-            ".svg": lambda _: to_svg(self._drawing),
-            ".html": to_html,
-            ".json": lambda diagnosis: storage.to_json(diagnosis, __version__),
+        diagnosis = self._diagnosis
+        writers = {
+            ".svg": lambda: to_svg(self._drawing),
+            ".html": lambda: to_html(diagnosis),
+            ".json": lambda: storage.to_json(diagnosis, __version__),
         }
-        if path.suffix.lower() not in writers:
-            raise ValueError(f"Cannot tell the format of {str(path)!r} from its suffix. Use .svg, .html or .json.")
-        if not path.parent.is_dir():
-            raise FileNotFoundError(f"The folder {str(path.parent)!r} does not exist. Create it, then save again.")
-        if path.is_dir():
-            raise IsADirectoryError(f"{str(path)!r} is a folder. Give the name of a file.")
-        content = writers[path.suffix.lower()](self._diagnosis).encode()
-        storage.write_atomically(path, lambda file: file.write(content))
+        save_by_suffix(path, writers)
 
     def __str__(self) -> str:
         return for_the_console(to_text(self._diagnosis))
@@ -176,6 +169,44 @@ class Report:
 
     def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> dict[str, str]:
         return to_mimebundle(self._drawing)
+
+
+class NonFiniteError(RuntimeError):
+    """Raised where `with nantrace.run()` stops a loop, by `watch(..., on_failure="raise")`, and when a rescue gives up.
+
+    Attributes:
+        report: The bad step's Report.
+
+    Example:
+        >>> import nantrace, torch
+        >>> model = torch.nn.Linear(4, 1)
+        >>> optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        >>> compute_loss = nantrace.watch(lambda x: model(x.log()).mean(), model, on_failure="raise")
+        >>> try:
+        ...     compute_loss(-torch.ones(2, 4)).backward()
+        ...     optimizer.step()
+        ... except nantrace.NonFiniteError as error:
+        ...     print(error.report.origin.op, error.report.origin.cause)
+        log domain
+        >>> compute_loss.close()
+    """
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self.report = report
+
+
+def save_by_suffix(given: str | os.PathLike[str], writers: Mapping[str, Callable[[], str]]) -> None:
+    path = Path(given).expanduser()
+    if path.suffix.lower() not in writers:
+        *others, last = writers
+        raise ValueError(f"Cannot tell the format of {str(path)!r} from its suffix. Use {', '.join(others)} or {last}.")
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"The folder {str(path.parent)!r} does not exist. Create it, then save again.")
+    if path.is_dir():
+        raise IsADirectoryError(f"{str(path)!r} is a folder. Give the name of a file.")
+    content = writers[path.suffix.lower()]().encode()
+    storage.write_atomically(path, lambda file: file.write(content))
 
 
 def report_of(diagnosis: Diagnosis) -> Report:

@@ -7,14 +7,16 @@ from typing import NamedTuple
 
 from ._data.formats import printable
 from ._data.verdict import plain
+from ._history import Run, load_run
 from ._report import Report, load
+from ._store import FIXES, history_files
 
 _PHASES = ("parameter", "input", "forward", "backward", "optimizer")
 
 
 class Story(NamedTuple):
     lines: list[str]
-    first: Report  # to be printed whole, under the lines
+    first: Report | Run  # to be printed whole, under the lines. It is the run, if that has no report.
 
 
 class _When(NamedTuple):
@@ -25,6 +27,8 @@ class _When(NamedTuple):
 
 def story_of(folder: Path) -> Story:
     reports = _reports_in(folder)
+    if not reports:
+        return Story(["The run has no report."], load_run(folder))
     opening, name = _where_it_began(reports)
     if len({report.step for report in reports.values()}) < 2:
         return Story([opening], reports[name])
@@ -34,12 +38,12 @@ def story_of(folder: Path) -> Story:
 def _reports_in(folder: Path) -> dict[str, Report]:
     """By the file's name, the earliest first."""
     reports = {}
-    for path in sorted(path for path in folder.iterdir() if path.suffix.lower() == ".json"):
+    for path in sorted(path for path in folder.iterdir() if path.suffix.lower() == ".json" and path.name != FIXES):
         try:
             reports[path.name] = load(path)
         except (OSError, ValueError) as error:
             print(f"nantrace: skipped a file: {error}", file=sys.stderr)
-    if not reports:
+    if not reports and not history_files(folder):
         raise ValueError(f"There is no report in {str(folder)!r}. Save each rank's there, as .json.")
     return dict(sorted(reports.items(), key=lambda item: _when(item[1])))
 

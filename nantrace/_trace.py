@@ -11,7 +11,7 @@ from ._capture import Capture
 from ._report import Report, add_note
 from ._torch.finder import Finder
 from ._torch.model import Model
-from ._wording import describe
+from ._wording import describe, runs
 
 
 def trace(
@@ -72,11 +72,12 @@ class _Block(AbstractContextManager[Report]):
         capture, self._capture = self._capture, None
         assert capture is not None and self._report is not None
         build = capture.finish(error)
-        self._report._source = lambda: describe(analyse(build()))
+        updates = len(capture.context.log.updates)
+        self._report._source = lambda: runs.with_a_hint_for_loops(describe(analyse(build())), updates)
         self._report._all_finite = capture.all_finite()
         if error is not None and not self._report._all_finite:
             with capture.context.guard("explain the exception"):
                 found = analyse(build())
-                self._report._source = describe(found)
+                self._report._source = runs.with_a_hint_for_loops(describe(found), updates)
                 if found.raised_on_it:
                     add_note(error, self._report)

@@ -4,6 +4,8 @@ from functools import partial
 from textwrap import indent
 from typing import Any
 
+import torch  # noqa: F401  # first, for the reason that `nantrace.__getattr__` gives
+
 from ._report import Report
 from ._watch import WatchCallback
 

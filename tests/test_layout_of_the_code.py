@@ -24,7 +24,7 @@ MAY_IMPORT = {
     "_render": {"_data", "_render.picture"},
     "_render.picture": {"_data", "_render"},
     "_policy": {"_data"},
-    "_store": {"_data", "_wording", "_render", "_report"},
+    "_store": {"_data", "_policy", "_wording", "_render", "_report"},
     "_torch": {"_data"},
     "_measure": {"_data", "_torch"},
     "_hooks": {"_data", "_torch"},
@@ -44,7 +44,7 @@ MAY_IMPORT = {
     "_compare": {"_data", "_torch", "_analysis", "_wording", "_rerun", "_fix", "_report", "_compare.tape"},
     "_monitor": ON_THE_MONITOR - {"_monitor"} | {"_analysis", "_fix", "_compare"},
     "_watch": ON_THE_MONITOR,
-    "_run": ON_THE_MONITOR | {"_compare"},
+    "_run": ON_THE_MONITOR | {"_compare", "_history"},
 }
 
 

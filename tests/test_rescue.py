@@ -122,7 +122,7 @@ def test_a_bug_gets_no_precision_fix(run):
     done = run("train(range(9), broken=[5])", "--keep-going", "train.py")
     fix = done.reports[0].fix
     assert (fix.fails_in_fp32, fix.verified, fix.fp32_modules) == (True, False, [])
-    assert "also fails in fp32" in done.said and "keep_fp32" not in done.said
+    assert "fails in fp32" in done.said and "keep_fp32" not in done.said
 
 
 def test_a_rescue_applies_the_fix_drops_a_bad_batch_and_sums_up(run):

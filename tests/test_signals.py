@@ -10,6 +10,8 @@ from helpers import chain, half_autocast, linear
 from scripts import FAULT, forked
 
 import nantrace
+from nantrace._data import signals
+from nantrace._data.failures import Guard
 
 # The file's size counts forward passes, since a replay puts Python's own state back.
 SIGNALS_AT_A_PASS = """
@@ -138,3 +140,13 @@ def test_find_fix_does_not_undo_what_a_handler_did(tmp_path):
         assert heard == [signal.SIGUSR1] and signal.getsignal(signal.SIGUSR1) is handler
     finally:
         signal.signal(signal.SIGUSR1, earlier)
+
+
+def test_a_handler_that_was_held_back_and_removes_itself_is_not_taken_for_a_failure_of_ours(lenient):
+    def ring_once(*args):
+        signal.signal(signal.SIGVTALRM, signal.SIG_DFL)
+        raise RuntimeError("time is up")
+
+    signal.signal(signal.SIGVTALRM, ring_once)
+    with pytest.raises(RuntimeError, match="^time is up$"), Guard()("do some work"), signals.held_back():
+        signal.raise_signal(signal.SIGVTALRM)

@@ -304,6 +304,7 @@ class Diagnosis:
     evidence_name: str = ""  # of the figure in `history`
     stage: int | None = None  # of a pipeline
     environment: Environment | None = None
+    call: int | None = None  # of the model, in a script that only predicts
     layer_history: tuple[LayerHistory, ...] = ()  # of a run that is diverging
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from .diagnosis import Diagnosis, Environment, Moment, Onset, Origin, StepWarning
 from .experiments import Experiments, Repeats
 from .findings import Findings, Items, NoFix, Proof, Unproven
+from .history import LayerHistory
 from .metrics import Trouble
 from .record import Label
 
@@ -170,11 +171,13 @@ class Incident:
     rank: int | None = None
     environment: Environment | None = None
     stage: int | None = None  # of a pipeline
+    call: int | None = None  # of the model, in a script that only predicts
     micro_batch: MicroBatch | None = None
     samples: GuiltySamples | None = None
     began: Began | None = None
     stall: Stall | None = None
     history: tuple[Moment, ...] = ()
+    layer_history: tuple[LayerHistory, ...] = ()
     warnings: tuple[StepWarning, ...] = ()  # of the run so far
     search: Search | None = None
     rescue: list[RescueAction] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""What the flight recorder notes of a run, free of tensors, and what is concluded from it."""
+"""What is recorded of each step of a run, free of tensors, and what is concluded from it."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -29,6 +29,8 @@ class StepMetrics:
     sizes: dict[Hashable, float] = field(default_factory=dict)  # each weight's root mean square
     leftover: tuple[Hashable, ...] = ()  # the weights that had a gradient before each of its backward passes
     has_gradient: bool = True
+    optimizer: int = 0  # counted in the order of their first steps
+    checksum: int | None = None  # of the weights that the step began with
     # These are known a step later.
     update: float | None = None  # relative to the weights' size, the median over the parameters
     stuck: float | None = None  # of half-precision values with a gradient, the share that it left as they were
@@ -46,6 +48,16 @@ class Probe(NamedTuple):
     step: int
     peaks: dict[Hashable, float]
     attention: dict[Hashable, Attention]
+
+
+class LayerPeaks(NamedTuple):
+    """The largest absolute values of one module's outputs in one step, and of their gradients."""
+
+    name: str
+    type: str
+    dtype: str
+    activation: float
+    gradient: float | None
 
 
 class Change(NamedTuple):

@@ -80,7 +80,7 @@ def was_raised_by_a_handler(error: BaseException) -> bool:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     if len(frames) < 2:
         return False
-    codes = set(map(_code_of, (*_python_handlers().values(), *_held.values())))
+    codes = set(map(_code_of, (*_python_handlers().values(), *_held.values(), _run_handlers, _record)))
     return any(frame.f_code in codes or _was_given(frame, caller) for caller, frame in zip(frames, frames[1:]))
 
 

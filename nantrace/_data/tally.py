@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Tally:
-    steps: int = 0  # that were checked, which is also the number of the next
+    steps: int = 0  # the number of the next
+    first_step: int = 0  # of this job, if it was resumed
     failed: int = 0
     last_failed: int = -1  # a step may fail more than once, and counts once
     skipped: int = 0  # by a scaler
@@ -14,7 +15,8 @@ class Tally:
     has_applied_a_step: bool = False
     has_stalled: bool = False
     has_corrupted_weights: bool = False
-    has_called_a_model: bool = False
+    calls: int = 0  # of a model
+    bad_calls: int = 0  # that ran with no gradient, and returned an inf or NaN
     has_run_backward: bool = False
     dropped: int = 0
     last_dropped: int = -1
@@ -26,6 +28,18 @@ class Tally:
     @property
     def last_step(self) -> int:
         return max(self.steps - 1, 0)
+
+    @property
+    def checked(self) -> int:
+        return self.steps - self.first_step
+
+    @property
+    def only_predicts(self) -> bool:
+        return self.calls > 0 and not (self.steps or self.has_run_backward)
+
+    def go_on_from(self, step: int) -> None:
+        """Gives the step that has just been counted, this job's first, its number in the whole run."""
+        self.first_step, self.steps = step, step + 1
 
     def count_failure(self, step: int) -> None:
         if step != self.last_failed:

@@ -39,7 +39,8 @@ _REVERSED = {"__rtruediv__", "__rdiv__", "__rpow__", "__rsub__"}
 # These give back their first operand's values, so a bad value among their results was made earlier.
 _PASS_ON = frozenset(
     """__getitem__ __get__ view view_as reshape flatten squeeze unsqueeze expand expand_as repeat transpose permute t
-    contiguous clone detach to float half bfloat16 double type_as cpu cuda index_select gather narrow select""".split()
+    stack cat concat contiguous clone detach to float half bfloat16 double type_as cpu cuda index_select
+    gather narrow select""".split()
 )
 
 
@@ -118,10 +119,15 @@ class CallWatcher(TorchFunctionMode):
         else:
             result = function(*args, **kwargs)
         if type(result) is Tensor:
-            maker = self._makers.get(args[0]) if name in _PASS_ON and args else place
+            maker = self._maker_of(args[0]) if name in _PASS_ON and args else place
             if maker is not None:
                 self._makers[result] = maker
         return result
+
+    def _maker_of(self, value: Any) -> Place | None:
+        """Of a tensor, or of several that were all made at one place."""
+        makers = set(map(self._makers.get, value if isinstance(value, (list, tuple)) else [value]))
+        return makers.pop() if len(makers) == 1 else None
 
     def _place_of(self, op: str) -> Place | None:
         stack = None if self._trial is None else self._trial.call_stack()

@@ -32,6 +32,8 @@ class GuardSearch:
 
     def __init__(self, step: Rerunnable, progress: Progress, first: Outcome) -> None:
         self._step, self._progress, self._first = step, progress, first
+        had_a_loss = first.loss is not None and math.isfinite(first.loss) and not first.found.raised_on_it
+        self._loss_before = first.loss if had_a_loss else None
         self.operand: Operand | None = None  # of the first call that could be to blame
 
     def run(self) -> Guarded | Refuted | None:
@@ -55,7 +57,9 @@ class GuardSearch:
             for guard in () if call is None else _candidates(place, call, origin):
                 assert call is not None
                 self.operand = self.operand or _described(guard, call)
-                result = _far_outside(guard, made) or self._judge([*guards, guard])
+                # With a finite loss, a value that is far outside has been discarded, as `where` does.
+                outside = _far_outside(guard, made) if self._loss_before is None else None
+                result = outside or self._judge([*guards, guard])
                 if isinstance(result, Guarded):
                     return result
                 refuted = refuted or result._replace(maker=result.maker or call.makers[guard.operand])
@@ -65,8 +69,8 @@ class GuardSearch:
         outcome, calls = self._try(guards)
         if not outcome.is_finite:
             return (len(guards) < _MOST_GUARDS and self._add_a_guard(guards, outcome)) or Refuted("fails")
-        before = self._first.loss if self._first.loss is not None and math.isfinite(self._first.loss) else None
-        if before is not None and not self._first.found.raised_on_it:
+        before = self._loss_before
+        if before is not None:
             if not math.isclose(outcome.loss or 0.0, before, rel_tol=_CLOSE, abs_tol=1e-5):
                 return Refuted("loss")
         elif any(_moves_what_was_fine(guard, call) for guard in guards for call in calls.get(guard.place, ())):

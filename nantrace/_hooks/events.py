@@ -49,6 +49,9 @@ class CallRecorder(Protocol):
     def before_registering(self, module: nn.Module) -> None:
         """It is about to be given a child, a parameter or a new buffer."""
 
+    def on_allocation(self, tensor: Tensor) -> None:
+        """It has been made, and not filled."""
+
     def before_swapping(self, tensor: Tensor) -> None: ...
 
     def before_next_batch(self) -> None: ...

@@ -18,6 +18,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from .._torch import private
 from .._torch.model import gradients_of
+from .._torch.unwritten import mark_as_unwritten
 from . import table
 from .events import in_rerun, leave_out, recorder_between_units, tell
 
@@ -131,6 +132,22 @@ def convert(original: Callable[..., Any], module: nn.Module, /, *args: Any, **kw
     if before and not in_rerun():
         leave_out(tell, "after_cast", module, before)
     return result
+
+
+def to_empty(original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    result = original(module, *args, **kwargs)
+    if recorder_between_units() is not None:
+        recurse = kwargs.get("recurse", True)
+        for tensor in (*module.parameters(recurse), *module.buffers(recurse=recurse)):
+            leave_out(mark_as_unwritten, tensor)
+    return result
+
+
+def make_tensor(original: Callable[..., Any], tensor: Tensor, /, *args: Any, **kwargs: Any) -> None:
+    """`torch.Tensor(3, 4)` allocates, and no torch function mode sees that. The `original` does nothing."""
+    is_given_a_shape = bool(args) and all(type(arg) in (int, torch.Size) for arg in args)
+    if is_given_a_shape and type(tensor) is Tensor and (recorder := recorder_between_units()) is not None:
+        leave_out(recorder.on_allocation, tensor)
 
 
 def free_memory(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -31,6 +31,7 @@ _ONE_ENTRY = "It touches every gradient, and is recorded as one call"
 _SKIPS = "No optimizer hook fires on a step that a scaler skips"
 _FREES = "To release a model that the script has dropped"
 _SAVES = "To check the weights before they are saved"
+_UNWRITTEN = "To tell later whether a weight or a buffer was ever filled"
 _ENDS = "To check the last step when it ends"
 _BOOKKEEPING = "To leave its bookkeeping out of the outline"
 _RECEIVES = "To know what a pipeline's stage was sent"
@@ -96,6 +97,8 @@ TABLE: dict[str, list[Patch]] = {
         Patch("torch.save", "save", _SAVES),
         Patch("torch.nn:Module.load_state_dict", "load_state_dict", "To check a step before its weights are replaced"),
         Patch("torch.nn:Module._apply", "convert", "The same, and to see a cast that makes a buffer inf"),
+        Patch("torch.nn:Module.to_empty", "to_empty", _UNWRITTEN),
+        Patch("torch:Tensor.__init__", "make_tensor", _UNWRITTEN),
         Patch("gc.collect", "free_memory", _FREES),
         Patch("torch:cuda.empty_cache", "free_memory", _FREES),
         Patch("threading:Thread.start", "start_thread", "A thread that a unit starts is a part of that unit"),

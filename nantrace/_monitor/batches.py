@@ -8,8 +8,10 @@ import torch
 
 from .._data.incident import GuiltySamples, MicroBatch
 from .._replay import Outline, Tensors, batch_of, micro_batch_at, save_batch
-from .._store import Attachments
+from .._store import Attachments, Snapshot
 from .diagnosis import Explanation
+from .names import Names
+from .snapshots import snapshot_of
 from .step import Phase, Step, WatchedCall
 
 
@@ -19,14 +21,14 @@ class GuiltyBatch(NamedTuple):
     attachments: Attachments = Attachments()
 
 
-def guilty_batch(step: Step, outline: Outline, explanation: Explanation) -> GuiltyBatch:
+def guilty_batch(step: Step, outline: Outline, explanation: Explanation, names: Names) -> GuiltyBatch:
     if step.call_count:
         return _among_calls(step, explanation.order)
     with torch.inference_mode(False):
-        return _in_the_outline(step, outline, explanation)
+        return _in_the_outline(step, outline, explanation, names)
 
 
-def _in_the_outline(step: Step, outline: Outline, explanation: Explanation) -> GuiltyBatch:
+def _in_the_outline(step: Step, outline: Outline, explanation: Explanation, names: Names) -> GuiltyBatch:
     origin, order = explanation.origin, explanation.order
     micro_batch = samples = None
     if order is not None and step.passes > 1:
@@ -41,7 +43,10 @@ def _in_the_outline(step: Step, outline: Outline, explanation: Explanation) -> G
             samples = GuiltySamples(rows, batch.items)
     if not (batch.args or batch.kwargs or batch.others):
         return GuiltyBatch(micro_batch, samples)
-    return GuiltyBatch(micro_batch, samples, Attachments(partial(save_batch, (batch.args, batch.kwargs), more)))
+    is_in_the_call = origin is not None and origin.phase in ("input", "forward") and origin.module is not None
+    snapshot = snapshot_of(outline, batch.first, names.model_of(outline.entries), not is_in_the_call)
+    files = Attachments(partial(save_batch, (batch.args, batch.kwargs), more), snapshot)
+    return GuiltyBatch(micro_batch, samples, files)
 
 
 def _among_calls(step: Step, order: int | None) -> GuiltyBatch:
@@ -53,7 +58,8 @@ def _among_calls(step: Step, order: int | None) -> GuiltyBatch:
         micro_batch = MicroBatch(call.number, step.call_count if step.phase is Phase.CHECKING else None)
     if call.state is None:
         return GuiltyBatch(micro_batch, None, batch_file_of(call))
-    files = Attachments(partial(_save_arguments, call), call.state.save_snapshot, not call.state.archive.trainer)
+    snapshot = Snapshot(call.state.save_snapshot, needs_the_function=not call.state.archive.trainer)
+    files = Attachments(partial(_save_arguments, call), snapshot)
     return GuiltyBatch(micro_batch, None, files)
 
 

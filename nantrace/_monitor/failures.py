@@ -6,23 +6,27 @@ from torch import Tensor
 
 from .._data import debug
 from .._data.failures import Guard
+from .._data.findings import Proof
 from .._data.health import Health
 from .._data.incident import Diverging, Evidence, FromAnotherRank, Incident, Stall, UnclearedGradients, Unexplained
 from .._data.record import Label
 from .._fix import Remedy
 from .._policy import Action, Failure, Mode, Update, decide
-from .._store import Attachments
+from .._store import Attachments, Snapshot
 from .._torch import private
 from .._torch.devices import environment
 from .._torch.distributed import rank, stage_that_runs, world_size
 from .._torch.model import ModelIndex
+from .._wording import runs
 from .batches import GuiltyBatch, guilty_batch
-from .diagnosis import Explanation, Replayer, Request
+from .debugger import open_debugger
+from .diagnosis import Explanation, Replayer, Request, obstacle_to
 from .health import Checker
 from .live import LiveTrace
 from .onset import Onsets
 from .search import can_be_searched, repeat_the_step, search_for_a_fix
 from .session import Session
+from .snapshots import fits
 from .step import Step
 from .updaters import with_nan
 
@@ -45,6 +49,7 @@ class Investigator:
         self._session, self._checker, self._live, self._onsets, self._guard = session, checker, live, onsets, guard
         self._replayer = Replayer(session.names)
         self.last: Judgement | None = None  # until a step is healthy
+        self._snapshots: dict[Incident, Snapshot] = {}  # of the reports since then
 
     def judge(self, step: Step, request: Request, facts: Judgement, mode: Mode) -> Judgement | None:
         """Completes the facts, and reports the step unless it is routine. Returns None if it was healthy after all."""
@@ -153,7 +158,9 @@ class Investigator:
         self._count_failure(request.step)
         incident, attachments = self.incident_in_its_batch(step, request, explanation)
         incident.began = self._onsets.at_a_failure(incident, explanation.found)
-        return self.publish_and_prove(incident, attachments, explanation, request)
+        incident = self.publish_and_prove(incident, attachments, explanation, request)
+        self.save_snapshot(incident)
+        return incident
 
     # Explanations
 
@@ -188,11 +195,22 @@ class Investigator:
     ) -> tuple[Incident, Attachments]:
         incident, batch = self.incident(request.step, explanation.evidence), GuiltyBatch()
         with self._guard("keep the batch"):
-            batch = guilty_batch(step, request.outline, explanation)
+            batch = guilty_batch(step, request.outline, explanation, self._session.names)
         incident.micro_batch, incident.samples = batch.micro_batch, batch.samples
+        if self._session.tally.only_predicts:
+            incident.call = self._number_of_the_call(request, explanation.order)
         if request.outline.has_received:
             incident.stage = self._stage_of(explanation, request)
         return incident, batch.attachments
+
+    def _number_of_the_call(self, request: Request, order: int | None) -> int | None:
+        """Of the one that was running when a trace had got to `order`, or else of the first with a bad output."""
+        units = [entry for entry in request.outline.entries if entry.unit is not None]
+        if order is None:
+            at = next((at for at, entry in enumerate(units) if entry.has_a_bad_output()), len(units) - 1)
+        else:
+            at = max(sum(entry.order < order for entry in units) - 1, 0)
+        return self._session.tally.calls - len(units) + at if units else None
 
     def _stage_of(self, explanation: Explanation, request: Request) -> int | None:
         """A rank may run several stages."""
@@ -208,20 +226,55 @@ class Investigator:
         awaits_a_fix: bool = False,
     ) -> Incident:
         incident.history = self._onsets.chart(incident.began)
-        return self._session.reports.add(incident, attachments or Attachments(), is_last, awaits_a_fix)
+        session, attachments = self._session, attachments or Attachments()
+        incident = session.reports.add(incident, attachments, is_last, awaits_a_fix)
+        if incident in session.reports and attachments.snapshot is not None:
+            self._snapshots[incident] = attachments.snapshot
+        is_first = len(session.reports.failures) == 1
+        if session.settings.snapshot and (is_first or not session.settings.sees_everything):
+            self.save_snapshot(incident)
+        return incident
+
+    def forget_failures(self) -> None:
+        """Call it when a step is healthy, or the training has ended."""
+        self.last = None
+        self._snapshots.clear()
+
+    def save_snapshot(self, incident: Incident) -> None:
+        """Call it only while the weights are those that the incident's step began with."""
+        reports, wanted = self._session.reports, self._session.settings.snapshot
+        snapshot = self._snapshots.pop(incident, None)
+        if snapshot is None or wanted is False or reports.folder is None or not reports.can_take_a_snapshot(incident):
+            return
+        if wanted or fits(snapshot, reports.folder.path):
+            reports.add_snapshot(incident, snapshot)
+        else:
+            self._session.log.warning("nantrace: %s", runs.snapshot_left_out(snapshot.nbytes))
 
     def report_a_bad_update(self, step: int, evidence: Evidence, attachments: Attachments, is_last: bool) -> Incident:
         self._count_failure(step)
         incident = self.incident(step, evidence)
         incident.began = self._onsets.at_a_failure(incident, None)
-        return self.publish(incident, attachments, is_last)
+        incident = self.publish(incident, attachments, is_last)
+        self._debug(incident, None)
+        return incident
+
+    def _debug(self, incident: Incident, request: Request | None) -> None:
+        """Opens the debugger for the run's first failure, if that was asked for."""
+        session = self._session
+        if session.settings.opens_the_debugger and not session.has_opened_the_debugger and incident in session.reports:
+            session.has_opened_the_debugger = True
+            session.reports.flush()
+            model = session.names.model_of(request.entries() if request else [])
+            outline = request.outline if request and not obstacle_to(request) else None
+            open_debugger(incident.origin, model, outline, session.log)
 
     def report_divergence(self, step: int, after_an_overflow_error: bool = False) -> None:
         """Reports the run as diverging, if its history says so. That never stops it."""
         began = self._onsets.at_an_overflow_error() if after_an_overflow_error else self._onsets.alarm()
         if began is not None:
             incident = self.incident(step, Diverging())
-            incident.began = began
+            incident.began, incident.layer_history = began, self._session.history.recent_layers()
             self.publish(incident)
             self._session.reports.flush()
 
@@ -249,12 +302,20 @@ class Investigator:
         if is_wanted and origin is not None:
             is_new = incident in session.reports and incident.search is None
             is_wanted = is_new or (is_fix_due and not session.rescue.has_searched(origin))
+        # Another input may need more modules in fp32, even for the same origin.
+        gathered = session.fixes.gathered if session.tally.only_predicts else None
+        is_wanted = is_wanted or (
+            is_searchable and gathered is not None and origin is not None and origin.cause == "overflow"
+        )
         model = session.names.model_of(request.entries())
-        search = search_for_a_fix(model, request, explanation, session.rescue.latest_fix, is_wanted)
+        search = search_for_a_fix(model, request, explanation, gathered or session.rescue.latest_fix, is_wanted)
         if is_wanted and origin is not None:
             incident.search = search
             session.rescue.remember(origin, search)
             session.reports.reword(incident)
+            if search is not None and isinstance(search.result, Proof) and session.settings.sees_everything:
+                session.fixes.add_proven(search.result.modules, model)
+        self._debug(incident, request)
         # Even with nothing to share, this waits for the ranks that are still searching.
         fixes = request.meeting.exchange("fix", session.rescue.fix_for(origin) if is_fix_due else None)
         if fixes:

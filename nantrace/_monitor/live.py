@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 
 from .._analysis import analyse
-from .._capture import Capture
+from .._capture import Capture, Observer
 from .._data import signals
 from .._data.failures import Guard
 from .._data.record import Record
@@ -77,6 +78,19 @@ class LiveTrace:
         position = capture.context.position
         self._outline.clock = lambda: position.order
 
+    def observe_ops(self, undo: ExitStack, observer: Observer) -> None:
+        """Shows it each op until `undo` closes, which has to be within the same module call."""
+        if private.anything_was_compiled() or not self._can_change_modes():
+            return
+        if self._installed is not None and (mode := self._installed.mode) is not None:
+            undo.callback(setattr, mode, "observer", None)
+            mode.observer = observer
+            return
+        with signals.held_back():
+            capture = Capture(self._session.names.model, hosted=True, observer=observer)
+            capture.start()
+            undo.callback(capture.finish)
+
     def before_step(self, optimizer: Any, has_finite_gradients: bool) -> None:
         """An optimizer's first update is traced too, since a bad one cannot be replayed."""
         if self.is_allowed and has_finite_gradients and optimizer not in self._updated:
@@ -110,8 +124,9 @@ class LiveTrace:
             session.warnings.record_the_largest(record)
             if record.passes:
                 step = session.tally.last_step
+                session.history.add_flow(record.flow)
                 session.schedule.record_trace(step, time.monotonic() - self._began)
-                session.warnings.warn_of_hazards(analyse(record), step, is_early=session.tally.steps <= FIRST_STEPS)
+                session.warnings.warn_of_hazards(analyse(record), step, is_early=session.tally.checked <= FIRST_STEPS)
             return record
         return None
 

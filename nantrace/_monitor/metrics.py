@@ -1,7 +1,8 @@
 """Takes each step's figures as it runs, and files them under the optimizer that it ends with."""
 
+import itertools
 import math
-import weakref
+import time
 from collections.abc import Hashable
 from contextlib import ExitStack
 from numbers import Real
@@ -12,17 +13,21 @@ from torch import Tensor, nn
 
 from .._analysis import History
 from .._data.diagnosis import Moment
-from .._data.failures import Guard
-from .._data.metrics import Attention, Probe, Spread, StepMetrics
+from .._data.failures import Attempt, Guard
+from .._data.metrics import Attention, LayerPeaks, Probe, Spread, StepMetrics
 from .._data.weak import WeakMap
 from .._hooks import calls
 from .._measure import FetchQueue
-from .._policy import TraceSchedule
+from .._policy import Budget
 from .._replay import ModuleState, Outside
 from .._torch import private
-from .._torch.tensors import REDUCIBLE, is_packed, is_readable, local
-from .probe import ForwardProbe
-from .samples import WeightSamples, choose_among, readable_among, sample_gradients
+from .._torch.model import ModelIndex
+from .._torch.tensors import REDUCIBLE, dtype_name, is_packed, is_readable, local
+from .probe import LayerProbe
+from .resume import begin_history
+from .samples import readable_among, sample_gradients
+from .session import Session
+from .track import PROBE_LATER, Track
 from .updaters import Updater
 
 _TRACKS = 8  # optimizers that are followed at a time
@@ -33,54 +38,6 @@ _MOST_VALUES = 1 << 16  # from which a deviation is taken
 _LEAST_VARIANCE = 1e-5  # over the square of the mean
 _SETTINGS = frozenset({bool, int, float, tuple})
 _REPLACED = 0.5  # of each weight, relative to its size
-_EARLY = 100  # steps
-_PROBE_EARLY, _PROBE_LATER = 10, 50  # steps from one probe to the next
-
-
-class Track:
-    """One optimizer's, or its successor's on the same weights."""
-
-    def __init__(self, optimizer: Any, owner: nn.Module | None) -> None:
-        self.history, self.samples = History(), WeightSamples()
-        self._optimizer = weakref.ref(optimizer) if optimizer is not None else None
-        self._owner = weakref.ref(owner) if owner is not None else None  # it outlives the weights, whose ids may recur
-        self.positions: list[tuple[int, int]] = []  # of the followed weights, in the optimizer's groups
-        self.last_step = 0  # of the monitor's, which counts the steps of all optimizers
-        # For each backward pass, whether each weight had a gradient before it. None once one began clean.
-        self.leftovers: list[tuple[list[int], Tensor]] | None = []
-
-    @property
-    def optimizer(self) -> Any:
-        return None if self._optimizer is None else self._optimizer()
-
-    @property
-    def has_lost_its_owner(self) -> bool:
-        return self._owner is not None and self._owner() is None
-
-    @property
-    def is_due_for_a_probe(self) -> bool:
-        count = self.history.count
-        return count % (_PROBE_EARLY if count < _EARLY else _PROBE_LATER) == 1
-
-    def hand_to(self, successor: Any) -> None:
-        self._optimizer = weakref.ref(successor)
-
-    def followed(self) -> list[Tensor]:
-        return readable_among(self.chosen())
-
-    def chosen(self) -> list[Tensor]:
-        groups = _groups_of(self.optimizer)
-        weights = []
-        for group, at in self.positions:
-            if group < len(groups) and at < len(groups[group]):
-                weights.append(groups[group][at])
-        return weights
-
-    def choose_weights(self, optimizer: Any) -> None:
-        groups = _groups_of(optimizer)
-        places = {id(weight): (number, at) for number, group in enumerate(groups) for at, weight in enumerate(group)}
-        chosen = choose_among([weight for group in groups for weight in group])
-        self.positions = [places[id(weight)] for weight in chosen]
 
 
 class _Queued(NamedTuple):
@@ -91,16 +48,19 @@ class _Queued(NamedTuple):
     in_eval: int
     batch: list[tuple[Hashable, int, list[float]]]
     peaks: list[float]
+    gradients: list[float]
     attention: list[float]
     has_a_successor: bool
 
 
 class Metrics:
-    def __init__(self, guard: Guard, schedule: TraceSchedule) -> None:
-        self.guard, self._schedule = guard, schedule
+    def __init__(self, guard: Guard, session: Session) -> None:
+        self.guard, self._session, self._schedule = guard, session, session.schedule
+        self._numbers = itertools.count()  # of the tracks
+        self._saving = Budget()
         self.track = Track(None, None)  # the latest
         self._tracks: dict[Hashable, Track] = {}
-        self._probe: ForwardProbe | None = None
+        self._probe: LayerProbe | None = None
         self._probing = ExitStack()
         self._batch: list[tuple[Hashable, int, list[Tensor]]] = []
         self._large_inputs: WeakMap[Tensor, int] = WeakMap()  # with their versions
@@ -159,7 +119,7 @@ class Metrics:
             has_a_successor = updater.optimizer is not None and track.optimizer is not updater.optimizer
             if has_a_successor:
                 track.hand_to(updater.optimizer)
-            if has_a_successor or track.history.count % _PROBE_LATER == 0:
+            if has_a_successor or track.history.count % PROBE_LATER == 0:
                 track.choose_weights(updater.optimizer)
             self._followed = track.followed()
             track.samples.before_update(self._followed, queue, track.history.count)
@@ -171,6 +131,7 @@ class Metrics:
             sum(not module.training for module in models.modules.values()),
             [(key, count, queue.add(sums)) for key, count, sums in self._batch],
             queue.add([peak for _, peak in probe.peaks] if probe else []),
+            queue.add([peak for _, peak in probe.gradients] if probe else []),
             queue.add([figure for _, *both in probe.attention for figure in both] if probe else []),
             has_a_successor,
         )
@@ -179,17 +140,17 @@ class Metrics:
         key = id(updater.weights[0]) if updater.weights else None
         track = self._tracks.pop(key, None)
         if track is None or track.has_lost_its_owner:
-            track = Track(updater.optimizer, owner)
+            track = Track(updater.optimizer, owner, next(self._numbers))
         self._tracks[key] = track
         if len(self._tracks) > _TRACKS:
             del self._tracks[next(iter(self._tracks))]
         return track
 
-    def file(self, number: int, loss: float, scale: float | None, is_skipped: bool) -> None:
-        """Adds the step to the latest track."""
+    def file(self, number: int, loss: float, scale: float | None, is_skipped: bool, models: ModuleState) -> None:
+        """Adds the step to the latest track, and to the run's history."""
         track, queued, self._queued = self.track, self._queued, None
         assert queued is not None
-        now = StepMetrics(number, loss, scale, is_skipped)
+        now = StepMetrics(number, loss, scale, is_skipped, optimizer=track.number)
         track.samples.describe(now, track.history.steps[-1] if track.history.steps else None)
         if queued.leftovers:
             left = [{weight for weight, flag in zip(*each) if flag} for each in queued.leftovers]
@@ -206,11 +167,40 @@ class Metrics:
 
         if _is_a_fresh_start(now, queued.has_a_successor):
             track.history, now.replaced = History(), {}
+        session = self._session
+        if not session.history.has_begun:
+            track.history.take_in(begin_history(session, now, session.names.model_with(models.roots)))
         track.history.add(now)
+        session.history.add_step(now)
         if self._probe is not None and queued.peaks:
-            track.history.add_probe(_read(self._probe, number, queued.peaks, queued.attention))
+            track.history.add_probe(_read(self._probe, now.step, queued.peaks, queued.attention))
             self._schedule.record_peak("layers", max(queued.peaks))
+            session.history.add_peaks(now.step, self._named_peaks(self._probe, queued))
         self._begin_step()
+
+    def _named_peaks(self, probe: LayerProbe, queued: _Queued) -> list[LayerPeaks]:
+        called = [module for reference in probe.outermost.values() if (module := reference()) is not None]
+        index = ModelIndex(self._session.names.model_with(called))
+        activations, gradients = _highest(probe.peaks, queued.peaks), _highest(probe.gradients, queued.gradients)
+        dtypes = {key: dtype_name(peak.dtype) for key, peak in probe.peaks}
+        names = {key: index.names[key] for key in probe.calls if key in activations and key in index.names}
+        return [
+            LayerPeaks(name, type(index.modules[name]).__name__, dtypes[key], activations[key], gradients.get(key))
+            for key, name in names.items()
+        ]
+
+    def record_a_checkpoint(self, is_the_end: bool = False) -> None:
+        """Writes the history so far, so that a job that resumes from the present weights finds its step in it."""
+        if not self._session.history.has_begun or not (is_the_end or self._saving.is_due()):
+            return
+        began = time.monotonic()
+        checksums: dict[int, int] = {}
+        with Attempt(), private.Quiet():  # the device may have failed
+            for track in self._tracks.values():
+                if (checksum := track.samples.checksum_after_the_update()) is not None:
+                    checksums[track.number] = checksum
+        self._session.history.add_checkpoint(self._session.tally.steps, checksums)
+        self._saving.spend(time.monotonic() - began)
 
     def _begin_step(self) -> None:
         """Which optimizer will end the step is not known yet, so it is probed if any that is in use is due."""
@@ -218,7 +208,7 @@ class Metrics:
         self._steps = self.track.last_step = self._steps + 1
         self._probing.close()
         if any(track.is_due_for_a_probe and track.last_step > self._steps - _TRACKS for track in self._tracks.values()):
-            self._probe = ForwardProbe(self.guard)
+            self._probe = LayerProbe(self.guard)
             calls.observe_modules(self._probing, self._probe.call_module)
 
     def moments(self, evidence: dict[int, float]) -> tuple[Moment, ...]:
@@ -263,10 +253,6 @@ def _settings_of(optimizer: Any) -> tuple[dict[str, Any], ...]:
     )
 
 
-def _groups_of(optimizer: Any) -> list[list[Tensor]]:
-    return [group["params"] for group in getattr(optimizer, "param_groups", ())]
-
-
 def _is_data(tensor: Tensor) -> bool:
     if type(tensor) is not Tensor or local(tensor) is not tensor or tensor.numel() < _FEWEST_VALUES:
         return False
@@ -301,10 +287,16 @@ def _rates_of(optimizer: Any) -> tuple[float, ...]:
     return tuple(float(rate) for rate in rates if isinstance(rate, Real) or (isinstance(rate, Tensor) and rate.is_cpu))
 
 
-def _read(probe: ForwardProbe, step: int, peaks: list[float], attention: list[float]) -> Probe:
-    found = Probe(step, {}, {})
-    for (module, _), peak in zip(probe.peaks, peaks):
-        found.peaks[module] = max(peak, found.peaks.get(module, 0.0))
+def _highest(taken: list[tuple[int, Tensor]], values: list[float]) -> dict[int, float]:
+    """By module, over all its calls. A NaN counts as inf."""
+    highest: dict[int, float] = {}
+    for (module, _), value in zip(taken, values):
+        highest[module] = math.inf if math.isnan(value) else max(value, highest.get(module, 0.0))
+    return highest
+
+
+def _read(probe: LayerProbe, step: int, peaks: list[float], attention: list[float]) -> Probe:
+    found = Probe(step, dict(_highest(probe.peaks, peaks).items()), {})
     for (module, _, _), logit, sharpness in zip(probe.attention, attention[::2], attention[1::2]):
         found.attention[module] = max(Attention(logit, sharpness), found.attention.get(module, Attention(0.0, 0.0)))
     return found

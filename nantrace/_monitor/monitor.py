@@ -39,6 +39,7 @@ from .responder import Responder, Response, Stop
 from .retrace import retrace_update
 from .session import Session
 from .step import Phase, Step
+from .unwritten import UnwrittenTensors
 from .updaters import Backup, Updater
 
 _ONLY_REPORTS = Mode(stops=False)
@@ -78,8 +79,10 @@ class Monitor:
         self._trained: _Trained | None = None
         self._usual_passes = 0  # backward ones, in the last healthy step
 
-        self.metrics = Metrics(self.guard, session.schedule)
+        self.metrics = Metrics(self.guard, session)
         self.live = LiveTrace(session, self.outline, self.guard, self._before_collective)
+        self.marks_allocations = session.settings.sees_everything
+        self._unwritten = UnwrittenTensors(self.live, self.guard, session.warnings.warn_of_unwritten)
         self._checker = Checker()
         self._optimizer_states = OptimizerStates()
         onsets = Onsets(self.metrics, session.names, self.outline)
@@ -92,6 +95,7 @@ class Monitor:
         calls.add_recorder(self.undo, self.recorder)
         hook_loaders(self.undo)
         self.undo.callback(self.metrics.close)
+        self.undo.callback(self._unwritten.close)
         self._engine_hooks = self.undo.enter_context(ExitStack())
 
     @property
@@ -151,7 +155,9 @@ class Monitor:
             announce()
         if not sees_everything:
             return
-        self.session.tally.has_called_a_model = True
+        self.session.tally.calls += 1
+        if id(unit) not in outline.called and isinstance(unit, nn.Module):
+            self._before_a_first_call(self.session.names.model_around(unit))
         if id(unit) not in outline.called and isinstance(unit, private.engine_types()):
             if self.engine is None or self.engine.engine is not unit:
                 with self.guard("follow DeepSpeed"):
@@ -161,6 +167,14 @@ class Monitor:
             self.step.first_unit = id(unit)
             self.metrics.measure_batch(tensors_within((*args, *kwargs.values())))
         self.live.start_if_due(before_a_training_pass=is_training)
+
+    def _before_a_first_call(self, model: nn.Module) -> None:
+        if model not in self.session.called_models:
+            self.session.called_models.add(model)
+            with self.guard("look for weights that were never filled"):
+                self._unwritten.look_at(model)
+            with self.guard("apply the fixes"):
+                self.session.fixes.apply_to(model)
 
     def after_compiled_function(self) -> None:
         """A live trace can neither begin nor end inside one."""
@@ -354,7 +368,10 @@ class Monitor:
         session.policy.record_update(id(updater.optimizer), health, is_lost)
         if not step.is_repeat:
             session.tally.steps += 1
-            self.metrics.file(session.tally.last_step, step.loss(health.scale), health.scale, is_skipped)
+            self.metrics.file(
+                session.tally.last_step, step.loss(health.scale), health.scale, is_skipped, self.outline.state
+            )
+            step.number = session.tally.last_step if session.tally.checked == 1 else step.number  # it may be resumed
         if debug.steps.is_on:
             debug.steps(f"step {step.number}: {', '.join(health.flags) or 'healthy'}; loss scale {health.scale}")
         return health, meeting
@@ -395,7 +412,8 @@ class Monitor:
         if response.judgement is not None or health.bad_update or step.is_repeat:
             return
 
-        self._investigator.last, self._usual_passes = None, step.passes
+        self._investigator.forget_failures()
+        self._usual_passes = step.passes
         session.tally.has_applied_a_step = True
         self._investigator.report_divergence(step.number)
         if updater.optimizer is not None and updater.engine is None:
@@ -489,7 +507,8 @@ class Monitor:
         self.live.finish()
         self.outline.cut(None)
         self.outline.layouts.clear()
-        self.step, self._pending, self._trained, self._investigator.last = Step(), None, None, None
+        self.step, self._pending, self._trained = Step(), None, None
+        self._investigator.forget_failures()
         self._checker.release_the_model()
         self.session.policy.begin_training()
         self._stop(stop._replace(optimizer=optimizer))
@@ -518,6 +537,9 @@ class Monitor:
     def before_saving(self, saved: Sequence[nn.Module | Tensor], can_raise: bool, mode: Mode | None = None) -> None:
         """A corrupted model must not be written over a good checkpoint."""
         self.check_last_update(can_raise, mode=mode)
+        if self.step.phase not in (Phase.CHECKING, Phase.UPDATING):
+            with self.recorder.left_out(), self.guard("write the history"):
+                self.metrics.record_a_checkpoint()
         for model in saved:
             evidence = self._harm_to(model)
             if evidence is not None and self.outline.log and self.step.phase is not Phase.UPDATING:
@@ -554,6 +576,7 @@ class Monitor:
         if of_the_model:
             self.step = Step()
             self._checker.release_the_model()
+            self._investigator.forget_failures()
 
     def _check_optimizer_states(self) -> None:
         with self.guard("check an optimizer's state"):
@@ -579,7 +602,10 @@ class Monitor:
         """Removes this monitor's hooks. Must be called on its own thread."""
         self.recorder.pause()
         self.live.close()
+        with self.guard("write the history"):
+            self.metrics.record_a_checkpoint(is_the_end=True)
         self.outline.cut(None)
         self.outline.layouts.clear()
-        self.step, self._pending, self._trained, self._investigator.last = Step(), None, None, None
+        self.step, self._pending, self._trained = Step(), None, None
+        self._investigator.forget_failures()
         self.undo.close()

@@ -1,5 +1,7 @@
 """The names that a run's reports give to modules and weights."""
 
+from collections.abc import Iterable
+
 from torch import Tensor, nn
 
 from .._replay import Entry, objects_in
@@ -19,9 +21,13 @@ class Names:
 
     def model_of(self, entries: list[Entry]) -> Model:
         """What the entries call."""
+        return self.model_with(objects_in(entries)) if isinstance(self.model, Finder) else self.model
+
+    def model_with(self, parts: Iterable[object]) -> Model:
+        """The models that these modules and weights belong to."""
         if not isinstance(self.model, Finder):
             return self.model
-        provisional = {self.model.name_for(root): root for root in self.model.roots_of(objects_in(entries))}
+        provisional = {self.model.name_for(root): root for root in self.model.roots_of(parts)}
         final = self.model.renamer()
         return NamedRoots({final(name): root for name, root in provisional.items()})
 

@@ -44,7 +44,12 @@ class Numbers:
         """Returns the incident, if there is harm to report."""
         policy, outline = self._session.policy, request.outline
         request = request._replace(in_training=False, scale=None, only_evaluation=not health.bad_number)
-        if not request.meeting.any("number", policy.spend_on_numbers(_places_in(outline))):
+        tally = self._session.tally
+        if health.bad_output:
+            tally.bad_calls += sum(entry.has_a_bad_output() for entry in outline.entries)
+        is_gathering = tally.only_predicts and self._session.fixes.gathered is not None
+        places: set[Hashable] = {("fix", tally.calls)} if is_gathering else _places_in(outline)
+        if not request.meeting.any("number", policy.spend_on_numbers(places)):
             return None
         explanation = self._investigator.explain(request)
         if explanation.origin is None:

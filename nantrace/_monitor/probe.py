@@ -1,9 +1,11 @@
-"""Now and then, takes the peak of each module's output and the largest attention logits, as a forward pass runs."""
+"""Now and then, takes the peaks of each module's output and of its gradient, and the largest attention logits."""
 
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,40 +16,65 @@ from .._data.failures import Guard
 from .._hooks.events import in_rerun, this_thread
 from .._torch import private
 from .._torch.patching import patch_unseen
-from .._torch.tensors import REDUCIBLE, is_readable, local
+from .._torch.tensors import plain_storage
 
 _MOST_FIGURES = 4096
 _CALLS_WITH_ATTENTION = 2  # of each outermost module. The patches for that cost more than a small module does.
 _QUERIES, _KEYS = 32, 512  # of the first sample, from which a fused kernel's logits are worked out
 
 
-class ForwardProbe:
-    """Its figures are tensors on the device, by the module's id."""
+class LayerProbe:
+    """It observes one step. Its figures are tensors on the device, by the module's id."""
 
     def __init__(self, guard: Guard) -> None:
         self.guard, self._thread = guard, threading.get_ident()
         self.peaks: list[tuple[int, Tensor]] = []
+        self.gradients: list[tuple[int, Tensor]] = []
         self.attention: list[tuple[int, Tensor, Tensor]] = []  # the largest logit, and the sharpness
+        self.outermost: dict[int, weakref.ref[nn.Module]] = {}
+        self.calls: Counter[int] = Counter()  # in the order of the first calls
         self._running: list[int] = []
-        self._calls: Counter[int] = Counter()
 
     def call_module(self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() != self._thread or not (self._running or self._is_a_training_pass()):
             return original(module, *args, **kwargs)
+        if self._running:
+            return self._observe(original, module, args, kwargs)
         with ExitStack() as undo:
-            self._calls[id(module)] += 1
-            if not self._running and self._calls[id(module)] <= _CALLS_WITH_ATTENTION:
+            self.outermost[id(module)] = weakref.ref(module)
+            if self.calls[id(module)] < _CALLS_WITH_ATTENTION:
                 patch_unseen(undo, F, "scaled_dot_product_attention", self._fused_attention)
                 for owner in (torch, Tensor):
                     patch_unseen(undo, owner, "softmax", self._softmax)
-            self._running.append(id(module))
-            undo.callback(self._running.pop)
+            return self._observe(original, module, args, kwargs)
+
+    def _observe(self, original: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+        key = id(module)
+        self.calls[key] += 1
+        try:
+            self._running.append(key)
             result = original(module, *args, **kwargs)
+        finally:
+            self._running.pop()
         output = result[0] if type(result) is tuple and result else result
-        if self._can_read(output):
-            with self.guard("take a layer's peak"), private.Quiet():
-                self.peaks.append((id(module), torch.linalg.vector_norm(output, torch.inf)))
+        try:
+            with private.Quiet():
+                if self._can_read(output):
+                    self.peaks.append((key, _peak_of(output)))
+                    if (node := output.grad_fn) is not None:  # a hook on the tensor would show when that is saved
+                        node.register_prehook(partial(self._on_gradients, key, output.output_nr))
+        except Exception as error:
+            self.guard("take a layer's peak").caught(error)
         return result
+
+    def _on_gradients(self, key: int, number: int, gradients: tuple[Tensor | None, ...]) -> None:
+        gradient = gradients[number]
+        try:
+            with private.Quiet():
+                if gradient is not None and _is_plain(gradient) and len(self.gradients) < _MOST_FIGURES:
+                    self.gradients.append((key, _peak_of(gradient)))
+        except Exception as error:
+            self.guard("take a gradient's peak").caught(error)
 
     def _is_a_training_pass(self) -> bool:
         is_out_of_reach = (
@@ -56,9 +83,7 @@ class ForwardProbe:
         return torch.is_grad_enabled() and not is_out_of_reach and len(self.peaks) < _MOST_FIGURES
 
     def _can_read(self, value: Any) -> bool:
-        if type(value) is not Tensor or value.dtype not in REDUCIBLE or threading.get_ident() != self._thread:
-            return False
-        return local(value) is value and value.numel() > 0 and is_readable(value) and not private.is_recording_a_graph()
+        return threading.get_ident() == self._thread and _is_plain(value)
 
     def _softmax(self, original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         weights = original(*args, **kwargs)
@@ -80,6 +105,18 @@ class ForwardProbe:
 
     def _note_attention(self, scores: Tensor, weights: Tensor) -> None:
         self.attention.append((self._running[-1], scores.amax(), weights.amax(-1).float().mean()))
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) is not Tensor or private.is_recording_a_graph() or private.is_legacy_batched(value):
+        return False
+    storage = plain_storage(value)
+    return storage is not None and storage.nbytes() > 0 and value.numel() > 0 and not value.is_meta
+
+
+def _peak_of(tensor: Tensor) -> Tensor:
+    """It makes nothing of the tensor's size."""
+    return torch.linalg.vector_norm(tensor, torch.inf)
 
 
 def _some_logits(query: Tensor, key: Tensor, scale: float | None) -> Tensor:

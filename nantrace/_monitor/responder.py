@@ -77,9 +77,16 @@ class Responder:
         session.saved_models.mark_corrupted(corrupted)
         is_finite = not (corrupted or failure.corrupted_weights)
         session.tally.has_corrupted_weights |= not is_finite
+        if is_finite and not (updater is not None and updater.has_run):
+            self._save_snapshot(incident, judgement)
         is_shared = health.has_bad_passes or request.meeting.is_joined
         stop = Stop(session.reports.report_on(incident), reason, is_finite, is_shared=is_shared)
         return Response(judgement, action, stop)
+
+    def _save_snapshot(self, incident: Incident, judgement: Judgement) -> None:
+        """After a stall the report is of an earlier step. Its weights are the same only if no update came between."""
+        if incident.step >= judgement.step - self._session.policy.lost_in_a_row:
+            self._investigator.save_snapshot(incident)
 
     def _failure(self, step: Step, updater: Updater | None, health: Health, request: Request, mode: Mode) -> Failure:
         """What is known before any replay."""
@@ -175,6 +182,8 @@ class Responder:
         if mode.drops and not is_restored:
             session.reports.add_rescue(incident, Rescued.TOO_LATE, pending.step)
         session.saved_models.mark_corrupted(non_finite(pending.weights))
+        if is_restored and judgement is not None:
+            self._save_snapshot(incident, judgement)
         return Stop(session.reports.report_on(incident), reason, is_restored)
 
     def to_bad_weights(self, evidence: Evidence, mode: Mode) -> Stop | None:

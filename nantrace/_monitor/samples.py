@@ -2,6 +2,8 @@
 
 import math
 import statistics
+import struct
+import zlib
 from typing import NamedTuple
 
 import torch
@@ -62,6 +64,10 @@ def _readable_gradient(weight: Tensor) -> Tensor | None:
     )
 
 
+def _checksum_of(values: list[float]) -> int | None:
+    return zlib.crc32(struct.pack(f"<{len(values)}d", *values)) if any(values) else None
+
+
 class _Fetched(NamedTuple):
     """The samples of one step. Each list has the values of all the weights, one after another."""
 
@@ -101,6 +107,7 @@ class WeightSamples:
         """Fills in the figures of this step, and those of the last update. The queue has been fetched."""
         earlier, new = self._last, self._queued
         self._last = new
+        now.checksum = _checksum_of(new.weights)
         now.has_gradient = any(new.gradients) or not new.gradients
         if not new.after_last:
             return
@@ -121,6 +128,10 @@ class WeightSamples:
             with_a_gradient = [move for move, gradient in zip(moves, earlier.gradients) if gradient]
             last.largest_move = max(moves)
             last.stuck = with_a_gradient.count(0.0) / len(with_a_gradient) if with_a_gradient else math.nan
+
+    def checksum_after_the_update(self) -> int | None:
+        """On a device, this syncs."""
+        return None if self._after is None else _checksum_of(self._after.tolist())
 
     def after_update(self, weights: list[Tensor]) -> None:
         if weights and list(map(id, weights)) == self._last.ids:

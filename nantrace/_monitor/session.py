@@ -1,7 +1,9 @@
 """What the monitors of one run share, whichever threads it trains on."""
 
 import logging
-from dataclasses import dataclass
+import shlex
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from .._data import debug
@@ -11,11 +13,12 @@ from .._data.tally import Tally
 from .._data.weak import WeakSet
 from .._policy import Mode, Policy, TraceSchedule
 from .._report import Report
-from .._store import Folder, Reports
+from .._store import Fixes, Folder, HistoryWriter, Reports
 from .._torch.distributed import rank
 from .._torch.finder import Finder
 from .._torch.model import Model
 from .._wording import onset, runs
+from .fixes import RunFixes
 from .names import Names
 from .rescue import Rescue
 from .saved_models import SavedModels
@@ -34,6 +37,13 @@ class Settings:
     trace_from: int | None = None  # every step from this one on is traced as it runs
     command: str | None = None  # that started the script
     name: str = "nantrace"  # in the log
+    snapshot: bool | None = (
+        False  # with each report under `watch`, and else with the first. None: at a stop, if it fits.
+    )
+    tensorboard: str | None = None  # its folder
+    fixes: Fixes = field(default_factory=dict)  # to apply
+    opens_the_debugger: bool = False
+    keeps_history: bool = False  # in memory, if there is no folder
 
 
 class Session:
@@ -43,17 +53,30 @@ class Session:
         debug.read_environment()
         self.settings, self.log = settings, log
         self.guard = Guard(lambda note: log.warning("%s %s.", settings.name, note))
-        self.tally = Tally(steps=settings.first_step)
+        self.tally = Tally(settings.first_step, settings.first_step)
         self.policy, self.schedule = Policy(), TraceSchedule()
         self.names = Names(model)
-        self.reports = Reports(folder, log, settings.command)
+        self.history = HistoryWriter(folder, log, settings.keeps_history)
+        self.reports = Reports(folder, log, settings.command, self.history)
         self.warnings = RunWarnings(self.names, self.tally, log)
         self.climbing: list[StepWarning] = []  # these go into each report
         self.rescue = Rescue()
+        self.fixes = RunFixes(settings.fixes, folder)
+        self.called_models: WeakSet[Any] = WeakSet()
+        self.has_opened_the_debugger = False
         self.saved_models = SavedModels()
         self.optimizers: WeakSet[Any] = WeakSet()  # all that the script has, if everything is seen
 
-    def summary(self, is_whole: bool = True) -> str:
+    def close(self, is_whole: bool = True) -> tuple[str, Path | None]:
+        """Writes what is left. Returns the run's last lines, and its page if that was written."""
+        self.reports.close()
+        summary, page = self._summary(is_whole), None
+        if self.history.has_begun:
+            with self.guard("draw the run's page"):
+                page = self.history.close(summary)
+        return summary, page
+
+    def _summary(self, is_whole: bool) -> str:
         """The run's last lines. `is_whole`: nothing that is known elsewhere speaks against "none failed"."""
         ending = runs.Ending(
             reported=[report.step or 0 for report in self.reports.failures],
@@ -65,7 +88,15 @@ class Session:
         text = runs.summarise_run(self.tally, ending)
         if rescued := self.rescue.summary(self.tally):
             text += f"\nnantrace: {rescued}"
+        for line in runs.about_fixes(self.fixes.applied, self.fixes.unmatched, self._command_with_the_fixes()):
+            text += f"\nnantrace: {line}"
         return text if rank() is None else f"Rank {rank()}: {text}"
+
+    def _command_with_the_fixes(self) -> str | None:
+        folder, command = self.reports.folder, self.settings.command
+        if folder is None or command is None or not self.fixes.is_saved:
+            return None
+        return f"nantrace run --fix {shlex.quote(str(folder.path))} {command}"
 
 
 def _has_diverged(report: Report) -> bool:

@@ -18,9 +18,9 @@ from .._torch import private
 from .._torch.model import gradient_of
 from .._torch.tensors import is_readable, local
 from .._wording import run_warnings, warning_for
-from .metrics import Track
 from .names import Names
 from .samples import WITHOUT_GRADIENT
+from .track import Track
 from .updaters import Updater
 
 _STUCK = 0.3  # of the sampled values. Only then is the update tried in fp32.
@@ -130,6 +130,9 @@ class RunWarnings:
                         self._say(
                             "cast", run_warnings.overflow_in_a_cast(type(module).__name__, name, float(lost.max()))
                         )
+
+    def warn_of_unwritten(self, names: list[str]) -> None:
+        self._say(f"unwritten {names[0]}", run_warnings.unwritten(names))
 
     def explain_a_refusal(self, weights: list[Tensor]) -> None:
         """A scaler has raised rather than unscale their gradients."""

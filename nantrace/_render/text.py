@@ -16,7 +16,8 @@ _INDENT = " " * (_LABEL + 2)
 
 
 def headline(diagnosis: Diagnosis) -> str:
-    parts = (("Step", diagnosis.step), ("Rank", diagnosis.rank))
+    when = ("Step", diagnosis.step) if diagnosis.call is None else ("Call", diagnosis.call)
+    parts = (when, ("Rank", diagnosis.rank))
     prefix = ", ".join(f"{word} {value}" for word, value in parts if value is not None).capitalize()
     return printable(f"{prefix}: {diagnosis.headline}" if prefix else diagnosis.headline)
 

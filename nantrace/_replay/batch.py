@@ -32,6 +32,7 @@ class Batch(NamedTuple):
     bad_rows: tuple[int, ...]  # that were not finite before any unit had them, in data that came from the loader
     size: int  # how many rows it has
     slots: list[Slot]  # of all its tensors that have so many
+    first: Entry | None  # the unit that was given `args` and `kwargs`
 
     def rows_of(self, origin: Origin) -> tuple[int, ...]:
         """Those that are to blame. A trace follows the rows only from the model's input on."""
@@ -72,16 +73,19 @@ def batch_of(outline: Outline, order: int | None) -> Batch:
     preparing = preparing_data(entries)
     users = [e for e in _micro_batch(entries, order) if e not in preparing and e.role is not Role.BACKWARD]
     wanted = _data_used_by(users, preparing)
-    tensors = _prepare(behind(list(preparing), wanted), wanted)
-    args, kwargs = _first_arguments(users, wanted, tensors)
+    first = _first_given_only_data(users, wanted)
+    raw = _data_used_by(*_with_the_loss_code(entries, users, preparing, first))
+    tensors = _prepare(behind(list(preparing), wanted), [*wanted, *raw])
+    args, kwargs = (first and tensors.operands_of(first)) or ((), {})
     given = tensors_within((args, kwargs))
     data = {slot: value for slot in wanted if isinstance(value := tensors.values.get(slot), Tensor) and value.dim()}
-    others = [value for value in data.values() if id(value) not in set(map(id, given))][:_MAX_OTHERS]
+    labels = (value for slot in dict.fromkeys(raw) if isinstance(value := tensors.values.get(slot), Tensor))
+    others = [value for value in labels if value.dim() and id(value) not in set(map(id, given))][:_MAX_OTHERS]
     items, rows = _items_and_bad_rows(given, data, list(preparing))
     running = next((entry for entry in reversed(entries) if order is not None and entry.order < order), None)
     size = next((len(tensor) for tensor in given if tensor.dim() > 1), 0)
     slots = [slot for slot, value in data.items() if len(value) == size]
-    return Batch(args, kwargs, others, items, running in preparing, rows, size, slots)
+    return Batch(args, kwargs, others, items, running in preparing, rows, size, slots, first)
 
 
 def _micro_batch(entries: list[Entry], order: int | None) -> list[Entry]:
@@ -96,18 +100,35 @@ def _data_used_by(users: list[Entry], preparing: dict[Entry, None]) -> list[Slot
     return [slot for slot in used if slot in prepared or type(slot) is Outside]
 
 
+def _with_the_loss_code(
+    entries: list[Entry], users: list[Entry], preparing: dict[Entry, None], first: Entry | None
+) -> tuple[list[Entry], dict[Entry, None]]:
+    """Counts pointwise calls on the labels, after the model's call, as a part of the loss and not of the data."""
+    users, preparing = list(users), dict(preparing)
+    used = {slot for entry in users for slot in entry.slots()}
+    prepared_further: set[Slot | None] = set()
+    for entry in reversed(entries[entries.index(first) :] if first else []):
+        if entry not in preparing:
+            continue
+        is_last = not used.isdisjoint(entry.results) and prepared_further.isdisjoint(entry.results)
+        if is_last and entry.role is Role.COMPUTES and traits_of(entry.function).is_pointwise:
+            del preparing[entry]
+            users.append(entry)
+            used.update(entry.slots())
+        else:
+            prepared_further.update(entry.slots())
+    order = {entry: at for at, entry in enumerate(entries)}
+    return sorted(users, key=order.__getitem__), preparing
+
+
 def _is_a_table(slot: Slot, entry: Entry) -> bool:
     """Whether the entry only looks rows up in it, by indices that the model has made. It may be the whole data set."""
     is_a_lookup = entry.role is Role.COMPUTES and traits_of(entry.function).looks_up
     return is_a_lookup and len(entry.slots()) > 1 and slot is entry.slots()[0]
 
 
-def _first_arguments(users: list[Entry], data: list[Slot], tensors: Tensors) -> tuple[Any, Any]:
-    """Of the first unit that is given nothing but data."""
-    for entry in users:
-        if entry.role in UNITS and set(entry.slots()) <= set(data):
-            return tensors.operands_of(entry) or ((), {})
-    return (), {}
+def _first_given_only_data(users: list[Entry], data: list[Slot]) -> Entry | None:
+    return next((entry for entry in users if entry.role in UNITS and set(entry.slots()) <= set(data)), None)
 
 
 def _items_and_bad_rows(

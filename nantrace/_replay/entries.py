@@ -1,6 +1,7 @@
 """What an outline is made of: entries, each one call, and slots, each one tensor."""
 
 import enum
+import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
@@ -138,6 +139,11 @@ class Entry:
 
     def slots(self) -> list[Slot]:
         return [operand for operand in self.operands if isinstance(operand, Slot)]
+
+    def has_a_bad_output(self) -> bool:
+        """Of a unit that ran with no gradient. It syncs."""
+        with private.Quiet():
+            return any(not peak < math.inf for _, peak in self.peaks)
 
     @property
     def call_stack(self) -> CallStack:

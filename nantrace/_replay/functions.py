@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._data import ops
 from .._torch import private
 from .entries import Role
 
@@ -33,9 +34,11 @@ class Traits(NamedTuple):
     role: Role | None  # None if it is left out of the outline
     only_computes: bool  # as most do: and it has nothing to do with `.grad` or hooks
     draws: bool  # random numbers
+    allocates: bool  # and leaves the values as the memory had them
     moves: bool  # every value of its result is one of its operands', unless it changes the dtype
     looks_up: bool  # rows of its first operand, by an index
     keeps_rows: bool  # if its result is as long as its operand, each row stays where it was
+    is_pointwise: bool
     tests: bool  # it may be how a script tells a NaN
     touches_gradient: bool
     adds_hook: bool
@@ -54,9 +57,11 @@ def traits_of(function: Callable[..., Any]) -> Traits:
         role=role,
         only_computes=role is Role.COMPUTES and not (touches_gradient or adds_hook),
         draws=draws,
+        allocates=name in ops.UNINITIALISED,
         moves=name in _COPIES | _RESHAPES | _PICKS,
         looks_up=name in ("__getitem__", "index_select"),
         keeps_rows=name in _COPIES | _RESHAPES | _CASTS | _OPERATORS | _REDUCTIONS or torch.Tag.pointwise in tags,
+        is_pointwise=name in _OPERATORS or torch.Tag.pointwise in tags,
         tests=name in _TESTS,
         touches_gradient=touches_gradient,
         adds_hook=adds_hook,

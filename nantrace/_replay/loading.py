@@ -34,14 +34,16 @@ _HALVES = ("float16", "bfloat16")
 def replay(
     path: str | os.PathLike[str], model: Model, compute_loss: Callable[..., Any] | None = None
 ) -> Callable[[], Tensor]:
-    """Load a step that `watch` saved into `model`, and return a function that runs it and returns its loss.
+    """Load a step that `run` or `watch` saved into `model`, and return a function that runs it and returns its loss.
 
     Every call has the step's own batch, buffers, train mode, autocast and random state.
 
     Args:
         path: The step's `.json`, with its `.batch.pt` and `.snapshot.pt` beside it.
-        model: Built as the watched one was. Its weights are replaced.
-        compute_loss: The function that was watched. After a Trainer or Lightning run, leave it out.
+        model: Built as it was in that run. Its weights are replaced.
+        compute_loss: After `watch`, the function that was watched; after a callback, leave it out. After `run`, a
+            function that takes the model's arguments and then the rest of the batch, such as the labels. If you leave
+            it out there, the model is called, and its output is returned.
 
     Returns:
         A function of no arguments, for `trace`, `find_fix` or `compare`.
@@ -70,7 +72,7 @@ def replay(
     report = storage.read(path)
     why = "The weights from before that update were gone when it was noticed, so trace the optimizer's step instead."
     if not report.origin or report.origin.phase != "optimizer":
-        why = "Run again with watch(..., snapshot=True), and keep the step's files together."
+        why = "Run again with --snapshot, or watch(..., snapshot=True), and keep the step's files together."
     snapshot = _load(path.with_suffix(".snapshot.pt"), "snapshot", "state_dict", why)
     batch = _load(path.with_suffix(".batch.pt"), "batch", "args", "Keep the step's files together.")
     _check_match(snapshot, index, path)
@@ -96,7 +98,7 @@ def _load(path: Path, what: str, key: str, remedy: str) -> dict[str, Any]:
         content: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
         if key in content:
             return content
-    raise ValueError(f"{str(path)!r} is damaged, or is not a {what} that nantrace.watch wrote. Copy it again.")
+    raise ValueError(f"{str(path)!r} is damaged, or is not a {what} that nantrace wrote. Copy it again.")
 
 
 def _check_sums(path: Path) -> None:
@@ -122,7 +124,7 @@ def _check_match(snapshot: dict[str, Any], index: ModelIndex, path: Path) -> Non
         more = f", and {len(faults) - 3} more differences" if len(faults) > 3 else ""
         raise ValueError(
             f"The model does not match the snapshot of {str(path)!r}: {'; '.join(faults[:3])}{more}. "
-            "Build it as the watched run did. It was not changed."
+            "Build it as that run did. It was not changed."
         )
 
 
@@ -152,7 +154,12 @@ class _LoadedStep:
         self.unpacker = Unpacker(self.device, ran_on_host=not snapshot["device_rng_states"])
         self.batch = ((batch["args"], batch["kwargs"]), batch.get("form"))
         args, _ = self.unpacker.unpack(*self.batch)
-        self.function = function or _as_the_trainer_did(index, snapshot.get("trainer"), args)
+        self.others: list[Tensor] = []
+        if snapshot.get("trainer") == "run":
+            self.function = function or _called_in(index, snapshot["called"])
+            self.others = batch.get("others", []) if function else []
+        else:
+            self.function = function or _as_the_trainer_did(index, snapshot.get("trainer"), args)
         if self.unpacker.lacking:
             warnings.warn(f"The replayed batch lacks {'; '.join(sorted(self.unpacker.lacking))}.", stacklevel=3)
         dtypes = snapshot.get("autocast", {}) | ({} if function else snapshot.get("trainer_autocast", {}))
@@ -177,9 +184,10 @@ class _LoadedStep:
             module.training = self.training.get(name, True)
         with private.Quiet():  # to a trace, the batch is older than the step
             args, kwargs = self.unpacker.unpack(map_tensors(self.batch[0], torch.clone), self.batch[1])
+            others = [tensor.to(self.device, copy=True) for tensor in self.others]
         modes = Modes.now()._replace(autocast=self.autocast)
         with undrawn(devices_of(self.index)), drawing_from(self.random), modes.applied():
-            result = function(*args, **kwargs)
+            result = function(*args, *others, **kwargs)
         if (loss := loss_in(result)) is None:
             raise TypeError(f"The replayed call returned a {type(result).__name__} with no loss in it.")
         return loss
@@ -196,6 +204,12 @@ def _random_state(snapshot: dict[str, Any], index: ModelIndex) -> RandomState:
         )
     random.states.update({name: state for name, state in saved.items() if state is not None and name in random.sources})
     return random
+
+
+def _called_in(index: ModelIndex, name: str | None) -> nn.Module:
+    if name not in index.modules:
+        raise TypeError("This step did not begin with a call of the model. Pass compute_loss too.")
+    return index.modules[name]
 
 
 def _as_the_trainer_did(index: ModelIndex, style: str | None, args: Any) -> Callable[..., Any]:

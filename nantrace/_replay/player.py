@@ -5,7 +5,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ from .._rerun import Modes, PythonState, Rerun, drawing_from
 from .._torch import private
 from .._torch.patching import patch
 from .._torch.tensors import local_float, real
-from .entries import UNITS, Entry, Outside, Role, Slot
+from .entries import UNITS, Entry, Outside, Role, Slot, preparing_data
 from .outline import backward_from
 from .state import ModuleState
 from .templates import filled, tensors_within
@@ -241,11 +241,17 @@ class Player(Tensors):
             self.values[operand] = self.bring_in(operand, self.changes[operand](operand.held()))
         return super().resolve(operand)
 
-    def keep(self, entry: Entry, result: Any) -> None:
-        super().keep(entry, result)
-        for slot in entry.results:
-            if slot in self.changes and slot in self.values:
-                self.values[slot] = self.changes[slot](self.values[slot])
+    def operands_of(self, entry: Entry) -> Any:
+        """Data is changed when the model is about to use it, since until then the script may write to it."""
+        if self.changes and entry not in self._preparing:
+            for slot in entry.slots():
+                if slot in self.changes and slot in self.values:
+                    self.values[slot] = self.changes.pop(slot)(self.values[slot])
+        return super().operands_of(entry)
+
+    @cached_property
+    def _preparing(self) -> dict[Entry, None]:
+        return preparing_data(self.entries)
 
     def bring_in(self, slot: Outside, held: Any) -> Any:
         kinds = _kinds_in(held)

@@ -27,6 +27,7 @@ from .._torch import private
 from .._torch.patching import lifting
 from .._torch.randomness import RandomState
 from .._torch.tensors import PLAIN, REDUCIBLE
+from .._torch.unwritten import mark_as_unwritten
 from .entries import Entry, Role
 from .functions import Traits, traits_of
 from .outline import CHEAP_BYTES, ExpectedBackward, Outline, nbytes_of
@@ -41,6 +42,8 @@ _modules_of_function: WeakMap[Any, list[weakref.ref[nn.Module]]] = WeakMap()
 
 class SegmentListener(Protocol):
     """Hears of what may end a segment. The recorder notes nothing meanwhile."""
+
+    marks_allocations: bool
 
     def before_unit(self, unit: object, args: Any, kwargs: Any) -> None: ...
 
@@ -81,6 +84,7 @@ class Recorder(TorchFunctionMode):
         self._state_of_unit: object = None
         self._thread: int | None = None
         self._tested: Tensor | None = None
+        self._may_be_building = True  # no unit has run since a module was last given a part
 
     def resume(self) -> None:
         self.on, self._thread = True, threading.get_ident()
@@ -131,6 +135,7 @@ class Recorder(TorchFunctionMode):
         """After `step_in`. `unit` tells a later call of the same one, and `modules` hold its state."""
         if self._is_out_of_reach():
             return
+        self._may_be_building = False
         self.listener.before_unit(unit, args, kwargs)
         try:
             entry = self.outline.add(role, function, args, kwargs)
@@ -251,6 +256,12 @@ class Recorder(TorchFunctionMode):
 
     def before_registering(self, module: nn.Module) -> None:
         self.outline.layouts.expire_around(module)
+        self._may_be_building = self.unit is None
+
+    def on_allocation(self, tensor: Tensor) -> None:
+        """It may become a weight or a buffer."""
+        if self._may_be_building and self.listener.marks_allocations and not self._is_out_of_reach():
+            mark_as_unwritten(tensor)
 
     def before_swapping(self, tensor: Tensor) -> None:
         self.outline.let_go_of(tensor)
@@ -298,6 +309,8 @@ class Recorder(TorchFunctionMode):
             try:
                 if not (type(result) is Tensor and self.outline.add_plain(function, args, kwargs, result, random)):
                     self._record_result(traits, function, args, kwargs, result, random)
+                if traits.allocates:
+                    self.on_allocation(result)
                 if traits.tests and args and _is_one_float(args[0]):
                     self._tested = args[0]
             except Exception as error:

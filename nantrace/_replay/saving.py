@@ -27,7 +27,7 @@ def save_batch(arguments: tuple[Any, Any], more: dict[str, Any], path: Path) -> 
 
 
 class CallState(NamedTuple):
-    """What a call of the watched function began with."""
+    """What a step began with."""
 
     random: RandomState
     models: ModuleState
@@ -43,6 +43,7 @@ class Archive:
     def __init__(self, model: Model, trainable_only: bool) -> None:
         self.model, self.trainable_only = model, trainable_only
         self.trainer = ""
+        self.called: str | None = None  # under `run`, the module that was given the batch
         self._trainer_autocast: dict[str, torch.dtype] = {}
 
     def note_trainer(self, style: str, autocast: AbstractContextManager[Any]) -> None:
@@ -77,6 +78,7 @@ class Archive:
                 "training": {name: call.training.get(id(module), True) for name, module in index.modules.items()},
                 "autocast": {device: dtype_name(dtype) for device, dtype in call.autocast.items()},
                 "trainer": self.trainer,
+                "called": self.called,
                 "trainer_autocast": {device: dtype_name(dtype) for device, dtype in self._trainer_autocast.items()},
             }
         )

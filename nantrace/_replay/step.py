@@ -53,7 +53,7 @@ class OutlineStep:
 
     def prepare(self, rerun: Rerun, scale: float | None, results: Results) -> Callable[[Capture], None]:
         player = Player(self.entries, rerun, divisor=self.scale / (scale or 1.0))
-        player.changes = self._changes
+        player.changes = dict(self._changes)
         player.prepare(self.state)
         results.losses = player.losses
         if not any(entry.role is Role.LOSS for entry in self.entries):  # then they are what backward was called on

@@ -1,6 +1,6 @@
 """Running a step again without changing anything, also as a trial with some modules in fp32."""
 
-from .fp32 import find_module, inside_wrappers, keep_fp32
+from .fp32 import find_module, inside_wrappers, is_kept_in_fp32, keep_fp32
 from .isolation import SMALL, Rerun
 from .reachable import Contents, PythonState, modules_within_reach
 from .start import Modes, Saved, current_autocast, drawing_from
@@ -23,6 +23,7 @@ __all__ = [
     "drawing_from",
     "find_module",
     "inside_wrappers",
+    "is_kept_in_fp32",
     "keep_fp32",
     "loss_in",
     "modules_within_reach",

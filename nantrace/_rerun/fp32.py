@@ -66,6 +66,11 @@ def keep_fp32(model: Model, names: str | Iterable[str]) -> Handle:
     return handle
 
 
+def is_kept_in_fp32(module: nn.Module) -> bool:
+    methods = (method for method in vars(module).values() if isinstance(method, _Installed))
+    return any(method.args[0].is_wide and method.args[0].use.is_live for method in methods)
+
+
 def find_module(index: ModelIndex, name: str) -> nn.Module:
     if not isinstance(name, str):
         raise TypeError(f"names must be module names, as in report.layers, but one is a {type(name).__name__}.")

@@ -1,10 +1,14 @@
 """Follows all the training in one process: it hands each of torch's events to the monitor of its thread."""
 
+import gc
+import logging
 import os
 import threading
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,12 +16,13 @@ from torch import Tensor, nn
 from .._capture import when_the_user_steps_in
 from .._data.failures import is_out_of_memory
 from .._data.health import Health
-from .._data.weak import WeakSet
+from .._data.weak import WeakMap, WeakSet
 from .._hooks import calls, compiler, events, script, updates
 from .._hooks.events import Listener, leave_out, running_reruns, this_thread
 from .._monitor import Monitor, Phase, Session, Settings, Step, Stop, Updater, wait_before_ending
 from .._policy import Mode
 from .._replay import Outline, Role
+from .._report import Report
 from .._store import Folder, StatusFile
 from .._torch import private
 from .._torch.containers import tensors_in
@@ -27,10 +32,23 @@ from .._torch.model import weights_of
 from .._torch.patching import unpatched
 from .._wording import runs
 from .comparing import compare_this_step
-from .console import log
 from .importing import after_import
 from .options import RunOptions
 from .stopping import stop
+
+_STEPS_TO_ADOPT = 16  # after these, an older optimizer is known only once it is stepped
+
+
+class Host(NamedTuple):
+    """What the command and a `with` block differ in."""
+
+    folder: Folder | None
+    log: logging.Logger
+    raise_in_the_block: Callable[[Report], None] | None = None  # None under the command
+
+    @property
+    def is_a_block(self) -> bool:
+        return self.raise_in_the_block is not None
 
 
 class _Thread(threading.local):
@@ -41,10 +59,13 @@ class _Thread(threading.local):
 class Follower(Listener):
     """A step ends where an optimizer is stepped or a scaler skips it; with no optimizer, at each backward pass."""
 
-    def __init__(self, options: RunOptions, status: StatusFile) -> None:
-        self.options, self._status = options, status
-        self.is_disabled = False
+    def __init__(self, options: RunOptions, status: StatusFile, host: Host) -> None:
+        self.options, self._status, self._host = options, status, host
+        self.is_disabled = self.has_stopped = False
         self._finder = Finder(is_told_of_all=True)
+        self._older_optimizers: WeakSet[Any] = WeakSet()  # that were made before a block, and may not be used in it
+        if host.is_a_block:
+            self._find_what_exists()
         self._undo = ExitStack()
         self._begin_session()
         when_the_user_steps_in(self._undo, self._give_way)
@@ -54,20 +75,47 @@ class Follower(Listener):
         updates.hook_scalers(self._undo)
         script.hook_script(self._undo)
         if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._after_fork)
+            os.register_at_fork(after_in_child=partial(_call_if_alive, weakref.WeakMethod(self._after_fork)))
         self._start_monitor(is_late=False)
-        after_import("torch._dynamo", self._hook_the_compiler, self._importing_the_compiler)
+        self._undo.callback(after_import("torch._dynamo", self._hook_the_compiler, self._importing_the_compiler))
+
+    def _find_what_exists(self) -> None:
+        for found in gc.get_objects():
+            if issubclass(type(found), nn.Module) and private.is_built(found):
+                self._finder.note(found)
+                for child in private.children_of(found).values():
+                    self._finder.note_child(found, child)
+            elif issubclass(type(found), torch.optim.Optimizer) and "param_groups" in vars(found):
+                self._older_optimizers.add(found)
+
+    def _adopt_older_optimizers(self, monitor: Monitor) -> None:
+        trained = set(map(id, monitor.outline.trained_weights()))
+        for optimizer in self._older_optimizers.keys():
+            if not trained.isdisjoint(map(id, weights_of(optimizer))):
+                self.on_optimizer(optimizer)
+        if self.session.tally.steps >= _STEPS_TO_ADOPT:
+            self._older_optimizers.clear()
 
     def _begin_session(self) -> None:
         """Makes all that a forked child does not inherit."""
         options = self.options
         mode = Mode(not options.keep_going, options.strict, drops=options.rescue, applies_fixes=options.rescue)
-        settings = Settings(mode, sees_everything=True, trace_from=options.from_step, command=options.command)
-        self.session = Session(settings, self._finder, Folder(options.folder), log)
+        settings = Settings(
+            mode,
+            sees_everything=True,
+            trace_from=options.from_step,
+            command=options.command or None,
+            snapshot=options.snapshot,
+            tensorboard=options.tensorboard,
+            fixes=options.fixes,
+            opens_the_debugger=options.pdb,
+            keeps_history=self._host.is_a_block,
+        )
+        self.session = Session(settings, self._finder, self._host.folder, self._host.log)
         self._thread = _Thread()
         self._monitors: list[Monitor] = []
         self._within_units: WeakSet[threading.Thread] = WeakSet()
-        self._stopped: WeakSet[Any] = WeakSet()  # optimizers; or a monitor, for its hand-written updates
+        self._stopped: WeakMap[Any, Report] = WeakMap()  # by optimizer; or by monitor, for its hand-written updates
         self._exit_status: int | None = None  # once the step that was asked for has been compared
 
     @contextmanager
@@ -85,8 +133,9 @@ class Follower(Listener):
                 updates.hook_optimizers(self._undo)
 
     def _give_way(self) -> None:
-        log.error(
-            "nantrace was started by the script itself, so `nantrace run` leaves the rest of the checking to that."
+        outer = "this `nantrace.run` block" if self._host.is_a_block else "`nantrace run`"
+        self._host.log.error(
+            f"nantrace was started by the script itself, so {outer} leaves the rest of the checking to that."
         )
         self.disable()
 
@@ -118,7 +167,7 @@ class Follower(Listener):
             monitor.close()
 
     def on_a_new_thread(self) -> None:
-        if self._thread.has_ended or private.current_node() or running_reruns:
+        if self._host.is_a_block or self._thread.has_ended or private.current_node() or running_reruns:
             return
         if not torch.utils.data.get_worker_info() and threading.current_thread() not in self._within_units:
             self._start_monitor(is_late=True)
@@ -143,9 +192,8 @@ class Follower(Listener):
         tally, reports = self.session.tally, self.session.reports
         if error is not None and is_device_failure(error):
             command = f"nantrace run --from-step {tally.steps} {self.options.command}"
-            log.error(
-                "nantrace: The device failed, so nothing can be replayed. If a NaN did that, `%s` names it.", command
-            )
+            hint = f" If a NaN did that, `{command}` names it." if self.options.command else ""
+            self._host.log.error("nantrace: The device failed, so nothing can be replayed.%s", hint)
             tally.unfinished_checks += 1
             return
         reports_before, failed_before = len(reports.all), tally.failed
@@ -153,13 +201,23 @@ class Follower(Listener):
         if error is None or tally.failed > failed_before:  # a failed step's report says enough
             return
         if len(reports.all) > reports_before:
-            log.error("nantrace: The script died soon after that. Its %s may have come of it.", type(error).__name__)
+            self._host.log.error(
+                "nantrace: The script died soon after that. Its %s may have come of it.", type(error).__name__
+            )
         elif isinstance(error, OverflowError) and monitor.explain_overflow_error():
-            log.error("nantrace: The script died of an OverflowError after the run had diverged, as reported above.")
+            self._host.log.error(
+                "nantrace: The script died of an OverflowError after the run had diverged, as reported above."
+            )
 
     def _after_fork(self) -> None:
+        if self._host.is_a_block:  # it checks only its own thread
+            for monitor in self._monitors:
+                monitor.live.forget()
+            self.session.history.forget()
+            self.disable()
         if self.is_disabled:
             return
+        self.session.history.forget()
         inherited, optimizers = self._thread.monitor, self.session.optimizers
         for monitor in self._monitors:
             monitor.live.forget()
@@ -179,6 +237,7 @@ class Follower(Listener):
 
     def on_optimizer(self, optimizer: Any) -> None:
         self.session.optimizers.add(optimizer)
+        self._older_optimizers.discard(optimizer)
 
     def on_scale(self, scaler: Any) -> None:
         if (monitor := self._between_units()) is not None:
@@ -222,6 +281,8 @@ class Follower(Listener):
         if (monitor := self._thread.monitor) is None:
             return
         monitor.after_backward()
+        if self._older_optimizers:
+            self._adopt_older_optimizers(monitor)
         has_run = monitor.step.was_updated_in_backward
         if not has_raised and (has_run or not (self.session.optimizers or monitor.engine)):
             self._refuse_if_stopped(monitor)
@@ -243,6 +304,8 @@ class Follower(Listener):
         if (monitor := self._monitor_of_an_update()) is None:
             return
         self._refuse_if_stopped(optimizer)
+        if self._host.is_a_block:
+            self.on_optimizer(optimizer)
         if is_capturing():
             monitor.guard.note("cannot check the steps that a CUDA graph replays")
             return
@@ -290,21 +353,29 @@ class Follower(Listener):
     def _stop(self, ending: Stop) -> None:
         monitor = self._thread.monitor
         assert monitor is not None
-        self._stopped.add(monitor if ending.optimizer is None else ending.optimizer)
+        self._stopped[monitor if ending.optimizer is None else ending.optimizer] = ending.report
+        self.has_stopped = True
         self._status.tell("stopped")
         self._tell_the_first_process()
         can_keep_going = self.options.compare_from is None and not self.options.strict
-        log.error("%s", runs.stopped(ending.reason, ending.is_finite, can_keep_going))
+        reason = ending.reason.replace("--strict", "strict=True") if self._host.is_a_block else ending.reason
+        option = "keep_going=True" if self._host.is_a_block else "--keep-going"
+        self._host.log.error("%s", runs.stopped(reason, ending.is_finite, option if can_keep_going else None))
         wait_before_ending(for_all=ending.is_shared)
         if ending.can_raise:
-            stop()
+            self._raise(ending.report)
+
+    def _raise(self, report: Report) -> None:
+        if self._host.raise_in_the_block is not None:
+            self._host.raise_in_the_block(report)
+        stop()
 
     def _refuse_if_stopped(self, optimizer: Any) -> None:
         """The script may have caught the stop, and gone on with the same training."""
         if self._exit_status is not None:
             stop(self._exit_status)
-        if optimizer in self._stopped:
-            stop()
+        if (report := self._stopped.get(optimizer)) is not None:
+            self._raise(report)
 
     def _compare(self, step: Step, outline: Outline, updater: Updater, health: Health) -> None:
         monitor, first = self._thread.monitor, self.options.compare_from
@@ -333,9 +404,15 @@ class Follower(Listener):
 
     def summary(self, failed_elsewhere: bool = False) -> str:
         """A monitor that is still open belongs to a daemon thread, whose last step has not been checked."""
-        self.session.reports.close()
         is_still_training = any(monitor.has_trained for monitor in self._monitors)
-        return self.session.summary(is_whole=not (failed_elsewhere or is_still_training))
+        summary, page = self.session.close(is_whole=not (failed_elsewhere or is_still_training))
+        return summary if page is None else f"{summary}\nnantrace: {runs.page_of_the_run(str(page))}"
+
+
+def _call_if_alive(method: "weakref.WeakMethod[Callable[[], None]]") -> None:
+    """A hook for forks cannot be removed, and must not keep a finished block alive."""
+    if (alive := method()) is not None:
+        alive()
 
 
 def _error_behind(ending: BaseException | None) -> Exception | None:

@@ -9,11 +9,14 @@ from typing import Any
 
 def after_import(
     name: str, then: Callable[[], None], meanwhile: Callable[[], AbstractContextManager[Any]] = nullcontext
-) -> None:
+) -> Callable[[], None]:
+    """Returns a function that ends the wait."""
+    finder = _Finder(name, then, meanwhile)
     if name in sys.modules:
         then()
     else:
-        sys.meta_path.insert(0, _Finder(name, then, meanwhile))
+        sys.meta_path.insert(0, finder)
+    return lambda: sys.meta_path.remove(finder) if finder in sys.meta_path else None
 
 
 class _Finder:

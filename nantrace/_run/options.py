@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 VARIABLE = "NANTRACE_RUN"
@@ -17,6 +17,10 @@ class RunOptions:
     keep_going: bool = False
     rescue: bool = False
     strict: bool = False
+    snapshot: bool | None = None
+    tensorboard: str | None = None
+    fixes: dict[str, str | None] = field(default_factory=dict)
+    pdb: bool = False
     compare_from: int | None = None  # for `nantrace compare`, the first step that will do
     command: str = ""  # without the script's arguments, which may hold a secret
     status_file: str = ""

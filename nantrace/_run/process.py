@@ -17,7 +17,7 @@ from typing import Any
 
 from .._data.failures import OURS, Guard
 from .._hooks import table
-from .._store import StatusFile
+from .._store import Folder, StatusFile
 from .console import log
 from .importing import after_import
 from .options import RunOptions
@@ -52,9 +52,9 @@ class Process:
         guard = Guard(lambda note: log.error("nantrace %s, so the script goes on unchecked.", note))
         with guard("start"):
             if not self._is_over:
-                from .follower import Follower
+                from .follower import Follower, Host
 
-                self.follower = Follower(self.options, self.status)
+                self.follower = Follower(self.options, self.status, Host(Folder(self.options.folder), log))
 
     def end_thread(self, error: BaseException | None) -> None:
         if self.follower is not None:

@@ -20,9 +20,9 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace, TracebackType
 from typing import Any
 
-from .._data.failures import OURS
+from .._data.failures import OURS, Attempt
 from .._hooks import table
-from .._store import Folder, StatusFile
+from .._store import Folder, StatusFile, draw_page, write_fixes
 from .._wording import runs
 from .console import log
 from .options import RunOptions
@@ -43,6 +43,9 @@ def run_script(target: str, is_module: bool, arguments: list[str], options: RunO
     start = _prepare_module(target, arguments) if is_module else _prepare_file_or_command(target, arguments)
     status, folder = StatusFile.create(), Folder(options.folder)
     folder.begin_run(log)
+    if options.fixes:
+        with Attempt():  # so that the same command works again, now that the reports have been moved
+            write_fixes(folder.path, options.fixes)
     process = Process(
         dataclasses.replace(options, folder=str(folder.path), command=command, status_file=status.path), status
     )
@@ -78,6 +81,8 @@ def _conclude(process: Process, folder: Folder, first: int, error: BaseException
         if process.options.compare_from is not None:
             return _status_of_comparison(process, set(told))
         _summarise(process.follower, {event: processes - {first} for event, processes in told.items()})
+        if told.get("trained", set()) - {first} and (page := draw_page(folder.path)) is not None:
+            log.info("nantrace: %s", runs.page_of_the_run(str(page)))
         return 1 if "stopped" in told or "corrupted" in told else None
     finally:
         folder.end_run()

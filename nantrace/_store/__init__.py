@@ -1,7 +1,13 @@
-"""A run's files: its folder, its reports, and what each of its processes tells the first. It imports no torch."""
+"""A run's files: its folder, its history, its reports, and what its processes tell the first. It imports no torch."""
 
-from .folder import Folder
-from .reports import Attachments, Reports
+from .fixes import Fixes, read_fixes, write_fixes
+from .folder import FIXES, Folder, report_files
+from .history import HistoryWriter, draw_page
+from .history_format import history_files, read_histories
+from .reports import Attachments, Reports, Snapshot
+from .resume import Resume, find_resume
 from .status import StatusFile
 
-__all__ = ["Attachments", "Folder", "Reports", "StatusFile"]
+__all__ = ["FIXES", "Attachments", "Folder", "HistoryWriter", "Reports", "Resume", "Snapshot", "StatusFile"]
+__all__ += ["draw_page", "find_resume", "history_files", "read_histories", "report_files"]
+__all__ += ["Fixes", "read_fixes", "write_fixes"]

@@ -21,8 +21,12 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from .._data.failures import Attempt
+from .history_format import FILE_NAME
 
-_OUR_FILE = re.compile(r"step-\d+(-rank\d+)?(-\d+)?\.(json|svg|html|batch\.pt|snapshot\.pt)")
+PAGE, FIXES = "run.html", "fixes.json"
+_REPORT_FILE = re.compile(r"step-(\d+)(?:-rank(\d+))?(?:-\d+)?\.(json|svg|html|batch\.pt|snapshot\.pt)")
+_OUR_FILE = re.compile("|".join([_REPORT_FILE.pattern, FILE_NAME.pattern, re.escape(PAGE), re.escape(FIXES)]))
+_PAST_THE_END = 1 << 30  # of a history. Windows lets nobody else read the byte that is locked.
 _MARKER = re.compile(r"\.run-(\w+)-(\w+)-(\w+)-\w+")
 _THIS_IMPORT = uuid.uuid4().hex  # with the process's id, it tells this process from one on another machine
 
@@ -75,7 +79,7 @@ class Folder:
             return False
         if files := self._old_files():
             with contextlib.suppress(FileNotFoundError):  # another rank has moved them
-                log.warning("nantrace: Moved an earlier run's reports to %s.", self._move(files))
+                log.warning("nantrace: Moved an earlier run's files to %s.", self._move(files))
         for marker in others:
             marker.path.unlink(missing_ok=True)
         return True
@@ -100,6 +104,35 @@ class Folder:
                 file.rename(folder / file.name)
         return folder
 
+    def earlier_runs(self) -> list[Path]:
+        """The subfolders that ended jobs' files were moved to, the latest first."""
+        folders = [path for path in self.path.glob("earlier-*") if path.is_dir()]
+        return sorted(folders, key=lambda path: (path.name[:23], len(path.name), path.name), reverse=True)
+
+    def bring_back(self, history: Path, rank: int | None) -> Path:
+        """Moves an earlier history back here, with that rank's reports. Returns its new path."""
+        earlier, wanted = history.parent, None if rank is None else str(rank)
+        if earlier == self.path:
+            return history
+        for path in earlier.iterdir():
+            match = _REPORT_FILE.fullmatch(path.name)
+            if match and match[2] == wanted and not (self.path / path.name).exists():
+                path.rename(self.path / path.name)
+        moved = history.rename(next(path for path in self._history_paths(rank) if not path.exists()))
+        if not any(FILE_NAME.fullmatch(path.name) for path in earlier.glob("*")):
+            with contextlib.suppress(OSError):  # another rank has done this, or something else is in there
+                (earlier / PAGE).unlink(missing_ok=True)
+                earlier.rmdir()
+        return moved
+
+    def _history_paths(self, rank: int | None) -> Iterator[Path]:
+        return (self.path / f"{name}.jsonl" for name in _numbered("run" if rank is None else f"run-rank{rank}"))
+
+    def create_history(self, rank: int | None) -> IO[bytes] | None:
+        """Returns a new file, open and locked."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        return open_history(_create_first_free(self._history_paths(rank)))
+
     def end_run(self) -> None:
         """Gives the folder up, and removes it if this run made it and left it empty."""
         marker, self._marker = self._marker, None
@@ -116,11 +149,33 @@ class Folder:
     def reserve(self, step: int, rank: int | None) -> Path:
         """Returns a name that no other thread or process can take, with no suffix. Its .json is there, empty."""
         self.path.mkdir(parents=True, exist_ok=True)
-        for name in _numbered(f"step-{step:06d}" if rank is None else f"step-{step:06d}-rank{rank}"):
-            with contextlib.suppress(FileExistsError):
-                (self.path / f"{name}.json").touch(exist_ok=False)
-                break
-        return self.path / name
+        names = _numbered(f"step-{step:06d}" if rank is None else f"step-{step:06d}-rank{rank}")
+        return _create_first_free(self.path / f"{name}.json" for name in names).with_suffix("")
+
+
+def _create_first_free(paths: Iterator[Path]) -> Path:
+    while True:
+        with contextlib.suppress(FileExistsError):
+            (path := next(paths)).touch(exist_ok=False)
+            return path
+
+
+def open_history(path: Path) -> IO[bytes] | None:
+    """Opens it for appending, without a last line that was cut off. Returns None if another process writes to it."""
+    file = path.open("ab", buffering=0)
+    file.seek(_PAST_THE_END)
+    if not _lock(file):
+        file.close()
+        return None
+    file.truncate(path.read_bytes().rfind(b"\n") + 1)
+    return file
+
+
+def report_files(folder: Path) -> list[Path]:
+    """The .json files of a run's reports, by step and then by rank. One that is still empty is left out."""
+    found = [(match, path) for path in sorted(folder.glob("*.json")) if (match := _REPORT_FILE.fullmatch(path.name))]
+    found.sort(key=lambda each: (int(each[0][1]), int(each[0][2] or 0)))
+    return [path for _, path in found if path.stat().st_size]
 
 
 def _numbered(name: str) -> Iterator[str]:

@@ -11,22 +11,32 @@ from typing import Any, NamedTuple
 from .._data.diagnosis import Diagnosis
 from .._data.failures import Attempt
 from .._data.formats import for_the_console, is_power_of_two, printable
-from .._data.incident import Incident, RescueAction
+from .._data.history import Mark
+from .._data.incident import FixApplied, Incident, RescueAction
 from .._data.verdict import Row, plain
 from .._render import rows_as_text, verdict_rows, whole_text
 from .._report import Report, report_of
 from .._wording import describe_incident, onset, replay_line, rescue
 from .folder import Folder
+from .history import HistoryWriter
 
 MAX_REPORTS = 8
 _SUFFIXES = (".json", ".svg", ".html")
 Writer = Callable[[Path], set[str] | None]  # it returns the classes of what it had to leave out
 
 
+class Snapshot(NamedTuple):
+    """The weights and the random state that a step began with."""
+
+    write: Writer
+    nbytes: int = 0
+    models: tuple[str, ...] = ()  # their names, if there are several
+    needs_the_function: bool = True  # `replay` does
+
+
 class Attachments(NamedTuple):
     batch: Writer | None = None
-    snapshot: Writer | None = None
-    needs_the_function: bool = True  # `replay` does
+    snapshot: Snapshot | None = None  # it is written only by `add_snapshot`
 
 
 @dataclass(eq=False)
@@ -44,8 +54,8 @@ class _Kept:
 class Reports:
     """`command` is how the script was started, under `nantrace run`."""
 
-    def __init__(self, folder: Folder | None, log: logging.Logger, command: str | None) -> None:
-        self.folder, self.log, self.command = folder, log, command
+    def __init__(self, folder: Folder | None, log: logging.Logger, command: str | None, history: HistoryWriter) -> None:
+        self.folder, self.log, self.command, self._history = folder, log, command, history
         self.latest: Incident | None = None  # of an inf or NaN: the last that was reported or repeated
         self._kept: dict[Incident, _Kept] = {}
         self._first_of_kind: dict[Any, Incident] = {}
@@ -103,16 +113,29 @@ class Reports:
     def _publish(self, kept: _Kept, attachments: Attachments, awaits_a_fix: bool) -> None:
         if kept.stem is not None:
             kept.attached += self._write(kept.stem, ".batch.pt", attachments.batch)
-            kept.attached += self._write(kept.stem, ".snapshot.pt", attachments.snapshot)
-        if len(kept.attached) == 2:
-            kept.replay_line = replay_line(f"{kept.stem}.json", attachments.needs_the_function)
-            self._word(kept)
         diagnosis = kept.report._diagnosis
         # A guess would be pasted before the proof had come.
         kept.logged = [row for row in verdict_rows(diagnosis) if not (awaits_a_fix and row.is_unproven)]
         self.log.error("%s", for_the_console(whole_text(diagnosis, kept.logged)))
         if kept.stem is not None and awaits_a_fix:
             self._write(kept.stem, ".json", kept.report.save)
+        page = None if kept.stem is None else f"{kept.stem.name}.html"
+        self._history.add_mark(Mark(kept.incident.step, "report", diagnosis.headline, page))
+
+    def can_take_a_snapshot(self, incident: Incident) -> bool:
+        kept = self._kept.get(incident)
+        return bool(kept and kept.stem and not kept.replay_line and _file(kept.stem, ".batch.pt").exists())
+
+    def add_snapshot(self, incident: Incident, snapshot: Snapshot) -> None:
+        """The report is written first, so that a full disk costs only the snapshot."""
+        kept = self._kept[incident]
+        assert kept.stem is not None
+        for suffix in _SUFFIXES:
+            self._write(kept.stem, suffix, kept.report.save)
+        if written := self._write(kept.stem, ".snapshot.pt", snapshot.write):
+            kept.attached += written
+            kept.replay_line = replay_line(f"{kept.stem}.json", snapshot.needs_the_function, snapshot.models)
+            self.reword(incident)
 
     def _replace_the_warning_of(self, failure: _Kept) -> None:
         """An episode has one report. A failure's says all that "diverging" did, if its chart goes back so far."""
@@ -144,13 +167,13 @@ class Reports:
 
     def add_rescue(self, incident: Incident, action: RescueAction, step: int) -> None:
         """Adds what a rescue did at that step to a report. With no report for it, that is logged all the same."""
+        text = plain(rescue.describe_action(action).text)
+        self._history.add_mark(Mark(step, "rescue", text), action.modules if isinstance(action, FixApplied) else None)
         if incident in self._kept:
             incident.rescue.append(action)
             self.reword(incident, step)
         else:
-            self.log.warning(
-                "Step %s: %s", step, for_the_console(printable(plain(rescue.describe_action(action).text)))
-            )
+            self.log.warning("Step %s: %s", step, for_the_console(printable(text)))
 
     def first_like(self, incident: Incident) -> Incident:
         """The incident with a report that this one repeats, or else itself."""

@@ -11,10 +11,10 @@ from .._data.diagnosis import StepWarning
 from .._report import Report
 from .._torch.model import Model
 from .callback import WatchCallback
-from .options import NonFiniteError, OnFailure, Options
+from .options import OnFailure, Options
 from .watcher import Watcher
 
-__all__ = ["NonFiniteError", "WatchCallback", "watch"]
+__all__ = ["WatchCallback", "watch"]
 
 
 def watch(

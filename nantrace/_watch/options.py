@@ -1,4 +1,4 @@
-"""The options of `watch` and the callbacks, and the error that one of them raises."""
+"""The options of `watch` and the callbacks."""
 
 import logging
 import os
@@ -33,28 +33,3 @@ class Options:
             raise TypeError(f"directory must be a path or None, not {type(self.directory).__name__}.")
         if self.snapshot and self.directory is None:
             raise ValueError("A snapshot needs somewhere to write. Pass directory= as well.")
-
-
-class NonFiniteError(RuntimeError):
-    """Raised by `watch(..., on_failure="raise")`, and when "skip" or "rescue" gives up.
-
-    Attributes:
-        report: The bad step's Report.
-
-    Example:
-        >>> import nantrace, torch
-        >>> model = torch.nn.Linear(4, 1)
-        >>> optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        >>> compute_loss = nantrace.watch(lambda x: model(x.log()).mean(), model, on_failure="raise")
-        >>> try:
-        ...     compute_loss(-torch.ones(2, 4)).backward()
-        ...     optimizer.step()
-        ... except nantrace.NonFiniteError as error:
-        ...     print(error.report.origin.op, error.report.origin.cause)
-        log domain
-        >>> compute_loss.close()
-    """
-
-    def __init__(self, report: Report) -> None:
-        super().__init__(report)
-        self.report = report

@@ -18,7 +18,7 @@ from .._measure import non_finite
 from .._monitor import Monitor, Phase, Session, Settings, Stop, Updater, WatchedCall, wait_before_ending
 from .._policy import Mode
 from .._replay import Archive, CallState, ExpectedBackward, ModuleState, Outside, Role, tensors_within
-from .._report import Report, add_note
+from .._report import NonFiniteError, Report, add_note
 from .._rerun import current_autocast, loss_in
 from .._store import Folder
 from .._torch import private
@@ -26,7 +26,7 @@ from .._torch.deepspeed import Engine
 from .._torch.devices import is_capturing, is_device_failure
 from .._torch.distributed import Ranks
 from .._torch.model import Model, ModelIndex, active_scaler, gradient_of, weights_of
-from .options import NonFiniteError, Options, logger
+from .options import Options, logger
 from .sampling import Sampler
 
 _ONLY_REPORTS = Mode(stops=False)
@@ -43,7 +43,8 @@ class Watcher(Listener):
         step_in()
         mode = _MODES.get(options.on_failure, _ONLY_REPORTS) if isinstance(options.on_failure, str) else _ONLY_REPORTS
         folder = None if options.directory is None else Folder(options.directory)
-        self._session = Session(Settings(mode, first_step=first_step, name="nantrace.watch"), model, folder, logger)
+        settings = Settings(mode, first_step=first_step, name="nantrace.watch", snapshot=bool(options.snapshot))
+        self._session = Session(settings, model, folder, logger)
         self._monitor = Monitor(self._session, self._stop)
         self._monitor.scaler = scaler
         self.function, self.model, self.options = function, model, options
@@ -92,7 +93,8 @@ class Watcher(Listener):
         monitor.finish()
         monitor.close()
         self._weights, self._waiting = [], []
-        session.reports.close()
+        session.close()
+        session.history.release()
         if session.reports.folder is not None:
             session.reports.folder.end_run()
         if session.settings.mode.applies_fixes and (summary := session.rescue.summary(session.tally)):

@@ -1,6 +1,7 @@
 """What the experiments showed. Only these remedies have been tried."""
 
 import os
+import re
 from collections.abc import Iterator
 
 from .._data.diagnosis import Fix
@@ -71,13 +72,22 @@ def _loss(loss: float | None) -> str:
 
 def _cure(guard: Guarded) -> Text:
     lines = "these lines" if len(guard.edits) > 1 else "this line"
-    before = "" if guard.loss_before is None else f" It was {guard.loss_before:.5g} before."
+    cured = f"This fix makes the step finite{_loss(guard.loss)}."
+    if guard.loss_before is not None:
+        same = f"{guard.loss_before:.5g}" == f"{guard.loss or 0.0:.5g}"
+        loss = f"stays at {guard.loss_before:.5g}" if same else f"goes from {guard.loss_before:.5g} to {guard.loss:.5g}"
+        cured = f"This fix makes the step finite, gradients included. The loss {loss}."
+    installed = next((edit.file for edit in guard.edits if is_library(edit.file)), None)
     return sentences(
-        f"This fix makes the step finite{_loss(guard.loss)}.{before}",
-        any(is_library(edit.file) for edit in guard.edits)
-        and "The line is in an installed package, so an upgrade would undo the edit. Tell its maintainers.",
+        cured,
+        installed and f"The line is in an installed package, in {_within_packages(installed)}.",
+        installed and "An upgrade would undo the edit, so tell its maintainers.",
         f"The step was rerun with {lines}:",
     )
+
+
+def _within_packages(file: str) -> str:
+    return re.split(r"(?:site|dist)-packages[/\\]", file)[-1]
 
 
 def _faulty_kernel(kernel: OtherKernel | None) -> str:
@@ -94,7 +104,7 @@ def _refutation(guard: Refuted) -> str:
 def _source(maker: Maker) -> Text:
     text = maker.text if len(maker.text) <= LONGEST_CODE else f"{maker.text[:LONGEST_CODE]} ..."
     place = Code(f"{os.path.basename(maker.file)}:{maker.line}  {text}", bare=True)
-    return sentences(f"The bad operand was made by {maker.op}, at", place)
+    return sentences(f"Look at the {maker.op} that made the bad operand, at", place)
 
 
 def _without_samples(samples: WithoutSamples) -> str:
@@ -102,7 +112,9 @@ def _without_samples(samples: WithoutSamples) -> str:
     rerun = f"A rerun without {'row' if is_one else 'rows'} {listed(list(map(str, samples.rows)), 8)}"
     rerun += f", with another row in {'its' if is_one else 'their'} place,"
     if samples.is_finite:
-        return f"{rerun} was finite. So it is enough to drop {'that sample' if is_one else 'those samples'}."
+        return (
+            f"{rerun} was finite. For this step, it is enough to drop {'that sample' if is_one else 'those samples'}."
+        )
     return f"{rerun} still failed. So dropping samples is not enough."
 
 

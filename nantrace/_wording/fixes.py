@@ -60,7 +60,7 @@ def _joined(lines: list[str]) -> str:
 
 def _why_no_fix(result: NoFix) -> str:
     if result.fails_in_fp32:
-        text = "It also fails in fp32, so no precision or loss scale cures it."
+        text = "The step fails in fp32, so no precision or loss scale cures it."
     else:
         text = f"It is finite in fp32, but {result.reruns} reruns found no set of modules that cures it."
     return f"{text} That is under other random numbers than the step's own." if result.other_draw else text

@@ -47,3 +47,8 @@ def summary(pasted: Pasted, steps: list[int], count: int) -> str:
     lines = [f"{text} To make that permanent, add this after the line that builds the model:"]
     lines += [f"    {line}" for line in keep_lines(pasted)]
     return "\n".join(map(printable, lines))
+
+
+def missing_after_a_resume(pasted: Pasted) -> str:
+    lines = ["A rescue had kept modules in fp32, and this job does not. Add this after the line that builds the model:"]
+    return "\n".join(map(printable, [*lines, *(f"    {line}" for line in keep_lines(pasted))]))

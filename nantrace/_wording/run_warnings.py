@@ -74,3 +74,14 @@ def refused(owners: list[str | None], count: int, is_all: bool) -> RunWarning:
         "`for weight in model.parameters(): weight.data = weight.data.float() if weight.requires_grad else weight.data`"
     )
     return RunWarning(message, "the scaler refused fp16 gradients")
+
+
+def unwritten(names: list[str]) -> RunWarning:
+    """`names` are those of the weights and buffers."""
+    which, is_one = listed(list(map(printable, names)), 4), len(names) == 1
+    message = (
+        f"The model reads {which}, which {'was' if is_one else 'were'} allocated empty and never filled. So it "
+        "computes with whatever the memory held. A checkpoint fills only what is in its state_dict, and that leaves "
+        "out a buffer with persistent=False. Initialise such a tensor after loading."
+    )
+    return RunWarning(message, f"{which} {'was' if is_one else 'were'} never filled")

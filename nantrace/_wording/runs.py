@@ -10,6 +10,7 @@ from .._data.verdict import Code, plain, row
 from .phrases import counted, listed, module_name, sentences
 
 _ROUTINE_SKIPS, _ROUTINE_SHARE = 8, 0.05
+_MANY_UPDATES = 8
 
 
 class Ending(NamedTuple):
@@ -22,16 +23,41 @@ class Ending(NamedTuple):
     last_traced: int | None
 
 
-def stopped(reason: str, is_finite: bool, can_keep_going: bool) -> str:
-    """`is_finite`: the model is, now that nantrace has put back what it could."""
+def stopped(reason: str, is_finite: bool, keep_going: str | None) -> str:
+    """`is_finite`: the model is, now that nantrace has put back what it could. `keep_going` is that option's name."""
     model = "The model is as it was before that step." if is_finite else "The script is kept from saving that model."
-    hint = can_keep_going and "With --keep-going it would have gone on."
+    hint = keep_going and f"With {keep_going} it would have gone on."
     return plain(sentences(f"nantrace stopped the script, since {reason}.", model, hint))
+
+
+def snapshot_left_out(nbytes: int) -> str:
+    return f"The weights were not saved, since they take {nbytes / 2**30:.2g} GiB. With --snapshot they would be."
+
+
+def about_fixes(applied: list[str], unmatched: list[str], command: str | None) -> list[str]:
+    """`command` applies the fixes that this run has proven."""
+    lines = []
+    if applied:
+        lines.append(f"--fix kept {counted(len(applied), 'module')} in fp32.")
+    if unmatched:
+        names = listed([printable(module_name(name)) for name in unmatched], 8)
+        lines.append(f"Warning: --fix names {names}, which no model in this run has. Is that fix for another model?")
+    if command:
+        lines.append(f"To run with the proven fix, and with no edit: {printable(command)}")
+    return lines
+
+
+def page_of_the_run(path: str) -> str:
+    return f"The run's page is {printable(path)}"
+
+
+def resumed(step: int) -> str:
+    return f"This job has the weights of step {step:,} of an earlier one, so it continues that run and its reports."
 
 
 def summarise_run(tally: Tally, ending: Ending) -> str:
     reported = onsets = warned = ""
-    if ending.reported and _only_predicted(tally):
+    if ending.reported and tally.only_predicts:
         reported = "An inf or NaN was reported."
     elif ending.reported:
         reported = f"An inf or NaN was reported at {_steps(ending.reported)}."
@@ -46,21 +72,24 @@ def summarise_run(tally: Tally, ending: Ending) -> str:
     return plain(sentences(checked, reported, onsets, warned, unchecked, _skipped(tally), largest))
 
 
-def _only_predicted(tally: Tally) -> bool:
-    return tally.has_called_a_model and not (tally.steps or tally.has_run_backward)
-
-
 def _steps(steps: list[int]) -> str:
     distinct = [str(step) for step in dict.fromkeys(steps)]
     return f"{'step' if len(distinct) == 1 else 'steps'} {listed(distinct, 8)}"
 
 
 def _checked(tally: Tally, none_failed: bool) -> str:
-    if _only_predicted(tally):
-        return "The model's outputs were checked, and no backward pass ran."
+    if tally.only_predicts:
+        calls = f"The outputs of {counted(tally.calls, 'model call')} were checked"
+        return (
+            f"{calls}, and {tally.bad_calls:,} held an inf or NaN."
+            if tally.bad_calls
+            else f"{calls}. No backward pass ran."
+        )
     if not tally.steps:
         return "No training step was checked: no backward pass reached an update."
-    checked = f"{counted(tally.steps, 'step')} checked"
+    checked = f"{counted(tally.checked, 'step')} checked"
+    if tally.first_step:
+        checked += f" from step {tally.first_step:,} on"
     if tally.failed:
         return f"{checked}, and {tally.failed:,} failed."
     return f"{checked}, and none failed." if none_failed else f"{checked}."
@@ -77,8 +106,8 @@ def _unchecked(tally: Tally, ending: Ending) -> str:
 
 def _is_routine(tally: Tally) -> bool:
     """A scaler skips some steps to find its scale, and after that about one each time that the scale grows."""
-    has_applied_one = tally.back_offs < tally.steps
-    return has_applied_one and tally.late_back_offs <= _ROUTINE_SKIPS + tally.steps * _ROUTINE_SHARE
+    has_applied_one = tally.back_offs < tally.checked
+    return has_applied_one and tally.late_back_offs <= _ROUTINE_SKIPS + tally.checked * _ROUTINE_SHARE
 
 
 def _skipped(tally: Tally) -> str:
@@ -89,7 +118,7 @@ def _skipped(tally: Tally) -> str:
         return f"{skipped} and stalled, which is not routine."
     if not tally.back_offs:
         return f"{skipped} for a fault, which is not routine."
-    if tally.back_offs == tally.steps:
+    if tally.back_offs == tally.checked:
         return f"{skipped} while it looked for a scale that fits, so the model was never updated."
     if not _is_routine(tally):
         return f"{skipped}, which is more than routine. Raise its growth_interval, or clip the gradients."
@@ -122,6 +151,19 @@ def as_part_of_its_run(diagnosis: Diagnosis, warned: list[str], optimizers: int,
         return diagnosis
     headline = f"Incomplete: nothing is off in this step, but as warned above, {' and '.join(warned)}."
     return dataclasses.replace(diagnosis, status="incomplete", headline=headline)
+
+
+def with_a_hint_for_loops(diagnosis: Diagnosis, updates: int) -> Diagnosis:
+    """`updates` is how many optimizer steps a trace held."""
+    if updates < _MANY_UPDATES:
+        return diagnosis
+    note = row(
+        "note",
+        f"This trace holds {updates:,} optimizer steps. Around a loop, use ",
+        Code("with nantrace.run():"),
+        ". It is far faster, names the step, and raises before the weights are corrupted.",
+    )
+    return dataclasses.replace(diagnosis, verdict=(*diagnosis.verdict, note))
 
 
 def ended_before(steps: int, wanted: int) -> str:

@@ -65,6 +65,13 @@ class History:
         if self._calm >= _CALM:
             self.episode = None
 
+    def take_in(self, earlier: list[StepMetrics]) -> None:
+        """Adds steps from before a resume. What they showed has been reported then."""
+        for step in earlier:
+            self.add(step)
+        self._suspects, self.count = [], 0
+        self._recent_events.clear()
+
     def add_probe(self, probe: Probe) -> None:
         """The first stays, to measure growth against."""
         if len(self._probes) > 1 + _PROBES:

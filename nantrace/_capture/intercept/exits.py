@@ -47,11 +47,12 @@ class ExitInterceptor:
         position = self.context.position
         with self.context.guard("follow a value out of torch"), private.Quiet():
             left = self.tracker.leave_torch(tensor, shared=hasattr(result, "__array_interface__"))
+            is_a_result = left.from_outputs or not self.context.index.modules  # a script may have no module
             if left.seen is not None:
                 self.log.exits.append(Exit(position.order, left.seen, single, position.here()))
-                if single and left.from_outputs:
+                if single and is_a_result:
                     self.log.watched.append((Label("metric"), left.seen, False))
-            if left.doubtful and left.seen is None and left.from_outputs and type(result) is bool:
+            if left.doubtful and left.seen is None and is_a_result and type(result) is bool:
                 self._tests.append((position.order if torch.is_grad_enabled() else -1, left.evidence))
             if left.doubtful:
                 read = Read(self.frames or frames_of(sys._getframe()), position.order, not single)
