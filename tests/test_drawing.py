@@ -65,7 +65,7 @@ def test_code_outside_the_model_appears_when_it_is_the_origin(tmp_path):
     assert [text for text, node in boxes(root).items() if node.get("class") == "node origin"] == [
         "loss, or code outside the model✖ backward sqrtdivision by zero"
     ]
-    assert "the way the damage ran: backward, in the gradients" in root.itertext()
+    assert "the inf/NaN spread backward, in the gradients" in root.itertext()
 
 
 def test_users_text_stays_text(tmp_path):

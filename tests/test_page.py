@@ -2,9 +2,7 @@
 
 import json
 import math
-import os
 import re
-import shutil
 
 import pytest
 import torch
@@ -16,34 +14,7 @@ from torch import nn
 import nantrace
 
 playwright = pytest.importorskip("playwright.sync_api")
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-pytestmark = pytest.mark.skipif(CHROMIUM is None and not os.environ.get("CI"), reason="no Chromium on PATH")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=CHROMIUM)
-
-
-@pytest.fixture
-def show(browser, tmp_path):
-    problems, contexts = [], []
-
-    def visit(report, suffix=".html", width=1280, **options):
-        contexts.append(browser.new_context(viewport={"width": width, "height": 720}, **options))
-        page = contexts[-1].new_page()
-        page.set_default_timeout(5000)
-        page.on("pageerror", lambda error: problems.append(error))
-        page.on("request", lambda request: request.is_navigation_request() or problems.append(request.url))
-        report.save(tmp_path / f"step{suffix}")
-        page.goto((tmp_path / f"step{suffix}").as_uri())
-        return page
-
-    yield visit
-    for context in contexts:
-        context.close()
-    assert problems == []
+pytest_plugins = ["chromium"]
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +48,7 @@ def box(page, title):
 
 def cell(page, layer, column):
     at = page.locator("#layers th").all_text_contents().index(column)
-    return page.locator("#layers tbody tr").nth(listed(page).index(layer)).locator("td").nth(at).inner_text()
+    return page.locator("#layers tbody tr:visible").nth(listed(page).index(layer)).locator("td").nth(at).inner_text()
 
 
 def selection(page):
@@ -157,7 +128,7 @@ def test_a_nan_left_in_a_gradient_draws_no_damage(show, overflow, tmp_path):
         assert show(report).locator(".edge.forward, .edge.backward").count() == 2 * arrows  # a line and a head
         svg = show(report, ".svg")
         assert svg.locator('polygon[fill="#b83a00"]').count() == arrows
-        assert ("the way the damage ran" in svg.content()) == bool(arrows)
+        assert ("the inf/NaN spread" in svg.content()) == bool(arrows)
 
 
 def test_a_risk_that_its_values_do_not_explain_says_why(show):
@@ -445,3 +416,135 @@ def test_no_label_is_clipped(show):
         return own.left < frame.left - 4 || own.right > frame.right;
     }).map((text) => text.textContent)"""
     assert show(traced(model, x), ".svg").evaluate(spills) == []
+
+
+def test_no_edge_runs_behind_a_box(show):
+    def forward(model, x):
+        outputs = []
+        for stage, head in zip(model.stages, model.heads):
+            outputs.append(head(x := stage(x)))
+        return sum(outputs)
+
+    stages = nn.ModuleList(chain(fc=linear(w), norm=nn.Identity(), act=nn.ReLU()) for w in (1.0, 1.0, 3e4, 1.0))
+    model = Apply(forward, stages=stages, heads=nn.ModuleList(linear(1.0) for _ in stages))
+    page = show(traced(model, torch.ones(1, 4), autocast=True))
+    points_under_boxes = """() => [...document.querySelectorAll(".edge")].map((edge) => {
+        const boxes = [...edge.closest(".sheet").querySelectorAll(":scope > .row > .node")];
+        const along = (_, at) => edge.getPointAtLength((edge.getTotalLength() * at) / 50);
+        return Array.from({ length: 50 }, along).filter(({ x, y }) => boxes.some((box) => (
+            x > box.offsetLeft + 1 && x < box.offsetLeft + box.offsetWidth - 1
+            && y > box.offsetTop + 1 && y < box.offsetTop + box.offsetHeight - 1))).length;
+    })"""
+    for opened in (None, "stages.1"):
+        if opened:
+            box(page, opened).click()
+        counts = page.evaluate(points_under_boxes)
+        assert len(counts) >= 18 and set(counts) == {0}
+
+
+def test_the_ring_is_at_the_layers_own_value_when_layers_share_a_column(show):
+    model = chain(**{f"layer{at}x": Apply(lambda x, at=at: x * (1 / 64 if at % 2 else 64)) for at in range(230)})
+    page = show(traced(model, torch.ones(1, 4, requires_grad=True)))
+    heights = []
+    for row in range(101, 107):  # their peaks are 64, 1, 64 and so on
+        page.locator("#layers tbody tr").nth(row).click()
+        heights.append(float(page.locator("#ring").get_attribute("cy")))
+    ticks = {text: float(page.locator("#chart").get_by_text(text).get_attribute("y")) - 4 for text in ("2^0", "2^8")}
+    at_64 = ticks["2^0"] + (ticks["2^8"] - ticks["2^0"]) * 6 / 8
+    assert heights == pytest.approx([at_64, ticks["2^0"]] * 3, abs=0.2)
+    assert page.locator("#ring-dot").count() == 1  # the column's mark is that of a larger layer
+
+
+def test_a_block_has_the_same_risk_in_its_box_and_its_row(show):
+    parts = {"up": linear(500.0), "kept": linear(100.0)}
+    block = Apply(lambda m, x: m.kept(m.up(x)) + x.float(), **parts)
+    model = chain(block=block, norm=nn.LayerNorm(4))
+    nantrace.keep_fp32(model, ["block.kept"])
+    report = traced(model, torch.ones(1, 4), autocast=True, scale=2.0**-10)
+    page = show(report)
+    assert "2,000 in block.up" in verdict(report) and report.layers["block"].risk == "ok"
+    assert "safe_in_fp32" in box(page, "block").locator("..").get_attribute("class")
+    risk = cell(page, "block", "risk")
+    assert risk.startswith("✓ safe_in_fp32 inside") and "block.kept" in risk and "has to hold reach 2,000" in risk
+    page.fill("#search", "ok")
+    assert listed(page) == ["block.up", "norm"]
+
+
+def test_an_fp32_gradient_is_marked_as_not_counting(show):
+    model = chain(norm=nn.LayerNorm(4), head=nn.Linear(4, 4))
+    nn.init.constant_(model.norm.weight, 1e-3)
+    x = torch.randn(1, 4).repeat(64, 1)
+    page = show(traced(model, x, autocast=True, loss=lambda y: y.float().sum() + 1e3 * model.norm.weight.sum()))
+    assert sort(page, "parameter gradient")[:2] == ["norm", "head"]
+    assert "fp32" in cell(page, "norm", "parameter gradient") and "fp32" not in cell(page, "head", "parameter gradient")
+    assert "does not limit the loss scale" in cell(page, "norm", "risk")
+    assert "does not count" in page.locator("#layers caption").inner_text()
+
+
+def test_a_comparison_agrees_between_a_folded_box_and_its_row_and_gives_the_origin_an_amount(show):
+    body = chain(fc=nn.Linear(8, 8), act=nn.Tanh())
+    model = chain(body=body, head=nn.Linear(8, 8), shift=Apply(lambda x: x - 200))
+    x, labels = torch.randn(32, 8), torch.arange(32) % 8
+    report = nantrace.compare(torch.autocast("cpu", torch.bfloat16)(lambda: F.cross_entropy(model(x), labels)), model)
+    page, inner = show(report), report.layers["body.fc"]
+    assert report.origin.module == "shift" and f"{report.error:.0%} off" in box(page, "shift").inner_text()
+    box(page, "body").click()
+    assert inner.risk != "ok" and f"{inner.risk} inside" in cell(page, "body", "risk")
+    assert cell(page, "body", "error").endswith(f"{cell(page, 'body.fc', 'error')} inside")
+
+
+def test_a_backward_origin_comes_first_though_its_own_gradient_is_finite(show):
+    model = chain(first=linear(1.0), second=linear(1.0), steep=Apply(lambda x: (x - 16) * 1e3), last=linear(1.0))
+    report = traced(model, torch.ones(1, 4), autocast=True, scale=2.0**8)
+    page = show(report)
+    assert (report.origin.module, report.layers["steep"].gradient.infs) == ("steep", 0)
+    for word in ("inf", "NaN"):
+        page.fill("#search", word)
+        assert listed(page)[0] == "steep"
+    page.fill("#search", "")
+    assert listed(page) == ["(model)", "first", "second", "steep", "last"]
+    assert sort(page, "gradient")[:3] == ["steep", "second", "first"] and sort(page, "parameter")[0] == "steep"
+
+
+def test_part_of_a_risks_name_finds_it(show, overflow):
+    page = show(overflow)
+    for query, found in (("orig", ["guilty"]), ("stream", ["(model)", "next", "last"])):
+        page.fill("#search", query)
+        assert listed(page) == found
+
+
+def test_the_table_keeps_still_on_a_click_and_starts_at_its_top_after_a_search(show):
+    model = chain(**{f"layer{at}x": nn.Identity() for at in range(80)})
+    page = show(traced(model, torch.ones(1, 4, requires_grad=True)), width=700)
+    row, scroller = page.locator("#layers tbody tr").nth(60), page.locator(".scroll")
+    row.scroll_into_view_if_needed()
+    before = row.bounding_box()["y"]
+    row.click()
+    assert page.locator("#current").is_visible() and row.bounding_box()["y"] == pytest.approx(before, abs=1)
+    assert scroller.evaluate("box => box.scrollTop") > 0
+    page.fill("#search", "layer")
+    assert scroller.evaluate("box => box.scrollTop") == 0
+
+
+def test_the_search_box_and_the_table_agree_after_back(show, overflow):
+    page = show(overflow)
+    page.fill("#search", "small")
+    page.goto("about:blank")
+    page.go_back()
+    assert (page.input_value("#search"), len(listed(page))) in [("", 7), ("small", 1)]
+
+
+def test_a_frame_with_no_source_has_no_empty_code(show):
+    log = eval(compile("lambda x: (x - 2).log()", "<no source>", "eval"))
+    page = show(traced(chain(log=Apply(log)), torch.ones(1, 4, requires_grad=True)))
+    assert "<no source>" in page.locator("#stack").text_content()
+    assert "" not in page.locator("#stack code").all_text_contents()
+
+
+def test_the_legend_has_the_colours_of_the_boxes_in_the_dark(show, overflow):
+    page = show(overflow, color_scheme="dark")
+    for risk in ("ok", "near", "downstream", "origin"):
+        badge, node = (page.locator(each).first for each in (f".legend .{risk}", f".node.{risk}:not(.open) > button"))
+        colour = "element => getComputedStyle(element).backgroundColor"
+        assert badge.evaluate(colour) == node.evaluate(colour)
+    assert "log axis" in page.locator("#chart").text_content()

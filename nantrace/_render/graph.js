@@ -109,20 +109,8 @@ class Graph {
 
   drawEdges() {
     for (const sheet of this.sheets.filter((each) => each.element.offsetParent)) {
-      const lane = sheet.element.offsetWidth - 6 * sheet.detours.length;
-      const sides = ({ element: { offsetLeft: left, offsetTop: top, offsetWidth: w, offsetHeight: h } }) => (
-        { left, top, right: left + w, bottom: top + h, x: left + w / 2, y: top + h / 2 });
       const paths = sheet.edges.flatMap((edge) => {
-        const [from, to, kind] = [sides(sheet.boxes[edge[0]]), sides(sheet.boxes[edge[1]]), edge[2]];
-        const detour = sheet.detours.indexOf(edge);
-        const near = (box, x) => Math.min(Math.max(x, box.left + 12), box.right - 12);
-        const middle = from.right - from.left < to.right - to.left ? from.x : to.x;
-        let points = [[near(from, middle), from.bottom], [near(from, middle), to.top - 12], [near(to, middle), to.top - 12], [near(to, middle), to.top]];
-        if (detour >= 0) { // round the other boxes, through the gaps between the rows
-          const row = (at) => sheet.boxes[at].element.parentElement;
-          const [out, back, x] = [row(edge[0]).offsetTop + row(edge[0]).offsetHeight + 7, row(edge[1]).offsetTop - 12, lane + 6 * detour];
-          points = [[from.right - 16, from.bottom], [from.right - 16, out], [x, out], [x, back], [to.right - 16, back], [to.right - 16, to.top]];
-        }
+        const [points, kind] = [this.route(sheet, edge), edge[2]];
         if (kind === "backward") points.reverse();
         const [x, y] = points.at(-1);
         const wing = kind === "backward" ? 6 : -6;
@@ -133,6 +121,25 @@ class Graph {
       });
       sheet.wires.replaceChildren(...paths);
     }
+  }
+
+  // Returns the corners of an edge. It goes sideways only in the gaps between the rows, so it never passes behind a box.
+  route(sheet, edge) {
+    const sides = ({ offsetLeft: left, offsetTop: top, offsetWidth: width, offsetHeight: height }) => (
+      { left, top, width, right: left + width, bottom: top + height, x: left + width / 2 });
+    const [tail, head] = [sheet.boxes[edge[0]].element, sheet.boxes[edge[1]].element];
+    const [from, to, fromRow, toRow] = [tail, head, tail.parentElement, head.parentElement].map(sides);
+    const detour = sheet.detours.indexOf(edge);
+    if (detour >= 0) { // it goes round the rows between, on the right
+      const x = sheet.element.offsetWidth - 6 * (sheet.detours.length - detour);
+      const [out, back] = [fromRow.bottom + 4, toRow.top - 8];
+      return [[from.right - 16, from.bottom], [from.right - 16, out], [x, out], [x, back], [to.right - 16, back], [to.right - 16, to.top]];
+    }
+    // Neighbouring boxes turn at different heights, so that their edges do not merge.
+    const turn = toRow.top - 12 - 4 * ([...tail.parentElement.children].indexOf(tail) % 2);
+    const middle = from.width < to.width ? from.x : to.x;
+    const [start, end] = [from, to].map((box) => Math.min(Math.max(middle, box.left + 12), box.right - 12));
+    return [[start, from.bottom], [start, turn], [end, turn], [end, to.top]];
   }
 
   setZoom(zoom) {

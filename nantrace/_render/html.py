@@ -1,4 +1,4 @@
-"""The report as one offline page. Its scripts make the graph, the chart and the table three views of one selection."""
+"""Makes the page of a report. Its script shows the selected layer in the graph, the chart and the table."""
 
 from .._data.diagnosis import Diagnosis
 from .._data.formats import is_library
@@ -14,6 +14,7 @@ _CHART_WIDTH = 460
 
 
 def to_html(diagnosis: Diagnosis) -> str:
+    """Returns a page that needs no other file."""
     history_leads = diagnosis.onset is not None or bool(diagnosis.layer_history) or not diagnosis.modules
     history = attempt("history", lambda: _history(diagnosis, TIMELINE_WIDTH if history_leads else _CHART_WIDTH))
     views = f'<div id="leading">{history}</div>' if history_leads else ""
@@ -25,16 +26,17 @@ def to_html(diagnosis: Diagnosis) -> str:
 </div>
 <h2>Layers</h2>
 <p class="tools">
-<input id="search" type="search" placeholder="Search by name, class or risk" aria-label="Search the layers">
+<input id="search" type="search" autocomplete="off" placeholder="Search by name, class or risk"
+aria-label="Search the layers">
 <button id="all" type="button">Show all</button> <span id="count" role="status"></span></p>
 <div class="scroll">{attempt("table", lambda: table_html(diagnosis))}</div>"""
-    body = f"{verdict_html(diagnosis, _richer_cell)}\n{_stack(diagnosis)}\n{views}"
+    body = f"{verdict_html(diagnosis, _full_cell)}\n{_stack(diagnosis)}\n{views}"
     return document(headline(diagnosis), body, ("page.js",))
 
 
-def _richer_cell(row: Row) -> str:
-    """The page has room for more than a terminal has: code to copy, and every guilty sample."""
-    text = "".join(map(_richer_part, row.text))
+def _full_cell(row: Row) -> str:
+    """Adds what a terminal has no space for: code to copy, and every bad sample."""
+    text = "".join(map(_full_part, row.text))
     if not row.paste:
         return text
     code = "\n".join(map(escape, row.paste))
@@ -44,7 +46,7 @@ def _richer_cell(row: Row) -> str:
     return block if is_only_the_code else text + block
 
 
-def _richer_part(part: Part) -> str:
+def _full_part(part: Part) -> str:
     if not isinstance(part, Samples):
         return part_html(part)
     chips = " ".join(f'<span class="sample">{sample}</span>' for sample in part.samples)
@@ -56,8 +58,9 @@ def _stack(diagnosis: Diagnosis) -> str:
     for (file, line, function), text in zip(frames, diagnosis.stack_lines or [""] * len(frames)):
         kind, tag = ("library", "") if is_library(file) else ("own", ' <span class="tag">your code</span>')
         place = f"{escape(file)}:{line}, in {escape(function)}{tag}"
-        items.append(f'<li class="{kind}">{place}<br><code>{escape(text)}</code></li>')
-    summary = f"Stack: {len(frames)} {'frame' if len(frames) == 1 else 'frames'}, the innermost last"
+        code = f"<br><code>{escape(text)}</code>" if text.strip() else ""
+        items.append(f'<li class="{kind}">{place}{code}</li>')
+    summary = f"Stack: {len(frames)} {'frame' if len(frames) == 1 else 'frames'}, with the most recent call last"
     return f'<details id="stack"><summary>{summary}</summary><ol>{"".join(items)}</ol></details>' if items else ""
 
 

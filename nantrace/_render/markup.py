@@ -1,4 +1,4 @@
-"""The verdict as HTML, with its code set apart from its prose."""
+"""Writes the text at the top of a page or a notebook cell as HTML."""
 
 from collections.abc import Callable, Sequence
 
@@ -22,7 +22,7 @@ def _cell(row: Row) -> str:
 
 
 def verdict_html(diagnosis: Diagnosis, cell: Callable[[Row], str] = _cell) -> str:
-    """Text takes the page's colour, so that it suits light and dark themes alike."""
+    """Returns the verdict as a table. Its text takes the page's colour, so it suits both light and dark themes."""
     rows = "".join(
         f'<tr style="background:none"><th style="{_LEFT};padding:2px 12px 2px 0">{escape(row.label)}</th>'
         f'<td style="{_LEFT};padding:2px 0">{cell(row)}</td></tr>'

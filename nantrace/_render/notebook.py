@@ -1,4 +1,4 @@
-"""The report in Jupyter: no script and no stylesheet, so it survives a notebook that is not trusted."""
+"""Shows a report or a run in Jupyter. It uses no script and no stylesheet, so it works in an untrusted notebook."""
 
 import base64
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from .._data.history import RunHistory
 from .markup import verdict_html
 from .picture import Drawing, riskiest, run_to_svg, to_svg
 from .style import escape
-from .table import columns_of
+from .table import Table
 from .text import headline, run_headline, to_text
 
 _LAYERS = 6
@@ -15,8 +15,9 @@ _CELL = 'style="text-align:left"'
 
 
 def to_mimebundle(drawing: Drawing) -> dict[str, str]:
+    """Returns a report's verdict, picture and riskiest layers for Jupyter."""
     diagnosis = drawing.diagnosis
-    columns = columns_of(diagnosis)
+    columns = Table(diagnosis).columns
     head = "".join(f"<th {_CELL}>{column.name}</th>" for column in columns)
     rows = "".join(
         f"<tr>{''.join(f'<td {_CELL}>{column.cell(module)}</td>' for column in columns)}</tr>"

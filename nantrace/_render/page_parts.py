@@ -1,4 +1,4 @@
-"""The parts that a report's page and a run's page share."""
+"""Makes the parts that a report's page and a run's page share."""
 
 import json
 from collections.abc import Callable
@@ -53,7 +53,9 @@ def graph_html(sheets: Sheets, title: str, meanings: dict[str, str], hint: str) 
     """Returns the graph with its tools and its legend. `title` is HTML."""
     keys = [f"{badge(risk)} {escape(meaning)}" for risk, meaning in meanings.items()]
     if sheets.damage:
-        keys.append(f'<b class="damage">{"↑" if sheets.damage == "backward" else "↓"}</b> damage, {sheets.damage}')
+        keys.append(
+            f'<b class="damage">{"↑" if sheets.damage == "backward" else "↓"}</b> the inf/NaN spread {sheets.damage}'
+        )
     zooms = (("out", "Zoom out", "−"), ("in", "Zoom in", "+"), ("fit", "Fit the whole graph", "Fit"))
     buttons = "".join(f'<button id="zoom-{k}" type="button" aria-label="{n}">{text}</button>' for k, n, text in zooms)
     return (
@@ -70,6 +72,6 @@ def chart_html(picture: Picture, name: str, title: str) -> str:
     if not picture.body:
         return ""
     size = f'viewBox="0 0 {picture.width} {picture.height}" style="min-width:{picture.width}px" font-family="{FONT}"'
-    data = data_attribute("values", picture.data) if picture.data else ""
+    data = data_attribute("chart", picture.data) if picture.data else ""
     svg = f'<svg id="{name}" class="chart" {size} role="group" aria-label="{title}" {data}>{picture.body}</svg>'
     return f'<div class="chart-frame">{svg}</div>'

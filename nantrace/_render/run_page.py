@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from .._data.history import RunHistory
 from .markup import run_heading_html
 from .page_parts import TIMELINE_WIDTH, attempt, chart_html, data_attribute, document, graph_html
-from .picture import RUN_RISKS, Peaks, Sheets, draw_timeline, link_to, marks_of, run_timeline, span_text
+from .picture import RUN_RISKS, Peaks, Sheets, draw_timeline, link_to, marks_of, note_picture, run_timeline, span_text
 from .style import RISKS, escape, legend
 from .text import run_headline
 
@@ -25,7 +25,9 @@ def _views(histories: Sequence[RunHistory]) -> str:
     timeline = run_timeline(histories)
     chart = chart_html(draw_timeline(timeline, TIMELINE_WIDTH, for_script=True), "history", "The run, step by step")
     if not chart:
-        return ""
+        return chart_html(
+            note_picture("The charts appear here after the first step.", TIMELINE_WIDTH), "empty", "No charts"
+        )
     graph = attempt("graph", lambda: _graph(timeline.peaks)) if timeline.peaks.modules else ""
     return f"""<div id="run">
 <section><p class="hint">{_HELP}</p>{chart}</section>

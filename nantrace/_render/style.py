@@ -1,4 +1,4 @@
-"""Colours, marks and text metrics that all the pictures share."""
+"""Defines the colours, the marks and the text widths that all the pictures share."""
 
 import html
 import unicodedata
@@ -13,11 +13,12 @@ from .._data.history import RunHistory
 FONT = "Helvetica, Arial, 'Liberation Sans', sans-serif"
 
 INK, MUTED, RULE, PAPER = "#1b1f24", "#555e68", "#c5ccd3", "#ffffff"
+WIRE = "#7a8591"  # a grey that shows on both light and dark
 BLUE, VERMILION, GREEN, OCHRE = "#0072b2", "#b83a00", "#00694e", "#8a5a00"
 
 
 class Look(NamedTuple):
-    """From the Okabe-Ito palette, and different in lightness. The mark and the outline repeat what the colour says."""
+    """How a risk is drawn. The colours are from the Okabe-Ito palette, and the mark repeats what they say."""
 
     fill: str
     stroke: str
@@ -29,16 +30,20 @@ class Look(NamedTuple):
 
 # From least to most serious.
 RISKS = {
-    "ok": Look("#f2f5f7", "#8a96a1", INK, "", "", "fits"),
-    "safe_in_fp32": Look("#d8f0e7", GREEN, INK, "✓", "", "too large for the format, but held in fp32"),
-    "downstream": Look("#f3dfeb", "#9c4a78", INK, "○", "5 3", "only passed inf/NaN on"),
-    "off": Look("#faf3a8", "#8a7d00", INK, "△", "", f"gradient error over {WHOLE:.0%}"),
-    "far_off": Look("#f2b441", "#7d5400", INK, "▲", "", f"gradient error over {MODULE:.0%}, or update lost"),
-    "near": Look("#faf3a8", "#8a7d00", INK, "△", "", "within 4x of the limit"),
-    "over": Look("#f2b441", "#7d5400", INK, "▲", "", "would not fit"),
-    "non_finite": Look(VERMILION, "#4d1800", PAPER, "✖", "", "holds inf/NaN"),  # in a run, where no origin is known
-    "later_origin": Look("#f0b9a0", "#4d1800", INK, "✕", "", "more was born here, later"),
-    "origin": Look(VERMILION, "#4d1800", PAPER, "✖", "", "inf/NaN born here"),
+    "ok": Look("#f2f5f7", "#8a96a1", INK, "", "", "its values fit"),
+    "safe_in_fp32": Look("#d8f0e7", GREEN, INK, "✓", "", "its values are too large, but stay in fp32"),
+    "downstream": Look("#f3dfeb", "#9c4a78", INK, "○", "5 3", "it only passed an inf/NaN on"),
+    "off": Look("#faf3a8", "#8a7d00", INK, "△", "", f"its gradient is over {WHOLE:.0%} off"),
+    "far_off": Look(
+        "#f2b441", "#7d5400", INK, "▲", "", f"its gradient is over {MODULE:.0%} off, or its update is lost"
+    ),
+    "near": Look("#faf3a8", "#8a7d00", INK, "△", "", "a value is within 4x of the limit"),
+    "over": Look("#f2b441", "#7d5400", INK, "▲", "", "a value would not fit"),
+    "non_finite": Look(
+        VERMILION, "#4d1800", PAPER, "✖", "", "it holds an inf/NaN"
+    ),  # in a run, where no origin is known
+    "later_origin": Look("#f0b9a0", "#4d1800", INK, "✕", "", "another inf/NaN was born here later"),
+    "origin": Look(VERMILION, "#4d1800", PAPER, "✖", "", "the inf/NaN was born here"),
 }
 NON_FINITE_TEXT = "inf/NaN"
 HARMED = ("origin", "later_origin", "downstream")
@@ -58,7 +63,7 @@ def is_comparison(diagnosis: Diagnosis) -> bool:
 
 
 def size_of(diagnosis: Diagnosis, module: Module) -> float:
-    """What ranks the layers of one risk: the error from `compare`, or else the value that is nearest the limit."""
+    """Returns the figure that ranks layers of the same risk: the error from `compare`, or else the largest value."""
     if is_comparison(diagnosis):
         return module.layer.error or 0.0
     return max(module.peak or 0.0, module.gradient_peak or 0.0)
@@ -70,15 +75,15 @@ def accent(diagnosis: Diagnosis) -> str:
 
 
 def run_accent(histories: Sequence[RunHistory]) -> str:
-    """A run with no report is not called healthy, since it may still be going."""
+    """Returns the colour of a run's title. It is never green, since a run with no report may still be going."""
     return VERMILION if any(mark.kind == "report" for history in histories for mark in history.marks) else BLUE
 
 
 def legend(diagnosis: Diagnosis, always: Collection[str] = _USUAL_RISKS) -> tuple[str, dict[str, str]]:
-    """What the colours stand for, and what each means."""
+    """Returns the legend's title, and the meaning of each risk that the model has or that is in `always`."""
     if is_comparison(diagnosis):
         meanings = {risk: RISKS[risk].meaning for risk in ("far_off", "off")}
-        fine = f"within {WHOLE:.0%}, or has no weights"
+        fine = f"its gradient is within {WHOLE:.0%}, or it has no weights"
         return "gradient error against fp32", {"origin": "precision is lost here", **meanings, "ok": fine}
     limits, present = format_of(diagnosis.dtype), {module.layer.risk for module in diagnosis.modules}
     order = ("origin", "later_origin", "non_finite", "downstream", "over", "near", "safe_in_fp32", "ok")
@@ -91,7 +96,7 @@ def escape(text: str, quote: bool = True) -> str:
 
 
 def text_width(text: str, size: float, bold: bool = False) -> float:
-    """An upper estimate, since the reader's fonts are unknown."""
+    """Estimates the width in pixels. It errs on the wide side, since the reader's fonts are unknown."""
 
     def width(character: str) -> float:
         if not character.isascii():
@@ -104,7 +109,7 @@ def text_width(text: str, size: float, bold: bool = False) -> float:
 
 
 def shorten(text: str, width: float, size: float, bold: bool = False) -> str:
-    """Cut from the middle, where names differ least."""
+    """Cuts a text to fit `width`. It cuts from the middle, where names differ least."""
     text = printable(text)
     keep = min(len(text), int(width / (0.3 * size)))
     cut = text
@@ -115,7 +120,7 @@ def shorten(text: str, width: float, size: float, bold: bool = False) -> str:
 
 
 def wrap(text: str, width: float, size: float, bold: bool = False) -> list[str]:
-    """Words stay whole unless one alone is wider than the line."""
+    """Breaks a text into lines. A word stays whole unless it is wider than a line."""
     lines, used, space = [""], 0.0, text_width(" ", size, bold)
     for word in text.split():
         word = shorten(word, width, size, bold)
@@ -132,8 +137,8 @@ def label(x: float, y: float, text: str, size: int = 12, fill: str = INK, extra:
     return f'<text x="{x:.1f}" y="{y:.1f}" font-size="{size}" fill="{fill}" {extra}>{escape(text)}</text>'
 
 
-def figure(*ranges: Range | None) -> str:
-    """The peak of these ranges, or what non-finite value they hold."""
+def range_text(*ranges: Range | None) -> str:
+    """Writes the peak of these ranges, or the kind of non-finite value that they hold."""
     has_nan, has_inf = any(r.nans for r in ranges if r), any(r.infs for r in ranges if r)
     if has_nan or has_inf:
         return NON_FINITE_TEXT if has_nan and has_inf else "NaN" if has_nan else "inf"

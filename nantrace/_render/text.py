@@ -1,4 +1,4 @@
-"""The verdict as plain text."""
+"""Writes a report's verdict, and a run's headline, as plain text."""
 
 import textwrap
 from collections import Counter
@@ -47,13 +47,13 @@ def run_summary(histories: Sequence[RunHistory]) -> list[str]:
 
 
 def verdict_rows(diagnosis: Diagnosis) -> list[Row]:
-    """All that stands under the headline, in the text, the SVG and the page alike."""
+    """Returns the rows under the headline. The text, the SVG and the page all show these."""
     warnings = [Row("warning", warning._text or (warning.message,)) for warning in diagnosis.warnings]
     return [*_with_the_fix(diagnosis.verdict, diagnosis.fix), *warnings]
 
 
 def _with_the_fix(rows: tuple[Row, ...], fix: Fix | None) -> list[Row]:
-    """What reruns found takes the place of a guess, unless a row already gives it."""
+    """Replaces a guessed fix with the one that reruns found, unless a row already gives that."""
     if fix is None or any(row.paste == fix._lines for row in rows):
         return list(rows)
     at = next((at for at, row in enumerate(rows) if row.is_unproven or row.label == "rescue"), len(rows))
@@ -74,7 +74,7 @@ def _rows_of(fix: Fix) -> list[Row]:
 
 
 def first_lines_of_code(row: Row) -> list[str]:
-    """For the text and the SVG, which have little room."""
+    """Cuts a row's code for the text and the SVG, which have little space."""
     lines = list(map(printable, row.paste))
     if len(lines) > _CODE_LINES:
         lines[_CODE_LINES - 1 :] = ["# ... The page, `nantrace show` and print(report.fix) give all the lines."]
@@ -96,7 +96,7 @@ def _wrapped(row: Row) -> list[str]:
 
 
 def rows_as_text(rows: list[Row]) -> str:
-    """With every line of their code."""
+    """Writes these rows, with every line of their code."""
     lines = []
     for row in rows:
         lines += _wrapped(row) if row.text else [_INDENT + printable(line) for line in row.paste]
@@ -104,18 +104,18 @@ def rows_as_text(rows: list[Row]) -> str:
 
 
 def whole_text(diagnosis: Diagnosis, rows: list[Row] | None = None) -> str:
-    """For a log or a command, whose reader has no report to ask for the rest. With `rows`, only those."""
+    """Writes the headline and all the rows, or the given `rows`, with nothing cut. Logs and commands use this."""
     rows = verdict_rows(diagnosis) if rows is None else rows
     return "\n".join(filter(None, [headline(diagnosis), rows_as_text(rows)]))
 
 
 def to_text(diagnosis: Diagnosis) -> str:
-    """Cut to `MAX_LINES`."""
+    """Writes the verdict in at most `MAX_LINES` lines."""
     lines, rows = [headline(diagnosis)], verdict_rows(diagnosis)
     for index, row in enumerate(rows):
         wrapped = _wrapped(row)
-        room = MAX_LINES if index == len(rows) - 1 else MAX_LINES - 1  # the last line may have to say what is left out
-        if len(lines) + len(wrapped) > room:
+        most = MAX_LINES if index == len(rows) - 1 else MAX_LINES - 1  # the last line may have to say what is left out
+        if len(lines) + len(wrapped) > most:
             lines.append(f"  ... and {len(rows) - index} more: see report.warnings, or save the report as .html")
             break
         lines += wrapped

@@ -14,7 +14,7 @@ function spanText([first, last]) {
 
 class Timeline {
   constructor(svg, onPick = () => {}) {
-    Object.assign(this, JSON.parse(svg.dataset.values), { svg, onPick });
+    Object.assign(this, JSON.parse(svg.dataset.chart), { svg, onPick });
     for (const curve of this.curves) curve.values = curve.values.split("|");
     for (const module of this.heat?.modules ?? []) {
       for (const kind of ["activation", "gradient"]) module[kind] = module[kind].split(" ");
@@ -23,7 +23,7 @@ class Timeline {
       this.heat.rows.map((row, at) => ({ ...row, kind, y: top + at * this.heat.rowHeight }))));
     this.stops = this.findStops();
     this.picked = { step: this.axis.last, row: -1 };
-    this.cursor = shape("line", { class: "cursor", y1: this.extent[0], y2: this.extent[1] });
+    this.cursor = shape("path", { class: "cursor", d: this.plots.map(([top, bottom]) => `M0,${top}V${bottom}`).join("") });
     this.outline = shape("rect", { class: "cursor", x: 1, width: svg.viewBox.baseVal.width - 8, height: this.heat?.rowHeight ?? 0 });
     svg.append(this.cursor, this.outline);
     this.moveCursor(null);
@@ -74,10 +74,10 @@ class Timeline {
     const peaks = Object.keys(this.heat.tops).map((kind) => {
       const module = this.heat.modules[this.largest(modules, kind, sample)];
       const isAlone = modules.length === 1 || module[kind][sample] === "–";
-      return [`largest ${kind}`, `${module[kind][sample]}${isAlone ? "" : ` in ${module.name}`} (${module.dtype})`];
+      return [`largest ${kind}`, `${module[kind][sample]} (${module.dtype})${isAlone ? "" : ` in ${module.name}`}`];
     });
     const { rank } = this.heat.modules[this.largest(modules, this.rows[row]?.kind ?? "activation", sample)];
-    if (row >= 0 && rank !== null) peaks.push(["peak of the run on", `rank ${rank}`]);
+    if (row >= 0 && rank !== null) peaks.push(["highest in this run", `on rank ${rank}`]);
     return [...parts, make("b", "", `${this.rows[row]?.title ?? "all layers"}, at ${spanText(this.heat.samples[sample])}`), list(peaks)];
   }
 
@@ -93,7 +93,7 @@ class Timeline {
   moveCursor(position) {
     this.cursor.style.display = position ? "" : "none";
     this.outline.style.display = this.rows[position?.row] ? "" : "none";
-    if (position) setAttributes(this.cursor, { x1: this.x(position.step), x2: this.x(position.step) });
+    if (position) this.cursor.setAttribute("transform", `translate(${this.x(position.step)})`);
     if (this.rows[position?.row]) this.outline.setAttribute("y", this.rows[position.row].y);
   }
 
@@ -129,7 +129,7 @@ class Timeline {
   }
 
   showPicked() {
-    const y = this.rows[this.picked.row]?.y ?? this.extent[0];
+    const y = this.rows[this.picked.row]?.y ?? this.plots[0][0];
     const { x: left, y: top } = new DOMPoint(this.x(this.picked.step), y).matrixTransform(this.svg.getScreenCTM());
     this.moveCursor(this.picked);
     showTip(left, top, this.describe(this.picked));
@@ -154,6 +154,7 @@ class Timeline {
     });
     svg.addEventListener("pointerleave", leave);
     svg.addEventListener("blur", leave);
+    addEventListener("wheel", hideTip, { passive: true });
     svg.addEventListener("focus", () => svg.matches(":focus-visible") && this.showPicked());
     svg.addEventListener("keydown", (event) => {
       if (event.key === "Escape") hideTip();

@@ -1,4 +1,4 @@
-"""The pictures: what to fold, where to place it, and its SVG."""
+"""Draws the graphs and the charts as SVG."""
 
 from .charts import draw_layers
 from .graph import Picture
@@ -6,7 +6,7 @@ from .history import marks_of, report_timeline, run_timeline
 from .peaks import RUN_RISKS, Peaks
 from .sheets import Sheets
 from .steps import span_text
-from .svg import Drawing, run_to_svg, to_svg
+from .svg import Drawing, note_picture, run_to_svg, to_svg
 from .timeline import draw_timeline, link_to
 from .view import Tree, riskiest
 
@@ -21,6 +21,7 @@ __all__ = [
     "draw_timeline",
     "link_to",
     "marks_of",
+    "note_picture",
     "report_timeline",
     "riskiest",
     "run_timeline",

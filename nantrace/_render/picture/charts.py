@@ -1,4 +1,4 @@
-"""The chart of the layers, in order of first call: their peak values, or from `compare` their errors."""
+"""Draws the chart of the layers in order of first call. It shows their peaks, or their errors from `compare`."""
 
 import math
 from collections.abc import Callable
@@ -6,13 +6,14 @@ from collections.abc import Callable
 from ..._data.comparison import MODULE, WHOLE
 from ..._data.diagnosis import Diagnosis, Module, is_bad, peak_of
 from ..._data.formats import format_of, number, percent
-from ..style import INK, MUTED, VERMILION, escape, figure, is_comparison, label, shorten
+from ..style import INK, MUTED, VERMILION, escape, is_comparison, label, range_text, shorten
 from .graph import Picture
 from .marks import BOLD, END, MIDDLE, cross, diamond, dot, hollow_dot, large_dot, line, plot_area
 from .order import in_drawing_order, later_calls
 
-_LEFT, _TOP, _COLUMNS = 50, 100, 110
-_MASK = 2**10  # so many times the format's limit, and a value that is no risk is left off the chart
+_LEFT, _TOP, _COLUMNS = 60, 100, 110
+_CROSSES = _TOP - 22  # the y of the first row of crosses
+_MASK = 2**10  # a harmless value that is this many times the format's limit is left off the chart
 Shape = Callable[[float, float], str]
 
 
@@ -37,11 +38,11 @@ def draw_layers(diagnosis: Diagnosis, width: float, height: float = 400) -> Pict
     ]
     for at, caption in enumerate(captions, 1):
         parts.append(label((_LEFT + chart.right) / 2, below + 16 * at, caption, 11, MUTED, MIDDLE))
-    return Picture(width, height + 16 * (len(captions) - 1), "\n".join(parts))
+    return Picture(width, height + 16 * (len(captions) - 1), "\n".join(parts), data=chart.places)
 
 
 class _Chart:
-    """Its scale is in powers of two. Many layers may share a column, where the largest stands for them."""
+    """Places layers and values on a log axis. If layers share a column, only the largest gets a mark."""
 
     def __init__(self, diagnosis: Diagnosis, layers: list[Module], right: float, bottom: float) -> None:
         count = min(len(layers), _COLUMNS)
@@ -50,6 +51,7 @@ class _Chart:
         self.right, self.bottom, self.low, self.high = right, bottom, 0.0, 1.0
         found = ((at, m) for at, column in enumerate(self.columns) for m in column if m.layer.risk == "origin")
         self.origin = next(found, None)
+        self.places: dict[str, tuple[float, float]] = {}  # of each layer's value, by its row of the table
 
     def y(self, value: float) -> float:
         share = (min(max(math.log2(value), self.low), self.high) - self.low) / (self.high - self.low)
@@ -59,9 +61,11 @@ class _Chart:
         return _LEFT + (column + 0.5) / len(self.columns) * (self.right - _LEFT)
 
     def frame(self, ticks: dict[float, str], limits: dict[float, str], rise: int = 31) -> list[str]:
-        """The origin's line rises so far above it."""
+        """Draws the axes, the limits, and the origin's line, which ends `rise` pixels above the plot."""
         parts = [plot_area(_LEFT, _TOP, self.right, self.bottom)]
         parts += [label(_LEFT - 5, self.y(value) + 4, text, 11, MUTED, END) for value, text in ticks.items()]
+        turned = f'{MIDDLE} transform="translate(8,{(_TOP + self.bottom) / 2}) rotate(-90)"'
+        parts.append(label(0, 0, "log axis", 11, MUTED, turned))
         early = self.origin is not None and self.origin[0] < len(self.columns) / 2
         x, anchor = (self.right - 4, END) if early else (_LEFT + 4, "")  # clear of the origin's line
         for at, (value, text) in enumerate(limits.items()):
@@ -76,12 +80,19 @@ class _Chart:
         return parts
 
     def mark(self, shape: Shape, column: int, y: float, module: Module, text: str) -> str:
-        """It knows its rows of the page's table, and has a title for any viewer."""
+        """Draws a mark, with its rows of the page's table and with a title that any SVG viewer shows."""
         rows = " ".join(str(self.rows[each.name]) for each in self.columns[column])
         return (
             f'<g class="mark" data-row="{self.rows[module.name]}" data-rows="{rows}">'
             f"<title>{escape(module.name or '(model)')}: {escape(text)}</title>{shape(self.x(column), y)}</g>"
         )
+
+    def record_places(self, y_of: Callable[[Module], float | None]) -> None:
+        """Records where each layer's value lies, so that the page can show a layer that has no mark of its own."""
+        for at, column in enumerate(self.columns):
+            for module in column:
+                if (y := y_of(module)) is not None:
+                    self.places[str(self.rows[module.name])] = round(self.x(at), 1), round(y, 1)
 
     def series(self, shape: Shape, value: Callable[[Module], float | None], text: Callable[[Module], str]) -> list[str]:
         largest = (max(column, key=lambda module: value(module) or 0.0) for column in self.columns)
@@ -97,8 +108,8 @@ def _at_risk(module: Module) -> float | None:
 
 
 def _values(module: Module) -> str:
-    activation = figure(module.layer.activation) if is_bad(module.layer.activation) else number(module.highest)
-    return f"activation {activation}, gradient {figure(*_gradients(module))}"
+    activation = range_text(module.layer.activation) if is_bad(module.layer.activation) else number(module.highest)
+    return f"activation {activation}, gradient {range_text(*_gradients(module))}"
 
 
 def _peaks(chart: _Chart, diagnosis: Diagnosis) -> list[str]:
@@ -115,20 +126,25 @@ def _peaks(chart: _Chart, diagnosis: Diagnosis) -> list[str]:
     exponents = range(math.ceil(low / stride) * stride, min(int(high - (high - low) / 30), 1023) + 1, stride)
     lines = {"largest": limits.largest, "smallest normal": limits.normal, "smallest subnormal": limits.subnormal}
     parts = [
-        label(0, 13, f"Peak values through the model, against {limits.short}", 13, INK, BOLD),
+        label(0, 13, f"Each layer's peak values, and the limits of {limits.short}", 13, INK, BOLD),
         dot(5, 29) + label(13, 33, "activation", 11),
-        diamond(85, 29) + label(93, 33, "gradient, as scaled", 11),
-        cross(210, 29) + label(218, 33, "holds inf/NaN", 11),
+        diamond(85, 29) + label(93, 33, "gradient, with any scaling", 11),
+        cross(255, 29) + label(263, 33, "holds inf/NaN", 11),
         *chart.frame({2.0**e: f"2^{e}" for e in exponents}, {v: f"{name} {number(v)}" for name, v in lines.items()}),
         *chart.series(dot, _at_risk, _values),
         *chart.series(hollow_dot, at_no_risk, _values),
         *chart.series(diamond, lambda module: peak_of(*_gradients(module)), _values),
     ]
     if any(map(at_no_risk, layers)):
-        parts.append(
-            hollow_dot(5, 45) + label(13, 49, "activation that is no risk: it stays in fp32, or is a mask", 11)
-        )
+        parts.append(hollow_dot(5, 45) + label(13, 49, "harmless activation: it stays in fp32, or is a mask", 11))
     parts += _crosses(chart)
+
+    def y_of(module: Module) -> float | None:
+        if value := (needed if module.layer.risk == "origin" else None) or at_no_risk(module) or module.peak:
+            return chart.y(value)
+        return _CROSSES if is_bad(module.layer.activation) else None
+
+    chart.record_places(y_of)
     if chart.origin and needed:
         column, origin = chart.origin
         parts.append(chart.mark(large_dot, column, chart.y(needed), origin, f"needs {number(needed)}"))
@@ -136,12 +152,12 @@ def _peaks(chart: _Chart, diagnosis: Diagnosis) -> list[str]:
 
 
 def _crosses(chart: _Chart) -> list[str]:
-    """Above the plot, a row for the activations that hold an inf or NaN, and one for the gradients."""
+    """Draws two rows of crosses above the plot, for the activations and the gradients that hold an inf or NaN."""
     parts: list[str] = []
     for row, (name, ranges) in enumerate((("act", lambda module: [module.layer.activation]), ("grad", _gradients))):
         firsts = (next((m for m in column if is_bad(*ranges(m))), None) for column in chart.columns)
-        crosses = [chart.mark(cross, at, _TOP - 22 + 13 * row, m, _values(m)) for at, m in enumerate(firsts) if m]
-        parts += [*crosses, label(_LEFT - 5, _TOP - 18 + 13 * row, name, 11, MUTED, END)] if crosses else []
+        crosses = [chart.mark(cross, at, _CROSSES + 13 * row, m, _values(m)) for at, m in enumerate(firsts) if m]
+        parts += [*crosses, label(_LEFT - 5, _CROSSES + 4 + 13 * row, name, 11, MUTED, END)] if crosses else []
     return parts
 
 
@@ -150,10 +166,12 @@ def _errors(chart: _Chart, diagnosis: Diagnosis) -> list[str]:
     decades = range(math.floor(math.log10(min(*errors, 0.01))), math.ceil(math.log10(max(*errors, 1.0))) + 1)
     chart.low, chart.high = math.log2(10.0 ** decades[0]) - 0.5, math.log2(10.0 ** decades[-1]) + 0.5
     ticks = {10.0**e: f"{10.0 ** (e + 2):,g}%" for e in decades} | {WHOLE: f"{WHOLE:.0%}"}
+    chart.record_places(lambda module: chart.y(module.layer.error) if module.layer.error else None)
     return [
         label(0, 13, "Each layer's gradient error, against fp32", 13, INK, BOLD),
-        dot(5, 29) + label(13, 33, f"of its own weights; the whole gradient's is {percent(diagnosis.error)}", 11),
-        label(0, 49, f"The limits are {MODULE:.0%} for one layer and {WHOLE:.0%} for the whole.", 11, MUTED),
+        dot(5, 29)
+        + label(13, 33, f"one layer's own weights. The whole gradient is {percent(diagnosis.error)} off.", 11),
+        label(0, 49, f"The limits are {MODULE:.0%} for one layer and {WHOLE:.0%} for the whole gradient.", 11, MUTED),
         *chart.frame(ticks, {MODULE: "", WHOLE: ""}, rise=8),
         *chart.series(dot, lambda module: module.layer.error, lambda module: f"error {percent(module.layer.error)}"),
     ]

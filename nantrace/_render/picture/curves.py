@@ -37,7 +37,7 @@ class Panel(NamedTuple):
     name: str
     curves: list[Curve]
     height: int = 72
-    log_above: float = 30
+    log_above: float = math.inf
     is_sampled: bool = False
     in_powers_of_two: bool = False
     missing: str = "not recorded"
@@ -76,7 +76,7 @@ class _Scale(NamedTuple):
 def _scale_for(panel: Panel) -> _Scale:
     values = [each for curve in panel.curves for each in curve.values if each]
     low, high = _clamp(min(low for low, _ in values)), _clamp(max(high for _, high in values))
-    most = panel.height // 24
+    most = panel.height // 18
     if low > 0 and panel.in_powers_of_two:
         exponents = _enclosing_ticks(math.floor(math.log2(low)), math.ceil(math.log2(high)), most, 1)
         return _Scale(math.log2, {each: f"2^{each:.0f}" for each in exponents}, True)

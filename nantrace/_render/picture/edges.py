@@ -1,4 +1,4 @@
-"""The edges between a view's boxes: all that carry the shape of the model, and no more."""
+"""Finds the edges between a view's boxes. It keeps only those that show the shape of the model."""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -12,7 +12,7 @@ _SHORTCUTS = 12
 
 
 class Edge(NamedTuple):
-    """`kind`: "main", "shortcut" (a longer way exists too) or "loop" (back to a box that ran earlier)."""
+    """An arrow. `kind` is "main", "shortcut" if a longer way exists too, or "loop" if it leads to an earlier box."""
 
     tail: int
     head: int
@@ -20,14 +20,14 @@ class Edge(NamedTuple):
 
 
 def damage_along(diagnosis: Diagnosis, tail: Box, head: Box) -> str | None:
-    """Which way an inf or NaN went between two boxes: "forward", "backward", or not at all."""
+    """Says which way an inf or NaN went between two boxes: "forward", "backward", or None if none did."""
     backward = diagnosis.origin is not None and diagnosis.origin.phase == "backward"
-    source, victim = (head, tail) if backward else (tail, head)
-    if source.risk not in HARMED or victim.risk not in HARMED:
+    source, target = (head, tail) if backward else (tail, head)
+    if source.risk not in HARMED or target.risk not in HARMED:
         return None
-    if victim.risk == "origin" and not _is_the_input(diagnosis, source):  # whose box leads into the whole model's
+    if target.risk == "origin" and not _is_the_input(diagnosis, source):  # only a bad input leads into the origin
         return None
-    carried, arrived = (box.bad_gradient if backward else box.bad_activation for box in (source, victim))
+    carried, arrived = (box.bad_gradient if backward else box.bad_activation for box in (source, target))
     if not arrived or not (carried or source.risk == "origin"):
         return None
     return "backward" if backward else "forward"
@@ -57,21 +57,21 @@ def find_edges(diagnosis: Diagnosis, view: View) -> list[Edge]:
     return [Edge(tail, head, kind) for kind, pairs in kinds for tail, head in pairs]
 
 
-def find_hubs(diagnosis: Diagnosis, tree: Tree, view: View) -> set[str]:
-    """Weightless modules reused between different neighbours, like a block's one ReLU. They only tangle a picture."""
+def find_reused_modules(diagnosis: Diagnosis, tree: Tree, view: View) -> set[str]:
+    """Finds modules with no weights that are called in several places, such as a shared ReLU. They tangle a graph."""
     pairs = _connections(diagnosis, view)
-    hubs = set()
+    reused = set()
     for index, box in enumerate(view.boxes):
         if len(box.members) == 1 and not box.folded and box.risk in ("ok", "downstream"):
             layer = tree.modules[box.members[0]].layer
             ends = [sum(pair[side] == index for pair in pairs) for side in (0, 1)]
             if layer.calls > 1 and layer.parameter_gradient is None and min(ends) > 1:
-                hubs.add(box.members[0])
-    return hubs
+                reused.add(box.members[0])
+    return reused
 
 
 def _connections(diagnosis: Diagnosis, view: View) -> dict[tuple[int, int], int]:
-    """Each pair of boxes with dataflow between them, and the fewest joins that it crosses."""
+    """Finds each pair of boxes with data flowing between them, and the fewest joins that the data crosses."""
     joins: dict[tuple[int, int], int] = {}
     senders: dict[int, dict[int, int]] = defaultdict(dict)
 
@@ -100,7 +100,7 @@ def _connections(diagnosis: Diagnosis, view: View) -> dict[tuple[int, int], int]
 
 
 def _fed_by_the_input(diagnosis: Diagnosis, view: View) -> set[int]:
-    """If an inf or NaN came in with the data: the harmed entries of the flow that no harmed one feeds."""
+    """Finds the entries of the flow that got an inf or NaN directly from the input."""
     if diagnosis.origin is None or diagnosis.origin.phase != "input" or view.origin_box is None:
         return set()
     harmed = {m.name for m in diagnosis.modules if m.layer.risk in HARMED and is_bad(m.layer.activation)}
@@ -116,7 +116,7 @@ def _fed_by_the_input(diagnosis: Diagnosis, view: View) -> set[int]:
 
 
 def _joined(flows: list[dict[int, int]]) -> dict[int, int]:
-    """A flow maps each box that it comes from to the joins crossed since. Where several meet, that is one more."""
+    """Merges flows, which adds one join to each. A flow maps each box that it comes from to the joins since."""
     if len(flows) == 1:
         return flows[0]
     joined: dict[int, int] = {}

@@ -5,8 +5,8 @@ import time
 from typing import Any, NamedTuple
 
 from ..._data.diagnosis import Diagnosis
-from ..style import MUTED, PAPER, RISKS, RULE, VERMILION, label, look_of, shorten, text_width
-from .edges import Edge, damage_along, find_edges, find_hubs
+from ..style import MUTED, PAPER, RISKS, RULE, VERMILION, WIRE, label, look_of, shorten, text_width
+from .edges import Edge, damage_along, find_edges, find_reused_modules
 from .layout import Layout, LayoutError, Point, Rectangle, in_rows, lay_out, to_dot
 from .view import Box, Frame, Tree, View, build_view
 
@@ -24,18 +24,18 @@ class Picture(NamedTuple):
     height: float
     body: str
     damage: str | None = None  # for a graph, the way that its damage arrows point
-    data: dict[str, Any] | None = None  # for a timeline, the values that the page's script shows
+    data: dict[str, Any] | None = None  # for a chart, what the page's script needs to know about it
 
 
 def draw_graph(diagnosis: Diagnosis, width: float, height: float) -> tuple[Picture, str | None]:
-    """The picture, and a note on anything that it leaves out."""
-    deadline, note = time.monotonic() + TIMEOUT, "too large to lay out"
+    """Returns the picture, and a note on anything that it leaves out."""
+    deadline, note = time.monotonic() + TIMEOUT, "the graph is too large"
     for detail in _DETAIL:
         view = build_view(diagnosis, *detail)
         if not view.boxes:
             return Picture(0, 0, ""), None
-        if hubs := find_hubs(diagnosis, Tree(diagnosis), view):
-            view = build_view(diagnosis, *detail, without=hubs)
+        if reused := find_reused_modules(diagnosis, Tree(diagnosis), view):
+            view = build_view(diagnosis, *detail, without=reused)
         edges = find_edges(diagnosis, view)
         if _longest_chain(edges) * _RANK_HEIGHT > height and detail != _DETAIL[-1]:
             continue
@@ -48,11 +48,12 @@ def draw_graph(diagnosis: Diagnosis, width: float, height: float) -> tuple[Pictu
             note = str(error)
             break
         if layout.width <= width and layout.height <= height:
-            left_out = f"Left out, as reused and without weights: {', '.join(sorted(hubs)[:4])}." if hubs else None
+            names = ", ".join(sorted(reused)[:4])
+            left_out = f"These reused modules have no weights, and are left out: {names}." if reused else None
             return _draw(diagnosis, view, edges, rows, layout), left_out
     view = build_view(diagnosis, 5, 3)
     rows = [_rows(box, width) for box in view.boxes]
-    note = f"No layout ({note}), so the boxes are in order of first call and the edges are left out."
+    note = f"No layout was made ({note}). The boxes are in order of first call, with no edges."
     return _draw(diagnosis, view, [], rows, in_rows(list(map(_size, rows)), min(width, 900))), note
 
 
@@ -72,7 +73,11 @@ def _rows(box: Box, width: float) -> list[Row]:
     mark = look_of(box.risk).mark
     if box.risk == "origin":
         title = shorten(box.title, width - 120, 13, True)
-        return [(title, 13, True), (shorten(f"{mark} {box.kind}", 520, 12), 12, False), (box.figures, 12, False)]
+        return [
+            (title, 13, True),
+            (shorten(f"{mark} {box.kind}", 520, 12), 12, False),
+            (shorten(box.figures, 520, 12), 12, False),
+        ]
     title = f"{mark} {shorten(box.title, 210, 12, True)}".lstrip()
     return [(title, 12, True), (shorten(box.kind, 190, 11), 11, False), (box.figures, 11, False)]
 
@@ -100,7 +105,7 @@ def _fitted(title: str) -> str:
 
 
 def _frame_title(frame: Frame, place: Rectangle, layout: Layout) -> str:
-    """In a top corner that no edge crosses, if need be without its class; on paper, in case one still does."""
+    """Draws a frame's title on white, in the top corner that the fewest edges cross. It may drop the class."""
     x, y, w, _ = place
 
     def crossings(option: tuple[str, float, float]) -> int:
@@ -121,7 +126,7 @@ def _frame_title(frame: Frame, place: Rectangle, layout: Layout) -> str:
 
 
 def _edge(curve: list[Point], kind: str, damaged: bool) -> str:
-    colour, thickness = (VERMILION, 2.0) if damaged else ("#7a8591", 1.2)
+    colour, thickness = (VERMILION, 2.0) if damaged else (WIRE, 1.2)
     (x, y), before = curve[-1], next((p for p in curve[-2::-1] if math.dist(p, curve[-1]) > 3), curve[0])
     angle = math.atan2(y - before[1], x - before[0])
     wings = [(x - 9 * math.cos(angle + turn), y - 9 * math.sin(angle + turn)) for turn in (0.42, -0.42)]

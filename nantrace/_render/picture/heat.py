@@ -57,7 +57,7 @@ _PALETTE = {shade: _blend(shade) for shade in range(-_SHADES, _SHADES + 1)}
 
 
 class HeatMaps:
-    """Both maps have the same rows. A row that stands for several modules shows their largest value."""
+    """Draws both maps with the same rows. A row that stands for several modules shows their largest value."""
 
     def __init__(self, peaks: Peaks) -> None:
         self.peaks, self.colours = peaks, _Colours(peaks)
@@ -75,7 +75,11 @@ class HeatMaps:
         parts, y = self._key(axis, top)
         maps = (
             ("activation", "largest activation of each layer", [each.activations for each in self.peaks.modules]),
-            ("gradient", "largest gradient, with any loss scale", [each.gradients for each in self.peaks.modules]),
+            (
+                "gradient",
+                "largest gradient of each layer, with any scaling",
+                [each.gradients for each in self.peaks.modules],
+            ),
         )
         for kind, title, table in maps:
             if max(map(max, table)) == MISSING:
@@ -100,10 +104,12 @@ class HeatMaps:
         }
 
     def _row_names(self, axis: StepAxis, top: float) -> list[str]:
+        """Names the rows. If only some names fit, that of the row with the largest value is among them."""
         every = math.ceil(11 / self.row_height)
+        highest = [max(self.peaks.modules[module].highest for module in row.modules) for row in self.rows]
         return [
             label(axis.left - 5, top + (at + 0.5) * self.row_height + 4, self.names[at], 11, MUTED, END)
-            for at in range(0, len(self.rows), every)
+            for at in range(highest.index(max(highest)) % every, len(self.rows), every)
         ]
 
     def _cells(self, table: list[list[float]], axis: StepAxis, top: float) -> str:
@@ -122,8 +128,8 @@ class HeatMaps:
                 if colour:
                     paths.setdefault(colour, []).append(f"M{edges[start]},{y:g}H{edges[end]}")
                 start = end
-        cells_html = "".join(f'<path d="{"".join(path)}" stroke="{colour}"/>' for colour, path in paths.items())
-        return f'<g stroke-width="{self.row_height}" shape-rendering="crispEdges">{cells_html}</g>'
+        drawn = "".join(f'<path d="{"".join(path)}" stroke="{colour}"/>' for colour, path in paths.items())
+        return f'<g stroke-width="{self.row_height}" shape-rendering="crispEdges">{drawn}</g>'
 
     def _key(self, axis: StepAxis, top: float) -> tuple[list[str], float]:
         colours, y = self.colours, top + 12
@@ -147,7 +153,7 @@ class HeatMaps:
     def _explanation(self) -> str:
         limits = format_of(self.peaks.dtype)
         if is_narrow(self.peaks.dtype):
-            sentences = [f"The ends of the scale are the limits of {limits.short}."]
+            sentences = [f"Dark red is the largest value of {limits.short}, and dark blue is its smallest."]
         else:
             sentences = [f"The colours show size, not risk: {limits.short} overflows only at {number(limits.largest)}."]
         sentences.append("Ticks mark the sampled steps.")

@@ -1,6 +1,7 @@
 """Chooses what a timeline shows, for a whole run and for the steps before a report."""
 
 import dataclasses
+import math
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
@@ -16,13 +17,14 @@ from .timeline import Callout, Event, Lane, Timeline
 
 _RANK_COLOURS = (BLUE, OCHRE, GREEN, VERMILION)
 _MOST_VALUES = 9000  # of all the curves together
-_MOST_MARKS, _LONGEST_TEXT = 120, 200
+_MOST_MARKS, _LONGEST_TEXT = 80, 200
 _LEAST_SAMPLES = 4
+_RATE_JUMP = 20
 Rows = Sequence[StepRow] | Sequence[Moment]
 
 
 def run_timeline(histories: Sequence[RunHistory]) -> Timeline:
-    """Each rank's loss gets a curve. If there are many ranks, neighbours share a curve that shows their extremes."""
+    """Describes a whole run. Each rank's loss gets a curve, or shares one with its neighbours if there are many."""
     rows = _steps_of(histories)
     ranks = sorted((history for history in histories if history.steps), key=lambda history: history.rank or 0)
     count = min(len(ranks), len(_RANK_COLOURS))
@@ -40,7 +42,7 @@ def run_timeline(histories: Sequence[RunHistory]) -> Timeline:
         for kind, shape, colour in kinds
     ]
     has_a_loss = [history for history in ranks if any(row.loss is not None for row in history.steps)]
-    lanes += [_skips(rows, spans), _lost_losses((row for each in has_a_loss for row in each.steps), spans)]
+    lanes += [_skips(rows, spans), _missing_losses((row for each in has_a_loss for row in each.steps), spans)]
     return Timeline("", spans, lanes, [_loss(losses), _rate(rows, spans), _scale(rows, spans)], Peaks(histories))
 
 
@@ -66,7 +68,7 @@ def marks_of(histories: Sequence[RunHistory]) -> list[Mark]:
 
 
 def report_timeline(diagnosis: Diagnosis) -> Timeline:
-    """The rate and the evidence are shown only if the report has an onset to see in them."""
+    """Describes the steps before a report. The rate and the evidence are shown only if it has an onset."""
     rows, onset = sorted(diagnosis.history, key=attrgetter("step")), diagnosis.onset
     spans = split_into_spans({row.step for row in rows}, _MOST_VALUES // 4)
     panels, callouts = [_loss([_curve(rows, "loss", BLUE, spans)])], []
@@ -81,7 +83,7 @@ def report_timeline(diagnosis: Diagnosis) -> Timeline:
         callouts.append(Callout("onset", onset.step, text, INK, "5 3"))
         evidence = Panel(diagnosis.evidence_name, [_curve(rows, "evidence", VERMILION, spans)], 96, 8, is_sampled=True)
         panels += [_rate(rows, spans), evidence]
-    lanes = [_skips(rows, spans), _lost_losses(rows, spans)]
+    lanes = [_skips(rows, spans), _missing_losses(rows, spans)]
     return Timeline("The run so far", spans, lanes, [*panels, _scale(rows, spans)], peaks, tuple(callouts))
 
 
@@ -105,11 +107,15 @@ def _curve(rows: Rows, field: str, colour: str, spans: list[Span]) -> Curve:
 
 
 def _loss(curves: list[Curve]) -> Panel:
-    return Panel("loss", curves, 96, missing="no finite value")
+    return Panel("loss", curves, 96, log_above=12, missing="no finite value")
 
 
 def _rate(rows: Rows, spans: list[Span]) -> Panel:
-    return Panel("learning rate", [_curve(rows, "rate", INK, spans)], 56, log_above=300)
+    """Makes the rate's panel. A jump gets a log axis. A warm-up or a decay does not, though it comes near zero."""
+    curve = _curve(rows, "rate", INK, spans)
+    rates = sorted(high for _, high in filter(None, curve.values))
+    has_a_jump = bool(rates) and rates[-1] > _RATE_JUMP * rates[len(rates) // 4]
+    return Panel("learning rate", [curve], 56, log_above=1 if has_a_jump else math.inf)
 
 
 def _scale(rows: Rows, spans: list[Span]) -> Panel:
@@ -117,13 +123,13 @@ def _scale(rows: Rows, spans: list[Span]) -> Panel:
 
 
 def _skips(rows: Rows, spans: list[Span]) -> Lane:
-    return Lane("update skipped", upright_bar, _one_event_a_span([row.step for row in rows if row.skipped], spans))
+    return Lane("update skipped", upright_bar, _first_in_each_span([row.step for row in rows if row.skipped], spans))
 
 
-def _lost_losses(rows: Iterable[StepRow | Moment], spans: list[Span]) -> Lane:
-    return Lane("no finite loss", cross, _one_event_a_span([row.step for row in rows if row.loss is None], spans))
+def _missing_losses(rows: Iterable[StepRow | Moment], spans: list[Span]) -> Lane:
+    return Lane("no finite loss", cross, _first_in_each_span([row.step for row in rows if row.loss is None], spans))
 
 
-def _one_event_a_span(steps: list[int], spans: list[Span]) -> list[Event]:
+def _first_in_each_span(steps: list[int], spans: list[Span]) -> list[Event]:
     starts = [first for first, _ in spans]
     return [Event(step, "") for step in sorted({bisect_right(starts, step): step for step in reversed(steps)}.values())]

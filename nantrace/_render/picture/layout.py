@@ -11,7 +11,7 @@ from .view import View
 
 Point = tuple[float, float]
 Rectangle = tuple[float, float, float, float]  # left, top, width, height
-# A child process, because Graphviz can abort the process and ignores Ctrl-C.
+# Graphviz runs in a child process, because it can abort the process and it ignores Ctrl-C.
 _CHILD = (
     "import json, sys; sys.path[:], dot = json.load(sys.stdin); import pygraphviz;"
     "sys.stdout.buffer.write(pygraphviz.AGraph(string=dot).draw(format='json0', prog='dot'))"
@@ -25,7 +25,7 @@ class LayoutError(Exception):
 
 @dataclass
 class Layout:
-    """`curves` holds each edge's Bézier points, from tail to head."""
+    """The places of a graph's parts. `curves` holds each edge's Bézier points, from tail to head."""
 
     width: float
     height: float
@@ -103,7 +103,7 @@ def _read(document: dict, view: View, edges: list[Edge]) -> Layout:
 
 
 def in_rows(sizes: list[Point], width: float) -> Layout:
-    """No layout at all: the boxes in order, like words on a page."""
+    """Places the boxes in order, like words on a page. This needs no Graphviz."""
     boxes, x, y = [], 0.0, 0.0
     for w, h in sizes:
         if x and x + w > width:

@@ -1,4 +1,4 @@
-"""The lines and marks that the charts are drawn with."""
+"""Draws the lines and the marks of the charts."""
 
 from ..style import BLUE, GREEN, INK, OCHRE, RULE, VERMILION
 

@@ -1,15 +1,16 @@
-"""Where a module that was called more than once is drawn.
+"""Decides where to draw a module that was called more than once.
 
-That is at its first call, unless only a later one was harmed: drawn there, it would look like damage before the origin.
+It is drawn at its first call, unless only a later call held an inf or NaN. At the first call, it would seem to hold
+that value before the origin made it.
 """
 
 from ..._data.diagnosis import Diagnosis, Module
 
 
 def later_calls(diagnosis: Diagnosis) -> dict[str, int]:
-    """The modules that are drawn at a later call, each with that call's entry of the flow."""
+    """Returns the modules that are drawn at a later call, each with that call's entry of the flow."""
     if any(module.layer.risk == "origin" and module.layer.calls > 1 for module in diagnosis.modules):
-        return {}  # the origin is in a loop, and its damage does come round to the layers before it
+        return {}  # the origin is in a loop, so its inf or NaN does reach the layers before it
     return {module.name: module.harmed_from for module in diagnosis.modules if module.harmed_from is not None}
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 from ..._data.diagnosis import Diagnosis, Layer, Module, Range
@@ -14,7 +15,8 @@ from .steps import Span
 
 MISSING = -1.0  # below every peak, so that max() passes over it. An inf or NaN is stored as math.inf.
 RUN_RISKS = ("ok", "safe_in_fp32", "near", "non_finite")
-_MOST_MODULES, _MOST_SAMPLES, _MOST_CELLS = 1500, 200, 50_000  # these bound the size of the page
+# These keep the page under 2 MB. The last one counts the characters of all names and classes.
+_MOST_MODULES, _MOST_SAMPLES, _MOST_CELLS, _MOST_CHARACTERS = 1500, 200, 40_000, 100_000
 
 
 @dataclass
@@ -42,8 +44,7 @@ class Peaks:
         groups = [steps[len(steps) * at // columns : len(steps) * (at + 1) // columns] for at in range(columns)]
         self.samples: list[Span] = [(group[0], group[-1]) for group in groups]
         modules = _gather(layers, {step: at for at, group in enumerate(groups) for step in group}, columns)
-        kept = {module.name for module in sorted(modules, key=lambda module: -module.highest)[:_MOST_MODULES]}
-        self.modules = [module for module in modules if module.name in kept]
+        self.modules = _those_that_fit(modules)
         self.left_out = len(modules) - len(self.modules)
         self.dtype = _format_at_risk({module.dtype for module in modules})
 
@@ -115,6 +116,14 @@ def _gather(layers: list[tuple[int | None, LayerHistory]], column_of: dict[int, 
         if (highest := max(*activations, *gradients)) > module.highest:
             module.highest, module.highest_rank = highest, rank
     return list(modules.values())
+
+
+def _those_that_fit(modules: list[ModulePeaks]) -> list[ModulePeaks]:
+    """Keeps the modules with the largest values, in their order."""
+    largest = sorted(modules, key=lambda module: -module.highest)[:_MOST_MODULES]
+    totals = accumulate(len(module.name) + len(module.type) for module in largest)
+    kept = {module.name for module, total in zip(largest, totals) if total <= _MOST_CHARACTERS}
+    return [module for module in modules if module.name in kept]
 
 
 def _format_at_risk(dtypes: set[str]) -> str:

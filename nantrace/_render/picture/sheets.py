@@ -1,4 +1,4 @@
-"""The whole graph for the page, where any box can be opened: each holds a sheet of rows of further boxes."""
+"""Describes the whole graph for the page's script. A box that can be opened holds a sheet, which is rows of boxes."""
 
 import graphlib
 from typing import Any
@@ -6,15 +6,15 @@ from typing import Any
 from ..._data.diagnosis import Diagnosis
 from ..._data.formats import printable
 from ..style import look_of
-from .edges import Edge, damage_along, find_edges, find_hubs
-from .view import Box, Tree, View, box_for, code_box, fold, has_a_place, is_outside, merge, riskiest
+from .edges import Edge, damage_along, find_edges, find_reused_modules
+from .view import Box, Tree, View, box_for, code_box, fold, is_in_one_place, is_outside, merge, riskiest
 
 _BREADTH, _ROW, _DEPTH = 10, 4, 60
 Node = dict[str, Any]
 
 
 class Sheets:
-    """A sheet has `boxes`, `rows` and `edges`. A box that is one module has `own`, its row of the table."""
+    """Builds the sheets. Each has `boxes`, `rows` and `edges`. The box of one module has `own`, its table row."""
 
     def __init__(self, diagnosis: Diagnosis) -> None:
         self.diagnosis, self.tree = diagnosis, Tree(diagnosis)
@@ -41,13 +41,13 @@ class Sheets:
         else:
             nodes = [at for name in view.box_of for at in self._nodes.get(name, ())]
             view.span = range(min(nodes, default=0), max(nodes, default=0) + 1) if diagnosis.flow else None
-        for hub in find_hubs(diagnosis, tree, view):
-            del view.box_of[hub]
+        for reused in find_reused_modules(diagnosis, tree, view):
+            del view.box_of[reused]
         edges = find_edges(diagnosis, view)
         ways = [damage_along(diagnosis, view.boxes[tail], view.boxes[head]) for tail, head, _ in edges]
         self.damage = self.damage or next(filter(None, ways), None)
         boxes = [self._node(box, level, depth) for box in view.boxes]
-        if depth <= 1 and len(boxes) <= 2:  # or there would be next to nothing to see
+        if depth <= 1 and len(boxes) <= 2:  # so few boxes would show too little while folded
             for node in boxes:
                 node["open"] = "sheet" in node
         return {
@@ -69,12 +69,12 @@ class Sheets:
                 node["sheet"] = self._sheet(
                     fold(self.tree, children, self.path, _BREADTH), name, in_own_code, depth + 1
                 )
-                node["open"] = name in self.path and (name != self.focus or not name or has_a_place(self.diagnosis))
+                node["open"] = name in self.path and (name != self.focus or not name or is_in_one_place(self.diagnosis))
         return node
 
 
 def _rows(count: int, edges: list[Edge]) -> list[list[int]]:
-    """Each box comes below all that feed it. One that nothing feeds comes just above its first use."""
+    """Puts each box below all that feed it. A box that nothing feeds goes just above its first use."""
     forward = [edge for edge in edges if edge.kind != "loop"]
     feeders = {box: [tail for tail, head, _ in forward if head == box] for box in range(count)}
     ranks: dict[int, int] = {}

@@ -1,4 +1,4 @@
-"""The axis of steps that the charts of a run share."""
+"""Places steps on the axis that the charts of a run share."""
 
 import math
 from bisect import bisect_left
@@ -10,6 +10,7 @@ from ..style import MUTED, label
 from .marks import BOLD, MIDDLE, line
 
 Span = tuple[int, int]  # a first and a last step
+AXIS_HEIGHT = 38
 
 
 class StepAxis(NamedTuple):
@@ -28,8 +29,9 @@ class StepAxis(NamedTuple):
         return (self.left + self.right) / 2 + (step - (self.first + self.last) / 2) * self.pixels_per_step
 
     def draw(self, y: float) -> list[str]:
-        """Draws the ticks and their numbers below `y`."""
-        stride = max(round(round_stride(self.last - self.first, 5)), 1)
+        """Draws the ticks, their numbers and the axis's name in the `AXIS_HEIGHT` pixels below `y`."""
+        most = max(int((self.right - self.left) / (40 + 7 * len(str(self.last)))), 2)
+        stride = max(round(round_stride(self.last - self.first, most)), 1)
         parts = []
         for step in range(math.ceil(self.first / stride) * stride, self.last + 1, stride):
             text = f"{step:,}"

@@ -1,4 +1,4 @@
-"""The whole report as one picture: the verdict on top, then the graph, the legend and the charts."""
+"""Puts a report or a run together as one SVG: the text on top, and the graph and the charts below it."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -43,10 +43,10 @@ Placed = tuple[float, float, Picture]  # a picture, after the x and y of its cor
 
 
 class Drawing:
-    """A report's picture. Its graph is laid out once, however often it is shown or saved."""
+    """Holds a report's graph, so that it is laid out only once, however often it is shown or saved."""
 
     def __init__(self, diagnosis: Diagnosis) -> None:
-        self.diagnosis, self.guard = diagnosis, Guard()  # the verdict is worth more than any picture
+        self.diagnosis, self.guard = diagnosis, Guard()  # a picture that fails must not take the verdict with it
         top = _MARGIN + _verdict(diagnosis, _MIN_WIDTH - 2 * _MARGIN).height
         self.graph = self.attempt("graph", lambda: self._graph(MAX_SIDE - top - _MARGIN - 4))
 
@@ -64,6 +64,7 @@ class Drawing:
 
 
 def to_svg(drawing: Drawing, with_verdict: bool = True) -> str:
+    """Returns the picture of a report."""
     diagnosis, graph, attempt = drawing.diagnosis, drawing.graph, drawing.attempt
     side_width = _side_width(diagnosis)
     legend_and_chart = [
@@ -73,7 +74,7 @@ def to_svg(drawing: Drawing, with_verdict: bool = True) -> str:
     history = attempt("history", lambda: draw_timeline(report_timeline(diagnosis), side_width))
     history_leads = diagnosis.onset or diagnosis.layer_history
     side = [history, *legend_and_chart] if history_leads else [*legend_and_chart, history]
-    side.append(_paragraph(" ".join(drawing.guard.notes), side_width))
+    side.append(note_picture(" ".join(drawing.guard.notes), side_width))
     width = max(_MIN_WIDTH, math.ceil(graph.width) + 2 * _MARGIN + (_GUTTER if graph.body else 0) + side_width)
     verdict = _verdict(diagnosis, width - 2 * _MARGIN) if with_verdict else _EMPTY
     top = _MARGIN + verdict.height
@@ -121,8 +122,8 @@ def _graph_of_a_run(peaks: Peaks, height: float) -> list[Picture]:
     title = Picture(_SIDE, 14, label(0, 13, f"The model at {span_text(peaks.samples[-1])}", 13, INK, BOLD))
     with guard("draw the graph"):
         graph, note = draw_graph(model, MAX_SIDE - 2 * _MARGIN - _GUTTER - _TIMELINE - 4, max(height - 100, 900))
-        return [title, graph, _legend(*legend(model, peaks.possible_risks), None), _paragraph(note or "", _SIDE)]
-    return [_paragraph(" ".join(guard.notes), _SIDE)]
+        return [title, graph, _legend(*legend(model, peaks.possible_risks), None), note_picture(note or "", _SIDE)]
+    return [note_picture(" ".join(guard.notes), _SIDE)]
 
 
 def _document(title: str, width: int, placed: list[Placed]) -> str:
@@ -149,7 +150,7 @@ def _verdict(diagnosis: Diagnosis, width: float) -> Picture:
         else:
             rows += [("", shorten(line, width - 70, 13)) for line in first_lines_of_code(row)]
     if len(rows) > _VERDICT_LINES:
-        rows[_VERDICT_LINES - 1 :] = [("", "… and more, in the HTML report.")]
+        rows[_VERDICT_LINES - 1 :] = [("", "The HTML report has the rest.")]
     return _heading(headline(diagnosis), accent(diagnosis), rows, width, 70)
 
 
@@ -179,7 +180,7 @@ def _legend(title: str, meanings: dict[str, str], damage: str | None) -> Picture
         y += 22
     parts += [
         swatch("ok", 1, y, 27, 13, True),
-        label(42, y + 12, "folded block: shows the worst inside"),
+        label(42, y + 12, "a folded block shows the worst layer in it"),
     ]
     if damage:
         y += 22
@@ -187,11 +188,12 @@ def _legend(title: str, meanings: dict[str, str], damage: str | None) -> Picture
         arrow = f"M32,{y + 8}h-24m2,-3l-6,3l6,3z" if backward else f"M1,{y + 8}h24m-2,-3l6,3l-6,3z"
         parts.append(f'<path d="{arrow}" stroke="{VERMILION}" stroke-width="2" fill="{VERMILION}"/>')
         way = "backward, in the gradients" if backward else "forward, with the data"
-        parts.append(label(42, y + 12, f"the way the damage ran: {way}"))
+        parts.append(label(42, y + 12, f"the inf/NaN spread {way}"))
     return Picture(_SIDE, y + 18, "\n".join(parts))
 
 
-def _paragraph(text: str, width: float) -> Picture:
+def note_picture(text: str, width: float) -> Picture:
+    """Draws a paragraph of small grey text."""
     lines = wrap(text, width, 12) if text else []
     texts = [label(0, 12 + 16 * at, line, 12, MUTED) for at, line in enumerate(lines)]
     return Picture(width, 16 * len(lines), "\n".join(texts))

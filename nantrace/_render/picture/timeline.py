@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from ..._data.formats import printable
-from ..style import INK, MUTED, escape, label, text_width
+from ..style import INK, MUTED, WIRE, escape, label, text_width
 from .curves import Panel, draw_panel
 from .graph import Picture
 from .heat import HeatMaps
 from .marks import BOLD, END, line
 from .peaks import Peaks
-from .steps import Span, StepAxis
+from .steps import AXIS_HEIGHT, Span, StepAxis
 
 _LANE, _LEAST_LEFT = 15, 76
 _MOST_RULES = 8  # more lines than this across the charts would hide them
@@ -61,7 +61,7 @@ def link_to(page: str) -> str:
 
 
 def draw_timeline(timeline: Timeline, width: float, for_script: bool = False) -> Picture:
-    """With `for_script`, the picture also has the values that the page's script shows at each step."""
+    """Draws a timeline. With `for_script`, the picture also has the values that the page shows at each step."""
     lanes = [lane for lane in timeline.lanes if lane.events]
     panels = [panel for panel in timeline.panels if panel.has_values]
     steps = [step for span in (*timeline.spans[:1], *timeline.spans[-1:], *timeline.peaks.samples) for step in span]
@@ -81,6 +81,9 @@ def draw_timeline(timeline: Timeline, width: float, for_script: bool = False) ->
         parts += drawn
         plots.append((y - panel.height, y))
     if heat:
+        if panels:  # the axis under the heat maps is too far from the curves
+            parts += axis.draw(y)
+            y += AXIS_HEIGHT
         drawn, y = heat.draw(axis, y)
         parts += drawn
         plots += [(each, each + heat.row_height * len(heat.rows)) for each in heat.tops.values()]
@@ -89,13 +92,15 @@ def draw_timeline(timeline: Timeline, width: float, for_script: bool = False) ->
     for at, lane in enumerate(lanes, len(timeline.callouts)):
         parts.append(_draw_lane(lane, axis, top + _LANE * (at + 0.5), plots))
     parts += axis.draw(y)
-    data = _values(timeline._replace(lanes=lanes, panels=panels), heat, axis, (top, y)) if for_script else None
-    return Picture(width, y + 38, "\n".join(parts), data=data)
+    data = (
+        _values(timeline._replace(lanes=lanes, panels=panels), heat, axis, plots or [(top, y)]) if for_script else None
+    )
+    return Picture(width, y + AXIS_HEIGHT, "\n".join(parts), data=data)
 
 
 def _rule(x: float, plots: list[tuple[float, float]], colour: str, dash: str) -> str:
     """Draws a vertical line that crosses the charts but not the texts between them."""
-    return "".join(line(x, top, x, bottom, colour, dash) for top, bottom in plots)
+    return "".join(line(x, top, x, bottom, WIRE if colour == INK else colour, dash) for top, bottom in plots)
 
 
 def _draw_callout(callout: Callout, axis: StepAxis, y: float, plots: list[tuple[float, float]]) -> str:
@@ -108,7 +113,7 @@ def _draw_callout(callout: Callout, axis: StepAxis, y: float, plots: list[tuple[
 
 
 def _draw_lane(lane: Lane, axis: StepAxis, y: float, plots: list[tuple[float, float]]) -> str:
-    """Of the events on the same few pixels, only the first gets a mark."""
+    """Draws a lane's name and marks. Of the events on the same few pixels, only the first gets a mark."""
     firsts = {axis.x(event.step) // 3: event for event in reversed(lane.events)}
     parts = [label(axis.left - 5, y + 4, lane.name, 11, MUTED, END)]
     for event in reversed(firsts.values()):
@@ -122,7 +127,9 @@ def _draw_lane(lane: Lane, axis: StepAxis, y: float, plots: list[tuple[float, fl
     return f'<g class="lane">{"".join(parts)}</g>'
 
 
-def _values(timeline: Timeline, heat: HeatMaps | None, axis: StepAxis, extent: tuple[float, float]) -> dict[str, Any]:
+def _values(
+    timeline: Timeline, heat: HeatMaps | None, axis: StepAxis, plots: list[tuple[float, float]]
+) -> dict[str, Any]:
     curves = [
         {
             "name": printable(", ".join(filter(None, (panel.name, curve.ranks)))),
@@ -134,12 +141,13 @@ def _values(timeline: Timeline, heat: HeatMaps | None, axis: StepAxis, extent: t
         for curve in panel.curves
     ]
     events = [(event.step, printable(event.text)) for lane in timeline.lanes if lane.rule for event in lane.events]
+    events += [(each.step, each.text) for each in timeline.callouts if each.step >= axis.first]
     return {
         "axis": {"first": axis.first, "last": axis.last, "x": axis.x(axis.first), "perStep": axis.pixels_per_step},
-        "extent": extent,
+        "plots": plots,
         "spans": timeline.spans,
         "curves": curves,
-        "events": sorted([*events, *((each.step, each.text) for each in timeline.callouts)]),
+        "events": sorted(events),
         "flags": {lane.name: [event.step for event in lane.events] for lane in timeline.lanes if not lane.rule},
         "heat": heat and heat.for_script(),
     }

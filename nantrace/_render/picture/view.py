@@ -1,13 +1,14 @@
-"""What to show: the module tree, opened along the path to the answer and folded everywhere else."""
+"""Chooses the boxes of the graph. The module tree is opened down to the riskiest layer, and folded elsewhere."""
 
 import itertools
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..._data.diagnosis import Diagnosis, Module, is_bad
 from ..._data.formats import number, percent
-from ..style import HARMED, figure, is_comparison, severity, size_of
+from ..style import HARMED, is_comparison, range_text, severity, size_of
 from .order import in_drawing_order
 
 
@@ -56,11 +57,26 @@ class Tree:
             self.children.setdefault(module.parent, []).append(module.name)
 
     def below(self, names: list[str]) -> list[Module]:
-        """These modules and all inside them."""
+        """Returns these modules and all the modules inside them."""
         found = list(names)
         for name in found:
             found.extend(self.children.get(name, ()))
         return [self.modules[name] for name in found]
+
+    def in_order_of_return(self) -> list[str]:
+        """Lists each module after all the modules inside it."""
+        stack, last_first = list(self.children.get(None, [])), []
+        while stack:
+            last_first.append(name := stack.pop())
+            stack += self.children.get(name, [])
+        return last_first[::-1]
+
+    def largest_inside(self, key: Callable[[Module], Any]) -> dict[str, Module]:
+        """For each module, finds the one with the largest key among it and all inside it. A tie goes to the inner."""
+        found: dict[str, Module] = {}
+        for name in self.in_order_of_return():
+            found[name] = max([*(found[child] for child in self.children.get(name, ())), self.modules[name]], key=key)
+        return found
 
     def path_to(self, name: str | None) -> list[str]:
         path = []
@@ -71,7 +87,7 @@ class Tree:
 
 
 def riskiest(diagnosis: Diagnosis) -> list[Module]:
-    """The origin first; then by peak, or by error. Of modules that hand on one value, the one that made it leads."""
+    """Sorts the modules by risk, then by peak or error. A layer comes before a parent that has the same value."""
     parents = {module.parent for module in diagnosis.modules}
 
     def rank(module: Module) -> tuple[int, float, bool]:
@@ -82,21 +98,21 @@ def riskiest(diagnosis: Diagnosis) -> list[Module]:
     return sorted(diagnosis.modules, key=rank)
 
 
-def has_a_place(diagnosis: Diagnosis) -> bool:
-    """An error that is spread over the model has none."""
+def is_in_one_place(diagnosis: Diagnosis) -> bool:
+    """Says whether the report has an origin in one place. An error that is spread over the model has none."""
     origin = diagnosis.origin
     return origin is not None and not (is_comparison(diagnosis) and origin.module is None and origin.op is None)
 
 
 def is_outside(diagnosis: Diagnosis) -> bool:
-    """Whether the origin lies in no layer."""
+    """Says whether the origin lies outside every layer."""
     in_a_layer = any(module.layer.risk == "origin" for module in diagnosis.modules)
     is_input = diagnosis.origin is not None and diagnosis.origin.phase == "input"
-    return has_a_place(diagnosis) and (is_input or not in_a_layer)
+    return is_in_one_place(diagnosis) and (is_input or not in_a_layer)
 
 
 def build_view(diagnosis: Diagnosis, breadth: int, depth: int, without: Collection[str] = ()) -> View:
-    """At most about `breadth` boxes on each opened level, and `depth` levels opened."""
+    """Opens at most `depth` levels, with at most about `breadth` boxes on each."""
     tree, view, outside = Tree(diagnosis), View([], [], {}, None), is_outside(diagnosis)
     focus = _focus(diagnosis, tree)
     path, opened = tree.path_to(focus), _opened(diagnosis, tree, focus)
@@ -119,16 +135,16 @@ def build_view(diagnosis: Diagnosis, breadth: int, depth: int, without: Collecti
 
 
 def _focus(diagnosis: Diagnosis, tree: Tree) -> str | None:
-    """The module that the tree is opened down to."""
+    """Returns the module that the tree is opened down to."""
     if tree.modules and not is_outside(diagnosis):
         return riskiest(diagnosis)[0].name
     return "" if "" in tree.modules else None
 
 
 def _opened(diagnosis: Diagnosis, tree: Tree, focus: str | None) -> list[str]:
-    """The modules whose children are shown, the outermost first."""
+    """Returns the modules whose children are shown, the outermost first."""
     opened = [name for name in tree.path_to(focus) if name in tree.children]
-    if not has_a_place(diagnosis) and focus in opened and len(opened) > 1:
+    if not is_in_one_place(diagnosis) and focus in opened and len(opened) > 1:
         opened.pop()
     if len(opened) == 1 and len(beside := tree.children[opened[0]]) == 2:  # a head beside its whole backbone
         opened += [name for name in beside if name in tree.children and focus in beside and name != focus]
@@ -136,14 +152,14 @@ def _opened(diagnosis: Diagnosis, tree: Tree, focus: str | None) -> list[str]:
 
 
 def _top_level(tree: Tree, opened: list[str], framed: list[str]) -> list[str]:
-    """The roots, and the children of the opened modules that get no frame, in order of first call."""
+    """Returns the roots and the children of the opened modules that get no frame, in order of first call."""
     unframed = [name for name in opened if name not in framed]
     loose = {name for level in (None, *unframed) for name in tree.children.get(level, ())}
     return [name for name in tree.modules if name in loose and name not in unframed]
 
 
 def relative(name: str, parent: str | None) -> str:
-    """Without the parent's name, unless only a number would be left."""
+    """Removes the parent's name from a name, unless only a number would be left."""
     rest = name.removeprefix(f"{parent}.") if parent else name
     parts = name.split(".")
     named = max((at for at, part in enumerate(parts) if not part.isdigit()), default=0)
@@ -156,7 +172,7 @@ def _stem(name: str) -> tuple[str, int | None]:
 
 
 def fold(tree: Tree, names: list[str], path: set[str], breadth: int) -> list[list[str]]:
-    """Runs of like blocks always fold. Then, while there are too many, so do the neighbours furthest from the path."""
+    """Groups similar neighbouring blocks. If there are still too many groups, it merges those far from the path."""
     crowded = len(names) > breadth
 
     def likeness(name: str) -> object:
@@ -174,16 +190,16 @@ def fold(tree: Tree, names: list[str], path: set[str], breadth: int) -> list[lis
     if centre is None:
         return merge(groups, breadth)
     before, after = groups[:centre], groups[centre + 1 :]
-    room_before = max(min(len(before), max((breadth - 1) // 2, breadth - 1 - len(after))), 1)
-    before = [group[::-1] for group in merge([g[::-1] for g in before[::-1]], room_before, True)][::-1]
+    most_before = max(min(len(before), max((breadth - 1) // 2, breadth - 1 - len(after))), 1)
+    before = [group[::-1] for group in merge([g[::-1] for g in before[::-1]], most_before, True)][::-1]
     return [*before, groups[centre], *merge(after, max(breadth - 1 - len(before), 1), True)]
 
 
-def merge(groups: list[list[str]], room: int, keep_first: bool = False) -> list[list[str]]:
-    if len(groups) <= room:
+def merge(groups: list[list[str]], most: int, keep_first: bool = False) -> list[list[str]]:
+    if len(groups) <= most:
         return groups
-    kept = room // 2 if keep_first else 0
-    rest, parts = groups[kept:], room - kept
+    kept = most // 2 if keep_first else 0
+    rest, parts = groups[kept:], most - kept
     cuts = [len(rest) * part // parts for part in range(parts + 1)]
     return groups[:kept] + [[name for group in rest[a:b] for name in group] for a, b in itertools.pairwise(cuts)]
 
@@ -194,7 +210,7 @@ def group_title(names: list[str]) -> str:
     stems, indices = zip(*map(_stem, names))
     if len(set(stems)) == 1 and None not in indices and max(indices) - min(indices) == len(names) - 1:
         return f"{stems[0]}{min(indices)}–{max(indices)}"
-    return f"{names[0]} … {names[-1]}"
+    return f"{names[0] or '(model)'} … {names[-1]}"
 
 
 def box_for(
@@ -205,7 +221,7 @@ def box_for(
     title = group_title([relative(name, level) for name in group])
     if (origin := diagnosis.origin) and len(group) == 1 and first.layer.risk == "origin":
         title = (origin.module if (origin.module or "").startswith(first.name) else first.name) or "(model)"
-        kind = f"{kind}: {_what(diagnosis)}"
+        kind = f"{kind}: {_origin_text(diagnosis)}"
     layers = [module.layer for module in inside]
     harm = is_bad(*(layer.activation for layer in layers)), is_bad(*(layer.gradient for layer in layers))
     return Box(title, kind, _figures(inside, risk, diagnosis), risk, frame, group, len(inside) > 1, *harm)
@@ -223,17 +239,29 @@ def _kind(group: list[Module]) -> str:
 
 def _figures(inside: list[Module], risk: str, diagnosis: Diagnosis) -> str:
     if is_comparison(diagnosis):
-        errors = [module.layer.error for module in inside if module.layer.error is not None]
-        return f"error {'up to ' if len(errors) > 1 else ''}{percent(max(errors, default=None))}"
+        return _error_figures(inside, risk, diagnosis)
     activations = [module.layer.activation for module in inside]
     activation = number(max((module.highest for module in inside if module.highest is not None), default=None))
     if is_bad(*activations) and risk in ("ok", "non_finite", *HARMED):
-        activation = figure(*activations)
-    gradient = figure(*(r for module in inside for r in (module.layer.gradient, module.layer.parameter_gradient)))
+        activation = range_text(*activations)
+    gradient = range_text(*(r for module in inside for r in (module.layer.gradient, module.layer.parameter_gradient)))
     return f"act {activation} · grad {gradient}"
 
 
-def _what(diagnosis: Diagnosis) -> str:
+def _error_figures(inside: list[Module], risk: str, diagnosis: Diagnosis) -> str:
+    """Writes a box's error from `compare`. There, a module has a note only if some of its update is lost."""
+    lost = next((module.note for module in inside if module.note), None)
+    if risk == "origin" and lost:
+        return lost
+    errors = [module.layer.error for module in inside if module.layer.error is not None]
+    own = f"error {'up to ' if len(errors) > 1 else ''}{percent(max(errors, default=None))}"
+    if risk == "origin" and diagnosis.error is not None:
+        whole = f"the whole gradient is {percent(diagnosis.error)} off"
+        return f"{own} · {whole}" if errors else whole
+    return f"{own} · update lost" if lost else own
+
+
+def _origin_text(diagnosis: Diagnosis) -> str:
     origin = diagnosis.origin
     assert origin is not None
     subject = origin.op if origin.phase in ("forward", "backward") else origin.tensor
@@ -250,6 +278,11 @@ def code_box(diagnosis: Diagnosis, tree: Tree, frame: int | None) -> Box:
     if module is None:
         title = "input" if origin.phase == "input" else origin.module or "loss, or code outside the model"
         title = "another rank" if origin.cause == "other_rank" else title
-        return Box(title, _what(diagnosis), origin.cause.replace("_", " "), "origin", None)
+        figures = (
+            _error_figures([], "origin", diagnosis) if is_comparison(diagnosis) else origin.cause.replace("_", " ")
+        )
+        return Box(title, _origin_text(diagnosis), figures, "origin", None)
     figures = _figures([module], "origin", diagnosis)
-    return Box(module.name or "(model)", f"{module.type}'s own code: {_what(diagnosis)}", figures, "origin", frame)
+    return Box(
+        module.name or "(model)", f"{module.type}'s own code: {_origin_text(diagnosis)}", figures, "origin", frame
+    )
