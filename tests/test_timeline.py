@@ -94,7 +94,7 @@ def test_the_keyboard_reaches_every_step_sample_and_layer(show, run):
     page.keyboard.press("ArrowDown")
     assert "embed, at step 20" in tooltip(page) and "embed" in page.locator("#graph .picked").inner_text()
     page.fill("#step", "137")
-    assert page.locator("#current > b").all_inner_texts() == ["step 137", "embed, at step 140"]
+    assert page.locator("#current > b").all_inner_texts() == ["step 137", "embed, at step 120"]
     page.get_by_role("button", name="step 250").click()
     assert "The run was resumed." in page.locator("#current").inner_text()
 
@@ -120,6 +120,16 @@ def test_a_creeping_layer_gets_darker_long_before_it_overflows(run):
     for lightness in map(colours_of_the_row, (run, in_bf16)):
         assert len(lightness) == 21 and lightness == sorted(lightness, reverse=True)
     assert "size, not risk: bf16 overflows only at 3.39e38" in " ".join(texts_of(run_to_svg([in_bf16])))
+
+
+def test_a_change_in_a_layer_does_not_show_before_the_step_that_saw_it(show):
+    rows = (LayerRow(0, 1.0, None), LayerRow(200, None, None, "activation"), LayerRow(400, 1.0, None))
+    name = "the_whole_model.with_a_long_name.blocks.17.mlp"
+    page = show(run_to_svg([RunHistory(layers=(LayerHistory(name, "Linear", "float16", rows),))]), ".svg")
+    tick = page.get_by_text("200", exact=True).bounding_box()
+    cell = page.locator('.heat [stroke="#c000c0"]').evaluate("cell => cell.getBoundingClientRect().left")
+    assert cell == pytest.approx(tick["x"] + tick["width"] / 2, abs=2)
+    assert page.get_by_text("…blocks.17.mlp").count() == 1
 
 
 def test_a_layer_with_an_inf_or_nan_is_shown_at_that_step_only(show):

@@ -11,7 +11,7 @@ function followRun() {
     if (document.activeElement !== input) input.value = position.step;
     byId("current").replaceChildren(...timeline.describe(position));
     if (!graph) return;
-    const sample = nearestSpan(timeline.heat.samples, position.step);
+    const sample = timeline.sampleAt(position.step);
     byId("sample").textContent = spanText(timeline.heat.samples[sample]);
     colourGraph(sample);
     const row = timeline.rows[position.row];

@@ -14,7 +14,7 @@ FONT = "Helvetica, Arial, 'Liberation Sans', sans-serif"
 
 INK, MUTED, RULE, PAPER = "#1b1f24", "#555e68", "#c5ccd3", "#ffffff"
 WIRE = "#7a8591"  # a grey that shows on both light and dark
-BLUE, VERMILION, GREEN, OCHRE = "#0072b2", "#b83a00", "#00694e", "#8a5a00"
+BLUE, VERMILION, GREEN, OCHRE, MAGENTA = "#0072b2", "#b83a00", "#00694e", "#8a5a00", "#c000c0"
 
 
 class Look(NamedTuple):
@@ -39,9 +39,8 @@ RISKS = {
     ),
     "near": Look("#faf3a8", "#8a7d00", INK, "△", "", "a value is within 4x of the limit"),
     "over": Look("#f2b441", "#7d5400", INK, "▲", "", "a value would not fit"),
-    "non_finite": Look(
-        VERMILION, "#4d1800", PAPER, "✖", "", "it holds an inf/NaN"
-    ),  # in a run, where no origin is known
+    # The history of a run does not tell an origin from the layers after it.
+    "non_finite": Look(MAGENTA, "#5c005c", PAPER, "✖", "", "it holds an inf/NaN"),
     "later_origin": Look("#f0b9a0", "#4d1800", INK, "✕", "", "another inf/NaN was born here later"),
     "origin": Look(VERMILION, "#4d1800", PAPER, "✖", "", "the inf/NaN was born here"),
 }

@@ -50,6 +50,11 @@ class Timeline {
     return Math.min(Math.max(Math.round(step), first), last);
   }
 
+  // Returns the index of the latest sample of the layers at a step, which is the one that the heat maps show there.
+  sampleAt(step) {
+    return Math.max(this.heat.samples.findLastIndex(([first]) => first <= step), 0);
+  }
+
   // Of these modules, returns the one with the largest activation or gradient in a sample.
   largest(modules, kind, sample) {
     const size = (at) => {
@@ -69,7 +74,7 @@ class Timeline {
     const list = (pairs) => make("dl", "", ...pairs.flatMap(([name, value]) => [make("dt", "", name), make("dd", "", value)]));
     const parts = [make("b", "", spanText([first, last])), ...notes.map((note) => make("p", "", note)), list(values)];
     if (!this.heat) return parts;
-    const sample = nearestSpan(this.heat.samples, step);
+    const sample = this.sampleAt(step);
     const modules = this.rows[row]?.modules ?? [...this.heat.modules.keys()];
     const peaks = Object.keys(this.heat.tops).map((kind) => {
       const module = this.heat.modules[this.largest(modules, kind, sample)];

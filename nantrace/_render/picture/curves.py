@@ -94,8 +94,12 @@ def _clamp(value: float) -> float:
 
 
 def _enclosing_ticks(low: float, high: float, most: int, least_stride: float) -> list[float]:
+    """Returns round numbers from below `low` to above `high`, with at most `most` parts between them."""
     stride = round_stride(max(high - low, least_stride * most), most)
-    return [at * stride for at in range(math.floor(low / stride + 1e-9), math.ceil(high / stride - 1e-9) + 1)]
+    first, last = math.floor(low / stride + 1e-9), math.ceil(high / stride - 1e-9)
+    if last - first > most:
+        return _enclosing_ticks(low, high, most, stride * 1.5)
+    return [at * stride for at in range(first, last + 1)]
 
 
 def draw_panel(panel: Panel, spans: list[Span], axis: StepAxis, top: float) -> tuple[list[str], float]:

@@ -1,19 +1,19 @@
 """Draws the heat maps of layers against steps: one for the activations and one for the gradients."""
 
 import math
-from itertools import groupby, pairwise
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from ..._data.formats import FP16, format_of, is_narrow, number, printable
-from ..style import INK, MUTED, NON_FINITE_TEXT, label, shorten, text_width, wrap
+from ..style import INK, MAGENTA, MUTED, NON_FINITE_TEXT, label, shorten, text_width, wrap
 from .marks import BOLD, END, MIDDLE, plot_area
 from .peaks import MISSING, Peaks
 from .steps import StepAxis
 from .view import Tree, group_title, merge
 
-_MOST_ROWS, _MAP_HEIGHT, _NAME_WIDTH = 54, 324, 170
+_MAP_HEIGHT, _NAME_WIDTH, _THINNEST_CELL = 324, 170, 4
+_ENOUGH_ROWS, _MOST_NAMED_ROWS, _MOST_ROWS = 14, 29, 54
 _SHADES = 32  # on each side of 1. The eye sees so many as a continuous scale.
-_NON_FINITE = "#c800c8"
 # From 1 up to the top of the scale, and from 1 down to its bottom. Both get darker all the way.
 _WARM = ((238, 241, 232), (252, 232, 140), (247, 176, 62), (224, 92, 38), (135, 14, 18))
 _COLD = ((238, 241, 232), (214, 230, 238), (166, 203, 228), (92, 146, 204), (36, 62, 140))
@@ -43,7 +43,7 @@ class _Colours:
     def of(self, peak: float) -> str | None:
         if peak == MISSING:
             return None
-        return _NON_FINITE if peak == math.inf else _PALETTE[self.shade(peak)]
+        return MAGENTA if peak == math.inf else _PALETTE[self.shade(peak)]
 
 
 def _blend(shade: int) -> str:
@@ -63,7 +63,7 @@ class HeatMaps:
         self.peaks, self.colours = peaks, _Colours(peaks)
         self.rows = _rows(peaks)
         self.row_height = min(_MAP_HEIGHT // len(self.rows), 16)
-        self.names = [shorten(row.title, _NAME_WIDTH, 11) for row in self.rows]
+        self.names = [_short_name(row.title) for row in self.rows]
         self.tops: dict[str, float] = {}  # of each map that has been drawn
 
     @property
@@ -89,7 +89,7 @@ class HeatMaps:
             parts += [f'<g class="heat {kind}">{self._cells(table, axis, y)}</g>', *self._row_names(axis, y)]
             parts.append(plot_area(axis.left, y, axis.right, y + self.row_height * len(self.rows)))
             y += self.row_height * len(self.rows)
-            ticks = sorted({round(axis.x(last)) for _, last in self.peaks.samples})
+            ticks = sorted({round(axis.x(step)) for step, _ in self.peaks.samples})
             parts.append(f'<path d="{"".join(f"M{x},{y}v3" for x in ticks)}" stroke="{MUTED}"/>')
             y += 4
         return parts, y
@@ -113,11 +113,14 @@ class HeatMaps:
         ]
 
     def _cells(self, table: list[list[float]], axis: StepAxis, top: float) -> str:
-        """Draws one path for each colour. A cell reaches halfway to the next sample, and is never too thin to see."""
-        xs = [axis.x((first + last) / 2) for first, last in self.peaks.samples]
-        columns = [list(group) for _, group in groupby(range(len(xs)), lambda at: xs[at] // 4)]
-        between = [(xs[before[-1]] + xs[after[0]]) / 2 for before, after in pairwise(columns)]
-        edges = [round(x) for x in (axis.left, *between, axis.right)]
+        """Draws one path for each colour. A cell begins at its sample, so that no change shows before it was seen."""
+        xs = [axis.left if step == axis.first else axis.x(step - 0.5) for step, _ in self.peaks.samples]
+        columns: list[list[int]] = []  # samples share a column if their cells would be too thin to see
+        for at, x in enumerate(xs):
+            if not columns or x - xs[columns[-1][0]] >= _THINNEST_CELL:
+                columns.append([])
+            columns[-1].append(at)
+        edges = [*(round(xs[column[0]]) for column in columns), round(axis.right)]
         paths: dict[str, list[str]] = {}
         for at, row in enumerate(self.rows):
             values = [max(sample) for sample in zip(*(table[module] for module in row.modules))]
@@ -142,7 +145,7 @@ class HeatMaps:
         for value in (colours.low, _round_root(colours.low), 1.0, _round_root(colours.high), colours.high):
             x = axis.left + (colours.shade(value) + _SHADES + 0.5) * width
             parts.append(label(x, y + 23, number(value), 11, MUTED, MIDDLE))
-        parts.append(f'<rect x="{axis.right - 58}" y="{y}" width="12" height="10" fill="{_NON_FINITE}"/>')
+        parts.append(f'<rect x="{axis.right - 58}" y="{y}" width="12" height="10" fill="{MAGENTA}"/>')
         parts.append(label(axis.right, y + 9, NON_FINITE_TEXT, 11, MUTED, END))
         y += 26
         for text in wrap(self._explanation(), axis.right - axis.left, 11):
@@ -166,6 +169,15 @@ class HeatMaps:
         return " ".join(sentences)
 
 
+def _short_name(name: str) -> str:
+    """Cuts a name to fit. It first drops the parts at its start that all the blocks share."""
+    parts = name.split(".")
+    while text_width(name, 11) > _NAME_WIDTH and len(parts) > 2 and parts[0].isidentifier() and parts[1].isidentifier():
+        parts = parts[1:]
+        name = f"…{'.'.join(parts)}"
+    return shorten(name, _NAME_WIDTH, 11)
+
+
 def _round_root(value: float) -> float:
     """Returns the power of ten that is about halfway between 1 and `value` on a log scale."""
     return 10.0 ** round(math.log10(value) / 2)
@@ -176,7 +188,7 @@ def _rows(peaks: Peaks) -> list[_Row]:
     tree = Tree(peaks.at_last_sample())
     shown = level = tree.children[None]
     while level := [child for name in level for child in tree.children.get(name, ())]:
-        if len(shown) + len(level) > _MOST_ROWS and len(shown) > _MOST_ROWS // 4:
+        if len(shown) + len(level) > _MOST_NAMED_ROWS and len(shown) >= _ENOUGH_ROWS:
             break
         shown = shown + level
     place, has_a_row = {module.name: at for at, module in enumerate(peaks.modules)}, set(shown)

@@ -113,8 +113,8 @@ def _draw_callout(callout: Callout, axis: StepAxis, y: float, plots: list[tuple[
 
 
 def _draw_lane(lane: Lane, axis: StepAxis, y: float, plots: list[tuple[float, float]]) -> str:
-    """Draws a lane's name and marks. Of the events on the same few pixels, only the first gets a mark."""
-    firsts = {axis.x(event.step) // 3: event for event in reversed(lane.events)}
+    """Draws a lane's name and marks. Of the events on the same pixel, only the first gets a mark."""
+    firsts = {round(axis.x(event.step)): event for event in reversed(lane.events)}
     parts = [label(axis.left - 5, y + 4, lane.name, 11, MUTED, END)]
     for event in reversed(firsts.values()):
         x = axis.x(event.step)
