@@ -444,7 +444,7 @@ def test_no_edge_runs_behind_a_box(show):
 
 def test_the_ring_is_at_the_layers_own_value_when_layers_share_a_column(show):
     model = chain(**{f"layer{at}x": Apply(lambda x, at=at: x * (1 / 64 if at % 2 else 64)) for at in range(230)})
-    page = show(traced(model, torch.ones(1, 4, requires_grad=True)))
+    page = show(traced(model, torch.ones(1, 4, requires_grad=True), loss=lambda y: y.sum() / 1e3))
     heights = []
     for row in range(101, 107):  # their peaks are 64, 1, 64 and so on
         page.locator("#layers tbody tr").nth(row).click()
