@@ -38,8 +38,8 @@ class Run:
         ([0.1, 0.1, 0.1], ['', '0'], [])
     """
 
-    def __init__(self, contents: Callable[[], Contents]) -> None:
-        self._contents = contents
+    def __init__(self) -> None:
+        self._contents: Callable[[], Contents] = lambda: Contents([], [])
 
     @property
     def _first(self) -> RunHistory:
@@ -93,6 +93,12 @@ class Run:
         return {"text/plain": repr(self), **run_to_mimebundle(self._contents().histories)}
 
 
+def run_of(contents: Callable[[], Contents]) -> Run:
+    run = Run()
+    run._contents = contents
+    return run
+
+
 def load_run(folder: str | os.PathLike[str]) -> Run:
     """Read the run in a folder as it is now, also while it is still going. It needs no torch.
 
@@ -123,4 +129,4 @@ def load_run(folder: str | os.PathLike[str]) -> Run:
             f"There is no run.jsonl in {str(path)!r}. Give the folder of a run that has made at least one step."
         )
     contents = Contents(histories, [load(file) for file in report_files(path)])
-    return Run(lambda: contents)
+    return run_of(lambda: contents)

@@ -9,7 +9,7 @@ from ._data.formats import printable
 from ._data.verdict import plain
 from ._history import Run, load_run
 from ._report import Report, load
-from ._store import FIXES, history_files
+from ._store import history_files
 
 _PHASES = ("parameter", "input", "forward", "backward", "optimizer")
 
@@ -38,7 +38,7 @@ def story_of(folder: Path) -> Story:
 def _reports_in(folder: Path) -> dict[str, Report]:
     """By the file's name, the earliest first."""
     reports = {}
-    for path in sorted(path for path in folder.iterdir() if path.suffix.lower() == ".json" and path.name != FIXES):
+    for path in sorted(path for path in folder.iterdir() if path.suffix.lower() == ".json"):
         try:
             reports[path.name] = load(path)
         except (OSError, ValueError) as error:

@@ -86,12 +86,22 @@ def test_padding_is_not_blamed_for_a_nan_that_has_come_a_long_way(either_way):
     assert blamed(report) == ("forward", "root", "sqrt", "domain")
 
 
-def test_origins_that_cannot_be_told_apart_get_no_blame():
-    model = linear(1.0, outputs=6)
+def sliced_from_many_nans(count):
+    model = linear(1.0, outputs=count + 1)
     with nantrace.trace(model) as report:
-        spoilt = [(1 - 2 * torch.eye(6)[at]).log() for at in range(5)]
-        (model(ONES) + torch.stack(spoilt).sum(0))[:, 4:].sum().backward()
-    assert blamed(report) == ("forward", None, None, "unknown") and "one of 5 places" in verdict(report)
+        others = [(1 - 2 * torch.eye(count + 1)[at]).log() for at in range(count - 1)]
+        kept = (1 - 2 * torch.eye(count + 1)[count - 1]).sqrt()
+        (model(ONES) + torch.stack([*others, kept]).sum(0))[:, count - 1 :].sum().backward()
+    return report
+
+
+def test_of_many_unrelated_nans_the_one_that_a_slice_keeps_is_named():
+    assert blamed(sliced_from_many_nans(9)) == ("forward", None, "sqrt", "domain")
+
+
+def test_origins_that_cannot_be_told_apart_get_no_blame():
+    report = sliced_from_many_nans(30)
+    assert blamed(report) == ("forward", None, None, "unknown") and "one of several places" in verdict(report)
 
 
 def test_memory_that_was_never_filled_is_named_where_it_was_allocated(either_way):

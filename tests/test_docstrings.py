@@ -49,7 +49,7 @@ def test_its_arguments_and_fields_are_explained(name):
         assert explained_under("Attributes", thing) == fields
     elif thing is nantrace.NonFiniteError:
         assert explained_under("Attributes", thing) == ["report"]
-    elif thing is nantrace.Report:
+    elif thing in (nantrace.Report, nantrace.Run):
         members = [member for member in vars(thing) if not member.startswith("_")]
         assert [member for member in members if not getattr(thing, member).__doc__] == []
     else:

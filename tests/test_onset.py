@@ -104,7 +104,7 @@ def test_a_jump_in_the_rate():
     usual, worst, step = figures("The loss had been about #, and reached # at step #", report)
     assert min(run.losses[30:80]) < usual < max(run.losses[30:80])
     assert worst == pytest.approx(run.losses[int(step)], rel=0.01) == max(run.losses[80 : report.step + 1])
-    assert "fix Check the schedule" in verdict(report)
+    assert "fix Untried: Check the schedule" in verdict(report)
 
 
 def test_a_large_jump_whose_harm_shows_only_with_the_next_data():
@@ -135,7 +135,7 @@ def test_weights_that_were_replaced():
     assert began([report]) == [(80, "head", "weights_replaced")]
     change, step = figures("A weight of head changed by #% between the last update and step #", report)
     assert change > 50 and step == 80
-    assert "fix Find what writes to the weights between steps" in verdict(report)
+    assert "fix Untried: Find what writes to the weights between steps" in verdict(report)
 
 
 def test_gradients_that_are_never_cleared():
@@ -151,7 +151,7 @@ def test_a_batch_in_other_units():
     assert began([report]) == [(80, None, "bad_batch")]
     odd, usual = figures("It holds a value of #, where no earlier batch went beyond #", report)
     assert odd > 40 and 3 < usual < 6
-    assert "fix Look at the data of step 80" in verdict(report)
+    assert "fix Untried: Look at the data of step 80" in verdict(report)
 
 
 def test_a_scale_that_collapses():
@@ -204,8 +204,8 @@ def test_a_rate_that_is_too_high_from_the_start():
     (report,) = Regression(torch.optim.SGD, lr=2.0).train(12)
     ((step, *found),) = began([report])
     assert found == [None, "diverging"] and step <= 3
-    assert "No sudden change came before it." in verdict(report)
-    assert "fix Lower the learning rate (it is 2)" in verdict(report)
+    assert "settings and the batches' ranges were steady before it." in verdict(report)
+    assert "fix Untried: Lower the learning rate (it is 2)" in verdict(report)
 
 
 # Runs that only look sick
@@ -337,7 +337,7 @@ def test_a_failure_takes_the_place_of_its_episodes_report(tmp_path, caplog):
     assert "Diverging since step 60" in caplog.text and "This report takes the place of" in caplog.text
     assert {path.name.split(".")[0] for path in tmp_path.glob("step-*")} == {f"step-{report.step:06}"}
     assert "The trouble began at step 60, when the learning rate jumped" in verdict(report)
-    assert verdict(report).index("fix Check the schedule") < verdict(report).index(" ended ")
+    assert verdict(report).index("fix Untried: Check the schedule") < verdict(report).index(" ended ")
 
 
 def test_a_script_that_dies_of_an_overflow_error_is_told_why(tmp_path):

@@ -93,7 +93,7 @@ def test_healthy_steps_under_ddp_leave_the_store_alone(job):
         print(os.path.getsize("store") - size, flush=True)
     start(work)
     """)
-    assert done.stdout.split() == ["0", "0"] and done.returncode == 0, done.stderr
+    assert "".join(done.stdout.split()) == "00" and done.returncode == 0, done.stderr
 
 
 LAYOUTS = {

@@ -171,7 +171,7 @@ def test_an_earlier_runs_files_are_moved_aside(run, tmp_path):
         assert run(BAD_AT_6).found == [(6, FAULT)]
     assert run("train(2)").found == []
     moved = sorted(path.parent for path in tmp_path.glob("nan-reports/earlier-*/step-000006.json"))
-    assert [len(list(folder.iterdir())) for folder in moved] == [4, 4]
+    assert [len(list(folder.iterdir())) for folder in moved] == [7, 7]
     assert nantrace.load(moved[0] / "step-000006.json").step == 6 and (tmp_path / "nan-reports" / "notes.txt").exists()
 
 

@@ -70,7 +70,7 @@ def test_one_bad_batch_in_300_steps(scale, tmp_path, caplog):
     watched = train(model, batches(300, bad=[120]), scale, directory=tmp_path, sample_every=7)
     assert_identical(state_of(model), expected)
     assert found(watched) == [(120, FAULT)] and watched.warnings == []
-    assert sorted(path.name for path in tmp_path.iterdir()) == [
+    assert sorted(path.name for path in tmp_path.glob("step-*")) == [
         f"step-000120.{s}" for s in ("batch.pt", "html", "json", "svg")
     ]
     assert torch.load(tmp_path / "step-000120.batch.pt", weights_only=True)["args"][0][0, 0] == -1
@@ -131,8 +131,8 @@ def test_repeats_are_counted_and_replays_are_bounded(tmp_path, caplog):
     model, calls = network(), SimpleQueue()  # which a replay does not put back
     model.log.register_forward_pre_hook(lambda *_: calls.put(1))
     watched = train(model, batches(200, bad=range(1, 200, 2)), 8.0, directory=tmp_path)
-    assert found(watched) == [(1, FAULT)] and len(list(tmp_path.iterdir())) == 4
-    reruns = MAX_REPLAYS["lone failure"] + 2  # the search for a fix tries it as it is, and in fp32
+    assert found(watched) == [(1, FAULT)] and len(list(tmp_path.glob("step-*"))) == 4
+    reruns = MAX_REPLAYS["lone failure"] + 4  # the search for a fix tries it as it is, in fp32, and with changes
     assert 200 < calls.qsize() <= 200 + reruns and "consequences: 99" in caplog.text
 
 
@@ -166,7 +166,7 @@ def test_a_full_disk_costs_only_a_log_line(tmp_path, caplog, monkeypatch):
 
     monkeypatch.setattr("os.replace", full)
     assert found(train(network(), batches(4, bad=[1]), directory=tmp_path)) == [(1, FAULT)]
-    assert "No space left" in caplog.text and list(tmp_path.iterdir()) == []
+    assert "No space left" in caplog.text and [path.name for path in tmp_path.iterdir()] == ["run.jsonl"]
 
 
 def test_arguments_that_cannot_be_saved(tmp_path):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._data.comparison import LOST, OVERSHOOT, STALL, VISIBLE, WRONG, LostUpdate
+from .._data.comparison import LOST, OFF, OVERSHOOT, STALL, VISIBLE, WRONG, LostUpdate
 from .._data.formats import format_of
 from .._data.record import Label, Site
 from .._rerun import Rerunnable
@@ -64,6 +64,11 @@ def moves_in(recording: Recording, in_forward: bool) -> list[Move]:
             moves[label] = _move(label, before, actual.float(), true, view.dtype, site)
         elif in_forward and label.role == "buffer" and (before := _start_of(recording, label, true)) is not None:
             miscomputed += _miscomputed(label, before, actual.float(), true, _last_write(plan, view))
+    rates = _rates_of_forgetting(recording, [move.update.label for move in miscomputed], truth)
+    # What replaces a buffer's values is always rounded once, so only a larger error in it counts.
+    miscomputed = [
+        move for move in miscomputed if move.lost > OFF * rates[label := move.update.label] * _size_of(truth[label])
+    ]
     _blame_overshoot(moves)
     new = moves.keys() - recording.before.keys()
     suspects = [label for label, move in moves.items() if move.lost and label not in new]
@@ -76,10 +81,14 @@ def moves_in(recording: Recording, in_forward: bool) -> list[Move]:
 
 def _miscomputed(label: Label, before: Tensor, actual: Tensor, true: Tensor, site: Site | None) -> list[Move]:
     """Of a buffer in fp32, if its update is far from fp32's."""
-    whole, error, size = (float(each.nan_to_num(0, 0, 0).abs().sum()) for each in (true - before, actual - true, true))
+    whole, error, size = map(_size_of, (true - before, actual - true, true))
     if not whole or error <= max(WRONG * whole, VISIBLE * size):
         return []
     return [Move(whole, error, whole, 0.0, LostUpdate(label, error / whole, "float32", 0, 0, 0, site, None, True))]
+
+
+def _size_of(values: Tensor) -> float:
+    return float(values.nan_to_num(0, 0, 0).abs().sum())
 
 
 def _start_of(recording: Recording, label: Label, true: Tensor) -> Tensor | None:
@@ -125,19 +134,22 @@ def _move(label: Label, before: Tensor, actual: Tensor, true: Tensor, dtype: tor
 
 def _soon_forgotten(recording: Recording, suspects: list[Label], truth: dict[Label, Tensor]) -> set[Label]:
     """A fast average stalls only when it is nearly there, and a copy of fp32 master weights does not stall at all."""
-    altered = {recording.before[label].memory: partial(Tensor.mul_, other=_STRETCH) for label in suspects}
-    found = set()
+    rates = _rates_of_forgetting(recording, suspects, truth)
+    return {label for label, rate in rates.items() if rate * STALL > torch.finfo(recording.before[label].dtype).eps / 2}
 
-    def judge(label: Label, segmented: Tensor) -> None:
-        old = recording.before[label]
-        push = float(_content(old).abs().nan_to_num(0, 0).sum()) * (_STRETCH - 1)
-        rate = 1 - float((segmented - truth[label]).abs().nan_to_num(0, 0).sum()) / push if push else 0.0
-        if rate * STALL > torch.finfo(old.dtype).eps / 2:
-            found.add(label)
 
-    plan = Plan(recording.recorder.tape, {label: recording.after[label].view for label in suspects})
+def _rates_of_forgetting(recording: Recording, labels: list[Label], truth: dict[Label, Tensor]) -> dict[Label, float]:
+    """For each tensor, the share of a change to its earlier values that is gone after one step."""
+    altered = {recording.before[label].memory: partial(Tensor.mul_, other=_STRETCH) for label in labels}
+    rates = {}
+
+    def judge(label: Label, stretched: Tensor) -> None:
+        push = _size_of(_content(recording.before[label])) * (_STRETCH - 1)
+        rates[label] = 1 - _size_of(stretched - truth[label]) / push if push else 0.0
+
+    plan = Plan(recording.recorder.tape, {label: recording.after[label].view for label in labels})
     TapePlayer(Rounding(), altered).play(plan, judge)
-    return found
+    return rates
 
 
 def _is_made_up_for(recording: Recording, label: Label, truth: dict[Label, Tensor]) -> bool:

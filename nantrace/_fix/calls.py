@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from .._data import ops
 from .._data.experiments import Maker
 from .._data.weak import WeakMap
 from .._hooks import calls
@@ -35,6 +36,8 @@ _ALIASES = {
     "log1p": "special_log1p",
 }
 _OPS = {alias: op for op, aliases in _ALIASES.items() for alias in aliases.split()}
+MEET_A_MASK = ("softmax", "log_softmax", "logsumexp", "logaddexp", "mul", "sub")
+_CAN_BE_GUARDED = {*ops.DOMAINS, *MEET_A_MASK, "div", "reciprocal"}
 _REVERSED = {"__rtruediv__", "__rdiv__", "__rpow__", "__rsub__"}
 # These give back their first operand's values, so a bad value among their results was made earlier.
 _PASS_ON = frozenset(
@@ -114,7 +117,7 @@ class CallWatcher(TorchFunctionMode):
         place = None if private.is_quiet() else self._place_of(op_named(name))
         if place is None:
             return function(*args, **kwargs)
-        if (place.file, place.line) in self._lines:
+        if (place.file, place.line) in self._lines and place.op in _CAN_BE_GUARDED:
             result = self._call_and_keep(place, function, args, kwargs, name in _REVERSED)
         else:
             result = function(*args, **kwargs)

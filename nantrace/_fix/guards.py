@@ -11,14 +11,13 @@ from .._data.diagnosis import UNDEFINED, Origin
 from .._data.experiments import Guarded, Operand, Refuted
 from .._rerun import Progress, Rerunnable
 from .._torch.tensors import PLAIN, dtype_name
-from .calls import Call, CallWatcher, Guard, Line, Place
+from .calls import MEET_A_MASK, Call, CallWatcher, Guard, Line, Place
 from .edits import edits_for
 from .trials import Outcome, experiment
 
 _MOST_GUARDS = 4
 _CLOSE = 0.01  # a loss that was finite, and results that were fine, may move by this share
 _ROUNDING = 1e-3  # an operand may lie so far outside the domain
-_MEET_A_MASK = ("softmax", "log_softmax", "logsumexp", "logaddexp", "mul", "sub")
 _POSITIVE = (0.0, math.inf)
 _DOMAINS = ops.DOMAINS | {"reciprocal": _POSITIVE}
 # Each constant with its tighter twin. In fp16 a smaller floor is 0, and 1 less a smaller margin is 1.
@@ -108,7 +107,7 @@ def _is_float(value: Any) -> bool:
 def _is_suspect(op: str, call: Call, origin: Origin) -> bool:
     """A line may have innocent calls of the same op."""
     if origin.cause in ("inf_arithmetic", "masked_row"):
-        return op in _MEET_A_MASK and any(_is_float(each) and each.isneginf().any() for each in call.operands[:2])
+        return op in MEET_A_MASK and any(_is_float(each) and each.isneginf().any() for each in call.operands[:2])
     blamed = ops.base_name(origin.op or "")
     if op != blamed and (op, blamed) not in (("div", "reciprocal"), ("pow", "sqrt"), ("pow", "rsqrt")):  # as in 1 / x
         return False

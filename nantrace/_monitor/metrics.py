@@ -171,9 +171,12 @@ class Metrics:
         if not session.history.has_begun:
             track.history.take_in(begin_history(session, now, session.names.model_with(models.roots)))
         track.history.add(now)
+        if is_skipped:
+            track.look_more_often()
         session.history.add_step(now)
         if self._probe is not None and queued.peaks:
             track.history.add_probe(_read(self._probe, now.step, queued.peaks, queued.attention))
+            track.record_peak(max(queued.peaks))
             self._schedule.record_peak("layers", max(queued.peaks))
             session.history.add_peaks(now.step, self._named_peaks(self._probe, queued))
         self._begin_step()

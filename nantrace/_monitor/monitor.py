@@ -82,7 +82,6 @@ class Monitor:
         self.metrics = Metrics(self.guard, session)
         self.live = LiveTrace(session, self.outline, self.guard, self._before_collective)
         self.marks_allocations = session.settings.sees_everything
-        self._unwritten = UnwrittenTensors(self.live, self.guard, session.warnings.warn_of_unwritten)
         self._checker = Checker()
         self._optimizer_states = OptimizerStates()
         onsets = Onsets(self.metrics, session.names, self.outline)
@@ -95,7 +94,7 @@ class Monitor:
         calls.add_recorder(self.undo, self.recorder)
         hook_loaders(self.undo)
         self.undo.callback(self.metrics.close)
-        self.undo.callback(self._unwritten.close)
+        self._unwritten = UnwrittenTensors(self.undo, self.live, self.guard, session.warnings.warn_of_unwritten)
         self._engine_hooks = self.undo.enter_context(ExitStack())
 
     @property

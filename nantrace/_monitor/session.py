@@ -67,29 +67,33 @@ class Session:
         self.saved_models = SavedModels()
         self.optimizers: WeakSet[Any] = WeakSet()  # all that the script has, if everything is seen
 
-    def close(self, is_whole: bool = True) -> tuple[str, Path | None]:
-        """Writes what is left. Returns the run's last lines, and its page if that was written."""
+    def close(self, is_whole: bool = True, draws_the_page: bool = True) -> tuple[str, Path | None]:
+        """Writes what is left. Returns the run's last lines, and its page if that was written.
+
+        `is_whole`: nothing that is known elsewhere speaks against "none failed".
+        """
         self.reports.close()
         summary, page = self._summary(is_whole), None
-        if self.history.has_begun:
-            with self.guard("draw the run's page"):
-                page = self.history.close(summary)
-        return summary, page
+        if self.history.has_begun or self.settings.keeps_history:
+            with self.guard("write the history"):
+                self.history.close(summary)
+                page = self.history.draw_last_page() if draws_the_page else None
+        about_fixes = runs.about_fixes(self.fixes.applied, self.fixes.unmatched, self._command_with_the_fixes())
+        return "\nnantrace: ".join([summary, *about_fixes]), page
 
     def _summary(self, is_whole: bool) -> str:
-        """The run's last lines. `is_whole`: nothing that is known elsewhere speaks against "none failed"."""
         ending = runs.Ending(
             reported=[report.step or 0 for report in self.reports.failures],
             onsets=[report.onset.step for report in self.reports.all if report.onset and _has_diverged(report)],
             is_whole=is_whole and not self.guard.notes,
-            has_kept_tracing=self.schedule.has_kept_up(self.tally.steps),
+            has_kept_tracing=self.schedule.has_kept_up(self.tally.steps) or not self.settings.sees_everything,
             last_traced=self.schedule.last,
         )
+        if not self.settings.sees_everything:  # no step was traced, so "none failed" cannot be said
+            ending = ending._replace(is_whole=False)
         text = runs.summarise_run(self.tally, ending)
         if rescued := self.rescue.summary(self.tally):
             text += f"\nnantrace: {rescued}"
-        for line in runs.about_fixes(self.fixes.applied, self.fixes.unmatched, self._command_with_the_fixes()):
-            text += f"\nnantrace: {line}"
         return text if rank() is None else f"Rank {rank()}: {text}"
 
     def _command_with_the_fixes(self) -> str | None:

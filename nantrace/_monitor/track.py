@@ -1,5 +1,6 @@
 """What is followed of one optimizer from step to step."""
 
+import math
 import weakref
 from typing import Any
 
@@ -9,6 +10,7 @@ from .._analysis import History
 from .samples import WeightSamples, choose_among, readable_among
 
 _EARLY = 100  # steps
+_GROWN = 2  # a peak is this many times the last one
 _PROBE_EARLY, PROBE_LATER = 10, 50  # steps from one probe to the next
 
 
@@ -20,6 +22,7 @@ class Track:
         self._optimizer = weakref.ref(optimizer) if optimizer is not None else None
         self._owner = weakref.ref(owner) if owner is not None else None  # it outlives the weights, whose ids may recur
         self.positions: list[tuple[int, int]] = []  # of the followed weights, in the optimizer's groups
+        self._alert_until, self._peak = _EARLY, math.inf
         self.last_step = 0  # of the monitor's, which counts the steps of all optimizers
         # For each backward pass, whether each weight had a gradient before it. None once one began clean.
         self.leftovers: list[tuple[list[int], Tensor]] | None = []
@@ -35,7 +38,18 @@ class Track:
     @property
     def is_due_for_a_probe(self) -> bool:
         count = self.history.count
-        return count % (_PROBE_EARLY if count < _EARLY else PROBE_LATER) == 1
+        is_alert = count < self._alert_until or self.history.episode is not None
+        return count % (_PROBE_EARLY if is_alert else PROBE_LATER) == 1
+
+    def look_more_often(self) -> None:
+        """For a while, since something has happened that the run's picture should show in detail."""
+        self._alert_until = self.history.count + _EARLY
+
+    def record_peak(self, peak: float) -> None:
+        """`peak` is the highest of any layer, in the latest probe."""
+        if peak > _GROWN * self._peak:
+            self.look_more_often()
+        self._peak = peak
 
     def hand_to(self, successor: Any) -> None:
         self._optimizer = weakref.ref(successor)

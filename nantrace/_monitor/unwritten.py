@@ -25,11 +25,11 @@ _MOST_CALLS = 8  # in which a read is waited for. Most models have no such tenso
 class UnwrittenTensors:
     """A cache or a scratch buffer is written before it is read, so only a read counts."""
 
-    def __init__(self, live: LiveTrace, guard: Guard, warn: Callable[[list[str]], None]) -> None:
+    def __init__(self, undo: ExitStack, live: LiveTrace, guard: Guard, warn: Callable[[list[str]], None]) -> None:
         self._live, self._guard, self._warn = live, guard, warn
         self._names: WeakMap[Any, str] = WeakMap()  # by the storage of each tensor that has not been written
         self._read: list[str] = []
-        self._observing = ExitStack()
+        self._observing = undo.enter_context(ExitStack())
         self._calls_left = 0
         self._is_inside, self._thread = False, threading.get_ident()
 
@@ -42,12 +42,9 @@ class UnwrittenTensors:
         for tensor in unwritten:
             self._names[_storage_of(tensor)] = names[id(tensor)]
         if unwritten:
-            self.close()
+            self._observing.close()
             self._calls_left = _MOST_CALLS
             calls.observe_modules(self._observing, self._call_module)
-
-    def close(self) -> None:
-        self._observing.close()
 
     def _call_module(self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_inside or threading.get_ident() != self._thread or in_rerun():
@@ -63,7 +60,7 @@ class UnwrittenTensors:
         read, self._read, self._is_inside = self._read, [], False
         self._calls_left -= 1
         if self._calls_left <= 0 or not self._names:
-            self.close()
+            self._observing.close()
         if read:
             self._warn(read)
 

@@ -3,4 +3,4 @@
 from .options import RunOptions
 from .script import NoScript, run_script
 
-__all__ = ["NoScript", "RunOptions", "run_script"]
+__all__ = ["NoScript", "RunOptions", "block", "run_script"]  # `block` imports torch, so it is not imported here

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from .._capture import is_tracing, step_in
-from .._history import Contents, Run
+from .._history import Contents, Run, run_of
 from .._report import NonFiniteError, Report
 from .._store import Folder, StatusFile
 from .follower import Follower, Host
@@ -97,7 +97,7 @@ class _Block:
         return Contents(session.history.histories(), session.reports.all)
 
     def follow(self) -> Iterator[Run]:
-        shown = Run(self._contents)
+        shown = run_of(self._contents)
         try:
             yield shown
         except BaseException as error:

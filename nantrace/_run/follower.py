@@ -402,11 +402,11 @@ class Follower(Listener):
     def has_something_to_say(self) -> bool:
         return bool(self.session.tally.steps or self.session.reports) and not self.is_disabled
 
-    def summary(self, failed_elsewhere: bool = False) -> str:
+    def summary(self, failed_elsewhere: bool = False, draws_the_page: bool = True) -> str:
         """A monitor that is still open belongs to a daemon thread, whose last step has not been checked."""
         is_still_training = any(monitor.has_trained for monitor in self._monitors)
-        summary, page = self.session.close(is_whole=not (failed_elsewhere or is_still_training))
-        return summary if page is None else f"{summary}\nnantrace: {runs.page_of_the_run(str(page))}"
+        summary, page = self.session.close(not (failed_elsewhere or is_still_training), draws_the_page)
+        return runs.with_its_page(summary, str(page)) if page is not None else summary
 
 
 def _call_if_alive(method: "weakref.WeakMethod[Callable[[], None]]") -> None:

@@ -65,7 +65,7 @@ class Process:
         if self.follower is not None and self.follower.has_something_to_say and not self._is_over:
             self.status.tell(f"steps {self.follower.session.tally.steps}")
             if self.options.compare_from is None:
-                log.info("nantrace: %s", self.follower.summary())
+                log.info("nantrace: %s", self.follower.summary(draws_the_page=False))  # the first process does
         self._is_over = True
 
     def start_command(self, start: Callable[..., Any], process: Any, /, args: Any, *more: Any, **options: Any) -> Any:

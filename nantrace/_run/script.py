@@ -80,15 +80,13 @@ def _conclude(process: Process, folder: Folder, first: int, error: BaseException
     try:
         if process.options.compare_from is not None:
             return _status_of_comparison(process, set(told))
-        _summarise(process.follower, {event: processes - {first} for event, processes in told.items()})
-        if told.get("trained", set()) - {first} and (page := draw_page(folder.path)) is not None:
-            log.info("nantrace: %s", runs.page_of_the_run(str(page)))
+        _summarise(process.follower, {event: processes - {first} for event, processes in told.items()}, folder)
         return 1 if "stopped" in told or "corrupted" in told else None
     finally:
         folder.end_run()
 
 
-def _summarise(follower: Any, elsewhere: dict[str, set[int]]) -> None:
+def _summarise(follower: Any, elsewhere: dict[str, set[int]], folder: Folder) -> None:
     """`elsewhere` has the other processes that told of each event."""
     trained, reported = elsewhere.get("trained", set()), elsewhere.get("reported", set())
     if follower is not None and not follower.is_disabled and (follower.has_something_to_say or not trained):
@@ -99,7 +97,8 @@ def _summarise(follower: Any, elsewhere: dict[str, set[int]]) -> None:
             "nantrace: A Python is not followed if a script gives it another PYTHONPATH, or another host runs it."
         )
     if trained or reported:
-        log.info("nantrace: %s", runs.summarise_children(len(trained | reported), len(reported)))
+        summary, page = runs.summarise_children(len(trained | reported), len(reported)), draw_page(folder.path)
+        log.info("nantrace: %s", summary if page is None else runs.with_its_page(summary, str(page)))
     for event in sorted(event for event in elsewhere if event.startswith("unfollowed ")):
         log.warning("nantrace could not follow %s.", event.removeprefix("unfollowed "))
 

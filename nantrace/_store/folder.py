@@ -23,7 +23,7 @@ from typing import IO, NamedTuple
 from .._data.failures import Attempt
 from .history_format import FILE_NAME
 
-PAGE, FIXES = "run.html", "fixes.json"
+PAGE, FIXES = "run.html", "run.fixes"
 _REPORT_FILE = re.compile(r"step-(\d+)(?:-rank(\d+))?(?:-\d+)?\.(json|svg|html|batch\.pt|snapshot\.pt)")
 _OUR_FILE = re.compile("|".join([_REPORT_FILE.pattern, FILE_NAME.pattern, re.escape(PAGE), re.escape(FIXES)]))
 _PAST_THE_END = 1 << 30  # of a history. Windows lets nobody else read the byte that is locked.

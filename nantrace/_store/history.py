@@ -185,17 +185,20 @@ class HistoryWriter:
             self._drawn = time.monotonic()
             self._drawing.spend(self._drawn - now)
 
-    def close(self, summary: str) -> Path | None:
-        """Returns the page, if it was written. Call `add_checkpoint` first."""
+    def close(self, summary: str) -> None:
+        """Call `add_checkpoint` first."""
         with self._lock:
             self._lines.append(line_of(summary=summary))
             self._write()
             if self.board is not None:
                 self.board.close()
                 self.board = None
-            if self._file is None or self.folder is None or (self._rank or 0) >= _RANKS_THAT_DRAW:
-                return None
-            return draw_page(self.folder.path)
+
+    def draw_last_page(self) -> Path | None:
+        """Returns the page, if it was written."""
+        if self._file is None or self.folder is None or (self._rank or 0) >= _RANKS_THAT_DRAW:
+            return None
+        return draw_page(self.folder.path)
 
     def forget(self) -> None:
         """For a forked child, which must not write what its parent will."""

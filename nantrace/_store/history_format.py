@@ -47,7 +47,7 @@ def checksum_text(checksum: int | None) -> str:
 
 def step_line(step: StepMetrics, checksums: str) -> str:
     """`checksums` are those of the steps since the last line, this one's last."""
-    loss, rate, scale = _number(step.loss), _number(max(step.rates, default=None)), _number(step.scale, 9)
+    loss, rate, scale = _number(step.loss), _number(max(step.rates, default=None)), _number(step.scale, 17)
     return f'[{step.step},{loss},{rate},{scale},{int(step.skipped)},{step.optimizer},{step.with_state},"{checksums}"]\n'
 
 

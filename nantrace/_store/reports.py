@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from .._data.diagnosis import Diagnosis
 from .._data.failures import Attempt
 from .._data.formats import for_the_console, is_power_of_two, printable
 from .._data.history import Mark
-from .._data.incident import FixApplied, Incident, RescueAction
+from .._data.incident import FixApplied, Incident, RescueAction, Rescued
 from .._data.verdict import Row, plain
 from .._render import rows_as_text, verdict_rows, whole_text
 from .._report import Report, report_of
@@ -171,6 +171,10 @@ class Reports:
         self._history.add_mark(Mark(step, "rescue", text), action.modules if isinstance(action, FixApplied) else None)
         if incident in self._kept:
             incident.rescue.append(action)
+            if action in (Rescued.DROPPED, Rescued.UNDONE):
+                incident.history = tuple(
+                    replace(each, skipped=True) if each.step == step else each for each in incident.history
+                )
             self.reword(incident, step)
         else:
             self.log.warning("Step %s: %s", step, for_the_console(printable(text)))

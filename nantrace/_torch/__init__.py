@@ -17,4 +17,6 @@ __all__ = [
     "private",
     "randomness",
     "tensors",
+    "trainers",
+    "unwritten",
 ]

@@ -38,6 +38,8 @@ def describe_incident(incident: Incident, command: str | None, replay_line: str 
     fix = None
     if incident.search is not None:
         diagnosis, fix = _with_search(diagnosis, incident.search)
+    if rescue.has_gone_on(incident.rescue):
+        diagnosis = _as_rescued(diagnosis)
     last_rows = [] if replay_line is None else [row("replay", Code(replay_line, bare=True), paste=(replay_line,))]
     last_rows += map(rescue.describe_action, incident.rescue)
     warnings = [
@@ -56,6 +58,12 @@ def describe_incident(incident: Incident, command: str | None, replay_line: str 
         fix=fix or diagnosis.fix,
         environment=incident.environment or diagnosis.environment,
     )
+
+
+def _as_rescued(diagnosis: Diagnosis) -> Diagnosis:
+    """The scaler does not count a dropped step, so what was said of the loss scale no longer holds."""
+    rows = tuple(each for each in diagnosis.verdict if each.label != "scale")
+    return dataclasses.replace(diagnosis, headline=f"{diagnosis.headline} (rescued)", verdict=rows)
 
 
 def _with_search(diagnosis: Diagnosis, search: facts.Search) -> tuple[Diagnosis, Fix]:

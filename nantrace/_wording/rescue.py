@@ -23,6 +23,11 @@ def describe_action(action: RescueAction) -> Row:
     return row("rescue", _SAID[action])
 
 
+def has_gone_on(actions: list[RescueAction]) -> bool:
+    """Whether the last word of the rescue is that the run goes on."""
+    return bool(actions) and (isinstance(actions[-1], FixApplied) or actions[-1] in (Rescued.DROPPED, Rescued.UNDONE))
+
+
 def _applied(fix: FixApplied) -> str:
     names = listed([module_name(module) for module in fix.modules])
     text = f"From now on {names} {'runs' if len(fix.modules) == 1 else 'run'} in fp32"

@@ -47,8 +47,9 @@ def about_fixes(applied: list[str], unmatched: list[str], command: str | None) -
     return lines
 
 
-def page_of_the_run(path: str) -> str:
-    return f"The run's page is {printable(path)}"
+def with_its_page(summary: str, path: str) -> str:
+    gap = "\nnantrace: " if "\n" in summary else " "
+    return f"{summary}{gap}The run's page is {printable(path)}"
 
 
 def resumed(step: int) -> str:

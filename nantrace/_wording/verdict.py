@@ -98,7 +98,7 @@ def _blame(culprit: Culprit) -> str:
     if origin.cause == "other_rank":
         return f"{what} came from another rank."
     if culprit.rivals:
-        return f"{what} born in one of {len(culprit.rivals)} places, which could not be told apart"
+        return f"{what} born in one of several places, which could not be told apart"
     if culprit.event.is_uninitialised:
         return f"{what} came from memory that no op had filled, allocated in {place_name(culprit)}"
     if origin.phase == "input":
