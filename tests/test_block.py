@@ -96,6 +96,15 @@ def test_an_optimizer_from_another_cell_does_not_hide_a_loop_that_updates_by_han
     assert len(run.steps) == 4
 
 
+def test_a_block_that_gave_way_to_a_trace_does_not_say_that_none_failed():
+    model = network()
+    with nantrace.run() as run:
+        train(model)
+        with nantrace.trace(model):
+            train(model, steps=1)
+    assert "8 steps checked" in repr(run) and "none failed" not in repr(run)
+
+
 def test_a_nested_block_is_refused_and_the_outer_one_goes_on():
     with nantrace.run() as run:
         with pytest.raises(RuntimeError, match="cannot nest"), nantrace.run():

@@ -1,5 +1,6 @@
 """What a run leaves on disk: its history, across restarts too, and the step that stopped it."""
 
+import gc
 import json
 import math
 import subprocess
@@ -94,6 +95,17 @@ def test_watch_writes_a_history_that_can_be_read_while_it_runs(tmp_path):
     assert numbers(tmp_path)[:100] == list(range(100)) and "still going" in repr(nantrace.load_run(tmp_path))
     watched.close()
     assert numbers(tmp_path) == list(range(120)) and "<svg" in (tmp_path / "run.html").read_text()
+
+
+def test_a_watch_that_is_never_closed_still_writes_its_last_steps(tmp_path):
+    model = network()
+    train(
+        nantrace.watch(lambda rows: model(rows), model, directory=tmp_path),
+        torch.optim.SGD(model.parameters()),
+        range(7),
+    )
+    gc.collect()
+    assert numbers(tmp_path) == list(range(7))
 
 
 def test_a_job_that_goes_back_to_a_checkpoint_is_the_same_run(tmp_path):

@@ -45,7 +45,7 @@ def _in_the_outline(step: Step, outline: Outline, explanation: Explanation, name
         return GuiltyBatch(micro_batch, samples)
     is_in_the_call = origin is not None and origin.phase in ("input", "forward") and origin.module is not None
     snapshot = snapshot_of(outline, batch.first, names.model_of(outline.entries), not is_in_the_call)
-    files = Attachments(partial(save_batch, (batch.args, batch.kwargs), more), snapshot)
+    files = Attachments(partial(save_batch, (batch.args, batch.kwargs), more), None if outline.obstacle else snapshot)
     return GuiltyBatch(micro_batch, samples, files)
 
 

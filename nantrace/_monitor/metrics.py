@@ -71,6 +71,8 @@ class Metrics:
 
     def close(self) -> None:
         self._probing.close()
+        with self.guard("write the history"):
+            self.record_a_checkpoint(is_the_end=True)
 
     def measure_batch(self, tensors: list[Tensor]) -> None:
         """Takes the range of the tensors that a training pass is given."""
@@ -194,7 +196,7 @@ class Metrics:
 
     def record_a_checkpoint(self, is_the_end: bool = False) -> None:
         """Writes the history so far, so that a job that resumes from the present weights finds its step in it."""
-        if not self._session.history.has_begun or not (is_the_end or self._saving.is_due()):
+        if not self._session.history.is_open or not (is_the_end or self._saving.is_due()):
             return
         began = time.monotonic()
         checksums: dict[int, int] = {}

@@ -601,8 +601,6 @@ class Monitor:
         """Removes this monitor's hooks. Must be called on its own thread."""
         self.recorder.pause()
         self.live.close()
-        with self.guard("write the history"):
-            self.metrics.record_a_checkpoint(is_the_end=True)
         self.outline.cut(None)
         self.outline.layouts.clear()
         self.step, self._pending, self._trained = Step(), None, None

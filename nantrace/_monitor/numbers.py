@@ -58,7 +58,7 @@ class Numbers:
             return None
         incident, attachments = self._investigator.incident_in_its_batch(step, request, explanation)
         if not outline.bad_reads and _harmed(explanation) == {"metric"}:
-            self._suspected = incident, attachments
+            self._suspected = incident, attachments._replace(snapshot=None)  # which would keep the model alive
             return None
         policy.record_failure()  # the script may be skipping each step whose loss it has read
         return self._investigator.publish_and_prove(

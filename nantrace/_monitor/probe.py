@@ -34,6 +34,7 @@ class LayerProbe:
         self.outermost: dict[int, weakref.ref[nn.Module]] = {}
         self.calls: Counter[int] = Counter()  # in the order of the first calls
         self._running: list[int] = []
+        self._takes_gradients = not private.anything_was_compiled()  # compiled autograd would trace the hooks
 
     def call_module(self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() != self._thread or not (self._running or self._is_a_training_pass()):
@@ -59,10 +60,13 @@ class LayerProbe:
         output = result[0] if type(result) is tuple and result else result
         try:
             with private.Quiet():
-                if self._can_read(output):
-                    self.peaks.append((key, _peak_of(output)))
-                    if (node := output.grad_fn) is not None:  # a hook on the tensor would show when that is saved
-                        node.register_prehook(partial(self._on_gradients, key, output.output_nr))
+                if not self._can_read(output):
+                    return result
+                self.peaks.append((key, _peak_of(output)))
+            with private.NoTorchFunction():  # with autograd on, since a view may have to make its node again
+                if self._takes_gradients and (node := output.grad_fn) is not None:
+                    # A hook on the tensor itself would raise a warning when the script saves that tensor.
+                    node.register_prehook(partial(self._on_gradients, key, output.output_nr))
         except Exception as error:
             self.guard("take a layer's peak").caught(error)
         return result

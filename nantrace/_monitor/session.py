@@ -74,7 +74,7 @@ class Session:
         """
         self.reports.close()
         summary, page = self._summary(is_whole), None
-        if self.history.has_begun or self.settings.keeps_history:
+        if self.history.is_open or (self.settings.keeps_history and not self.history.has_begun):
             with self.guard("write the history"):
                 self.history.close(summary)
                 page = self.history.draw_last_page() if draws_the_page else None

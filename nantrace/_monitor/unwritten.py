@@ -19,6 +19,7 @@ from .._torch.tensors import local, plain_storage
 from .._torch.unwritten import has_zeros_at_its_ends, take_unwritten
 from .live import LiveTrace
 
+_MOST_MODELS = 64  # Each costs a sync, and a script may build a loss with weights at every step.
 _MOST_CALLS = 8  # in which a read is waited for. Most models have no such tensor, and then no call is observed.
 
 
@@ -30,13 +31,16 @@ class UnwrittenTensors:
         self._names: WeakMap[Any, str] = WeakMap()  # by the storage of each tensor that has not been written
         self._read: list[str] = []
         self._observing = undo.enter_context(ExitStack())
-        self._calls_left = 0
+        self._calls_left = self._models = 0
         self._is_inside, self._thread = False, threading.get_ident()
 
     def look_at(self, model: nn.Module) -> None:
         """Call it before the model's first call."""
         index = ModelIndex(model)
         named = [*index.parameters(), *((label.module, label.name, buffer) for label, buffer in index.buffers())]
+        if not named or self._models >= _MOST_MODELS:
+            return
+        self._models += 1
         names = {id(tensor): ".".join(filter(None, parts)) for *parts, tensor in reversed(named)}
         unwritten = take_unwritten({id(tensor): tensor for *_, tensor in named}.values())
         for tensor in unwritten:

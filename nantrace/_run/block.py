@@ -112,11 +112,12 @@ class _Block:
     def _end(self, shown: Run, error: BaseException | None) -> None:
         """Afterwards the `Run` holds only plain data."""
         follower = self._follower
+        has_given_way = follower.is_disabled  # to a trace or a watch inside the block
         try:
             follower.end_thread(None if isinstance(error, NonFiniteError) else error)
         finally:
             follower.disable()
-        _log.info("nantrace: %s", follower.summary())
+        _log.info("nantrace: %s", follower.summary(failed_elsewhere=has_given_way))
         contents = self._contents()
         shown._contents = lambda: contents
         follower.session.history.release()

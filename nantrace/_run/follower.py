@@ -213,11 +213,11 @@ class Follower(Listener):
         if self._host.is_a_block:  # it checks only its own thread
             for monitor in self._monitors:
                 monitor.live.forget()
-            self.session.history.forget()
+            self.session.history.release()
             self.disable()
         if self.is_disabled:
             return
-        self.session.history.forget()
+        self.session.history.release()
         inherited, optimizers = self._thread.monitor, self.session.optimizers
         for monitor in self._monitors:
             monitor.live.forget()

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import threading
 import time
 import weakref
@@ -56,7 +57,7 @@ class HistoryWriter:
     def __init__(self, folder: Folder | None, log: logging.Logger, keeps_lines: bool = False) -> None:
         self.folder, self._log = folder, log
         self.board: Board | None = None
-        self.has_begun = False
+        self.has_begun, self._process = False, os.getpid()
         self._rank: int | None = None
         self._file: IO[bytes] | None = None
         self._keeps_lines = keeps_lines
@@ -72,6 +73,11 @@ class HistoryWriter:
         self._has_flow = False
         self._written = self._drawn = time.monotonic()
         self._drawing = Budget()
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it has begun, in this process. A forked child must not write what its parent will."""
+        return self.has_begun and self._process == os.getpid()
 
     def begin(self, rank: int | None, resumed: IO[bytes] | None = None) -> None:
         """Call it at the first step. `resumed` is the file to go on with, open and locked."""
@@ -95,7 +101,7 @@ class HistoryWriter:
             self._steps.append(step)
 
     def add_peaks(self, step: int, peaks: list[LayerPeaks]) -> None:
-        with self._lock:
+        with self._lock, signals.held_back():  # a row cannot be read without the line that lists its modules
             self._recent.append((step, peaks))
             highest = max((each.activation for each in peaks), default=0.0)
             last_step, last_highest = self._last_peaks
@@ -199,11 +205,6 @@ class HistoryWriter:
         if self._file is None or self.folder is None or (self._rank or 0) >= _RANKS_THAT_DRAW:
             return None
         return draw_page(self.folder.path)
-
-    def forget(self) -> None:
-        """For a forked child, which must not write what its parent will."""
-        self.release()
-        self.folder, self.board, self._lock = None, None, threading.RLock()
 
     def release(self) -> None:
         """Closes the file, so that another job can resume it."""
