@@ -6,6 +6,7 @@ import pytest
 import torch
 from scripts import forked
 
+from nantrace._store import read_histories
 from nantrace._story import story_of
 from nantrace._torch.distributed import span_of
 
@@ -268,3 +269,22 @@ def test_a_buffer_that_only_the_first_rank_corrupts_is_put_back(job, words, stat
     assert (done.returncode, [(report.step, report.rank) for report in done.reports]) == (status, [(6, 0)]), done.stderr
     if not status:
         torch.testing.assert_close(*(torch.load(done.folder / f"{rank}.pt") for rank in (0, 1)), rtol=0, atol=0)
+
+
+def test_each_rank_has_a_history_and_a_resumed_job_continues_them_all(job, tmp_path):
+    source = """
+    def work(rank):
+        block = Block()
+        if os.path.exists("saved.pt"):
+            block.load_state_dict(torch.load("saved.pt"))
+        train(DDP(block), 5)
+        if rank == 0:
+            torch.save(block.state_dict(), "saved.pt")
+    start(work)
+    """
+    job(source)
+    (tmp_path / "store").unlink(missing_ok=True)
+    done = job(source)
+    histories = read_histories(tmp_path / "nan-reports")
+    assert [(each.rank, len(each.steps)) for each in histories] == [(0, 10), (1, 10)], done.stderr
+    assert "on 2 ranks" in (tmp_path / "nan-reports/run.html").read_text() and not list(tmp_path.glob("*/earlier-*"))

@@ -47,7 +47,7 @@ def mask_the_argument(harmless: float) -> str:
 
 def kernel_name(culprit: Culprit) -> str:
     origin, kernel = culprit.origin, culprit.event.kernel or "it"
-    if origin.phase == "backward" and origin.op not in (kernel, None):
+    if origin.phase == "backward" and (origin.op not in (kernel, None) or kernel == "pow"):  # its exponent differs
         derivative = "second derivative" if culprit.event.site.is_second_derivative else "gradient"
         return f"{kernel}, in the {derivative} of {origin.op},"
     return "The cast" if culprit.event.base in ops.CASTS and culprit.origin.magnitude else kernel
