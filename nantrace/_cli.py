@@ -35,28 +35,39 @@ def _parser() -> argparse.ArgumentParser:
         commands,
         "run",
         "[OPTIONS]",
-        "run a script, and stop it before an inf or NaN does lasting harm",
+        "run a script, and stop it before an inf or NaN corrupts the model",
     )
     run.add_argument("--from-step", metavar="N", type=_step, help="trace every step from N on as it runs")
     stopping = run.add_mutually_exclusive_group()
     stopping.add_argument("--strict", action="store_true", help="stop at the first inf or NaN that gets a report")
     stopping.add_argument("--keep-going", action="store_true", help="report failures, but do not stop the script")
-    run.add_argument("--rescue", action="store_true", help="drop a bad step and go on; fix an overflow that recurs")
-    run.add_argument("--fix", metavar="PATH", type=_path, help="apply the proven precision fixes of a report or folder")
+    run.add_argument("--rescue", action="store_true", help="drop a bad step and continue; fix an overflow that repeats")
+    run.add_argument(
+        "--fix", metavar="PATH", type=_path, help="apply the verified precision fixes from a report or folder"
+    )
     run.add_argument(
         "--pdb", action="store_true", help="open the debugger at the line where the first failure was born"
     )
     run.add_argument(
         "--snapshot",
         action=argparse.BooleanOptionalAction,
-        help="save the weights with the first report, at any size; by default a stop saves up to 2 GiB",
+        help=(
+            "save the weights with the first report, at any size; by default they are saved only when the script is "
+            "stopped, up to 2 GiB"
+        ),
     )
-    run.add_argument("--tensorboard", metavar="DIR", type=_path, help="also write the run's history there")
-    compare = _script_parser(commands, "compare", "[--step N]", "measure one step of a script against fp32")
+    run.add_argument(
+        "--tensorboard", metavar="DIR", type=_path, help="also write the run's history to DIR, for TensorBoard"
+    )
+    compare = _script_parser(commands, "compare", "[--step N]", "compare one step of a script with fp32")
     compare.add_argument(
-        "--step", metavar="N", type=_step, default=3, help="the first applied update from N on; default: %(default)s"
+        "--step",
+        metavar="N",
+        type=_step,
+        default=3,
+        help="compare the first applied update from step N on; default: %(default)s",
     )
-    show = commands.add_parser("show", help="print or redraw a saved report, or tell a run's story")
+    show = commands.add_parser("show", help="print or redraw a saved report, or summarize a run")
     show.add_argument("path", metavar="PATH", type=_path, help="a .json report, or a run's folder of them")
     show.add_argument("-o", "--output", metavar="FILE", help="also write it as .svg, .html or .json")
     demo = commands.add_parser("demo", help="trace a small fp16 model that overflows")
@@ -68,9 +79,9 @@ def _script_parser(commands: Any, name: str, options: str, purpose: str) -> argp
     usage = f"nantrace {name} [-o DIR] {options} (SCRIPT | -m MODULE | COMMAND) [ARGS]"
     parser: argparse.ArgumentParser = commands.add_parser(name, usage=usage, prog=f"nantrace {name}", help=purpose)
     parser.add_argument("-o", "--output", metavar="DIR", type=_path, default="nan-reports", help="default: %(default)s")
-    parser.add_argument("-m", dest="is_module", action="store_true", help="what follows is a module, as for python -m")
+    parser.add_argument("-m", dest="is_module", action="store_true", help="run SCRIPT as a module, like python -m")
     parser.add_argument(
-        "script", metavar="SCRIPT", help="or a command on the PATH; everything after it is passed to it"
+        "script", metavar="SCRIPT", help="a script, or a command on the PATH; all later arguments are passed to it"
     )
     return parser
 

@@ -86,8 +86,8 @@ class Run:
         if history.summary:
             return for_the_console("\n".join(map(printable, history.summary.splitlines())))
         if not history.steps:
-            return "The run has made no step."
-        return f"The run has reached step {history.steps[-1].step:,}. It is still going, or it was killed."
+            return "The run has not completed a step."
+        return f"The run has reached step {history.steps[-1].step:,}. It is still running, or it was killed."
 
     def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> dict[str, str]:
         return {"text/plain": repr(self), **run_to_mimebundle(self._contents().histories)}

@@ -63,7 +63,10 @@ def _where_it_began(reports: dict[str, Report]) -> tuple[str, str]:
         return f"None of the {len(reports)} reports has an origin. This is {name}:", name
     name, first = next(iter(telling.items()))
     if _when(first).is_received:
-        return "Every rank here only received it: the report of the rank where it began is missing.", name
+        return (
+            "All of these ranks only received the inf or NaN: the report of the rank where it began is missing.",
+            name,
+        )
     if ranks := _ranks([report for report in telling.values() if _when(report) == _when(first)]):
         stage = "" if first._diagnosis.stage is None else f", in stage {first._diagnosis.stage} of the pipeline"
         return f"It began on {ranks}{stage}. This is {name}:", name
@@ -90,7 +93,7 @@ def _in_short(report: Report) -> list[str]:
     lines = [diagnosis.headline]
     lines += [f"It ended with: {plain(row.text)}" for row in diagnosis.verdict if row.label == "ended"]
     if fix is not None and fix.verified:
-        lines.append("A fix was proven.")
+        lines.append("A fix was verified.")
     return lines + [plain(row.text) for row in diagnosis.verdict if row.label == "rescue"]
 
 

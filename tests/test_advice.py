@@ -31,7 +31,7 @@ def test_a_real_scaler_settles_within_what_is_said_and_at_find_fixs_figure():
         scaler.scale(compute_loss()).backward()
         scaler.step(optimizer)
         scaler.update()
-    bound = 2 ** int(re.search(r"That is at 2\^(\d+) or lower", verdict(report))[1])
+    bound = 2 ** int(re.search(r"has to be 2\^(\d+) or lower", verdict(report))[1])
     assert scaler.get_scale() == nantrace.find_fix(compute_loss, model).loss_scale < bound == report.max_loss_scale
     assert "init_scale" not in verdict(report)
 
@@ -39,7 +39,7 @@ def test_a_real_scaler_settles_within_what_is_said_and_at_find_fixs_figure():
 def test_a_step_with_finite_gradients_is_not_said_to_be_skipped():
     model, scaler = chain(layer=linear(3e4)), torch.amp.GradScaler("cpu", init_scale=1.0)
     text = verdict(traced(model, ONES, autocast=True, scaler=scaler, loss=lambda y: y.float().abs().mean()))
-    assert "does not skip this step" in text and "collapses" not in text
+    assert "does not skip this step" in text and "falls towards 0" not in text
 
 
 def test_an_overflow_in_masked_padding():
@@ -72,7 +72,7 @@ def test_a_module_outside_the_model_is_named():
 
 def test_repeated_eigenvalues():
     report = traced(linear(0.0), torch.eye(4), loss=lambda y: torch.linalg.eigh(y + torch.eye(4))[1].sin().sum())
-    assert "one of those is 0" in verdict(report) and "add an eps" not in verdict(report)
+    assert "one difference is 0" in verdict(report) and "add an eps" not in verdict(report)
 
 
 def test_the_stack_and_the_users_own_line():
@@ -129,16 +129,20 @@ def weights_and(loss_of):
     [
         (lambda y: y / (y - 4), "Find why the divisor is 0", "Add an eps"),
         (lambda y: (y - 4) / (y - 4), "turns 0/0 into 0", "huge"),
-        (lambda y: (y - 7).sqrt(), "reaches -3, and may not be below 0", "Clamp the"),
+        (lambda y: (y - 7).sqrt(), "reaches -3, but must not be below 0", "Clamp the"),
         (lambda y: (y / 4 + 1e-6).acos(), "Clamp the argument", "hide"),
         (lambda y: (y / 4).acos(), "Clamp the input of acos", "add an eps"),
         (lambda y: (y - 4).sqrt(), "slope of sqrt is infinite", "second"),
-        (lambda y: torch.atan2(y * 1e-21, y * 1e-21), "almost zero", "Bound the values"),
+        (lambda y: torch.atan2(y * 1e-21, y * 1e-21), "almost zero", "Limit the inputs"),
         (lambda y: torch.complex(y * 1e-25, y * 1e-25).angle(), "square underflows", "infinite"),
         (lambda y: y[:, :1].var(1), "too few values", "label"),
         (lambda y: y[:, :0].mean(), "an empty tensor", "variance"),
         (lambda y: nn.functional.cross_entropy(y, torch.tensor([7, 7]), ignore_index=7), "Every label is 7", "empty t"),
-        (lambda y: nn.functional.cross_entropy(y, torch.tensor([0, 0]), torch.arange(4.0)), "weights of its", "Every"),
+        (
+            lambda y: nn.functional.cross_entropy(y, torch.tensor([0, 0]), torch.arange(4.0)),
+            "weights of the labels",
+            "Every",
+        ),
         (
             lambda y: nn.functional.cross_entropy(y, torch.full((2,), -100), reduction="none").sum() / torch.tensor(0),
             "Every label is -100",

@@ -118,20 +118,22 @@ def test_the_magnitude_of_an_in_place_op_uses_the_overwritten_operand():
     ("function", "phrase"),
     [
         (lambda x: x / (x - 1 + 1e-8), "an eps of 1e-08 rounds to 0"),
-        (lambda x: (x * 40).softmax(-1).log(), "the result of _softmax"),
+        (lambda x: (x * 40).softmax(-1).log(), "fp16 rounded the result of _softmax to 0"),
+        (lambda x: (1 - (x.clamp(max=1) * 10).sigmoid()).log(), "fp16 rounded the result of sigmoid to 1"),
+        (lambda x: (x * -40).sigmoid().log(), "fp16 rounded the result of sigmoid to 0"),
         (lambda x: (x * 1e-4).pow(2).rsqrt(), "the result of pow"),
     ],
 )
 def test_says_when_the_zero_came_from_fp16(function, phrase):
     report = traced(*around(function, torch.float16))
     assert report.origin.cause == "division_by_zero"
-    assert "The zero came from fp16 itself" in verdict(report) and phrase in verdict(report)
+    assert "The zero came from rounding" in verdict(report) and phrase in verdict(report)
     assert traced(*around(function)).origin is None
 
 
 def test_a_true_zero_is_not_put_down_to_fp16():
     text = verdict(traced(*around(lambda x: x / (x - 1), torch.float16)))
-    assert "came from fp16" not in text and "Find why the divisor is 0" in text and "keep_fp32" not in text
+    assert "came from rounding" not in text and "Find why the divisor is 0" in text and "keep_fp32" not in text
 
 
 def test_counts_the_calls_of_a_module():
@@ -207,7 +209,7 @@ def test_a_custom_backward_is_named_by_its_class_and_no_scale_helps():
     assert "Softplus.apply" in linecache.getline(report.origin.file, report.origin.line)
     assert report.origin.magnitude == pytest.approx(math.exp(12))
     assert report.max_loss_scale is None
-    assert "grown = " in verdict(report) and "collapses" in verdict(report)
+    assert "grown = " in verdict(report) and "falls towards 0" in verdict(report)
     assert [report.layers[name].risk for name in ("before", "after")] == ["downstream", "ok"]
 
 
@@ -256,7 +258,7 @@ def test_says_which_outputs_failed_and_that_the_norm_is_innocent():
 
     model = Apply(heads, conv=linear(3e4), norm=nn.BatchNorm1d(4))
     text = verdict(traced(model, torch.ones(2, 4), autocast=True, loss=lambda ys: sum(y.sum() for y in ys)))
-    assert "1 of 2 outputs" in text and "The next layer, norm, only passed it on" in text
+    assert "1 of the 2 outputs" in text and "The next layer, norm, only passed it on" in text
 
 
 def test_a_write_that_bypasses_the_dispatcher_is_not_blamed_on_the_next_op():

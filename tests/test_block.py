@@ -183,4 +183,4 @@ def test_a_tensor_that_was_never_filled_is_named_when_it_is_read(name, mode, cap
         model = build()
         with mode():
             model(torch.ones(2, 8))
-    assert ("reads gain, which was allocated empty" in caplog.text) == ("never filled" in repr(run)) == is_named
+    assert ("reads gain, which was allocated but" in caplog.text) == ("never initialized" in repr(run)) == is_named

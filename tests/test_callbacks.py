@@ -107,7 +107,7 @@ def test_one_report_and_no_trace_in_weights_or_metrics(package, fit, fp16, tmp_p
     assert_identical(fit(tmp_path, [callback], fp16), fit(tmp_path, [], fp16))
     (report,) = callback.reports
     assert (report.step, blamed(report)) == (3, FAULT)
-    assert "Micro-batch 0 of this step's 2" in str(report)
+    assert "micro-batch 0 of this step's 2" in str(report)
     assert torch.load(tmp_path / "reports" / "step-000003.batch.pt", weights_only=True)["args"]
 
 

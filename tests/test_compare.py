@@ -64,7 +64,9 @@ def test_logits_far_from_0_are_blamed_and_the_fix_holds(device):
     model, loss = with_far_logits(device)
     report = nantrace.compare(loss, model)
     assert (report.status, blamed(report)) == ("imprecise", ("forward", "head", "addmm", "rounding"))
-    assert "lie near -200, where bf16 steps by 1," in verdict(report) and report.origin.file == __file__
+    assert (
+        "are about -200. At that size, bf16 values are 1 apart," in verdict(report) and report.origin.file == __file__
+    )
     assert (report.fix.fp32_modules, report.fix.verified, report.layers["head"].risk) == (["head"], True, "origin")
     exec(str(report.fix), {"nantrace": nantrace, "model": model})
     assert nantrace.compare(loss, model).status == "healthy"
@@ -126,7 +128,7 @@ def test_near_convergence_it_cannot_tell(rows, noise, classes, seed):
         optimizer.step()
     report = nantrace.compare(under(BF16, loss), model)
     assert report.origin is None and report.status == ("incomplete" if report.error > 0.03 else "healthy")
-    assert ("cannot tell" in verdict(report) and "another step" in verdict(report)) == (report.error > 0.03)
+    assert ("no clear answer" in verdict(report) and "another step" in verdict(report)) == (report.error > 0.03)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -172,7 +174,7 @@ def test_a_kernel_that_adds_up_in_half_precision_is_blamed():
     model = chain(body=nn.Linear(8, 8), act=nn.Sigmoid(), pool=pool, head=nn.Linear(8, 8)).bfloat16()
     x = torch.randn(4000, 8).bfloat16()
     report = nantrace.compare(lambda: model(x).float().square().mean(), model)
-    assert blamed(report) == ("forward", "pool", "index_put", "rounding") and "adds up in bf16" in verdict(report)
+    assert blamed(report) == ("forward", "pool", "index_put", "rounding") and "accumulates in bf16" in verdict(report)
 
 
 class Rounded(torch.autograd.Function):

@@ -48,4 +48,4 @@ def test_for_a_backward_origin_it_opens_at_the_forward_line(tmp_path):
 
 def test_with_no_input_it_says_so(tmp_path):
     done = debugged(tmp_path, CELL.format(limit="2.5", loss="1"), "")
-    assert "The debugger was not opened, since there is no terminal" in done.said and done.returncode == 1
+    assert "The debugger was not opened, because there is no terminal" in done.said and done.returncode == 1

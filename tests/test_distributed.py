@@ -48,7 +48,7 @@ def test_each_rank_traces_its_own_part(job, kind, ops, capsys):
 def test_watching_ranks_replay_together(job, kind):
     (receiver,), (source,) = (result[f"watch {kind}"] for result in job[1])
     assert source[:3] == [3, 1, ["forward", "log", "log", "domain"]]
-    assert "Micro-batch 1" in source[3]
+    assert "micro-batch 1" in source[3]
     assert (*receiver[:2], receiver[2][3]) == (3, 0, "other_rank")
 
 

@@ -44,7 +44,7 @@ def test_the_pasted_edit_makes_the_script_finite(tmp_path, loss):
     ("loss", "why"),
     [
         ("(y.abs() + 1 - 2 * (step == 3)).sqrt().mean()", "outside the domain"),
-        ("(1 / y.square().sum(1)).mean()", "grew as its floor fell"),
+        ("(1 / y.square().sum(1)).mean()", "a smaller eps made the loss or the gradient larger"),
     ],
 )
 def test_a_guard_that_would_hide_a_bug_gets_no_edit(tmp_path, loss, why):

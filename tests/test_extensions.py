@@ -62,7 +62,7 @@ def test_where_several_could_have_done_it_their_caller_is_named_with_the_tensors
     model = chain(a=Apply(lambda x: x @ x.t()), b=Apply(lambda x: overwrite(x, rows=1).exp()))
     report = traced(chain(first=linear(0.1), pair=model).to(device), batch(device))
     assert blamed(report) == ("forward", "pair", None, "unknown")
-    assert "The tensor came from pair.a, and was found so in pair.b." in verdict(report)
+    assert "The tensor came from pair.a, and was found overwritten in pair.b." in verdict(report)
 
 
 @pytest.mark.parametrize("rows", [3, 300_000])
@@ -102,7 +102,7 @@ def test_a_true_fault_whose_operand_is_then_overwritten_is_neither_healthy_nor_c
         assert blamed(report) == ("forward", "log", "log", "division_by_zero")
     else:
         assert blamed(report) == ("forward", "", None, "unknown")
-        assert "Or else log made it" in verdict(report)
+        assert "overwrote the input of log, and that op made it" in verdict(report)
 
 
 def test_an_op_whose_operand_is_seen_to_have_changed_keeps_the_blame(device):

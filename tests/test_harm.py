@@ -158,7 +158,7 @@ def test_a_gradient_norm_that_is_logged_in_a_back_off_is_no_harm_of_its_own():
             loss = model(ONES[:1]).float().sum()
         scaler.scale(loss).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0).item()
-    assert "A routine GradScaler back-off" in verdict(report) and "read out" not in verdict(report)
+    assert "a routine GradScaler back-off" in verdict(report) and "the script read" not in verdict(report)
 
 
 @pytest.mark.parametrize("slots", [False, True])
@@ -190,7 +190,9 @@ def test_outputs_in_an_object_of_any_class_stand_for_the_loss(slots):
 def test_a_value_keeps_its_origin_through_python(detour, function, op):
     model = Apply(lambda m, x: m.layer(x) * detour(m.side(x)), layer=linear(1.0), side=Apply(function))
     report = traced(model, ONES)
-    assert blamed(report)[:3] == ("forward", "side", op) and "it left torch, at test_harm.py" in verdict(report)
+    assert blamed(report)[:3] == ("forward", "side", op) and "through code outside torch, at test_harm.py" in verdict(
+        report
+    )
 
 
 def edited_in_numpy(x):

@@ -246,7 +246,7 @@ def test_a_fix_holds_under_other_random_draws(draw):
     model = Apply(forward, a=linear(2e4), b=linear(2e4))
     fix = nantrace.find_fix(lambda: model(torch.ones(4)), model)
     assert (sorted(fix.fp32_modules), fix.verified) == (["a", "b"], True)
-    assert "under 16 random draws" in str(fix) and "again when you resume" in str(fix)
+    assert "with 16 sets of random numbers" in str(fix) and "again when you resume" in str(fix)
 
 
 def test_find_fix_does_not_vouch_for_the_optimizer():

@@ -92,7 +92,7 @@ def test_watch_writes_a_history_that_can_be_read_while_it_runs(tmp_path):
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     watched = nantrace.watch(lambda rows: model(rows), model, directory=tmp_path)
     train(watched, optimizer, range(120))
-    assert numbers(tmp_path)[:100] == list(range(100)) and "still going" in repr(nantrace.load_run(tmp_path))
+    assert numbers(tmp_path)[:100] == list(range(100)) and "still running" in repr(nantrace.load_run(tmp_path))
     watched.close()
     assert numbers(tmp_path) == list(range(120)) and "<svg" in (tmp_path / "run.html").read_text()
 
@@ -169,7 +169,7 @@ def test_a_rescues_fix_that_is_missing_after_a_resume_is_pointed_out(tmp_path, c
     second.load_state_dict(first.state_dict())
     caplog.clear()
     go(second, 1)
-    assert "A rescue had kept modules in fp32, and this job does not" in caplog.text and "'0'" in caplog.text
+    assert "kept modules in fp32, but this job does not" in caplog.text and "'0'" in caplog.text
 
 
 def test_a_long_run_keeps_fewer_steps_but_every_skip_and_can_resume_from_any(tmp_path, monkeypatch):
@@ -273,7 +273,7 @@ def test_the_options_say_when_the_weights_are_saved(script, tmp_path, options, c
 
 def test_weights_that_are_too_large_are_left_out_and_that_is_said(script, tmp_path):
     done = script("import nantrace._monitor.snapshots as snapshots\nsnapshots._MOST_BYTES = 10\n" + STOPS)
-    assert "With --snapshot they would be" in done.said and not list(tmp_path.glob("nan-reports/*.snapshot.pt"))
+    assert "Use --snapshot to save them" in done.said and not list(tmp_path.glob("nan-reports/*.snapshot.pt"))
 
 
 def test_the_figures_reach_tensorboard(script, tmp_path):

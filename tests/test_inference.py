@@ -52,7 +52,7 @@ def test_a_fix_that_matches_no_module_is_said(run):
     assert "which no model in this run has" in done.said and "night" in done.said.partition("--fix names")[2]
 
 
-@pytest.mark.parametrize(("path", "message"), [("no.json", "no file"), ("train.py", "not JSON"), (".", "no proven")])
+@pytest.mark.parametrize(("path", "message"), [("no.json", "no file"), ("train.py", "not JSON"), (".", "no verified")])
 def test_a_path_with_no_fix_exits_with_2_before_the_script_runs(run, path, message):
     done = run("print('ran')", "--fix", path, "train.py")
     assert (done.returncode, done.stdout) == (2, "") and message in done.said

@@ -136,4 +136,4 @@ def test_a_dict_of_models_is_the_root(ops):
 
 def test_the_verdict_accounts_for_every_layer_that_would_not_fit():
     text = verdict(traced(chain(big=linear(1e5), same=torch.nn.ReLU(), small=linear(1e-5)), torch.ones(2, 4)))
-    assert "3 layers would not fit" in text and "big (400,000). The same value passes through 2 more." in text
+    assert "3 layers would not fit" in text and "big (400,000). The same value passes through 2 more layers." in text

@@ -99,12 +99,12 @@ def test_a_jump_in_the_rate():
     run = Regression()
     (report,) = run.train(100, {80: rate(1.0)})
     assert (report.status, report.origin, began([report])) == ("diverging", None, [(80, None, "rate_jump")])
-    assert "Diverging since step 80, when the learning rate jumped" in verdict(report)
-    assert figures("The rate went from # to # at step #", report) == [0.02, 1, 80]
+    assert "diverging since step 80, when the learning rate jumped" in verdict(report)
+    assert figures("The learning rate went from # to # at step #", report) == [0.02, 1, 80]
     usual, worst, step = figures("The loss had been about #, and reached # at step #", report)
     assert min(run.losses[30:80]) < usual < max(run.losses[30:80])
     assert worst == pytest.approx(run.losses[int(step)], rel=0.01) == max(run.losses[80 : report.step + 1])
-    assert "fix Untried: Check the schedule" in verdict(report)
+    assert "fix Not tested: Check the schedule" in verdict(report)
 
 
 def test_a_large_jump_whose_harm_shows_only_with_the_next_data():
@@ -126,7 +126,7 @@ def test_a_large_jump_whose_harm_shows_only_with_the_next_data():
 def test_an_optimizer_that_lost_its_state(fault):
     (report,) = Regression(lr=0.05).train(140, {120: fault})
     assert began([report]) == [(120, None, "optimizer_reset")]
-    assert "It had state for 4 parameters, and at step 120 for 0." in verdict(report)
+    assert "had state for 4 parameters. At step 120 it had state for 0." in verdict(report)
     assert "optimizer.state_dict()" in verdict(report)
 
 
@@ -135,7 +135,7 @@ def test_weights_that_were_replaced():
     assert began([report]) == [(80, "head", "weights_replaced")]
     change, step = figures("A weight of head changed by #% between the last update and step #", report)
     assert change > 50 and step == 80
-    assert "fix Untried: Find what writes to the weights between steps" in verdict(report)
+    assert "fix Not tested: Find what writes to the weights between steps" in verdict(report)
 
 
 def test_gradients_that_are_never_cleared():
@@ -149,9 +149,9 @@ def test_a_batch_in_other_units():
     faults = {80: setting(units=20.0), 81: setting(units=1.0)}
     (report,) = Regression(torch.optim.SGD).train(100, faults)
     assert began([report]) == [(80, None, "bad_batch")]
-    odd, usual = figures("It holds a value of #, where no earlier batch went beyond #", report)
+    odd, usual = figures("contains a value of #. No earlier batch exceeded #", report)
     assert odd > 40 and 3 < usual < 6
-    assert "fix Untried: Look at the data of step 80" in verdict(report)
+    assert "fix Not tested: Look at the data of step 80" in verdict(report)
 
 
 def test_a_scale_that_collapses():
@@ -164,7 +164,9 @@ def test_a_scale_that_collapses():
 
     (report,) = WithAPenalty(scale=2.0**8).train(45, {30: setting(has_a_penalty=True)})
     assert began([report]) == [(30, None, "scale_collapse")]
-    assert "At step 30, the scaler began to skip every step. Its scale has since gone from 2^8 to" in verdict(report)
+    assert "At step 30, the scaler began to skip every step. The loss scale has since gone from 2^8 to" in verdict(
+        report
+    )
     assert report.origin.op == "sqrt"  # the remedy stays that op's
 
 
@@ -204,8 +206,8 @@ def test_a_rate_that_is_too_high_from_the_start():
     (report,) = Regression(torch.optim.SGD, lr=2.0).train(12)
     ((step, *found),) = began([report])
     assert found == [None, "diverging"] and step <= 3
-    assert "settings and the batches' ranges were steady before it." in verdict(report)
-    assert "fix Untried: Lower the learning rate (it is 2)" in verdict(report)
+    assert "settings and the value ranges of the batches were stable." in verdict(report)
+    assert "fix Not tested: Lower the learning rate (it is 2)" in verdict(report)
 
 
 # Runs that only look sick
@@ -334,10 +336,10 @@ def test_a_failure_takes_the_place_of_its_episodes_report(tmp_path, caplog):
     with caplog.at_level(logging.WARNING, "nantrace"):
         (report,) = Regression(torch.optim.SGD).train(80, {60: rate(1.5)}, directory=tmp_path)
     assert (report.status, began([report])) == ("non_finite", [(60, None, "rate_jump")])
-    assert "Diverging since step 60" in caplog.text and "This report takes the place of" in caplog.text
+    assert "diverging since step 60" in caplog.text and "This report replaces" in caplog.text
     assert {path.name.split(".")[0] for path in tmp_path.glob("step-*")} == {f"step-{report.step:06}"}
-    assert "The trouble began at step 60, when the learning rate jumped" in verdict(report)
-    assert verdict(report).index("fix Untried: Check the schedule") < verdict(report).index(" ended ")
+    assert "The problem began at step 60, when the learning rate jumped" in verdict(report)
+    assert verdict(report).index("fix Not tested: Check the schedule") < verdict(report).index(" ended ")
 
 
 def test_a_script_that_dies_of_an_overflow_error_is_told_why(tmp_path):
@@ -347,7 +349,7 @@ def test_a_script_that_dies_of_an_overflow_error_is_told_why(tmp_path):
     """
     done = forked(tmp_path, source, start=SCRIPT)
     assert done.returncode == 1 and began(done.reports) == [(60, None, "rate_jump")]
-    assert "The script died of an OverflowError after the run had diverged" in done.said
+    assert "The script failed with an OverflowError after the run had diverged" in done.said
 
 
 def test_an_overflow_error_in_a_healthy_run_is_the_scripts_own(tmp_path):
@@ -417,7 +419,7 @@ def test_many_skips_are_not_routine(tmp_path):
             list(train(50, torch.optim.Adam(model.parameters()), scaler=scaler))
     """
     _, said = last_lines(tmp_path, source)
-    assert re.search(r"50 steps checked\. The scaler skipped 2\d steps, which is more than routine\.", said)
+    assert re.search(r"50 steps checked\. The scaler skipped 2\d steps, which is more than usual\.", said)
 
 
 def test_gradients_that_are_always_zero(tmp_path):
@@ -428,7 +430,7 @@ def test_gradients_that_are_always_zero(tmp_path):
 
 def test_updates_that_are_lost_in_bf16(tmp_path):
     done, said = last_lines(tmp_path, "list(train(10, torch.optim.AdamW(model.bfloat16().parameters(), 1e-5)))")
-    assert "is lost: it is stored in bf16, and rounds back to where it was." in done.said
+    assert "is lost: it is stored in bf16, and rounds back to its old value." in done.said
     assert "10 steps checked. As warned above, updates were lost in bf16." in said
 
 
@@ -441,7 +443,7 @@ def test_fused_adamw_overshoots_on_fp16_weights(tmp_path):
     source = "list(train(10, torch.optim.AdamW(model.half().parameters(), 1e-4, fused=True), weight=0.01))"
     done, said = last_lines(tmp_path, source)
     assert "exp_avg_sq is stored in fp16, where it underflows, so the weights move" in done.said
-    assert "As warned above, the updates of the fp16 weights overshot." in said
+    assert "As warned above, the updates of the fp16 weights were too large." in said
 
 
 def test_a_scaler_that_refuses_fp16_gradients(tmp_path):
@@ -452,5 +454,5 @@ def test_a_scaler_that_refuses_fp16_gradients(tmp_path):
     """
     done, _ = last_lines(tmp_path, source)
     assert done.returncode == 1 and "Attempting to unscale FP16 gradients" in done.said
-    assert "the optimizer trains fp16 weights: 2 weights, in module 2. Hold the trained weights in fp32" in done.said
+    assert "the optimizer trains fp16 weights: 2 weights, in module 2. Keep the trained weights in fp32" in done.said
     assert "As warned above, the scaler refused fp16 gradients." in done.said

@@ -122,7 +122,7 @@ def test_a_staging_buffer_that_is_refilled_for_each_micro_batch(run, refill, row
             model(staged).mean().backward()
         optimizer.step()
     """)
-    assert done.found == [(6, FAULT)] and "Micro-batch 1 of this step's 3" in done.stderr, done.stderr
+    assert done.found == [(6, FAULT)] and "micro-batch 1 of this step's 3" in done.stderr, done.stderr
 
 
 STATES = {
@@ -192,7 +192,7 @@ def test_an_early_micro_batch_of_a_step_that_is_too_long_to_keep(run):
         scaler.step(optimizer)
         scaler.update()
     """)
-    assert (done.returncode, done.found) == (0, [(4, FAULT)]) and "Micro-batch 30 of" in done.stderr, done.stderr
+    assert (done.returncode, done.found) == (0, [(4, FAULT)]) and "micro-batch 30 of" in done.stderr, done.stderr
 
 
 @pytest.mark.parametrize("mode", ["no_grad", "inference_mode"])

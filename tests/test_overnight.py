@@ -111,7 +111,7 @@ def test_replay_runs_the_step_as_it_ran(night):
         assert (blamed(again), again.origin.magnitude) == (blamed(report), report.origin.magnitude)
     assert_identical(torch.get_rng_state(), random)
     fix = nantrace.find_fix(step, model)
-    assert fix.verified and "stem" in fix.fp32_modules and "16 random draws" in str(fix)
+    assert fix.verified and "stem" in fix.fp32_modules and "16 sets of random numbers" in str(fix)
 
 
 def test_replay_refuses_bad_input_and_changes_nothing(night):

@@ -136,7 +136,7 @@ def test_a_risk_that_its_values_do_not_explain_says_why(show):
     model = chain(large=linear(1e4), shrunk=linear(1e-5), mask=mask, soft=nn.Softmax(-1))
     page = show(traced(model, torch.ones(1, 4), autocast=True))
     assert re.search("near.*An operand.*40,000", page.locator("#layers tr", has_text="shrunk").inner_text(), re.S)
-    assert re.search("ok.*does no harm.*1.inf", page.locator("#layers tr", has_text="Apply").inner_text(), re.S)
+    assert re.search("ok.*is harmless.*1.inf", page.locator("#layers tr", has_text="Apply").inner_text(), re.S)
 
 
 @pytest.mark.parametrize("width", [1280, 700])
@@ -235,7 +235,7 @@ def test_the_caption_hedges_the_loss_scale_as_the_verdict_does(show):
     too_high = traced(model, torch.ones(1, 4), autocast=True, scaler=torch.amp.GradScaler("cpu", init_scale=2.0**13))
     model.zero_grad()
     in_fp32 = traced(model, torch.ones(1, 4))
-    for report, hedged in ((too_high, "2^10 or lower; perhaps far lower"), (in_fp32, "would fit fp16 up to a loss")):
+    for report, hedged in ((too_high, "2^10 or lower, perhaps much lower"), (in_fp32, "would fit fp16 up to a loss")):
         assert hedged in verdict(report)
         assert hedged in show(report).locator("#chart").text_content()
         assert hedged in show(report, ".svg").locator('text[font-size="11"]').last.text_content()
@@ -278,7 +278,7 @@ def test_a_module_that_is_harmed_only_in_its_second_call_is_drawn_after_the_orig
 
 def test_a_guessed_fix_is_called_unproven(show, overflow):
     assert "unproven" in show(overflow).locator(".paste").inner_text()
-    assert re.search("is unproven.*`nantrace.find_fix` or `nantrace run`", verdict(overflow))
+    assert re.search("is not tested.*`nantrace.find_fix` or `nantrace run`", verdict(overflow))
 
 
 @pytest.mark.parametrize("label", ["proven", "unproven"])
@@ -326,7 +326,7 @@ def test_a_watched_run_keeps_its_warning_and_points_at_its_step(show):
     (report,) = watched.reports
     assert watched.warnings and [each for each in report.warnings if each.kind == "climbing"] == watched.warnings
     page = show(report)
-    assert "growing has climbed" in page.locator(".verdict").inner_text()
+    assert "growing has grown" in page.locator(".verdict").inner_text()
     for view in (page, show(report, ".svg")):
         assert view.locator("#reported").text_content() == "this report: step 27"
 

@@ -287,7 +287,13 @@ def test_show_tells_a_folder_in_order(run, tmp_path, capsys):
     run("train(range(30), loud=20, broken=[5])", "--rescue", "train.py")
     assert main(["show", str(tmp_path / "nan-reports")]) == 0
     story, first = capsys.readouterr().out.split("\n\n")
-    told = ["step 5: ", "was dropped", "step 20: inf born in one", "A fix was proven", "From now on one runs in fp32"]
+    told = [
+        "step 5: ",
+        "dropped this step",
+        "step 20: inf born in one",
+        "A fix was verified",
+        "From now on one runs in fp32",
+    ]
     assert sorted(told, key=story.index) == told
     assert first.startswith("The earliest is step-000005.json:\nStep 5: ")
 

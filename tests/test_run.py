@@ -45,7 +45,7 @@ def test_strict_stops_at_the_first_failure_with_a_finite_checkpoint(run):
     done = run(LOOP, "--strict", "train.py", "12")
     assert (done.returncode, done.found) == (1, [(12, FAULT)]), done.stderr
     assert "done 11\ncheckpoint" in done.stdout and "nan" not in done.stdout
-    assert "Step 12: NaN born in log" in done.stderr and "Micro-batch 1 of this step's 2" in done.stderr
+    assert "Step 12: NaN born in log" in done.stderr and "micro-batch 1 of this step's 2" in done.stderr
 
 
 @pytest.mark.parametrize("options", [[], ["--keep-going"], ["--from-step", "0"], ["--from-step", "10"]])
@@ -54,7 +54,7 @@ def test_steps_that_the_scaler_skips_are_reported_and_change_nothing(run, launch
     done = run(LOOP, *options, "-m", "train", "3", "12", "15")
     assert (done.returncode, done.found) == (7, [(3, FAULT)]), done.stderr
     assert "20 steps checked, and 3 failed. An inf or NaN was reported at step 3." in done.stderr
-    assert "skipped 7 steps: 3 for a fault, and 4 to find a scale that fits, which is routine." in done.stderr
+    assert "skipped 7 steps: 3 because of a failure, and 4 to find a scale that fits, which is routine." in done.stderr
     assert done.stdout == launch(LOOP, "train.py", "3", "12", "15", launcher=()).stdout
 
 

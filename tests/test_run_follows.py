@@ -42,7 +42,7 @@ def test_a_thread_is_traced_live_on_request(run):
 def test_a_spawned_process(tmp_path):
     done = launched(tmp_path, WORK + "if __name__ == '__main__': torch.multiprocessing.spawn(work)")
     assert (done.returncode, done.found) == (1, [(6, FAULT)]), done.stderr
-    assert "followed in 1 other process, and 1 reported" in done.stderr and "none failed" not in done.stderr
+    assert "checked in 1 other process, and 1 reported" in done.stderr and "none failed" not in done.stderr
 
 
 def test_a_python_with_an_environment_of_its_own_and_one_that_cannot_be_followed(run, tmp_path):
@@ -56,7 +56,7 @@ def test_a_python_with_an_environment_of_its_own_and_one_that_cannot_be_followed
     """
     done = run(source)
     assert (done.returncode, done.stdout, done.found) == (1, "theirs\n", [(6, FAULT)]), done.stderr
-    assert "could not follow a Python that was started with -I" in done.stderr
+    assert "could not attach to a Python that was started with -I" in done.stderr
 
 
 def test_a_command_on_the_path(tmp_path):

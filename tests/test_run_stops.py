@@ -217,7 +217,10 @@ def test_spoilt_weights_do_not_replace_a_sound_checkpoint_on_the_way_out(run):
     finally:
         torch.save(model.state_dict(), "last.pt")
     """)
-    assert done.found == [(6, ("optimizer", "head", None, "hyperparameter"))] and "kept from saving" in done.stderr
+    assert (
+        done.found == [(6, ("optimizer", "head", None, "hyperparameter"))]
+        and "prevents the script from saving" in done.stderr
+    )
     assert all(weight.isfinite().all() for weight in torch.load(done.folder / "last.pt").values())
 
 

@@ -78,7 +78,7 @@ def test_the_rows_of_a_bad_input_and_of_a_bad_slope():
     x = torch.ones(4, 4)
     x[1], x[3, 2] = 0, math.nan
     report = traced(chain(layer=nn.Linear(4, 4)), x)
-    assert report.origin.samples == (3,) and "Only in row 3 of the batch" in verdict(report)
+    assert report.origin.samples == (3,) and "only in row 3 of the batch" in verdict(report)
     slope = traced(chain(layer=nn.Linear(4, 4, bias=False), norm=Apply(lambda y: y.square().sum(1).sqrt())), x[:3])
     assert (slope.origin.phase, slope.origin.samples) == ("backward", (1,))
 

@@ -39,8 +39,8 @@ def test_a_routine_back_off_is_told_as_such():
     report = traced(amplifier(), ONES, autocast=True, scaler=scaler(2.0**13, growth_interval=10))
     assert report.max_loss_scale == 2**10
     for phrase in (
-        "this step is skipped",
-        "That is at 2^10 or lower",
+        "The scaler skips steps until",
+        "has to be 2^10 or lower",
         "growth_interval=10",
     ):
         assert phrase in verdict(report)

@@ -29,7 +29,9 @@ def overflowing(first):
 def test_a_fix_is_judged_against_the_outputs_in_fp32(then):
     model = overflowing(linear(30.0))
     fix = nantrace.find_fix(serving(model, then), model)
-    assert (fix.fp32_modules, fix.loss_scale, fix.verified) == (["up"], None, True) and "off fp32's" in str(fix)
+    assert (fix.fp32_modules, fix.loss_scale, fix.verified) == (["up"], None, True) and "differ from fp32 by" in str(
+        fix
+    )
 
 
 def test_tokens_that_are_finite_but_garbled():

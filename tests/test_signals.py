@@ -80,7 +80,7 @@ def test_a_handler_runs_after_the_replay_and_finds_the_model_whole(run):
     """
     done = run(SIGNALS_AT_A_PASS + "if True:" + source, "--rescue", "train.py")
     assert (done.returncode, done.stdout, done.found) == (0, "True\n", [(6, FAULT)]), done.stderr
-    assert "gave way to a signal" in done.said and (done.folder / "passes").stat().st_size == 10
+    assert "was interrupted by a signal" in done.said and (done.folder / "passes").stat().st_size == 10
 
 
 def test_a_signal_that_nobody_waits_for_does_not_end_the_search(run):

@@ -87,7 +87,7 @@ def test_the_replay_has_the_same_dropout_mask():
 
 def test_finds_the_guilty_micro_batch(tmp_path):
     watched = train(network(), batches(24, bad=[14]), accumulate=4, directory=tmp_path)
-    assert found(watched) == [(3, FAULT)] and "Micro-batch 2 of this step's 4" in verdict(watched.reports[0])
+    assert found(watched) == [(3, FAULT)] and "micro-batch 2 of this step's 4" in verdict(watched.reports[0])
     assert torch.load(tmp_path / "step-000003.batch.pt", weights_only=True)["args"][0][0, 0] == -1
 
 
@@ -133,7 +133,7 @@ def test_repeats_are_counted_and_replays_are_bounded(tmp_path, caplog):
     watched = train(model, batches(200, bad=range(1, 200, 2)), 8.0, directory=tmp_path)
     assert found(watched) == [(1, FAULT)] and len(list(tmp_path.glob("step-*"))) == 4
     reruns = MAX_REPLAYS["lone failure"] + 4  # the search for a fix tries it as it is, in fp32, and with changes
-    assert 200 < calls.qsize() <= 200 + reruns and "consequences: 99" in caplog.text
+    assert 200 < calls.qsize() <= 200 + reruns and "99 more steps have failed" in caplog.text
 
 
 @pytest.mark.parametrize(

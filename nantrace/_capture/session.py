@@ -237,7 +237,7 @@ class Capture:
         with context.guard("fetch the statistics"), private.Quiet():
             if not is_capturing():
                 self.tracker.settle()
-        with context.guard("tell why the block raised"):
+        with context.guard("find why the block raised"):
             if self.exits:
                 self.exits.close(error)
                 if error is None and not self.hosted:  # a monitor follows those beyond the end of a trace

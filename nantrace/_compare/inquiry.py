@@ -21,7 +21,7 @@ from .tape import HALF
 from .updates import Move, UpdateTrial, moves_in, pooled
 
 _TRIES = 3  # of a remedy
-NO_MEMORY = "it ran out of memory. compare needs up to 2.5 times a plain step's: try a smaller batch"
+NO_MEMORY = "it ran out of memory. compare needs up to 2.5 times the memory of a normal step: try a smaller batch"
 
 
 class _Guard(Guard):
@@ -55,15 +55,15 @@ class Inquiry:
             return moves
         self.result, gradient = self._measure(recording, self.scale, moves)
         if gradient:
-            with self.guard("weigh the rounding of the buffers"):
+            with self.guard("measure the rounding of the buffers"):
                 self.result = self.result._replace(rounded=find_rounded_buffer(recording, gradient))
         del recording
         if gradient and self.result.symptom:
-            with self.guard("find what is to blame"):
+            with self.guard("find the cause"):
                 self._locate(gradient)
         del gradient
-        self.stage = "trying a remedy"
-        with self.guard("try a remedy"):
+        self.stage = "trying a fix"
+        with self.guard("try a fix"):
             self.result = self.result._replace(cure=self._cure())
         return self.result._replace(gaps=(*self.result.gaps, *self.guard.notes))
 
@@ -119,7 +119,7 @@ class Inquiry:
         return result._replace(losses=gradient.losses, symptom=symptom, gaps=tuple(dict.fromkeys(gaps))), gradient
 
     def _locate(self, gradient: Gradient) -> None:
-        symptoms, self.stage = gradient.symptoms(), "finding what is to blame"
+        symptoms, self.stage = gradient.symptoms(), "finding the cause"
         first = symptoms[0]
         self._blame(gradient, first)
         values = self.result.blame and self.result.blame.values

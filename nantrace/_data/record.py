@@ -73,6 +73,7 @@ class RoundedZero(NamedTuple):
     module: str | None
     dtype: str
     constant: float | None = None
+    rounded_to: int | None = 0  # the result of `op`. It is 1 if the zero is `1 - result`, and None if it is unknown.
 
 
 class Evidence(NamedTuple):

@@ -22,10 +22,10 @@ class Patch(NamedTuple):
 
 _PRIVATE = "nantrace._torch.private:"  # for an owner that differs between releases of torch
 _ITERATOR = "torch.utils.data.dataloader:_BaseDataLoaderIter"
-_UNIT = "To know where a unit begins and ends"
-_FAST_PATH = "A direct call is a unit too, or it would lose its fast path"
+_UNIT = "To know where a top-level call begins and ends"
+_FAST_PATH = "A direct call is a top-level call too, or it would lose its fast path"
 _READS_CODE = "It reads or traces a module's code, and must not meet a patch"
-_DATA = "To leave data loading out of the outline"
+_DATA = "To exclude data loading from the recorded step"
 _INDICES = "To know which items of the data set a batch holds"
 _ONE_ENTRY = "It touches every gradient, and is recorded as one call"
 _SKIPS = "No optimizer hook fires on a step that a scaler skips"
@@ -33,7 +33,7 @@ _FREES = "To release a model that the script has dropped"
 _SAVES = "To check the weights before they are saved"
 _UNWRITTEN = "To tell later whether a weight or a buffer was ever filled"
 _ENDS = "To check the last step when it ends"
-_BOOKKEEPING = "To leave its bookkeeping out of the outline"
+_BOOKKEEPING = "To exclude its bookkeeping from the recorded step"
 _RECEIVES = "To know what a pipeline's stage was sent"
 _REGION = "To know when a compiled function begins and ends"
 
@@ -101,11 +101,13 @@ TABLE: dict[str, list[Patch]] = {
         Patch("torch:Tensor.__init__", "make_tensor", _UNWRITTEN),
         Patch("gc.collect", "free_memory", _FREES),
         Patch("torch:cuda.empty_cache", "free_memory", _FREES),
-        Patch("threading:Thread.start", "start_thread", "A thread that a unit starts is a part of that unit"),
+        Patch("threading:Thread.start", "start_thread", "A thread that a top-level call starts is a part of that call"),
     ],
     "the autograd engine": [Patch(".run_backward", "run_engine", "To see a backward pass that is started there")],
     "process": [
-        Patch("subprocess:Popen.__init__", "start_command", "To follow a Python with its own environment", False),
+        Patch(
+            "subprocess:Popen.__init__", "start_command", "To check a Python process with its own environment", False
+        ),
         Patch("threading:Thread._bootstrap_inner", "run_thread", _ENDS, False),
         Patch("multiprocessing.process:BaseProcess._bootstrap", "run_process", _ENDS, False),
     ],

@@ -32,7 +32,7 @@ _PATIENCE = 1.0  # seconds, for commands that come through a pipe
 def open_debugger(origin: Origin | None, model: Model, outline: Outline | None, log: logging.Logger) -> None:
     """With an `outline`, the step is replayed up to the origin's line."""
     if (obstacle := _obstacle()) is not None:
-        log.warning("nantrace: The debugger was not opened, since %s.", obstacle)
+        log.warning("nantrace: The debugger was not opened, because %s.", obstacle)
         return
     if origin is not None and origin.line and outline is not None:
         stop = _Breakpoint(origin, log)
@@ -43,7 +43,7 @@ def open_debugger(origin: Origin | None, model: Model, outline: Outline | None, 
     frame, is_the_origins = _running_frame(origin)
     if frame is not None:
         has_the_line = "The origin's line has run already, in this frame."
-        no_frame = "The origin's own frame cannot be had again, so this is the script's, at the end of the step."
+        no_frame = "The origin's frame is no longer available, so this is the script's frame at the end of the step."
         _interact(frame, has_the_line if is_the_origins else no_frame, log)
 
 
@@ -115,7 +115,7 @@ def _running_frame(origin: Origin | None) -> tuple[FrameType | None, bool]:
 
 
 def _interact(frame: FrameType, where: str, log: logging.Logger) -> None:
-    log.warning("nantrace: %s Type `continue` to go on.", printable(where))
+    log.warning("nantrace: %s Type `continue` to resume.", printable(where))
     debugger, tracer = pdb.Pdb(nosigint=True), sys.gettrace()
     debugger.reset()
     try:

@@ -304,19 +304,23 @@ def _doubt_about(explanation: Explanation, player: Player, request: Request) -> 
     if doubt := _doubt_about_a_source(culprit.event, player, outline):
         return doubt
     if culprit.origin.phase == "parameter" and player.writes_a_spoilt_weight:
-        return "the replay met it in a weight that the step writes to, and so may itself have spoilt"
+        return (
+            "the replay found it in a weight that the step writes to, so the step itself may have corrupted that weight"
+        )
     if explanation.differs:
-        return "the replay gave another loss than the step had: the step may use state that was not noted"
+        return "the replay gave a different loss from the original step: the step may use state that was not recorded"
     if outline.changed_by_a_hook and culprit.origin.phase == "backward":
-        return "a hook of the script's changed a gradient, and a replay does not run those"
+        return "one of the script's hooks changed a gradient, and a replay does not run those hooks"
     return None
 
 
 def _doubt_about_a_finite_replay(explanation: Explanation, player: Player, request: Request) -> str | None:
     if request.outline.has_lost_a_unit() or player.in_the_unseen:
-        return "what made it lies outside the part of the step that was noted"
+        return "it was made outside the recorded part of the step"
     if request.in_training or explanation.differs:
-        return f"the replay did not reproduce it: {request.outline.gap or 'the step may use state that was not noted'}"
+        return (
+            f"the replay did not reproduce it: {request.outline.gap or 'the step may use state that was not recorded'}"
+        )
     return None
 
 
@@ -325,7 +329,10 @@ def _doubt_about_a_source(event: Event, player: Player, outline: Outline) -> str
     if event.source is None or event.source.role not in _FROM_OUTSIDE:
         return None
     if (outline.gap and event.between is None) or event.stats.kinds & player.in_the_unseen:
-        return f"it was made out of sight: {outline.gap or 'before the part of the step that was noted'}"
+        return (
+            "it was made in code that was not recorded: "
+            f"{outline.gap or 'that code ran before the recorded part of the step'}"
+        )
     if event.source.role == "outside" and not event.stats.kinds & player.in_data:
-        return "the replay met it in state of the model's that the step itself may have spoilt"
+        return "the replay found it in model state that the step itself may have corrupted"
     return None

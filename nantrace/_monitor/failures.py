@@ -69,7 +69,7 @@ class Investigator:
         )
         judgement: Judgement | None
         if not is_news and last is not None:
-            debug.steps(f"step {facts.step} holds what was found at step {last.step}")
+            debug.steps(f"step {facts.step} has the same inf or NaN as step {last.step}")
             failure = failure._replace(is_routine=last.failure.is_routine, scale_may_help=last.failure.scale_may_help)
             judgement = facts._replace(failure=failure, incident=last.incident, attachments=last.attachments)
         elif is_worth_a_replay and not is_ruined:

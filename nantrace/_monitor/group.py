@@ -107,7 +107,7 @@ class Groups:
         def on_result(is_whole: bool) -> None:
             training.missed = 0 if is_whole else training.missed + 1
             if not is_whole:
-                self._warn(f"could not hear from every rank of {_in_words(ranks)}, so it judged a step alone")
+                self._warn(f"could not hear from every rank of {_in_words(ranks)}, so it checked a step without them")
 
         meeting = Meeting(ranks, f"{training.key}/{training.steps}", on_result)
         flags: dict[str, Any] = {name: True for each in meeting.exchange("health", health.flags) for name in each}

@@ -170,7 +170,7 @@ class Monitor:
     def _before_a_first_call(self, model: nn.Module) -> None:
         if model not in self.session.called_models:
             self.session.called_models.add(model)
-            with self.guard("look for weights that were never filled"):
+            with self.guard("look for uninitialized weights"):
                 self._unwritten.look_at(model)
             with self.guard("apply the fixes"):
                 self.session.fixes.apply_to(model)
@@ -270,7 +270,7 @@ class Monitor:
         record = self.live.finish()
         if pending is not None and is_due:
             if pending.judgement is None and (record is not None or pending.outline is not None):
-                with self.recorder.left_out(), self.guard("judge an update"):
+                with self.recorder.left_out(), self.guard("evaluate an update"):
                     pending.traced = self._retrace(pending) if record is None else harm_of_a_traced_update(record)
                 self._report_traced_state(pending)
             pending.outline = None
@@ -475,7 +475,7 @@ class Monitor:
         request = Request(self.outline, number, meeting, self.scaler, health.scale, step_is_over=updater is not None)
         request = request._replace(group=step.group if updater is None else self._group)
         if step.is_out_of_order:
-            self.outline.obstacle = "its calls came in an order that nantrace does not know"
+            self.outline.obstacle = "its calls came in an order that nantrace does not support"
         own_mode = _ONLY_REPORTS if request.group.ranks else mode
         stop, response = None, Response()
         if health.bad_update and self._pending is not None:
@@ -527,7 +527,7 @@ class Monitor:
 
     def explain_overflow_error(self) -> bool:
         """For a script that dies of one, as when it works out a perplexity. Returns whether the run had diverged."""
-        with self.recorder.left_out(), self.guard("tell why the script died"):
+        with self.recorder.left_out(), self.guard("find why the script failed"):
             self._investigator.report_divergence(self.session.tally.last_step, after_an_overflow_error=True)
         return self.metrics.track.history.episode is not None
 

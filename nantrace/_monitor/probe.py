@@ -68,7 +68,7 @@ class LayerProbe:
                     # A hook on the tensor itself would raise a warning when the script saves that tensor.
                     node.register_prehook(partial(self._on_gradients, key, output.output_nr))
         except Exception as error:
-            self.guard("take a layer's peak").caught(error)
+            self.guard("measure a layer's largest value").caught(error)
         return result
 
     def _on_gradients(self, key: int, number: int, gradients: tuple[Tensor | None, ...]) -> None:
@@ -78,7 +78,7 @@ class LayerProbe:
                 if gradient is not None and _is_plain(gradient) and len(self.gradients) < _MOST_FIGURES:
                     self.gradients.append((key, _peak_of(gradient)))
         except Exception as error:
-            self.guard("take a gradient's peak").caught(error)
+            self.guard("measure a gradient's largest value").caught(error)
 
     def _is_a_training_pass(self) -> bool:
         is_out_of_reach = (
@@ -93,7 +93,7 @@ class LayerProbe:
         weights = original(*args, **kwargs)
         scores: Any = args[0] if args else None
         if self._running and self._can_read(weights) and _looks_like_attention(weights) and self._can_read(scores):
-            with self.guard("take the attention logits"), private.Quiet():
+            with self.guard("measure the attention logits"), private.Quiet():
                 self._note_attention(scores[0], weights[0])
         return weights
 
@@ -102,7 +102,7 @@ class LayerProbe:
         given = dict(zip(("query", "key"), args), **kwargs)
         query, key = given["query"], given["key"]
         if self._running and self._can_read(query) and self._can_read(key) and query.dim() == key.dim() == 4:
-            with self.guard("take the attention logits"), private.Quiet():
+            with self.guard("measure the attention logits"), private.Quiet():
                 scores = _some_logits(query, key, given.get("scale"))
                 self._note_attention(scores, torch.special.softmax(scores, -1))
         return result

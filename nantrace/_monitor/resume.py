@@ -21,7 +21,7 @@ _FIRST, _LATEST = 3, 200  # of the earlier steps, that the onset's detectors are
 def begin_history(session: Session, first: StepMetrics, model: Model) -> list[StepMetrics]:
     """Gives the `first` step its number in the whole run. Returns the steps before it that matter to an onset."""
     history, resume, trainers_step = session.history, None, first.step or None
-    with session.guard("tell whether this job was resumed"):
+    with session.guard("check whether this job was resumed"):
         trainers_step = trainers_step or step_of_the_running_trainer()
         if history.folder is not None and first.checksum is not None:
             resume = find_resume(history.folder, rank(), first.checksum, trainers_step)

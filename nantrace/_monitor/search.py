@@ -67,7 +67,7 @@ def search_for_a_fix(
                 tried = try_cures(step, progress, alone.as_it_is())
         if batch is not None and not isinstance(result, Unproven):
             with Attempt(), replay_lock:
-                outcome = experiment(step.without_rows(*batch), progress, "without the guilty samples", _unchanged)
+                outcome = experiment(step.without_rows(*batch), progress, "without the bad samples", _unchanged)
                 tried = tried._replace(samples=WithoutSamples(batch[2], outcome.is_finite))
     else:
         search = SharedSearch(step, current_scale, progress, meeting.exchange)
@@ -124,5 +124,5 @@ def _why_it_ended(attempt: Attempt) -> str:
     if attempt.kind is OutOfTime:
         return "ran out of time"
     if attempt.kind is SignalArrived:
-        return "gave way to a signal"
-    return "ran out of memory" if attempt.lacks_memory else f"could not go on ({attempt.reason})"
+        return "was interrupted by a signal"
+    return "ran out of memory" if attempt.lacks_memory else f"could not continue ({attempt.reason})"

@@ -56,7 +56,7 @@ class UnwrittenTensors:
         with ExitStack() as undo:
             undo.callback(self._after_a_call)
             self._is_inside = True
-            with self._guard("look for weights that were never filled"):
+            with self._guard("look for uninitialized weights"):
                 self._live.observe_ops(undo, self)
             return original(module, *args, **kwargs)
 
@@ -70,7 +70,7 @@ class UnwrittenTensors:
 
     def observe(self, op: OpInfo, args: Any, kwargs: dict[str, Any], run: Callable[..., Any], location: Any) -> Any:
         if self._names and not op.view:
-            with self._guard("look for weights that were never filled"), private.Quiet():
+            with self._guard("look for uninitialized weights"), private.Quiet():
                 for key, value in (*enumerate(args), *kwargs.items()):
                     for tensor in tensors_in(value):
                         self._on_use(tensor, is_written=key in op.writes, is_read=key not in op.ignored)

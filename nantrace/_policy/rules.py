@@ -65,7 +65,9 @@ def _is_worth_dropping(failure: Failure) -> bool:
 # The first rule that applies decides.
 RULES = (
     Rule(lambda f, mode: mode.stops and f.corrupted_weights, Action.STOP, "the model holds inf or NaN"),
-    Rule(lambda f, mode: f.corrupted_weights, Action.GO_ON, "the weights are corrupted, and it is told to go on"),
+    Rule(
+        lambda f, mode: f.corrupted_weights, Action.GO_ON, "the weights are corrupted, and the options say to continue"
+    ),
     Rule(lambda f, mode: mode.stops and mode.is_strict and not f.is_routine, Action.STOP, "--strict was given"),
     Rule(
         lambda f, mode: mode.stops and f.is_stalled and not f.scale_may_help,
@@ -93,7 +95,7 @@ RULES = (
         Action.OBSERVE,
         "the update may or may not apply gradients that are not finite",
     ),
-    Rule(lambda f, mode: True, Action.GO_ON, "no harm is certain, or it is told to go on"),
+    Rule(lambda f, mode: True, Action.GO_ON, "no harm is certain, or the options say to continue"),
 )
 
 

@@ -78,7 +78,7 @@ def _next_batch(original: Callable[..., Any], iterator: Any) -> Any:
     finally:
         ordered = _on_order.get(iterator)
         indices = ordered.popleft() if ordered else None
-    with _guard("note a batch's indices"):
+    with _guard("record a batch's indices"):
         loader = private.loader_behind(iterator)
         if loader.is_indexed and isinstance(indices, (list, tuple)) and not is_capturing():
             rows = [t for t in tensors_within(batch) if _is_plain(t) and t.shape[:1] == (len(indices),)]

@@ -70,7 +70,10 @@ def replay(
     if compute_loss is not None and not callable(compute_loss):
         raise TypeError(f"compute_loss must be the function that was watched, not a {type(compute_loss).__name__}.")
     report = storage.read(path)
-    why = "The weights from before that update were gone when it was noticed, so trace the optimizer's step instead."
+    why = (
+        "The weights from before that update were already overwritten when the failure was found, so trace the "
+        "optimizer's step instead."
+    )
     if not report.origin or report.origin.phase != "optimizer":
         why = "Run again with --snapshot, or watch(..., snapshot=True), and keep the step's files together."
     snapshot = _load(path.with_suffix(".snapshot.pt"), "snapshot", "state_dict", why)

@@ -124,7 +124,7 @@ class Recorder(TorchFunctionMode):
             self.outline.gap = "part of it ran under torch.func"
             return True
         if lifting.is_in_use and compiler.region_frame() is None:
-            self.outline.obstacle = "compiled code ran on another thread meanwhile, which hid this one's modules"
+            self.outline.obstacle = "compiled code ran on another thread meanwhile, which hid this thread's modules"
         return private.is_recording_a_graph()
 
     # Units
@@ -280,7 +280,7 @@ class Recorder(TorchFunctionMode):
         if self.inside or self._thread != threading.get_ident() or private.current_node():
             return
         if is_saved or outline.was_made_here(value):
-            with self.left_out(), self.guard("note an attribute"):
+            with self.left_out(), self.guard("record an attribute"):
                 outline.add(Role.SETS, setattr, (module, name, value), {})
 
     # Calls between units

@@ -69,7 +69,7 @@ def run(
     if is_tracing() or not _running.acquire(blocking=False):
         raise RuntimeError(
             "Another nantrace.run or nantrace.trace block is running in this process, and they cannot nest or overlap. "
-            "Remove the inner one: the outer one checks this code already."
+            "Remove the inner one: the outer one already checks this code."
         )
     folder = None if directory is None else Folder(Path(directory).expanduser().absolute())
     try:

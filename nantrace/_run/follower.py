@@ -128,14 +128,14 @@ class Follower(Listener):
     def _hook_the_compiler(self) -> None:
         """Every optimizer imports it, and our hooks on those need it."""
         if not self.is_disabled:
-            with self.session.guard("follow the optimizers"):
+            with self.session.guard("hook the optimizers"):
                 calls.hook_compiled_functions(self._undo)
                 updates.hook_optimizers(self._undo)
 
     def _give_way(self) -> None:
         outer = "this `nantrace.run` block" if self._host.is_a_block else "`nantrace run`"
         self._host.log.error(
-            f"nantrace was started by the script itself, so {outer} leaves the rest of the checking to that."
+            f"nantrace was started by the script itself, so {outer} stops checking and leaves that to the script."
         )
         self.disable()
 
@@ -154,7 +154,7 @@ class Follower(Listener):
         self._monitors.append(monitor)
         this_thread.recorder = monitor.recorder
         if is_late:
-            monitor.outline.gap = "nantrace began to follow this thread in the middle of the step"
+            monitor.outline.gap = "nantrace began to check this thread in the middle of the step"
         else:
             monitor.live.start_if_due()
         monitor.recorder.resume()
@@ -192,7 +192,7 @@ class Follower(Listener):
         tally, reports = self.session.tally, self.session.reports
         if error is not None and is_device_failure(error):
             command = f"nantrace run --from-step {tally.steps} {self.options.command}"
-            hint = f" If a NaN did that, `{command}` names it." if self.options.command else ""
+            hint = f" If a NaN caused that, `{command}` finds its origin." if self.options.command else ""
             self._host.log.error("nantrace: The device failed, so nothing can be replayed.%s", hint)
             tally.unfinished_checks += 1
             return
@@ -202,11 +202,12 @@ class Follower(Listener):
             return
         if len(reports.all) > reports_before:
             self._host.log.error(
-                "nantrace: The script died soon after that. Its %s may have come of it.", type(error).__name__
+                "nantrace: The script failed soon after that. The problem reported above may have caused its %s.",
+                type(error).__name__,
             )
         elif isinstance(error, OverflowError) and monitor.explain_overflow_error():
             self._host.log.error(
-                "nantrace: The script died of an OverflowError after the run had diverged, as reported above."
+                "nantrace: The script failed with an OverflowError after the run had diverged, as reported above."
             )
 
     def _after_fork(self) -> None:
@@ -345,7 +346,7 @@ class Follower(Listener):
             monitor.recorder.resume()
 
     def after_refusal(self, optimizer: Any) -> None:
-        with self.session.guard("tell why the scaler raised"):
+        with self.session.guard("find why the scaler raised"):
             leave_out(self.session.warnings.explain_a_refusal, weights_of(optimizer))
 
     # Stops

@@ -49,7 +49,7 @@ class Process:
             self.follower.disable()
 
     def _follow_torch(self) -> None:
-        guard = Guard(lambda note: log.error("nantrace %s, so the script goes on unchecked.", note))
+        guard = Guard(lambda note: log.error("nantrace %s, so the script continues without checks.", note))
         with guard("start"):
             if not self._is_over:
                 from .follower import Follower, Host

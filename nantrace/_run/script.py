@@ -92,15 +92,18 @@ def _summarise(follower: Any, elsewhere: dict[str, set[int]], folder: Folder) ->
     if follower is not None and not follower.is_disabled and (follower.has_something_to_say or not trained):
         log.info("nantrace: %s", follower.summary(failed_elsewhere=bool(reported)))
     elif follower is None and not trained and not reported:
-        log.warning("nantrace: No process that could be followed trained with torch, so there was nothing to check.")
         log.warning(
-            "nantrace: A Python is not followed if a script gives it another PYTHONPATH, or another host runs it."
+            "nantrace: No process that nantrace could attach to trained with torch, so there was nothing to check."
+        )
+        log.warning(
+            "nantrace: A Python process is not checked if a script gives it a different PYTHONPATH, or if it runs on "
+            "another host."
         )
     if trained or reported:
         summary, page = runs.summarise_children(len(trained | reported), len(reported)), draw_page(folder.path)
         log.info("nantrace: %s", summary if page is None else runs.with_its_page(summary, str(page)))
     for event in sorted(event for event in elsewhere if event.startswith("unfollowed ")):
-        log.warning("nantrace could not follow %s.", event.removeprefix("unfollowed "))
+        log.warning("nantrace could not attach to %s.", event.removeprefix("unfollowed "))
 
 
 def _status_of_comparison(process: Process, events: set[str]) -> int:

@@ -16,7 +16,7 @@ class StoppedInAPool(RuntimeError):
 
 def stop(status: int = 1) -> NoReturn:
     if _is_in_a_pool():
-        raise StoppedInAPool("nantrace stopped this worker's training, before an inf or NaN could do lasting harm.")
+        raise StoppedInAPool("nantrace stopped this worker's training, before an inf or NaN could do permanent damage.")
     raise Stopped(status)
 
 

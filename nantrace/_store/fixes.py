@@ -24,7 +24,8 @@ def read_fixes(path: Path) -> Fixes:
         fixes |= _gathered_in(file) if file.name == FIXES else _proven_in(storage.read(file))
     if not fixes:
         raise ValueError(
-            f"{str(path)!r} holds no proven precision fix. Give the folder or the .json of a run that printed --fix."
+            f"{str(path)!r} contains no verified precision fix. Give the folder or the .json of a run that "
+            "printed --fix."
         )
     return fixes
 

@@ -145,7 +145,7 @@ class Reports:
         for earlier in list(self._kept.values()):
             if earlier.report.status == "diverging" and earlier.report.onset == began:
                 del self._kept[earlier.incident]
-                self.log.warning("This report takes the place of the one on step %s.", earlier.incident.step)
+                self.log.warning("This report replaces the report on step %s.", earlier.incident.step)
                 failure.replaces = earlier.stem
 
     def reword(self, incident: Incident, at_step: int | None = None) -> None:
@@ -157,7 +157,7 @@ class Reports:
         kept.logged += news
         if news:
             is_later = at_step is not None and at_step != incident.step
-            opening = f"Step {at_step}, of the report on step {incident.step}:\n" if is_later else ""
+            opening = f"Step {at_step}, an update to the report on step {incident.step}:\n" if is_later else ""
             self.log.error("%s%s", opening, for_the_console(rows_as_text(news)))
 
     def _word(self, kept: _Kept) -> None:
@@ -216,7 +216,12 @@ class Reports:
             self._log_repeats(step)
 
     def _log_repeats(self, step: int | None) -> None:
-        self.log.warning("Bad steps since step %s, as repeats or consequences: %d", step, self._repeats[step])
+        count = self._repeats[step]
+        self.log.warning(
+            "Since step %s, %s failed in the same way or as a result.",
+            step,
+            f"{count:,} more {'step has' if count == 1 else 'steps have'}",
+        )
 
     def close(self) -> None:
         self.flush()
@@ -240,7 +245,9 @@ class Reports:
         path = _file(stem, suffix)
         with Attempt() as attempt:
             if dropped := write(path):
-                self.log.warning("%s lacks what is not plain data: %s", path, ", ".join(sorted(dropped)))
+                self.log.warning(
+                    "%s omits these objects, which are not plain data: %s", path, ", ".join(sorted(dropped))
+                )
             return [suffix]
         self.log.warning("Could not write %s (%s).", path, attempt.reason)
         return []

@@ -73,7 +73,7 @@ class Watcher(Listener):
                 self._monitor.follow_engine(engine)
             if attempt.kind:
                 self._monitor.guard.note(
-                    f"stands down, since this version of DeepSpeed does not fit ({attempt.reason})"
+                    f"is disabled, because this version of DeepSpeed is not supported ({attempt.reason})"
                 )
                 self.close()
 
@@ -161,7 +161,7 @@ class Watcher(Listener):
 
     def _begin_call(self, args: Any, kwargs: Any) -> WatchedCall | None:
         outline, step = self._monitor.outline, self._monitor.step
-        with self._monitor.guard("remember a call, so it is not watched"):
+        with self._monitor.guard("record a call, so it is not watched"):
             outline.start_afresh()
             for root in self._roots():  # the function may use the model's state without calling it
                 outline.state.save(root)
@@ -212,7 +212,7 @@ class Watcher(Listener):
 
     def _end_call(self, call: WatchedCall, loss: Tensor) -> None:
         monitor = self._monitor
-        with monitor.guard("remember a loss"):
+        with monitor.guard("record a loss"):
             call.loss = ExpectedBackward(monitor.outline, loss, self._on_backward)
             monitor.step.new_losses.append(call.loss.value)
             if call not in self._calls:  # the segment was cut while it ran
@@ -280,7 +280,7 @@ class Watcher(Listener):
             self._tell_listeners()
 
     def after_refusal(self, optimizer: Any) -> None:
-        with self._monitor.guard("tell why the scaler raised"):
+        with self._monitor.guard("find why the scaler raised"):
             self._session.warnings.explain_a_refusal(weights_of(optimizer))
 
     def _stop(self, ending: Stop) -> None:
@@ -298,12 +298,13 @@ class Watcher(Listener):
                 if attempt.kind and issubclass(attempt.kind, NonFiniteError):
                     raise NonFiniteError(report)
                 if attempt.kind:
-                    logger.warning("Could not pass the report on (%s).", attempt.reason)
+                    logger.warning("Could not pass the report to the callback (%s).", attempt.reason)
 
 
 def _refuse_under_deepspeed(engine: Engine, options: Options) -> None:
     if options.on_failure in ("skip", "rescue") or (options.snapshot and engine.shards_weights):
         raise ValueError(
-            'Under DeepSpeed, on_failure="skip" is not possible, nor "rescue", nor a snapshot under ZeRO 3. The engine '
-            'skips bad steps itself in fp16, and in bf16 with "check_grad_overflow": true; it saves its own weights.'
+            'Under DeepSpeed, on_failure="skip" and "rescue" are not supported, and ZeRO 3 does not support '
+            'snapshots. The engine skips bad steps itself in fp16, and in bf16 with "check_grad_overflow": true. '
+            "It saves its own weights."
         )

@@ -39,10 +39,10 @@ def division_by_zero(found: Findings, culprit: Culprit) -> Advice:
     origin, update = culprit.origin, culprit.update
     if origin.phase == "backward" and origin.op in ops.EIGEN:
         return Advice(
-            f"The gradient of {origin.op} divides by the gaps between its values, and one of those is 0. The "
-            "vectors of a repeated value have no gradient.",
-            "Use only the values (eigvalsh, svdvals), or part them with a different small shift on each diagonal "
-            "entry. Adding eps times the identity leaves them equal.",
+            f"The gradient of {origin.op} divides by the differences between its eigenvalues or singular values, and "
+            "one difference is 0. The vectors of a repeated value have no gradient.",
+            "Use only the values (eigvalsh, svdvals), or separate them by adding a different small number to each "
+            "diagonal entry. Adding eps times the identity leaves them equal.",
         )
     why = _what_met_the_zero(culprit)
     if culprit.evidence and culprit.evidence.rounding:
@@ -58,10 +58,10 @@ def division_by_zero(found: Findings, culprit: Culprit) -> Advice:
         return Advice(f"{why} {DROPPED}", mask_the_argument(_inside_the_domain(culprit)))
     fix = _keep_off_the_zero(culprit)
     if _has_only_given_operands(culprit):
-        return Advice(f"{why} It was given that zero, so this is not precision.", fix)
+        return Advice(f"{why} The zero was already in an input or a weight, so this is not a precision problem.", fix)
     if has_half_precision(found, culprit):
-        fix += " Do that in fp32, since half precision rounds small values away."
-        return Advice(f"{why} It may be a true zero or a rounded one.", fix, ASK_FIND_FIX)
+        fix += " Do that in fp32, because half precision rounds small values to 0."
+        return Advice(f"{why} The value may really be 0, or it may have been rounded to 0.", fix, ASK_FIND_FIX)
     return Advice(f"{why} No half precision is involved.", fix)
 
 
@@ -73,18 +73,23 @@ def _has_only_given_operands(culprit: Culprit) -> bool:
 
 def raise_the_optimizers_eps(dtype: str) -> str:
     if is_narrow(dtype):
-        return "Keep the weights in fp32 and use autocast. An eps of 1e-4 stops the NaN, but updates may overshoot."
+        return (
+            "Keep the weights in fp32 and use autocast. An eps of 1e-4 stops the NaN, but the updates may be too large."
+        )
     return "Raise the optimizer's eps to 1e-8."
 
 
 def _what_met_the_zero(culprit: Culprit) -> str:
     op = culprit.origin.op
     if culprit.origin.phase != "backward":
-        return f"{culprit.event.kernel} met an exact zero{_at_the_sample(culprit)}."
+        return f"{culprit.event.kernel} got an exact zero{_at_the_sample(culprit)}."
     if culprit.event.site.is_second_derivative:
         return f"The second derivative of {op}, which create_graph=True asked for, divides by zero at this input."
     if ops.base_name(op or "") in ops.DIVIDES_BY_SIZE:
-        return f"The gradient of {op} divides by its input's size, which is 0 or so tiny that its square underflows."
+        return (
+            f"The gradient of {op} divides by the magnitude of its input, which is 0 or so tiny that its square "
+            "underflows."
+        )
     if ops.base_name(op or "") in ops.STEEP:
         return f"The slope of {op} is infinite at this input: its gradient divides by an exact zero."
     return f"The gradient of {op} divides by zero at this input."
@@ -93,26 +98,28 @@ def _what_met_the_zero(culprit: Culprit) -> str:
 def _keep_off_the_zero(culprit: Culprit) -> str:
     event = culprit.event
     if ops.DOMAINS.get(ops.base_name(culprit.origin.op or ""), (0, inf))[1] < inf:
-        return f"Clamp the input of {culprit.origin.op} a little inside its range."
+        return f"Clamp the input of {culprit.origin.op} to slightly inside its valid range."
     if culprit.origin.phase == "backward":
-        return f"Keep the input of {culprit.origin.op} off that point: add an eps to it, or leave those positions out."
+        return (
+            f"Keep the input of {culprit.origin.op} away from that value: add an eps to it, or exclude those positions."
+        )
     if event.base in ops.DIVISIONS and event.made & INF:
         return (
-            "Find why the divisor is 0, and leave that case out or give it a formula of its own. What is divided "
-            "is not 0, so an eps would only turn the inf into a huge value."
+            "Find why the divisor is 0, and skip that case or handle it separately. The numerator is not 0, so an eps "
+            "would only turn the inf into a huge value."
         )
     if event.base in ops.DIVISIONS:
-        return "Add an eps to the divisor, which turns 0/0 into 0, or leave those positions out."
+        return "Add an eps to the divisor, which turns 0/0 into 0, or exclude those positions."
     if event.base in ("rsqrt", "pow"):
-        return "Give the argument a floor, by an eps or a clamp. The smaller that floor, the larger the result."
-    return "Keep the argument off that point: add an eps before the op."
+        return "Give the argument a lower bound, with an eps or a clamp. A smaller bound gives a larger result."
+    return "Keep the argument away from that value: add an eps before the op."
 
 
 def _rounded_to_zero(rounding: RoundedZero) -> Advice:
     short = format_of(rounding.dtype).short
     if rounding.constant is not None:
         return Advice(
-            f"The zero came from {short} itself: an eps of {rounding.constant:g} rounds to 0 there.",
+            f"The zero came from rounding: an eps of {rounding.constant:g} rounds to 0 in {short}.",
             f"Raise that eps to {1e-4 if is_narrow(rounding.dtype) else 1e-12:g}, or do this step in a wider dtype.",
         )
     where = f"{rounding.op} in {module_name(rounding.module)}"
@@ -121,14 +128,21 @@ def _rounded_to_zero(rounding: RoundedZero) -> Advice:
         ops.base_name(rounding.op) in ops.POSITIVE
         and "Or use a log-space form: log_softmax, logsigmoid, a loss on logits.",
     )
-    return Advice(f"The zero came from {short} itself: the result of {where} was rounded to the end of its range.", fix)
+    to = "" if rounding.rounded_to is None else f" to {rounding.rounded_to}"
+    return Advice(
+        f"The zero came from rounding: {short} rounded the result of {rounding.op}{to}, in "
+        f"{module_name(rounding.module)}.",
+        fix,
+    )
 
 
 def outside_the_domain(found: Findings, culprit: Culprit) -> Advice:
     if culprit.evidence and culprit.evidence.name in ops.DETERMINANTS:
-        return Advice("logdet answers NaN for a negative determinant.", "Use slogdet, which gives the sign apart.")
+        return Advice(
+            "logdet returns NaN for a negative determinant.", "Use slogdet, which returns the sign separately."
+        )
     if culprit.evidence and culprit.evidence.name:
-        why = "The function on this line answers NaN for an argument outside its domain."
+        why = "The function on this line returns NaN for an argument outside its domain."
         return Advice(why, "Find why its argument is out of range.")
     why = f"{kernel_name(culprit)} got an argument outside its domain{_at_the_sample(culprit)}."
     if was_dropped(found, culprit):
@@ -136,18 +150,18 @@ def outside_the_domain(found: Findings, culprit: Culprit) -> Advice:
     further = ASK_FIND_FIX if has_half_precision(found, culprit) else ""
     worst = _furthest_outside(culprit)
     if worst is None:
-        return Advice(why, "Find why the argument is out of range, and mend what feeds it.", further)
+        return Advice(why, "Find why the argument is out of range, and fix the code that computes it.", further)
     value, bound, size = worst
     if abs(value - bound) <= _ROUNDING_ERROR * max(size, 1.0):
-        why += f" It is only {number(abs(value - bound))} outside, which rounding can do."
+        why += f" It is only {number(abs(value - bound))} outside, which may be a rounding error."
         return Advice(
             why,
-            "Clamp the argument a little inside the domain, by an eps: at the edge its slope may be infinite.",
+            "Clamp the argument to an eps inside the domain: at the boundary, the gradient may be infinite.",
             further,
         )
     side = "below" if value < bound else "above"
-    why += f" The argument reaches {number(value)}, and may not be {side} {number(bound)}."
-    return Advice(why, "Mend what feeds it. A clamp would only hide an error that large.", further)
+    why += f" The argument reaches {number(value)}, but must not be {side} {number(bound)}."
+    return Advice(why, "Fix the code that computes the argument. A clamp would only hide an error that large.", further)
 
 
 def _furthest_outside(culprit: Culprit) -> tuple[float, float, float] | None:
@@ -165,15 +179,16 @@ def _furthest_outside(culprit: Culprit) -> tuple[float, float, float] | None:
 
 def masked_row(found: Findings, culprit: Culprit) -> Advice:
     return Advice(
-        "A softmax met a row that is -inf throughout, which is 0/0. This is a masking bug, not precision.",
+        "A softmax got a row in which every value is -inf, which gives 0/0. This is a masking bug, not a precision "
+        "problem.",
         "Leave at least one position unmasked in every row, or mask with a large finite value and zero such rows.",
     )
 
 
 def arithmetic_on_infinity(found: Findings, culprit: Culprit) -> Advice:
-    what = "met 0 or another infinity" if culprit.kind == NAN else "went into the result"
+    what = "was combined with 0 or another infinity" if culprit.kind == NAN else "went into the result"
     return Advice(
-        f"A deliberate infinity, such as a mask, {what}. This is a bug, not precision.",
+        f"A deliberate infinity, such as a mask, {what}. This is a bug, not a precision problem.",
         (
             "Replace the infinite entries before this op (masked_fill, ",
             Code("torch.where", bare=True),
@@ -187,17 +202,17 @@ def empty_reduction(found: Findings, culprit: Culprit) -> Advice:
     skip = "Skip this term when it has nothing to average, or sum and divide by the count clamped to at least 1."
     if evidence.ignore_index is not None:
         return Advice(
-            f"Every label is {evidence.ignore_index}, the loss's ignore_index, so it has nothing to average.",
-            "Drop the samples that have no label left, or mend the masking or truncation that took them all.",
+            f"Every label is {evidence.ignore_index}, the loss's ignore_index, so the loss has nothing to average.",
+            "Drop the samples that have no label left, or fix the masking or truncation that removed the labels.",
         )
     if base in ops.PICKS_TARGET:
-        return Advice("The weights of its labels add up to 0, so it has nothing to average.", skip)
+        return Advice("The class weights of the labels add up to 0, so the loss has nothing to average.", skip)
     if base in ops.DIVISIONS:
-        return Advice("It divides a total of 0 by a count of 0. This is the batch, not precision.", skip)
+        return Advice("The op divides a total of 0 by a count of 0. The cause is the batch, not the precision.", skip)
     if any(not operand.stats.size for operand in culprit.event.operands) or base not in ops.VARIANCES:
-        return Advice("It averaged over an empty tensor. This is the batch, not precision.", skip)
+        return Advice("The op averaged over an empty tensor. The cause is the batch, not the precision.", skip)
     return Advice(
-        "It took a variance over too few values: with one, the unbiased estimate is 0/0.",
+        "The op computed a variance of too few values: with one value, the unbiased estimate is 0/0.",
         "Skip this term when it has a single value, or pass correction=0.",
     )
 
@@ -205,7 +220,7 @@ def empty_reduction(found: Findings, culprit: Culprit) -> Advice:
 def infeasible_target(found: Findings, culprit: Culprit) -> Advice:
     if culprit.event.base in ops.CTC:
         return Advice(
-            "CTC finds no alignment, as when a label is too long for its input, so the loss is infinite.",
+            "CTC finds no alignment, so the loss is infinite. This happens when a label is too long for its input.",
             "Drop such samples, downsample less, or pass zero_infinity=True.",
         )
     return Advice(

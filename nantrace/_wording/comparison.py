@@ -127,7 +127,7 @@ def _symptom(result: Comparison) -> str:
     symptom = result.symptom
     assert symptom is not None
     if symptom.site is not None:
-        return f"{percent(symptom.size)} of the choices of {symptom.site.op} in {_place(symptom.site)} are not fp32's"
+        return f"{percent(symptom.size)} of the choices of {symptom.site.op} in {_place(symptom.site)} differ from fp32"
     whose = _measured_thing(result) if symptom.kind == "whole" else f"the gradient of {symptom.module or 'the model'}"
     return f"{whose} is {percent(symptom.size)} off"
 
@@ -143,13 +143,13 @@ def _op(site: Site) -> str:
 def _off(result: Comparison) -> tuple[str, list[Row]]:
     blame, short, opening = result.blame, _short(result), f"Imprecise: {_symptom(result)}"
     if blame is None:
-        return f"{opening}, and the search for the cause was cut short.", [_measured(result)]
+        return f"{opening}, and the search for the cause did not finish.", [_measured(result)]
     why = [row("why", _why(blame))] if blame.values else []
     fix = [_measured(result), _fix_row(result, _remedy(result, blame))]
     if not blame.sites and blame.cause != "rounding":
         return f"{opening}, from fp16 {blame.cause} in the {blame.phase} pass", why + fix
     if not blame.sites:
-        spread = "No four ops, and no one line of code, account for it: many add a little each."
+        spread = "No set of up to four ops, and no single line of code, explains the error. Many ops each add a little."
         return f"{opening}, from {short} rounding that is spread over the whole model", [row("why", spread), *fix]
     first, places = blame.sites[0], set(map(_place, blame.sites))
     headline = f"{opening}, from {short} {blame.cause} in {_place(first)} ({_op(first)}, {blame.phase})"
@@ -163,7 +163,7 @@ def _proof(blame: RoundingCause) -> Iterator[Row]:
     for site in blame.sites:
         ops_in.setdefault(_place(site), []).append(_op(site))
     names = listed([f"{' and '.join(dict.fromkeys(names))} in {place}" for place, names in ops_in.items()])
-    yield row("proof", f"With only these in fp32, {percent(blame.left or 0.0)} is left: {names}.")
+    yield row("proof", f"With only these ops in fp32, the error is {percent(blame.left or 0.0)}: {names}.")
     lines = list(dict.fromkeys(f"{os.path.basename(site.file)}:{site.line}" for site in blame.sites if site.file))
     if len(lines) > 1:
         yield row("also", f"The other lines are {listed(lines[1:])}.")
@@ -173,19 +173,19 @@ def _why(blame: RoundingCause) -> str:
     values = blame.values
     assert values is not None
     limits, what = format_of(values.dtype), "gradients" if blame.phase == "backward" else "results"
-    size = f"{'lie near' if values.is_typical else 'reach'} {number(values.size)}"
+    size = f"{'are about' if values.is_typical else 'reach'} {number(values.size)}"
     if blame.cause == "underflow":
         return (
-            f"{'On that line' if blame.sites else 'At the worst op'}, {percent(values.faint)} of the {what} are faint, "
-            f"around {number(values.low)}, and {percent(values.flushed)} round to 0. "
-            f"{limits.short} loses digits below {number(limits.normal)}, "
-            f"and ends at {number(limits.subnormal)}."
+            f"{'On that line' if blame.sites else 'At the worst op'}, {percent(values.faint)} of the {what} are "
+            f"very small, around {number(values.low)}, and {percent(values.flushed)} round to 0. "
+            f"{limits.short} loses precision below {number(limits.normal)}, "
+            f"and its smallest positive value is {number(limits.subnormal)}."
         )
     whose = f"The {what} of {_op(blame.values_of)} on that line" if blame.values_of else f"That line's {what}"
-    text = f"{whose} {size}, where {limits.short} steps by {_fraction(values.step)}"
-    text += f", and they differ from each other by about {number(values.spread)}." if values.offset > 1 else "."
+    text = f"{whose} {size}. At that size, {limits.short} values are {_fraction(values.step)} apart"
+    text += f", and the {what} differ from each other by about {number(values.spread)}." if values.offset > 1 else "."
     if blame.in_kernel:
-        text += f" The kernel also adds up in {limits.short}, so that small terms are dropped."
+        text += f" The kernel also accumulates in {limits.short}, so small terms are lost."
     return text
 
 
@@ -201,15 +201,19 @@ def _measured(result: Comparison) -> Row:
         parts.append(f"The worst layer is {worst or 'the model itself'}, at {percent(result.errors[worst])}.")
     if result.losses:
         parts.append("The loss is {:.5g}, against {:.5g} in fp32.".format(*result.losses))
-    return row("error", sentences(*parts, "The fp32 run was given this one's random draws and discrete choices."))
+    return row("error", sentences(*parts, "The fp32 run used the same random numbers and discrete choices."))
 
 
 def _effect(result: Comparison) -> str:
     """Of the cure, on the symptom."""
     symptom = result.symptom
     if result.cure is None or symptom is None:
-        return "lets the update through"
-    names = {"whole": f"{_measured_thing(result)}'s error", "module": "that layer's error", "flips": "the flips"}
+        return "makes the update take effect"
+    names = {
+        "whole": f"{_measured_thing(result)}'s error",
+        "module": "that layer's error",
+        "flips": "the share of differing choices",
+    }
     what = names[symptom.kind]
     return f"brings {what} from {percent(symptom.size)} to {percent(result.cure.left)}"
 
@@ -223,12 +227,15 @@ def _remedy(result: Comparison, blame: RoundingCause) -> Words:
     if site:
         return _by_hand(site)
     if blame.cause != "rounding":
-        tried = blame.phase == "backward" and "No loss scale that was tried cures it."
+        tried = blame.phase == "backward" and "No loss scale that was tried fixes it."
         return sentences(tried, "Use bf16, which has fp32's range.")
     fp16 = "fp16" if result.of_outputs else "fp16 with a GradScaler"
-    finer = f"{fp16}, which has 8 times finer steps, or " if "bfloat16" in result.formats else ""
-    fares = "does" if result.of_outputs else "trains"
-    return f"It lies in too many ops to mend one by one. If it {fares} worse than in fp32, use {finer}fp32."
+    finer = f"{fp16}, which is 8 times more precise, or " if "bfloat16" in result.formats else ""
+    fares = "performs" if result.of_outputs else "trains"
+    return (
+        f"The error comes from too many ops to fix one by one. If the model {fares} worse than in fp32, use "
+        f"{finer}fp32."
+    )
 
 
 def _cure_in_short(cure: Cure) -> Words:
@@ -245,7 +252,7 @@ def _keep_calls(cure: Cure) -> Code:
 
 def _by_hand(site: Site) -> Text:
     is_autocast = site.op != "_to_copy" and ops.base_name(site.op or "") in ops.AUTOCAST_NARROW
-    care = "with autocast off around it" if is_autocast else "and cast nothing in it down"
+    care = "with autocast off around it" if is_autocast else "and remove any cast to half precision from it"
     return "Compute that line in fp32: call ", Code(".float()"), f" on its operands, {care}."
 
 
@@ -255,13 +262,15 @@ def _stuck(result: Comparison) -> tuple[str, list[Row]]:
     name, role = tensor_name(first.label), first.label.role
     name = f"the optimizer's {name}" if role == "state" else name
     if first.is_miscomputed:
-        headline = f"Imprecise: the update of {name} is {percent(first.share)} off, because of rounding on the way"
+        headline = (
+            f"Imprecise: the update of {name} is {percent(first.share)} off, because an intermediate value is rounded"
+        )
         why = "The buffer itself is precise enough. But a count or a sum that goes into it is held in half precision."
         return headline, [row("why", why), _fix_row(result, "Compute that update in fp32, with autocast off.")]
     headline = f"Imprecise: {percent(first.share)} of the update of {name} is lost, because it is stored in {short}"
     why = (
-        f"Its values are about {number(first.size)}, where {short} steps by {_fraction(first.step)}. "
-        f"They should move by about {number(first.move)}, and round back to where they were."
+        f"Its values are about {number(first.size)}. At that size, {short} values are {_fraction(first.step)} apart. "
+        f"The update is about {number(first.move)}, so the result rounds back to the old value."
     )
     if first.overshoot:
         why += f" So the weights move {number(first.overshoot)} times as far as in fp32."
@@ -273,18 +282,21 @@ def _stuck(result: Comparison) -> tuple[str, list[Row]]:
     }
     remedy = remedies["buffer" if first.site else role]
     others = [tensor_name(each.label) for each in lost[1:]]
-    more = [row("also", f"The same befalls {listed(others)}.")] if others else []
+    more = [row("also", f"The same happens to {listed(others)}.")] if others else []
     return headline, [row("why", why), *more, _fix_row(result, remedy)]
 
 
 def _rounded(buffer: RoundedBuffer, measured: str) -> tuple[str, list[Row]]:
     name, short = tensor_name(buffer.label), format_of(buffer.dtype).short
     which = name if buffer.is_alone else f"{name}, like other buffers,"
-    why = f"If it was rounded to {short}, as a cast of the whole model does, that moves {measured} by about "
-    why += f"{percent(buffer.effect)}. Its true values are gone, so the figure comes from moving it by a typical error."
+    why = f"If it was rounded to {short}, for example by a cast of the whole model, that changes {measured} by about "
+    why += (
+        f"{percent(buffer.effect)}. The original values are lost, so nantrace estimated this by adding a typical "
+        "rounding error."
+    )
     fix = "Keep that buffer in fp32: build the model in its dtype instead of casting it, or compute the buffer again "
-    fix += "in fp32 after the cast. Widening the rounded values brings nothing back."
-    return f"Imprecise: {which} is stored in {short}, and needs more digits than that", [
+    fix += "in fp32 after the cast. Casting the rounded values to fp32 does not restore them."
+    return f"Imprecise: {which} is stored in {short}, and needs more precision", [
         row("why", why),
         row("fix", fix),
     ]
@@ -293,14 +305,20 @@ def _rounded(buffer: RoundedBuffer, measured: str) -> tuple[str, list[Row]]:
 def _unsure(result: Comparison) -> tuple[str, list[Row]]:
     if near := result.convergence:
         why = (
-            f"With the weights moved a little, the true gradient is {number(near.growth)} times as large, and "
-            f"{percent(near.error)} off. Near convergence it is so small that any rounding looks large beside it."
+            f"With slightly different weights, the true gradient is {number(near.growth)} times as large, and "
+            f"{percent(near.error)} off. Near convergence the gradient is so small that any rounding looks large "
+            "beside it."
         )
         advice = "Compare another step: on a batch that the model has not fitted, or from an earlier checkpoint."
-        headline = f"Incomplete: this step cannot tell. Here {_symptom(result)}, but the true gradient is nearly 0."
+        headline = (
+            f"Incomplete: this step gives no clear answer. Here {_symptom(result)}, but the true gradient is nearly 0."
+        )
         return headline, [row("why", why), row("next", advice)]
     if result.unexplained:
-        why = "Putting the rounding back into the fp32 run does not bring the difference back, so it may be ours: "
+        why = (
+            "Adding the same rounding to the fp32 run does not reproduce the difference, so the comparison itself may "
+            "cause it: "
+        )
         why += "a kernel may be random, or work in ways that cannot be repeated in fp32."
         return f"Incomplete: {_symptom(result)}, but rounding does not explain it.", [
             row("why", why),
@@ -309,15 +327,19 @@ def _unsure(result: Comparison) -> tuple[str, list[Row]]:
     if result.error is None:
         return "Incomplete: the step is finite, but could not be compared with fp32.", []
     if result.found.gap == "eager" and not result.gaps:
-        return "Incomplete: nothing is off in eager mode, but the compiled code was not compared.", [_measured(result)]
-    return "Incomplete: nothing is off in what was compared, but that was not the whole step.", [_measured(result)]
+        return "Incomplete: no precision problem was found in eager mode, but the compiled code was not compared.", [
+            _measured(result)
+        ]
+    return "Incomplete: no precision problem was found, but only part of the step was compared.", [_measured(result)]
 
 
 def _fine(result: Comparison) -> tuple[str, list[Row]]:
     if not result.formats:
-        hint = "If the run is meant to use autocast, it was off in this step, or on for another device."
+        hint = "If the run is meant to use autocast, autocast was off in this step, or was enabled for another device."
         return "Healthy: nothing in this step is computed in half precision.", [row("note", hint)]
-    headline = f"Healthy: in {_short(result)} {_measured_thing(result)} is within {percent(result.error)} of fp32's."
+    headline = (
+        f"Healthy: in {_short(result)} {_measured_thing(result)} is within {percent(result.error)} of the fp32 result."
+    )
     return headline, [_measured(result)]
 
 
@@ -326,22 +348,24 @@ def _remarks(result: Comparison) -> Iterator[Row]:
         names = listed([tensor_name(each.label) for each in result.lost])
         yield row("also", f"Most of the update is lost in {counted(len(result.lost), 'place')}: {names}.")
     elif result.lost and result.cure:
-        yield row("proof", "With ", _keep_calls(result.cure), " it moves, verified by a rerun.")
+        yield row("proof", "With ", _keep_calls(result.cure), " the update takes effect, verified by a rerun.")
     if result.rounded and (result.is_off or result.lost):
         moved = _measured_thing(result)
         name, effect = tensor_name(result.rounded.label), percent(result.rounded.effect)
         yield row(
             "also",
-            f"If {name} was rounded by a cast, that moves {moved} by about {effect}. Keep it in fp32.",
+            f"If {name} was rounded by a cast, that changes {moved} by about {effect}. Keep it in fp32.",
         )
     if result.untried_update:
         yield row(
             "note",
             "The weights are in half precision. Pass ",
             Code("optimizer="),
-            " to see whether its updates move them.",
+            " to see whether the updates change them.",
         )
     if result.dropped_dropout:
-        yield row("note", "Dropout inside a fused kernel was off on both sides, since its mask cannot be shared.")
+        yield row(
+            "note", "Dropout inside a fused kernel was turned off in both runs, because they cannot share its mask."
+        )
     if result.gaps:
         yield row("unseen", f"{listed(result.gaps, 2)}.")

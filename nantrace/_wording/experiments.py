@@ -21,11 +21,16 @@ _SWITCHES = {
     "mkldnn": ("torch.backends.mkldnn.enabled = False",),
 }
 _REFUTATIONS = {
-    "pole": "A guard on that line would only hide the bug: in reruns, the loss or the gradient grew as its floor fell.",
-    "moves": "A guard on that line is no cure: in a rerun, it also changed values that were fine.",
-    "loss": "A guard on that line is no cure: in a rerun, it changed a loss that was finite.",
-    "fails": "A guard on that line is no cure: a rerun with one failed too.",
-    "unwritten": "A guard on that operand made a rerun finite, but it could not be written into the line.",
+    "pole": (
+        "An eps or a clamp on that line would only hide the bug: in reruns, a smaller eps made the loss or the "
+        "gradient larger."
+    ),
+    "moves": "An eps or a clamp on that line is not a fix: in a rerun, it also changed values that were fine.",
+    "loss": "An eps or a clamp on that line is not a fix: in a rerun, it changed a loss that was finite.",
+    "fails": "An eps or a clamp on that line is not a fix: a rerun with one failed too.",
+    "unwritten": (
+        "An eps or a clamp on that operand made a rerun finite, but nantrace could not write it as an edit of the line."
+    ),
 }
 
 
@@ -55,7 +60,9 @@ def rows_of(experiments: Experiments, fix: Fix | None) -> Iterator[Row]:
         if guard.maker is not None and guard.why != "unwritten":
             yield row("source", _source(guard.maker))
     if kernel is not None and not kernel.is_finite:
-        yield row("tried", f"It also fails with {_NAMES[kernel.kind]}, so this is not about one kernel.")
+        yield row(
+            "tried", f"The step also fails with {_NAMES[kernel.kind]}, so the failure is not specific to one kernel."
+        )
     if fix is not None:
         yield row("proven", _cure(guard) if isinstance(guard, Guarded) else _faulty_kernel(kernel))
         yield Row("", (), paste=fix._lines)
@@ -135,12 +142,16 @@ def about_repeats(repeats: Repeats) -> Iterator[Row]:
         yield row("why", f"The {reruns} gave different losses, so the step uses state that nantrace cannot see.")
     elif not is_transient(repeats):
         unseen = "The step may use state that nantrace cannot see, or the fault may be transient."
-        yield row("why", f"All {reruns} were finite, with one loss, which was not the step's. {unseen}")
+        yield row(
+            "why",
+            f"All {reruns} were finite and gave the same loss, but the original step had a different loss. {unseen}",
+        )
     else:
         seen = f"{repeats.failures} of {reruns} failed" if repeats.failures else f"all {reruns} were finite"
-        same = ", with the step's own loss" if repeats.match_the_step else ""
-        causes = "a race in a kernel, memory that was never written, faulty hardware, or state that nantrace cannot see"
+        same = ", with the same loss as the original step" if repeats.match_the_step else ""
+        causes = "a race in a kernel, uninitialized memory, faulty hardware, or state that nantrace cannot see"
         yield row("why", f"The fault is transient: {seen}{same}. That can come from {causes}.")
         yield row(
-            "fix", "Resume from a checkpoint. If it comes back, check any custom kernels, and try another device."
+            "fix",
+            "Resume from a checkpoint. If the failure happens again, check any custom kernels, and try another device.",
         )

@@ -17,7 +17,7 @@ from .verdict import describe
 
 Pasted = dict[str, list[str]]  # the names to give to `keep_fp32`, by the variable that holds their model
 
-_ONLY_ROOM = "# This only makes room for values that are running away. It does not cure what drives them."
+_ONLY_ROOM = "# This only gives more range to values that keep growing. It does not fix the cause of the growth."
 _LEARNS_FROM_IT = "# The model then learns from batches like this one. If it is bad data, filter it out instead."
 
 
@@ -41,7 +41,7 @@ def describe_search_in_a_run(result: Proof | NoFix | Unproven, pasted: Pasted, o
         return Fix([], None, result.fails_in_fp32, False, _why_no_fix(result))
     if isinstance(result, Unproven):
         opening = f"The search for a fix {result.reason}, after {counted(result.reruns, 'rerun')}."
-        lines = [f"# {opening} It had got this far.", *keep_lines(pasted)] if result.modules else [opening]
+        lines = [f"# {opening} This is its partial result.", *keep_lines(pasted)] if result.modules else [opening]
         return Fix(result.modules, None, False, False, _joined(lines))
     if result.scale is not None and result.scale >= (result.current_scale or 1.0):
         lines = _describe_proof(result._replace(scale=None), pasted)  # the run's own scale will do
@@ -60,10 +60,10 @@ def _joined(lines: list[str]) -> str:
 
 def _why_no_fix(result: NoFix) -> str:
     if result.fails_in_fp32:
-        text = "The step fails in fp32, so no precision or loss scale cures it."
+        text = "The step fails in fp32, so no precision or loss scale fixes it."
     else:
-        text = f"It is finite in fp32, but {result.reruns} reruns found no set of modules that cures it."
-    return f"{text} That is under other random numbers than the step's own." if result.other_draw else text
+        text = f"The step is finite in fp32, but {result.reruns} reruns found no set of modules that fixes it."
+    return f"{text} The reruns used different random numbers from the original step." if result.other_draw else text
 
 
 def _describe_no_fix(result: NoFix, tried: list[Row]) -> str:
@@ -80,19 +80,19 @@ def against_fp32(proof: Proof) -> str:
     if proof.loss is not None and proof.fp32_loss is not None:
         return f"Loss {proof.loss:.5g}, against {proof.fp32_loss:.5g} in fp32"
     if proof.same_choices is False:
-        return "Its outputs are finite, but not those of fp32"
+        return "The outputs are finite, but differ from fp32"
     if proof.output_error is not None:
-        return f"Its outputs are {percent(proof.output_error)} off fp32's"
-    return "Its outputs are those of fp32" if proof.same_choices else "Its outputs are finite"
+        return f"The outputs differ from fp32 by {percent(proof.output_error)}"
+    return "The outputs match fp32" if proof.same_choices else "The outputs are finite"
 
 
 def _when_nothing_changes(proof: Proof) -> Iterator[str]:
     if proof.loss is not None:
-        yield "# The optimizer was not run. If the run fails all the same, trace a step with its update."
+        yield "# The optimizer was not run. If the run still fails, trace a step with its update."
     if proof.ran_eagerly:
         yield "# Compiled code ran eagerly. If it fails only when compiled, trace it with compiled=True."
     if proof.scaler_device is None and proof.loss is not None:
-        yield "# These weights are fp16, where an optimizer's eps and squares vanish: keep them in fp32."
+        yield "# These weights are fp16, where an optimizer's eps and squared gradients underflow. Keep them in fp32."
 
 
 def _describe_proof(proof: Proof, pasted: Pasted) -> list[str]:
@@ -104,12 +104,12 @@ def _describe_proof(proof: Proof, pasted: Pasted) -> list[str]:
     else:
         opening = "The forward and backward passes are finite"
     if proof.draws:
-        opening += f" under {proof.draws} random draws"
+        opening += f" with {proof.draws} sets of random numbers"
     lines = [f"# {opening}. {against_fp32(proof)} ({proof.reruns} reruns)."]
     if not proof.changes:
         lines += _when_nothing_changes(proof)
     if proof.same_choices is False or (proof.output_error or 0.0) > WHOLE:
-        lines.append("# nantrace.compare tells whether that is rounding, and where.")
+        lines.append("# nantrace.compare shows whether rounding causes the difference, and where.")
     if proof.at_limit:
         lines.append("# The search stopped at its limit, so fewer modules may be enough.")
     now = f"; it is {power(current)} now" if current else ""
@@ -120,7 +120,7 @@ def _describe_proof(proof: Proof, pasted: Pasted) -> list[str]:
 
 def describe_cure(cure: Cure, effect: str) -> str:
     lines = [f"# A fix, verified by a rerun. It {effect}."]
-    about = "# A loss scale that lifts the small gradients into fp16's range, and leaves room above."
+    about = "# This loss scale brings the small gradients into fp16's range, with a margin against overflow."
     return _joined(lines + _to_paste(cure.pasted, cure.scale, cure.scaler_device, about))
 
 

@@ -29,7 +29,7 @@ def describe_incident(incident: Incident, command: str | None, replay_line: str 
         diagnosis = _with_first_row(diagnosis, _micro_batch(incident.micro_batch))
     if incident.stage is not None:
         diagnosis = _with_first_row(
-            diagnosis, row("stage", f"Stage {incident.stage} of the pipeline, counting from 0.")
+            diagnosis, row("stage", f"This is stage {incident.stage} of the pipeline, counting from 0.")
         )
     if incident.stall is not None:
         diagnosis = _with_stall(diagnosis, incident.stall)
@@ -104,16 +104,16 @@ def _without(diagnosis: Diagnosis, label: str) -> Diagnosis:
 
 def _micro_batch(guilty: facts.MicroBatch) -> Row:
     of = "of this step" if guilty.total is None else f"of this step's {guilty.total}"
-    return row("batch", f"Micro-batch {guilty.number} {of}, counting from 0.")
+    return row("batch", f"This is micro-batch {guilty.number} {of}, counting from 0.")
 
 
 def _with_samples(diagnosis: Diagnosis, samples: facts.GuiltySamples) -> Diagnosis:
     """Says which items of the data set the guilty rows of the batch are."""
     rows, items = samples
     noun, verb = ("item", "That is") if len(rows) == 1 else ("items", "Those are")
-    text = f"{verb} {noun} {listed([str(items.indices[at]) for at in rows], 8)} of the data set"
+    text = f"{verb} {noun} {listed([str(items.indices[at]) for at in rows], 8)} of the dataset"
     if items.in_the_whole is not None:
-        text += f", a Subset ({listed([str(items.in_the_whole[at]) for at in rows], 8)} of the whole)"
+        text += f", a Subset ({listed([str(items.in_the_whole[at]) for at in rows], 8)} of the full dataset)"
     is_certain = items.in_order or len(items.indices) == 1
     text += "." if is_certain else ", if the collate function keeps their order."
     lines = list(_without(diagnosis, "samples").verdict)
@@ -150,7 +150,7 @@ def _(evidence: facts.Traced, incident: Incident, command: str | None) -> Diagno
         return diagnosis
     text = "The step fails only when compiled: its eager replay is finite."
     if evidence.eager_had_other_masks:
-        text += " That replay had other dropout masks, which may be the reason."
+        text += " That replay had different dropout masks, which may be the reason."
     if diagnosis.origin is not None and diagnosis.origin.cause == "unknown":
         fix = "Keep those lines out of the compiler: move them to a function under "
         diagnosis = _with_other_fix(diagnosis, fix, Code("@torch.compiler.disable"), ".")
@@ -163,14 +163,16 @@ def _(evidence: facts.Unexplained, incident: Incident, command: str | None) -> D
         "The loss, a gradient or a buffer" if evidence.in_training else "An output, or a number that the script read,"
     )
     replay = Code("nantrace.replay", bare=True)
-    fix: Words = ("Wrap the step in ", _TRACE, ". With snapshot=True, ", replay, " gives it back.")
+    fix: Words = ("Wrap the step in ", _TRACE, ". With snapshot=True, ", replay, " can run it again.")
     if command is not None:
         fix = ("Trace that step as it runs: ", _from_step(incident.step, command))
     rows = [row("why", f"{evidence.reason[0].upper()}{evidence.reason[1:]}."), row("fix", fix)]
     if evidence.repeats is not None:
         told = list(experiments.about_repeats(evidence.repeats))
         rows = [*told, *rows[len(told) :]]
-    diagnosis = Diagnosis("non_finite", f"{what} was inf/NaN, and no op can be blamed for certain.", tuple(rows))
+    diagnosis = Diagnosis(
+        "non_finite", f"{what} was inf/NaN, and nantrace could not identify the op that made it.", tuple(rows)
+    )
     if evidence.found is None:
         return diagnosis
     seen = describe(evidence.found, in_a_run=True)
@@ -202,8 +204,11 @@ def _(evidence: facts.UnclearedGradients, incident: Incident, command: str | Non
 @_describe.register
 def _(evidence: facts.BadOptimizerState, incident: Incident, command: str | None) -> Diagnosis:
     origin, tensors, since = evidence
-    why = f"{counted(tensors, 'tensor')} of its state went non-finite between steps {since} and {incident.step}. "
-    why += "The weights are finite, but one whose update is divided by an infinity never moves again."
+    why = (
+        f"{counted(tensors, 'tensor')} of the optimizer's state became non-finite between steps {since} and "
+        f"{incident.step}. "
+    )
+    why += "The weights are finite, but a weight whose update is divided by inf never changes again."
     restart = f"Go back to a checkpoint from step {since} or earlier" if since else "Start again"
     fix: Words = f"{restart}, and clip the gradients."
     if command is not None:
@@ -219,7 +224,7 @@ def _(evidence: facts.BadUpdate, incident: Incident, command: str | None) -> Dia
     fix: Words = ("Restore a checkpoint, and wrap that optimizer step in ", _TRACE, " to find the op.")
     if origin.cause == "division_by_zero":
         short = format_of(evidence.dtype).short
-        why = f"Its eps of {evidence.eps:g} is 0 in {short}, so nothing keeps its divisor off zero."
+        why = f"The optimizer's eps of {evidence.eps:g} is 0 in {short}, so its divisor can be zero."
         fix = raise_the_optimizers_eps(evidence.dtype)
     elif origin.cause == "hyperparameter":
         advice = bad_setting(evidence.setting)

@@ -39,7 +39,7 @@ def _note_on_risk(found: Findings, module: Module) -> str | None:
     if inside := _note_on_the_inside(module):
         return inside
     if is_bad(layer.activation):
-        return "Its inf or NaN does no harm: it is a mask, or is dropped later."
+        return "Its inf or NaN is harmless: it is a mask, or is dropped later."
     if shown >= near and shown > peak:
         held = _largest_value_at_risk(found, module)
         rest = f" The values in it that {limits.short} has to hold reach {number(held)}." if held else ""

@@ -24,16 +24,16 @@ class _Told(NamedTuple):
 
 
 def _rate_jump(trouble: Trouble, module: str | None) -> _Told:
-    evidence = f"The rate went {_from_to(trouble)} at step {trouble.step:,}, far above any before."
-    remedy = "Check the schedule. On a resume, load the scheduler's state too. If the jump is meant, warm up to it."
+    evidence = f"The learning rate went {_from_to(trouble)} at step {trouble.step:,}, far above any earlier value."
+    remedy = "Check the schedule. On a resume, load the scheduler's state too. If the jump is intended, add a warmup."
     return _Told("the learning rate jumped", evidence, sentences(remedy, _GO_BACK))
 
 
 def _optimizer_reset(trouble: Trouble, module: str | None) -> _Told:
     before, after = f"{trouble.before:,.0f}", f"{trouble.after:,.0f}"
-    evidence = f"It had state for {before} parameters, and at step {trouble.step:,} for {after}."
+    evidence = f"The optimizer had state for {before} parameters. At step {trouble.step:,} it had state for {after}."
     save = ("Save and load ", Code("optimizer.state_dict()"), " with the weights.")
-    remedy = sentences(save, "If the state is gone, warm the rate up again.")
+    remedy = sentences(save, "If the state is lost, warm up the learning rate again.")
     return _Told("the optimizer lost its state", evidence, remedy, "with state")
 
 
@@ -61,14 +61,14 @@ def _weights_replaced(trouble: Trouble, module: str | None) -> _Told:
     whose = f"A weight of {module}" if module else "A weight"
     evidence = f"{whose} changed by {percent(trouble.after)} between the last update and step {trouble.step:,}."
     remedy = (
-        "Find what writes to the weights between steps: a checkpoint that is loaded, an average that is swapped in "
-        "and not out again, or a layer that is initialised anew."
+        "Find what writes to the weights between steps: loading a checkpoint, swapping in averaged weights without "
+        "swapping them back, or reinitializing a layer."
     )
     return _Told("something other than the optimizer changed the weights", evidence, remedy, "change")
 
 
 def _stale_gradients(trouble: Trouble, module: str | None) -> _Told:
-    evidence = f"For {trouble.after:,.0f} steps, every backward pass has added to the gradients of the update before."
+    evidence = f"For {trouble.after:,.0f} steps, every backward pass has added to the gradients of the previous update."
     remedy = ("Call ", Code("optimizer.zero_grad()"), " after each update.")
     return _Told(f"the gradients{f' of {module}' if module else ''} are never cleared", evidence, remedy)
 
@@ -76,17 +76,17 @@ def _stale_gradients(trouble: Trouble, module: str | None) -> _Told:
 def _bad_batch(trouble: Trouble, module: str | None) -> _Told:
     before, after = number(trouble.before), number(trouble.after)
     if not math.isfinite(trouble.after):
-        evidence = "It holds an inf or NaN, as no earlier batch did."
+        evidence = "The batch contains an inf or NaN. No earlier batch did."
     elif trouble.figure == "peak":
-        evidence = f"It holds a value of {after}, where no earlier batch went beyond {before}."
+        evidence = f"The batch contains a value of {after}. No earlier batch exceeded {before}."
     else:
-        evidence = f"Its values vary by {after}, where those of every earlier batch varied by at least {before}."
-    remedy = f"Look at the data of step {trouble.step:,}, and mend or filter it."
-    return _Told("a batch was unlike the rest", evidence, remedy, f"batch {trouble.figure}")
+        evidence = f"The values in the batch vary by {after}. In every earlier batch they varied by at least {before}."
+    remedy = f"Look at the data of step {trouble.step:,}, and fix it or filter it out."
+    return _Told("a batch was very different from the earlier ones", evidence, remedy, f"batch {trouble.figure}")
 
 
 def _scale_collapse(trouble: Trouble, module: str | None) -> _Told:
-    fall = f"Its scale has since gone from {power(trouble.before)} to {power(trouble.after)}."
+    fall = f"The loss scale has since gone from {power(trouble.before)} to {power(trouble.after)}."
     evidence = f"{fall} The loss is finite, but the model is not being trained."
     return _Told("the scaler began to skip every step", evidence, "")
 
@@ -94,33 +94,43 @@ def _scale_collapse(trouble: Trouble, module: str | None) -> _Told:
 def _attention_logits(trouble: Trouble, module: str | None) -> _Told:
     growth = f"The largest logit in {module_name(module)} went {_from_to(trouble)}"
     evidence = f"{growth}, so each query now attends to one key."
-    remedy = f"Normalise the queries and the keys (QK norm), or lower the learning rate{_now(trouble)}."
-    return _Told("the attention logits ran away", evidence, remedy, "largest logit")
+    remedy = f"Normalize the queries and the keys (QK norm), or lower the learning rate{_now(trouble)}."
+    return _Told("the attention logits grew too large", evidence, remedy, "largest logit")
 
 
 def _diverging(trouble: Trouble, module: str | None) -> _Told:
     lower = f"Lower the learning rate{_now(trouble)}"
     if trouble.figure == "activation":
         evidence = f"The output of {module_name(module)} grew {_from_to(trouble)}."
-        remedy = f"{lower}, add weight decay, or normalise there or put a penalty on its size."
-        return _Told("the activations began to run away", evidence, remedy, "activation")
+        remedy = f"{lower}, add weight decay, normalize that output, or put a penalty on its size."
+        return _Told("the activations began to grow too large", evidence, remedy, "activation")
     if trouble.figure == "weight":
         evidence = f"The weights of {module_name(module)} had shrunk {_from_to(trouble)}."
-        remedy = f"{lower}. If a norm follows that layer, exempt it from weight decay: its steps grow as it shrinks."
+        remedy = (
+            f"{lower}. If a norm follows that layer, exclude the layer from weight decay: its relative updates grow as "
+            "its weights shrink."
+        )
         return _Told("the loss spiked", evidence, remedy, "weight")
     if trouble.after < 0:
-        remedy = "A term of the loss may have no lower bound. Find what the model gains by growing, and bound it."
+        remedy = (
+            "A term of the loss may have no lower bound. Find the term that keeps falling as the model's values grow, "
+            "and bound it."
+        )
         return _Told("the loss began to fall without bound", _steady(trouble), remedy)
     remedy = f"{lower} or warm it up, and clip the gradients. If a target comes from the model itself, bound it."
-    return _Told("the loss began to diverge", _steady(trouble), remedy)
+    return _Told("the loss began to rise", _steady(trouble), remedy)
 
 
 def _steady(trouble: Trouble) -> str:
-    return "" if trouble.changes else "The optimizer's settings and the batches' ranges were steady before it."
+    return (
+        ""
+        if trouble.changes
+        else "Before that step, the optimizer's settings and the value ranges of the batches were stable."
+    )
 
 
 def _unknown(trouble: Trouble, module: str | None) -> _Told:
-    return _Told("the loss jumped, for no reason that was seen", "", "Look at what the script does at that step.")
+    return _Told("the loss jumped for an unknown reason", "", "Look at what the script does at that step.")
 
 
 def _from_to(trouble: Trouble) -> str:
@@ -135,7 +145,9 @@ _TELLERS: dict[str, Callable[[Trouble, str | None], _Told]] = {
     "rate_jump": _rate_jump,
     "optimizer_reset": _optimizer_reset,
     "setting_changed": _after_a_change("a setting of the optimizer changed", "Undo that change, or make it gradually."),
-    "group_added": _after_a_change("a parameter group was added", "Give that group a lower rate, or warm it up."),
+    "group_added": _after_a_change(
+        "a parameter group was added", "Give that group a lower learning rate, or warm it up."
+    ),
     "mode_changed": _after_a_change(
         "the model's mode changed", ("After an evaluation, call ", Code("model.train()"), " again.")
     ),
@@ -165,7 +177,7 @@ def diverging(began: Began) -> Diagnosis:
     rows = [row("began", _evidence(told, trouble))]
     if told.remedy:
         rows.append(row("fix", sentences(UNTRIED, told.remedy)))
-    headline = f"Diverging since step {trouble.step:,}, when {told.headline}"
+    headline = f"The run has been diverging since step {trouble.step:,}, when {told.headline}"
     return Diagnosis("diverging", headline, tuple(rows), onset=began.onset, evidence_name=told.figure)
 
 
@@ -195,7 +207,7 @@ def with_onset(diagnosis: Diagnosis, start: Began, step: int) -> Diagnosis:
     of_the_op = [each for each in diagnosis.verdict if each.label not in superseded]
     return dataclasses.replace(
         diagnosis,
-        headline=f"The trouble began at step {trouble.step:,}, when {told.headline}",
+        headline=f"The problem began at step {trouble.step:,}, when {told.headline}",
         verdict=(began, remedy, ended, *of_the_op),
     )
 

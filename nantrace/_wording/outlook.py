@@ -14,9 +14,13 @@ def describe_outlook(found: Findings) -> Iterator[Row]:
     limits, by_peak = format_of(found.record.dtype), _highest_first(found.modules)
     near = [module for module in _with_risk(by_peak, "near") if not _has_room(module, limits)]
     groups = (
-        ("over", f"Would not fit {limits.short}", _with_risk(by_peak, "over")),
-        ("fp32", f"Too large for {limits.short}, but safe in fp32", _with_risk(by_peak, "safe_in_fp32")),
-        ("near", f"Within {NEAR}x of {limits.short}'s limit", near),
+        ("over", f"These layers would not fit {limits.short}", _with_risk(by_peak, "over")),
+        (
+            "fp32",
+            f"These layers are too large for {limits.short}, but safe in fp32",
+            _with_risk(by_peak, "safe_in_fp32"),
+        ),
+        ("near", f"These layers are within {NEAR}x of {limits.short}'s limit", near),
     )
     for label, opening, modules in groups:
         if modules:
@@ -26,7 +30,9 @@ def describe_outlook(found: Findings) -> Iterator[Row]:
     yield from _room_for_the_scale(found, limits)
     if found.status == "healthy" and found.record.passes and has_half_precision(found):
         compare = Code("nantrace.compare(compute_loss, model)")
-        yield row("next", "Finite is not yet precise. If it trains worse than in fp32: ", compare, ".")
+        yield row(
+            "next", "A finite step can still be imprecise. If the model trains worse than in fp32, use ", compare, "."
+        )
 
 
 def _highest_first(modules: tuple[Module, ...]) -> list[Module]:
@@ -52,7 +58,10 @@ def _with_their_peaks(modules: list[Module]) -> str:
         makers.setdefault(module.peak, module.name)
     text = listed([f"{module_name(name)} ({number(peak)})" for peak, name in makers.items()]) + "."
     if others := len(modules) - len(makers):
-        text += f" The same {'values pass' if len(makers) > 1 else 'value passes'} through {others:,} more."
+        text += (
+            f" The same {'values pass' if len(makers) > 1 else 'value passes'} through {others:,} more "
+            f"{'layers' if others > 1 else 'layer'}."
+        )
     return text
 
 

@@ -25,28 +25,33 @@ _ALMOST_ZERO = 1e-12
 def too_large_for_its_format(found: Findings, culprit: Culprit) -> Advice:
     why, magnitude, dtype = _too_large(culprit), culprit.origin.magnitude, culprit.event.stats.dtype
     if culprit.event.base in ops.MOVES and magnitude == FP32.largest:
-        why += " That is fp32's own limit, as masks use it, and the cast rounds it to infinity."
+        why += " That is the largest fp32 value, which masks often use, and the cast rounds it to infinity."
         lowest = Code("torch.finfo(dtype).min")
-        return Advice(why, ("Mask with ", lowest, " of the narrow dtype, or with a modest value such as -1e4."))
+        return Advice(
+            why, ("Mask with ", lowest, " of the lower-precision dtype, or with a smaller value such as -1e4.")
+        )
     if is_fp8(dtype):
         return Advice(why, scale_for_fp8(dtype))
     if magnitude is None:
         return _in_half_precision(found, culprit, why) if is_narrow(dtype) else _beyond_fp32(found, culprit, why)
     if magnitude > FP32.largest:
         return _beyond_fp32(found, culprit, why)
-    return _in_half_precision(found, culprit, f"{why} It fits fp32, so this is precision.")
+    return _in_half_precision(found, culprit, f"{why} The value fits fp32, so this is a precision problem.")
 
 
 def scale_for_fp8(dtype: str) -> str:
     limit = number(format_of(dtype).largest)
-    return f"Scale the values before they go into fp8: divide them by their peak over {limit}, and multiply back after."
+    return (
+        f"Scale the values before they go into fp8: divide them by (largest absolute value / {limit}), and multiply by "
+        "that afterwards."
+    )
 
 
 def _too_large(culprit: Culprit) -> str:
     limits, magnitude = format_of(culprit.event.stats.dtype), culprit.origin.magnitude
     limit = f"{limits.short}'s largest value, {number(limits.largest)}"
     if magnitude is None:
-        return f"A value in {kernel_name(culprit)} went beyond {limit}."
+        return f"A value in {kernel_name(culprit)} exceeded {limit}."
     ratio = magnitude / limits.largest
     if ratio >= 2:
         excess = f"{number(ratio)} times"
@@ -65,16 +70,16 @@ def _beyond_fp32(found: Findings, culprit: Culprit, why: str) -> Advice:
     if divisor is not None and abs(divisor) < _ALMOST_ZERO:
         why += f" It divides by {number(divisor)}, which is almost zero."
         what = f"the input of {culprit.origin.op}" if culprit.origin.phase == "backward" else "the divisor"
-        fix = f"Find why {what} is so close to zero, and leave those positions out before the op."
+        fix = f"Find why {what} is so close to zero, and exclude those positions before the op."
     elif culprit.scale is not None:
         fix = (
-            "Stop the gradient from growing through this op: initialise smaller, normalise, or truncate the "
-            "recurrence. Clipping comes too late."
+            "Stop the gradient from growing through this op: use smaller initial weights, normalize, or truncate the "
+            "recurrence. Gradient clipping runs too late to help."
         )
     else:
         fix = _bound_the_operands(found, culprit)
     if has_half_precision(found, culprit):  # which may have rounded what feeds it
-        return Advice(f"{why} It does not fit fp32 either.", fix, ASK_FIND_FIX)
+        return Advice(f"{why} The value does not fit fp32 either.", fix, ASK_FIND_FIX)
     return Advice(f"{why} No half precision is involved.", fix)
 
 
@@ -86,18 +91,18 @@ def _divisor(culprit: Culprit) -> float | None:
 def _bound_the_operands(found: Findings, culprit: Culprit) -> Text:
     follows_an_update = any(update.end <= culprit.event.order for update in found.record.updates)
     return sentences(
-        "Bound the values that feed it: clamp or normalise them.",
+        "Limit the inputs of this op: clamp or normalize them.",
         culprit.event.base in ops.HAS_A_LOG_FORM and "Or work with their logarithms.",
-        follows_an_update and "If the update before it made them so large, lower the learning rate.",
+        follows_an_update and "If the previous update made them so large, lower the learning rate.",
     )
 
 
 def _in_half_precision(found: Findings, culprit: Culprit, why: str) -> Advice:
     origin, is_cast = culprit.origin, culprit.event.base in ops.CASTS
     if culprit.update is not None:
-        return Advice(why, "Keep the weights and the optimizer's state in fp32, and get the speed from autocast.")
+        return Advice(why, "Keep the weights and the optimizer's state in fp32, and use autocast for speed.")
     if "bfloat16" in found.formats and culprit.event.stats.dtype == "float16":
-        why += " Other parts of this step are in bf16, which has the range."
+        why += " Other parts of this step are in bf16, which has enough range."
         return Advice(why, "Find the cast or the autocast block that puts this op in fp16, and make it bf16 too.")
     if culprit.event.inner is not None:
         return Advice(why, (f"Compute {origin.op}.backward in fp32: call ", Code(".float()"), " on its saved tensors."))
@@ -109,14 +114,14 @@ def _in_half_precision(found: Findings, culprit: Culprit, why: str) -> Advice:
     call = keep_fp32_call([origin.module])
     fix = sentences(
         (Code(call), ", or use bfloat16."),
-        is_cast and origin.phase == "forward" and "If that line asks for fp16 by name, take the cast out too.",
+        is_cast and origin.phase == "forward" and "If that line casts to fp16 explicitly, remove the cast too.",
     )
     further = (
-        "That line is unproven, and later layers may overflow too: ",
+        "This fix is not tested, and later layers may overflow too: ",
         FIND_FIX,
         " or ",
         Code("nantrace run"),
-        " finds the whole set and proves it.",
+        " finds all the layers and verifies the fix.",
     )
     return Advice(why, fix, further, paste=(call,))
 
@@ -124,15 +129,15 @@ def _in_half_precision(found: Findings, culprit: Culprit, why: str) -> Advice:
 def too_large_at_this_scale(found: Findings, culprit: Culprit) -> Advice:
     why, scaler = _too_large(culprit), found.record.scaler
     if any(other.origin.cause != "loss_scale" for other in found.culprits):
-        return Advice(why, "Mend the other origin first; a smaller loss scale cures only this one.")
+        return Advice(why, "Fix the other origin first. A smaller loss scale fixes only this one.")
     exact = (FIND_FIX, " finds the largest scale that works.")
     if scaler is None:
         return Advice(why, ("Lower the loss scale, or let ", Code("torch.amp.GradScaler"), " choose it."), exact)
     interval = scaler.growth_interval
     fix = sentences(
-        "No fix is needed if the skips stop. To do without them, start lower.",
+        "No fix is needed if the skips stop. To avoid them, start with a lower loss scale.",
         interval < _SHORT_INTERVAL
-        and f"growth_interval={interval} tries too large a scale that often: raise it to 2000.",
+        and f"With growth_interval={interval}, the scaler often tries a scale that is too large. Raise it to 2000.",
     )
     return Advice(why, fix, exact)
 
@@ -159,7 +164,7 @@ def _no_scale_helps(found: Findings, stubborn: Culprit, in_a_run: bool) -> Words
             return sentences("No loss scale was seen, so lowering one cannot help.", unless)
         return None
     if stubborn is not first:
-        text = f"A smaller loss scale cures that, but not what is born in {place_name(stubborn)}."
+        text = f"A smaller loss scale fixes that, but not the inf or NaN born in {place_name(stubborn)}."
     elif overflows_in_backward:
         text = "Lowering the loss scale cannot help: this gradient overflows even at scale 1."
     else:
@@ -168,14 +173,14 @@ def _no_scale_helps(found: Findings, stubborn: Culprit, in_a_run: bool) -> Words
 
 
 def _back_off(used: float, largest: float, has_a_scaler: bool) -> Row:
-    bound = f"{power(largest)} or lower; perhaps far lower"
+    bound = f"{power(largest)} or lower, perhaps much lower"
     opening = f"The loss scale, {power(used)}, is too large. It has to be"
     if has_a_scaler:
         opening = (
-            f"A routine GradScaler back-off from {power(used)}: this step is skipped, so the loss stays flat, "
-            "and so are the next until the scale fits. That is at"
+            f"This is a routine GradScaler back-off from {power(used)}. The scaler skips steps until the scale fits, "
+            "so the loss stays flat. The scale has to be"
         )
-    text = f"{opening} {bound}, since this overflow hides the layers behind it."
+    text = f"{opening} {bound}, because this overflow hides the gradients of the earlier layers."
     return row("scale", text, caption=f"The loss scale has to be {bound}.")
 
 
@@ -184,4 +189,4 @@ def _what_the_scaler_does(found: Findings) -> str | None:
         return None
     if not found.reached("gradient"):
         return "The gradients are finite, so the scaler does not skip this step."
-    return "While this recurs, the scaler skips each step and the scale collapses towards 0."
+    return "As long as this keeps happening, the scaler skips each step and the scale falls towards 0."

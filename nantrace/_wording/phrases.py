@@ -10,8 +10,8 @@ from .._data.record import Label, Stats
 from .._data.verdict import Code, Samples, Text, Words, text_of
 
 FIND_FIX = Code("nantrace.find_fix")
-ASK_FIND_FIX = (FIND_FIX, " tells whether it is precision or a bug, and tries a fix.")
-UNTRIED = "Untried:"
+ASK_FIND_FIX = (FIND_FIX, " shows whether this is a precision problem or a bug, and tries a fix.")
+UNTRIED = "Not tested:"
 DROPPED = "The loss is finite, but the backward pass uses this value too, so it reaches the gradients."
 
 
@@ -81,7 +81,7 @@ def counted(count: int, noun: str) -> str:
 
 def in_rows(rows: tuple[int, ...]) -> Text:
     noun = "row" if len(rows) == 1 else "rows"
-    return f"Only in {noun} ", Samples(rows, listed(list(map(str, rows)), 8)), " of the batch, counting from 0."
+    return f"It is only in {noun} ", Samples(rows, listed(list(map(str, rows)), 8)), " of the batch, counting from 0."
 
 
 def bad_values(stats: Stats) -> str:

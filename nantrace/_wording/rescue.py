@@ -7,8 +7,8 @@ from .fixes import Pasted, keep_lines
 from .phrases import counted, listed, module_name
 
 _SAID = {
-    Rescued.DROPPED: "This step was dropped, with the buffers put back, and the run goes on.",
-    Rescued.UNDONE: "The update corrupted the weights. They were put back, and the run goes on.",
+    Rescued.DROPPED: "nantrace dropped this step and restored the buffers. The run continues.",
+    Rescued.UNDONE: "The update corrupted the weights. nantrace restored them, and the run continues.",
     Rescued.TOO_LATE: "Cannot rescue this run: inf or NaN has already been written into the weights.",
     Rescued.NOT_UNANIMOUS: "Cannot rescue this run: not every rank could be reached, so their weights would differ.",
     Rescued.NOT_UNDER_DEEPSPEED: "Cannot rescue a run under DeepSpeed, whose engine holds the gradients.",
@@ -19,7 +19,7 @@ def describe_action(action: RescueAction) -> Row:
     if isinstance(action, FixApplied):
         return row("rescue", _applied(action))
     if isinstance(action, GaveUp):
-        return row("rescue", f"{action.in_a_row} steps in a row have failed, and no fix cured them. The run ends here.")
+        return row("rescue", f"{action.in_a_row} steps in a row have failed, and no fix worked. The run ends here.")
     return row("rescue", _SAID[action])
 
 
@@ -55,5 +55,8 @@ def summary(pasted: Pasted, steps: list[int], count: int) -> str:
 
 
 def missing_after_a_resume(pasted: Pasted) -> str:
-    lines = ["A rescue had kept modules in fp32, and this job does not. Add this after the line that builds the model:"]
+    lines = [
+        "A rescue in an earlier job kept modules in fp32, but this job does not. Add this after the line that builds "
+        "the model:"
+    ]
     return "\n".join(map(printable, [*lines, *(f"    {line}" for line in keep_lines(pasted))]))

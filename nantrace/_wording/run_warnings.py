@@ -15,8 +15,8 @@ class RunWarning(NamedTuple):
 
 
 def no_gradient(steps: int) -> RunWarning:
-    message = f"The gradients have been zero for {steps} steps in a row, so the loss teaches the model nothing. "
-    message += "Check that its masks and weights leave something, and that it depends on the model."
+    message = f"The gradients have been zero for {steps} steps in a row, so the model learns nothing from the loss. "
+    message += "Check that masks and loss weights do not remove every term, and that the loss depends on the model."
     return RunWarning(message, "the gradients were zero")
 
 
@@ -31,9 +31,9 @@ def lost_update(lost: LostUpdate) -> RunWarning:
     if lost.overshoot:
         return _overshoot(name, short, f"{number(lost.overshoot)} times as far as in fp32")
     message = (
-        f"{percent(lost.share)} of the update of {name} is lost: it is stored in {short}, and rounds back to where "
-        "it was. Keep the weights in fp32 and use autocast, or use an optimizer with fp32 master weights, "
-        "Kahan summation or stochastic rounding."
+        f"{percent(lost.share)} of the update of {name} is lost: it is stored in {short}, and rounds back to its old "
+        "value. Keep the weights in fp32 and use autocast, or use an optimizer with fp32 master weights, Kahan "
+        "summation or stochastic rounding."
     )
     return RunWarning(message, f"updates were lost in {short}")
 
@@ -49,14 +49,14 @@ def _overshoot(state: str, short: str, how_far: str) -> RunWarning:
         f"The optimizer's {state} is stored in {short}, where it underflows, so the weights move {how_far}. "
         "Keep the weights in fp32, and use autocast."
     )
-    return RunWarning(message, f"the updates of the {short} weights overshot")
+    return RunWarning(message, f"the updates of the {short} weights were too large")
 
 
 def overflow_in_a_cast(kind: str, buffer: str, value: float) -> RunWarning:
     """`kind` is the module's class."""
     message = (
-        f"A cast to fp16 has turned {printable(buffer)} of a {printable(kind)} from {number(value)} into inf, and no "
-        "cast back undoes that. Keep that module in fp32 and use autocast, or cast a copy to bf16."
+        f"A cast to fp16 has turned {printable(buffer)} of a {printable(kind)} from {number(value)} into inf, and "
+        "casting back does not restore it. Keep that module in fp32 and use autocast, or cast a copy to bf16."
     )
     return RunWarning(message, "a cast to fp16 made a buffer inf")
 
@@ -69,8 +69,8 @@ def refused(owners: list[str | None], count: int, is_all: bool) -> RunWarning:
     else:
         which = f"{counted(count, 'weight')}, in {listed(names, 3)}"
     message = (
-        f"The scaler refuses fp16 gradients, and the optimizer trains fp16 weights: {which}. Hold the trained "
-        "weights in fp32, and let autocast make the fp16 copies. Before the optimizer is made: "
+        f"The scaler refuses fp16 gradients, and the optimizer trains fp16 weights: {which}. Keep the trained "
+        "weights in fp32, and let autocast make the fp16 copies. Add this before you create the optimizer: "
         "`for weight in model.parameters(): weight.data = weight.data.float() if weight.requires_grad else weight.data`"
     )
     return RunWarning(message, "the scaler refused fp16 gradients")
@@ -80,8 +80,8 @@ def unwritten(names: list[str]) -> RunWarning:
     """`names` are those of the weights and buffers."""
     which, is_one = listed(list(map(printable, names)), 4), len(names) == 1
     message = (
-        f"The model reads {which}, which {'was' if is_one else 'were'} allocated empty and never filled. So it "
-        "computes with whatever the memory held. A checkpoint fills only what is in its state_dict, and that leaves "
-        "out a buffer with persistent=False. Initialise such a tensor after loading."
+        f"The model reads {which}, which {'was' if is_one else 'were'} allocated but never initialized. So the model "
+        "computes with whatever was in that memory. A checkpoint fills only the tensors in its state_dict, which "
+        "excludes buffers with persistent=False. Initialize such a tensor after loading."
     )
-    return RunWarning(message, f"{which} {'was' if is_one else 'were'} never filled")
+    return RunWarning(message, f"{which} {'was' if is_one else 'were'} never initialized")

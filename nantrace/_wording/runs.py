@@ -25,13 +25,15 @@ class Ending(NamedTuple):
 
 def stopped(reason: str, is_finite: bool, keep_going: str | None) -> str:
     """`is_finite`: the model is, now that nantrace has put back what it could. `keep_going` is that option's name."""
-    model = "The model is as it was before that step." if is_finite else "The script is kept from saving that model."
-    hint = keep_going and f"With {keep_going} it would have gone on."
-    return plain(sentences(f"nantrace stopped the script, since {reason}.", model, hint))
+    model = (
+        "The model is as it was before that step." if is_finite else "This prevents the script from saving that model."
+    )
+    hint = keep_going and f"With {keep_going} the script would have continued."
+    return plain(sentences(f"nantrace stopped the script, because {reason}.", model, hint))
 
 
 def snapshot_left_out(nbytes: int) -> str:
-    return f"The weights were not saved, since they take {nbytes / 2**30:.2g} GiB. With --snapshot they would be."
+    return f"The weights were not saved, because they take {nbytes / 2**30:.2g} GiB. Use --snapshot to save them."
 
 
 def about_fixes(applied: list[str], unmatched: list[str], command: str | None) -> list[str]:
@@ -43,7 +45,7 @@ def about_fixes(applied: list[str], unmatched: list[str], command: str | None) -
         names = listed([printable(module_name(name)) for name in unmatched], 8)
         lines.append(f"Warning: --fix names {names}, which no model in this run has. Is that fix for another model?")
     if command:
-        lines.append(f"To run with the proven fix, and with no edit: {printable(command)}")
+        lines.append(f"To apply the verified fix without editing the script: {printable(command)}")
     return lines
 
 
@@ -102,7 +104,7 @@ def _unchecked(tally: Tally, ending: Ending) -> str:
     if ending.has_kept_tracing or tally.failed:
         return ""
     after = "" if ending.last_traced is None else f" after step {ending.last_traced:,}"
-    return f"No step{after} could be traced, so an overflow that a later op hides would not have been seen."
+    return f"No step{after} could be traced, so nantrace would have missed an overflow that a later op hides."
 
 
 def _is_routine(tally: Tally) -> bool:
@@ -118,13 +120,13 @@ def _skipped(tally: Tally) -> str:
     if tally.has_stalled:
         return f"{skipped} and stalled, which is not routine."
     if not tally.back_offs:
-        return f"{skipped} for a fault, which is not routine."
+        return f"{skipped} because of a failure, which is not routine."
     if tally.back_offs == tally.checked:
         return f"{skipped} while it looked for a scale that fits, so the model was never updated."
     if not _is_routine(tally):
-        return f"{skipped}, which is more than routine. Raise its growth_interval, or clip the gradients."
+        return f"{skipped}, which is more than usual. Raise its growth_interval, or clip the gradients."
     if faults := tally.skipped - tally.back_offs:
-        skipped += f": {faults:,} for a fault, and {tally.back_offs:,}"
+        skipped += f": {faults:,} because of a failure, and {tally.back_offs:,}"
     return f"{skipped} to find a scale that fits, which is routine."
 
 
@@ -138,8 +140,8 @@ def _largest(largest: tuple[float, str] | None) -> str:
 
 
 def summarise_children(count: int, reported: int) -> str:
-    text = f"Training was followed in {count:,} other {'process' if count == 1 else 'processes'}"
-    return f"{text}, and {reported:,} reported trouble." if reported else f"{text}, with no report."
+    text = f"Training was checked in {count:,} other {'process' if count == 1 else 'processes'}"
+    return f"{text}, and {reported:,} reported a problem." if reported else f"{text}, with no report."
 
 
 def as_part_of_its_run(diagnosis: Diagnosis, warned: list[str], optimizers: int, step: int) -> Diagnosis:
@@ -150,7 +152,7 @@ def as_part_of_its_run(diagnosis: Diagnosis, warned: list[str], optimizers: int,
         diagnosis = dataclasses.replace(diagnosis, verdict=(*diagnosis.verdict, note))
     if diagnosis.status != "healthy" or not warned:
         return diagnosis
-    headline = f"Incomplete: nothing is off in this step, but as warned above, {' and '.join(warned)}."
+    headline = f"Incomplete: no precision problem was found in this step, but as warned above, {' and '.join(warned)}."
     return dataclasses.replace(diagnosis, status="incomplete", headline=headline)
 
 
@@ -160,7 +162,7 @@ def with_a_hint_for_loops(diagnosis: Diagnosis, updates: int) -> Diagnosis:
         return diagnosis
     note = row(
         "note",
-        f"This trace holds {updates:,} optimizer steps. Around a loop, use ",
+        f"This trace contains {updates:,} optimizer steps. Around a loop, use ",
         Code("with nantrace.run():"),
         ". It is far faster, names the step, and raises before the weights are corrupted.",
     )

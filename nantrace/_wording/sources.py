@@ -21,15 +21,15 @@ def already_non_finite(found: Findings, culprit: Culprit) -> Advice:
                 Code("model.zero_grad()"),
                 " before each backward pass, after skipped steps too. ",
                 Code("optimizer.zero_grad()"),
-                " clears only the tensors that the optimizer holds, so not the model's if those are master copies.",
+                " clears only the optimizer's own tensors. If those are master copies, the model keeps its gradients.",
             ),
         )
     if role in ("parameter", "buffer", "state"):
         return _in_a_stored_tensor(found, event, role, f"{held} before this step began.")
     if role == "python" and stats.size == 1:  # one number, which may have filled many places
         held = f"{name} was given {'a NaN' if stats.nans else 'an inf'} from Python"
-    fix = ("Mend the data: drop the sample, or fill the values (", Code("torch.nan_to_num"), ").")
-    return Advice(f"{held} before any op touched it.", fix)
+    fix = ("Fix the data: drop the sample, or replace the values (", Code("torch.nan_to_num"), ").")
+    return Advice(f"{held} before any op used it.", fix)
 
 
 def _in_a_stored_tensor(found: Findings, event: Event, role: str, why: str) -> Advice:
@@ -39,18 +39,18 @@ def _in_a_stored_tensor(found: Findings, event: Event, role: str, why: str) -> A
         why += f" They are in the {'row of token id' if len(tokens) == 1 else 'rows of token ids'} {ids}."
     if role == "buffer" and not stats.nans and stats.low is None:
         return Advice(
-            f"{why} All of it is infinite, as the starting value of a running minimum or maximum is.",
-            "If it has never been updated, calibrate it on data that reaches this module. Or else restore it.",
+            f"{why} All its values are infinite, like the starting value of a running minimum or maximum.",
+            "If it has never been updated, calibrate it on data that reaches this module. Otherwise, restore it.",
         )
     if event.is_frozen:
-        remedy = "Initialise those rows" if tokens else "Load it again from a sound checkpoint"
+        remedy = "Initialize those rows" if tokens else "Load it again from a checkpoint in which it is finite"
         return Advice(f"{why} It is frozen, so no update did that.", f"{remedy}, and check any cast of it.")
     fix = sentences(
         "Go back to a checkpoint in which it is finite.",
-        bool(tokens) and "If those tokens are new, initialise their rows.",
+        bool(tokens) and "If those tokens are new, initialize their rows.",
     )
     is_training = bool(found.record.passes)
-    further = ("If training spoils it, ", Code("nantrace run"), " names the step.")
+    further = ("If training corrupts it, ", Code("nantrace run"), " names the step.")
     return Advice(why, fix, further if is_training else "")
 
 
@@ -63,7 +63,7 @@ def hyperparameter(found: Findings, culprit: Culprit) -> Advice:
 def bad_setting(setting: str | None) -> Advice:
     return Advice(
         f"One of the optimizer's own settings is not finite: {setting}.",
-        "Mend the schedule or the code that sets it, and restore the weights.",
+        "Fix the schedule or the code that sets it, and restore the weights.",
     )
 
 
@@ -71,7 +71,8 @@ def outside_torch(found: Findings, culprit: Culprit) -> Advice:
     return Advice(
         "No torch op made it. It came in on this line, from Python or NumPy.",
         (
-            "Follow that value back: look for a mean of nothing, a division by zero, missing data or a NaN constant. ",
+            "Find where that value is computed: look for a mean of an empty list, a division by zero, missing data or "
+            "a NaN constant. ",
             Code("numpy.seterr(all='raise')"),
             " stops where NumPy makes one.",
         ),
@@ -102,18 +103,18 @@ def unknown(found: Findings, culprit: Culprit) -> Advice:
         return _overwritten(culprit, event.between)
     if event.is_uninitialised:
         return Advice(
-            f"It lay in memory that {event.site.op} allocated on this line, in places that no torch op had written.",
+            f"It was in memory that {event.site.op} allocated on this line, in places that no torch op had written.",
             "Allocate it with zeros: a mask does not clear a NaN. If an extension's kernel fills it, look there.",
         )
     if event.source is not None:
-        why = "No op that was traced wrote it: a kernel that bypasses PyTorch's dispatcher did, or another thread."
+        why = "No traced op wrote it. It came from a kernel that bypasses PyTorch's dispatcher, or from another thread."
         return Advice(why, "Check what each extension that is called there writes.", ASK_FIND_FIX)
     if event.made & culprit.kind:
         what = "it from finite operands"
     else:
         what = "a NaN" if culprit.kind == NAN else "it"
     reason = sentences(
-        f"{kernel_name(culprit)} made {what}, for a reason that could not be told.",
+        f"{kernel_name(culprit)} made {what}, for an unknown reason.",
         bool(culprit.evidence and culprit.evidence.wider == "finite") and "It is finite in a wider dtype.",
     )
     return Advice(reason, "Look at that op's operands.", ASK_FIND_FIX)
@@ -122,16 +123,16 @@ def unknown(found: Findings, culprit: Culprit) -> Advice:
 def _one_of_several(culprit: Culprit) -> Advice:
     places = [f"{site.op or 'the data'} in {module_name(site.module)}" for site in culprit.rivals]
     return Advice(
-        f"It came from one of these: {listed(places, 4)}. Their values met in one tensor, in which they could not be "
-        "told apart, and a later op dropped some of them.",
-        "Trace a smaller batch, or keep the harmless ones from being made.",
+        f"It came from one of these: {listed(places, 4)}. Their values were combined in one tensor, where nantrace "
+        "could not tell them apart, and a later op dropped some of them.",
+        "Trace a smaller batch, or change the code so that it does not make the harmless inf or NaN values.",
     )
 
 
 def _made_by_a_kernel(event: Event) -> Advice:
     if event.opaque == "triton":
         return Advice(
-            f"The Triton kernel {event.kernel} made it, from operands that did not hold it.",
+            f"The Triton kernel {event.kernel} made it, from operands that did not contain it.",
             (
                 "Look in that kernel for a division, root, log or exp of such values, for a store that does not fit "
                 "the output's dtype, and for a masked load without ",
@@ -140,10 +141,11 @@ def _made_by_a_kernel(event: Event) -> Advice:
             ),
         )
     return Advice(
-        "A fused kernel made it, from operands that did not hold it. Which of its ops did so cannot be seen.",
+        "A fused kernel made it, from operands that did not contain it. nantrace cannot see which of the fused ops "
+        "made it.",
         (
-            "Trace the step eagerly. If that fails too, it names the op and the cause. If it is finite, keep these "
-            "lines out of the compiler: move them to a function under ",
+            "Trace the step eagerly. If the step fails there too, the report names the op and the cause. If the step "
+            "is finite, keep these lines out of the compiler: move them to a function under ",
             Code("@torch.compiler.disable"),
             ".",
         ),
@@ -158,8 +160,8 @@ def _overwritten(culprit: Culprit, between: tuple[str | None, ...]) -> Advice:
             "Look for the code that holds this tensor or shares its memory, and writes to it in place.",
         )
     if culprit.origin.phase == "forward" and set(between) - {culprit.origin.module}:
-        found_in = f", and was found so in {module_name(between[1])}" if len(between) > 1 else ""
+        found_in = f", and was found overwritten in {module_name(between[1])}" if len(between) > 1 else ""
         why += f" The tensor came from {module_name(between[0])}{found_in}."
     if op := culprit.event.or_made_by:
-        why += f" Or else {op} made it, and it was that op's input that the kernel overwrote."
+        why += f" It is also possible that the kernel overwrote the input of {op}, and that op made it."
     return Advice(why, "Check what each extension that is called there writes in place.", ASK_FIND_FIX)

@@ -44,8 +44,8 @@ _CAUSES = {
 _HARMS = {
     "loss": "the loss",
     "skipped": "a loss or metric that had no backward pass",
-    "metric": "a number that was read out",
-    "checked": "the check that raised",
+    "metric": "a number that the script read",
+    "checked": "the check that raised the error",
 }
 _GAPS = {
     "never ran": "the model never ran inside the block. Call the module that you passed to trace there, as model(x), "
@@ -87,7 +87,7 @@ def _reassure(found: Findings) -> str:
     if record.dtype in found.formats:
         more = ""  # the step ran in that format, so those layers are wider on purpose, or get a warning
     if any(isinstance(hazard, (AbsorbedOverflow, Clipping)) for hazard in found.hazards):
-        more = ", but a value that did not fit was hidden"
+        more = ", but an overflow was hidden"
     checked = "the loss, the gradients or the weights" if record.passes else "the model's outputs"
     return f"Healthy: no inf/NaN reached {checked}{more}."
 
@@ -98,13 +98,13 @@ def _blame(culprit: Culprit) -> str:
     if origin.cause == "other_rank":
         return f"{what} came from another rank."
     if culprit.rivals:
-        return f"{what} born in one of several places, which could not be told apart"
+        return f"{what} born in one of several places, which nantrace could not tell apart"
     if culprit.event.is_uninitialised:
-        return f"{what} came from memory that no op had filled, allocated in {place_name(culprit)}"
+        return f"{what} came from uninitialized memory, allocated in {place_name(culprit)}"
     if origin.phase == "input":
         return f"{what} came in with the data{f': {origin.tensor}' if origin.tensor else ''}"
     if origin.phase == "parameter" and culprit.event.between is not None:
-        return f"{what} was written to {victim} during the step, by no op of torch's"
+        return f"{what} was written to {victim} during the step, but not by a torch op"
     if origin.phase == "parameter":
         return f"{what} was already in {victim} before the step"
     cause = _cause(culprit)
@@ -171,7 +171,7 @@ def _failure(found: Findings, culprit: Culprit, in_a_run: bool) -> Iterator[Row]
         yield scale
     further = advice.further
     if in_a_run:
-        further = "That line is unproven, and later layers may overflow too." if advice.paste else ""
+        further = "This fix is not tested, and later layers may overflow too." if advice.paste else ""
     fix = sentences(advice.fix, further) if advice.paste else sentences(UNTRIED, advice.fix, further)
     yield row("fix", fix, paste=advice.paste, is_unproven=bool(advice.paste) or origin.cause in UNDEFINED)
 
@@ -194,7 +194,7 @@ def _places(found: Findings, culprit: Culprit) -> Iterator[Row]:
 def _which_call(found: Findings, culprit: Culprit) -> str | None:
     origin = culprit.origin
     if culprit.is_recomputed:
-        return "This was when the op was run again, during the backward pass."
+        return "This happened when the op was run again, during the backward pass."
     calls = next((module.layer.calls for module in found.modules if module.name == origin.module), 1)
     if origin.call is None or calls < 2:
         return None
@@ -223,14 +223,15 @@ def _reach(found: Findings, culprit: Culprit, damage: Damage) -> str:
     stats, outputs = culprit.event.stats, found.record.outputs
     parts = [text for role, text in _HARMS.items() if role in damage.harmed]
     if damage.bad_outputs and culprit.origin.phase != "backward":
-        parts.insert(0, f"{damage.bad_outputs} of {outputs} outputs" if outputs > 1 else "the output")
+        some = f"{damage.bad_outputs} of the {outputs} outputs of top-level modules"
+        parts.insert(0, some if outputs > 1 else "the output")
     elif "output" in damage.harmed:
         parts.insert(0, "the output")
     nouns = {"gradient": "gradient", "parameter": "parameter", "buffer": "buffer", "state": "optimizer tensor"}
     parts += [counted(damage.harmed[role], noun) for role, noun in nouns.items() if role in damage.harmed]
     if culprit.event.source is not None or culprit.rivals:
         return f"It reached {', '.join(parts)}."
-    return f"{bad_among_all(stats)}, reaching {', '.join(parts)}."
+    return f"The result has {bad_among_all(stats)}. It reached {', '.join(parts)}."
 
 
 def _on_the_way(found: Findings, culprit: Culprit, damage: Damage) -> Iterator[str]:
@@ -241,15 +242,18 @@ def _on_the_way(found: Findings, culprit: Culprit, damage: Damage) -> Iterator[s
         yield f"The next layer, {damage.first_victim}, only passed it on."
     later = [each for each in found.culprits if each.origin.phase in passes and each.origin.module != origin.module]
     if later:
-        yield f"More was born later, in {listed(list(dict.fromkeys(map(place_name, later))), 1)}."
+        yield f"Another inf or NaN was born later, in {listed(list(dict.fromkeys(map(place_name, later))), 1)}."
     if damage.detour and damage.detour.file:
-        yield f"On the way it left torch, at {os.path.basename(damage.detour.file)}:{damage.detour.line}."
+        yield (
+            "The value passed through code outside torch, at "
+            f"{os.path.basename(damage.detour.file)}:{damage.detour.line}."
+        )
 
 
 def notes_on(found: Findings) -> Iterator[Row]:
     record = found.record
     if record.eager:
-        seen = "Seen in eager mode: compiled code ran uncompiled, and fused kernels can round differently."
+        seen = "This was traced in eager mode: compiled code ran uncompiled, and fused kernels can round differently."
         instead = (Code("nantrace.trace(model, compiled=True)"), " leaves it compiled.")
         yield row("note", sentences(seen, not found.culprits and instead))
     if record.compiled and not found.culprits:
@@ -257,7 +261,7 @@ def notes_on(found: Findings) -> Iterator[Row]:
     if (origin := found.bystander) is not None:
         where = f"{origin.op} in {module_name(origin.module)}" if origin.op else origin.tensor or "before the step"
         held = f"The model's output held an inf or NaN, from {where}."
-        yield row("note", held, " Nothing shows that the error came of it.")
+        yield row("note", held, " There is no evidence that it caused the error.")
     if found.culprits and record.cut_short and not found.raised_on_it:
         yield row("note", f"This is only part of the step: {record.cut_short}.")
     if record.unseen:

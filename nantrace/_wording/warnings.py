@@ -27,7 +27,7 @@ def _(found: AbsorbedOverflow) -> StepWarning:
     later = f" So did {listed(list(map(module_name, found.later)), 1)} after it." if found.later else ""
     fix: Words = ("Keep it in fp32: ", FIND_FIX, " lists the modules.")
     if not is_narrow(found.event.stats.dtype):
-        fix = "Bound the values that feed it."
+        fix = "Limit the inputs of that op."
     message = (
         f"{site.op} in {module_name(site.module)} {needed}overflowed {format_of(found.event.stats.dtype).short}; "
         f"{absorber.op} in {module_name(absorber.module)} hid that, so the result is finite but wrong.{later} "
@@ -57,10 +57,10 @@ def _(found: Underflow) -> StepWarning:
 
 @warning_for.register
 def _(found: PoisonedState) -> StepWarning:
-    noun, remedy = "Optimizer state", "It spoils later updates: restore it from a checkpoint, or clear it."
+    noun, remedy = "This optimizer state was", "It corrupts later updates: restore it from a checkpoint, or clear it."
     if found.labels[0].role == "buffer":
         noun, remedy = (
-            "Buffers",
+            "These buffers were",
             "Skipping the step does not undo that: they have to be restored or reset.",
         )
     names = listed(list(map(tensor_name, found.labels)), 2)
@@ -73,8 +73,8 @@ def _(found: LoopMistake) -> StepWarning:
         "backward in autocast": "backward was called inside autocast, which can put fp32 gradient ops in low "
         "precision. End the autocast block after the loss.",
         "clipped while scaled": (
-            f"Gradients were clipped while still scaled by {power(found.scale or 1)}, so the threshold was that much "
-            "too tight. Call ",
+            f"Gradients were clipped while still scaled by {power(found.scale or 1)}, so the threshold was too low by "
+            "that factor. Call ",
             Code("scaler.unscale_(optimizer)"),
             ", or divide by the scale, before clipping.",
         ),
@@ -99,9 +99,9 @@ def _(found: LoopMistake) -> StepWarning:
 def _(found: Climb) -> StepWarning:
     (then, before), (step, now) = found.first, found.last
     message = (
-        f"Step {step}: the peak of {module_name(found.module)} has climbed from {number(before)} to {number(now)} in "
-        f"{step - then} steps. At that rate it passes fp16's limit, {number(FP16.largest)}, in about "
-        f"{found.steps_left:,.0f} more. If it runs in fp16, keep it in fp32; or slow its growth with a norm or "
-        "weight decay."
+        f"Step {step}: the largest value in {module_name(found.module)} has grown from {number(before)} to "
+        f"{number(now)} in {step - then} steps. At that rate it passes fp16's limit, {number(FP16.largest)}, in about "
+        f"{found.steps_left:,.0f} more steps. If the module runs in fp16, keep it in fp32, or slow its growth with a "
+        "norm or weight decay."
     )
     return _warning("climbing", found.module, message)

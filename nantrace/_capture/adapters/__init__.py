@@ -57,7 +57,9 @@ class Adapters:
         """Notes what was not seen. If compiled code ran, the function gives its kernels their modules and lines."""
         for library, reason in self._misfits.items():
             if reason and (library != "torch.compile" or ran_eagerly):
-                self.context.guard.note(f"what {library} did was not seen, as its version does not fit ({reason})")
+                self.context.guard.note(
+                    f"{library} was not traced, because this version of it is not supported ({reason})"
+                )
         if not self._regions.entered:
             return None
         if self._inductor is None:

@@ -54,9 +54,11 @@ class Inductor:
                 undo.callback(setattr, self, "_running", outer)
                 given = [] if self._is_visible(graph) else given  # the graph frees its inputs as it goes
             if attempt.kind:
-                self.context.guard.note(f"inductor's kernels were not seen in this torch ({attempt.reason})")
+                self.context.guard.note(
+                    f"inductor's kernels were not traced in this version of torch ({attempt.reason})"
+                )
             elif given:
-                self.context.guard.note("kernels inside a CUDA graph or a C++ wrapper were not seen one by one")
+                self.context.guard.note("kernels inside a CUDA graph or a C++ wrapper were not traced one by one")
             else:
                 undo.callback(lambda: setattr(run, "end", self.position.order))
                 return original(graph, inputs)
@@ -113,7 +115,9 @@ class Inductor:
                 names = ["in_out_ptr" if name in mutated else "in_ptr" for name in names]
             kernel = Kernel(autotuner.inductor_meta["kernel_name"], "inductor", _masks(autotuner.fn.src))
         if attempt.kind:
-            self.context.guard.note(f"inductor's Triton kernels were not seen in this torch ({attempt.reason})")
+            self.context.guard.note(
+                f"inductor's Triton kernels were not traced in this version of torch ({attempt.reason})"
+            )
             return launch(*args)
         return self._launch(kernel, names, launch, *args)
 

@@ -180,7 +180,9 @@ def _out_of_other_backends(record: Record) -> Record:
             file, line, _ = stack[-1] if stack else (None, None, None)
             site = event.site._replace(op=event.kernel, file=file, line=line, stack=stack)
             events[at] = event._replace(site=site, inner=None)
-    note = "with a backend other than inductor, modules and lines inside compiled code are not seen: trace it eagerly"
+    note = (
+        "with a backend other than inductor, modules and lines inside compiled code are not visible: trace it eagerly"
+    )
     if events == list(record.events):
         return record
     return record._replace(events=tuple(events), unseen=(*record.unseen, note))

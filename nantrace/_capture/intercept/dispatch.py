@@ -167,7 +167,7 @@ class OpMode(private.Mode):
             return self._follow(op, args, kwargs)
         if op.writes and not op.aten:  # it could not be tried again, since it may have written half
             if self.follower.holds_much():
-                self._release("make room")
+                self._release("free memory")
             return self._follow(op, args, kwargs)
         rewind = _rewinder(args, kwargs) if op.random else None
         try:
@@ -175,7 +175,7 @@ class OpMode(private.Mode):
         except torch.OutOfMemoryError:
             if self.log.stopped:
                 raise
-        self._release("make room")
+        self._release("free memory")
         if rewind:
             rewind()
         return self._follow(op, args, kwargs)
@@ -224,7 +224,7 @@ class OpMode(private.Mode):
 
     def follow_unseen(self, operands: Any, results: Any) -> None:
         """What ran without the mode counts as one op."""
-        with self.context.guard("follow what ran out of sight"), private.Quiet():
+        with self.context.guard("track code that ran outside the trace"), private.Quiet():
             self.follower.follow_whole_node(operands, results)
 
 

@@ -45,7 +45,7 @@ class ExitInterceptor:
         if self.log.stopped or (type(result) is float and result - result == 0):
             return
         position = self.context.position
-        with self.context.guard("follow a value out of torch"), private.Quiet():
+        with self.context.guard("track a value that left torch"), private.Quiet():
             left = self.tracker.leave_torch(tensor, shared=hasattr(result, "__array_interface__"))
             is_a_result = left.from_outputs or not self.context.index.modules  # a script may have no module
             if left.seen is not None:

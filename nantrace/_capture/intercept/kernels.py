@@ -119,5 +119,5 @@ class Kernels:
         return True
 
     def note_blank(self, tensor: Tensor) -> None:
-        with self.context.guard("follow an allocation"), private.Quiet():
+        with self.context.guard("track an allocation"), private.Quiet():
             self.follower.note_blank(tensor)

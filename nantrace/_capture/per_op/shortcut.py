@@ -70,7 +70,7 @@ class Shortcut:
             follower.pending,
         )
         self.position, self.meter, self.log = context.position, context.meter, context.log
-        self.current, self.guard = context.position.current, context.guard("follow an op")
+        self.current, self.guard = context.position.current, context.guard("trace an op")
         self.floor = min(context.floor, SAFE)
 
     def run(self, op: OpInfo, args: Any, kwargs: Any) -> Any:

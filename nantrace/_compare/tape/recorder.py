@@ -113,7 +113,7 @@ class TapeRecorder:
         if len(pins) == len(made) and not chooses:
             call, args, kwargs = None, (), {}
         if any(view.dtype.is_floating_point and view.dtype.itemsize == 1 for view in made):
-            gap = "values in fp8 were taken as they are"
+            gap = "values in fp8 were used unchanged"
         args, values = map_leaves((args, list(kwargs.values())), lambda x: self.view(x) if _is_tensor(x) else x)
         rounds = _rounds(op, floats, [view for view in made if view not in pins], chooses)
         where = self._site(location), location.phase == "backward"

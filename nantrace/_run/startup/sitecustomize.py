@@ -25,7 +25,7 @@ def _main():  # type: () -> None
     if "NANTRACE_RUN" not in os.environ:
         return
     if sys.version_info[:2] < (3, 10):  # noqa: UP036
-        sys.stderr.write("nantrace: " + sys.executable + " is older than Python 3.10, so it is not followed.\n")
+        sys.stderr.write("nantrace: " + sys.executable + " is older than Python 3.10, so it is not checked.\n")
     else:
         _follow(os.path.dirname(os.path.dirname(here)))
 

@@ -33,7 +33,11 @@ def _rounding_of(invocation: Invocation, output: Operand) -> RoundedZero | None:
     if op.positive:
         return RoundedZero(op.name, invocation.location.module, dtype)
     if op.keeps_zero and inputs and (op.base != "mul" or len(inputs) == 1) and 0 not in numbers:
-        return inputs[0].value.rounding
+        rounding = inputs[0].value.rounding
+        if rounding and op.base == "rsub":
+            is_one_minus = rounding.rounded_to == 0 and list(numbers) == [1]
+            return rounding._replace(rounded_to=1 if is_one_minus else None)
+        return rounding
     return None
 
 
