@@ -1,4 +1,4 @@
-"""Plain data that every other room shares. No torch."""
+"""Defines the plain data that all other packages share. It imports no torch."""
 
 __all__ = [
     "comparison",

@@ -1,4 +1,4 @@
-"""What `compare` found, as data, and the thresholds that it judges by. `docs/compare.md` gives their reasons."""
+"""Defines the results of `compare`, and its thresholds. `docs/compare.md` explains the thresholds."""
 
 from typing import Literal, NamedTuple
 
@@ -30,7 +30,7 @@ class Symptom(NamedTuple):
 
 
 class Values(NamedTuple):
-    """The true results of an op that rounds. `step` is the format's at `size`, which is their median or their peak."""
+    """The true results of an op that rounds. `step` is the format's spacing at `size`, their median or their peak."""
 
     dtype: str
     size: float
@@ -43,13 +43,16 @@ class Values(NamedTuple):
 
     @property
     def offset(self) -> float:
-        """By what factor a common offset makes the steps coarser than the differences between the values need."""
+        """Returns the factor by which a common offset makes the format's spacing coarser than the values need."""
         ratio = abs(self.size) / self.spread if self.is_typical and self.spread else 1.0
         return ratio if ratio > 2 else 1.0
 
 
 class RoundingCause(NamedTuple):
-    """The sites to widen, the worst first; none if the error is spread. `left` is the symptom with those widened."""
+    """The sites to run in fp32, the worst first, or none if the error is spread.
+
+    `left` is the error that then remains.
+    """
 
     cause: str
     phase: str
@@ -62,7 +65,10 @@ class RoundingCause(NamedTuple):
 
 
 class LostUpdate(NamedTuple):
-    """One module's weights, buffers or optimizer state. The figures are medians, of the tensor that loses most."""
+    """A lost update of one module's weights, buffers or optimizer state.
+
+    The figures are medians of the worst tensor.
+    """
 
     label: Label
     share: float
@@ -76,7 +82,7 @@ class LostUpdate(NamedTuple):
 
 
 class RoundedBuffer(NamedTuple):
-    """`effect` is how far an error of that size in the half-precision buffers moves the gradient."""
+    """A half-precision buffer. `effect` is how much a typical rounding error in such buffers changes the gradient."""
 
     label: Label  # the one that matters most
     dtype: str
@@ -85,14 +91,14 @@ class RoundedBuffer(NamedTuple):
 
 
 class Convergence(NamedTuple):
-    """With the weights nudged: how much larger the true gradient is, and its error there."""
+    """The result with slightly moved weights: how much larger the true gradient is, and its error there."""
 
     growth: float
     error: float
 
 
 class Cure(NamedTuple):
-    """A remedy that a rerun has proven, and what is left of the symptom."""
+    """A fix that a rerun has verified, and the error that remains with it."""
 
     modules: list[str]
     pasted: dict[str, list[str]]  # their names for `keep_fp32`, by the variable that holds their model

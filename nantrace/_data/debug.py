@@ -1,4 +1,4 @@
-"""`NANTRACE_DEBUG=steps,hooks,ranks` writes what the engine decided, and why, to stderr."""
+"""Writes what the engine decided, and why, to stderr under `NANTRACE_DEBUG=steps,hooks,ranks`."""
 
 import os
 import sys
@@ -7,7 +7,7 @@ TOPICS = ("steps", "hooks", "ranks")
 
 
 class Topic:
-    """Call it with a line to write. On a hot path, test `is_on` first, so that the line is not even built."""
+    """A debug topic, called with a line to write. On a hot path, test `is_on` first, so that the line is not built."""
 
     def __init__(self, name: str) -> None:
         self.name, self.is_on = name, False

@@ -1,4 +1,4 @@
-"""What analysis concluded: all that a report prints, draws and saves."""
+"""Defines the result of the analysis: everything that a report prints, draws and saves."""
 
 from dataclasses import KW_ONLY, dataclass, field
 
@@ -220,7 +220,10 @@ class Module:
 
     @property
     def highest(self) -> float | None:
-        """Its largest finite value, whether or not that counts for risk. Tables, boxes and charts all show this."""
+        """Returns the layer's largest finite value, even if it does not count for risk.
+
+        Tables, boxes and charts show it.
+        """
         return max(self.peak or 0.0, peak_of(self.layer.activation) or 0.0) or peak_of(self.layer.activation)
 
 
@@ -281,7 +284,7 @@ class Moment:
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """The sentences are part of it, so that a saved report reads the same in every release."""
+    """The content of a report. It includes the sentences, so that a saved report reads the same in every release."""
 
     status: str
     headline: str
@@ -309,7 +312,7 @@ class Diagnosis:
 
 
 def peak_of(*ranges: Range | None) -> float | None:
-    """The largest finite absolute value in any of these ranges."""
+    """Returns the largest finite absolute value in any of these ranges."""
     return max((abs(v) for r in ranges if r for v in (r.min, r.max) if v is not None), default=None)
 
 

@@ -1,4 +1,4 @@
-"""What reruns of a failed step showed, each with one thing changed."""
+"""Defines the results of rerunning a failed step, each time with one thing changed."""
 
 from typing import NamedTuple
 
@@ -23,15 +23,11 @@ class Maker(NamedTuple):
 
 
 class Refuted(NamedTuple):
-    """A guard was no cure.
+    """A guard did not fix the step.
 
-    `why` is one of these:
-    "outside": the operand is `amount` outside the function's domain.
-    "pole": the result follows the guard's constant.
-    "moves": it changes results that were fine.
-    "loss": it changes a loss that was finite.
-    "fails": the step still fails.
-    "unwritten": it works, but cannot be written into the line.
+    `why` is one of these: "outside": the operand is `amount` outside the function's domain. "pole": the result follows
+    the guard's constant. "moves": it changes results that were fine. "loss": it changes a loss that was finite.
+    "fails": the step still fails. "unwritten": it works, but cannot be written into the line.
     """
 
     why: str
@@ -40,7 +36,7 @@ class Refuted(NamedTuple):
 
 
 class Operand(NamedTuple):
-    """Of the origin's call, as the script gave it."""
+    """An operand of the origin's call, as the script passed it."""
 
     name: str
     shape: tuple[int, ...]
@@ -55,7 +51,7 @@ class WithoutSamples(NamedTuple):
 
 
 class OtherKernel(NamedTuple):
-    """`kind` is "attention", "cudnn" or "mkldnn": what was switched."""
+    """The result of a rerun with other kernels. `kind` is what was switched: "attention", "cudnn" or "mkldnn"."""
 
     kind: str
     is_finite: bool
@@ -63,7 +59,7 @@ class OtherKernel(NamedTuple):
 
 
 class Repeats(NamedTuple):
-    """A step whose replay was finite was run again."""
+    """The result of repeating a step whose replay was finite."""
 
     reruns: int
     failures: int

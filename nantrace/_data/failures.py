@@ -1,4 +1,4 @@
-"""The one guard: a failure of ours costs a note, never the user's step. Under NANTRACE_STRICT=1 it is raised."""
+"""Turns an internal error into a note, so that it never breaks the user's step. NANTRACE_STRICT=1 raises it."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ _MOST_NOTES = 20
 
 
 class InternalError(RuntimeError):
-    """A failure of ours, under NANTRACE_STRICT=1."""
+    """An error in nantrace's own code. It is raised only under NANTRACE_STRICT=1."""
 
 
 class Refused(RuntimeError):
-    """A rerun was about to do something that cannot be undone, or that other ranks would wait for."""
+    """Raised before a rerun does something that cannot be undone, or that other ranks would wait for."""
 
 
 def is_strict() -> bool:
@@ -29,16 +29,16 @@ def is_strict() -> bool:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """A device raises torch's own error, and the CPU's allocator a plain RuntimeError."""
+    """Returns whether the error means out of memory. A device raises torch's own error, and the CPU a RuntimeError."""
     device_error = getattr(sys.modules.get("torch"), "OutOfMemoryError", MemoryError)
     return isinstance(error, (device_error, MemoryError)) or "DefaultCPUAllocator" in str(error)
 
 
 class Attempt:
-    """A block that may fail for reasons that are not ours, such as the user's function or a full disk.
+    """A block that may fail for reasons outside nantrace, such as the user's function or a full disk.
 
-    It keeps the error's type and first line, but not its traceback, which would keep tensors alive. A slip in our own
-    code is no such failure, so under NANTRACE_STRICT=1 that is raised.
+    It keeps the error's type and first line, but not its traceback, which would keep tensors alive. A bug in nantrace's
+    own code is not such a failure, so under NANTRACE_STRICT=1 it is raised.
     """
 
     kind: type[BaseException] | None = None
@@ -78,16 +78,17 @@ class Attempt:
 
 
 class Fitting(Attempt):
-    """Of our patches to another library, where a missing attribute only shows another version of it."""
+    """An attempt to patch another library. A missing attribute there only means a different version of it."""
 
     def is_a_slip(self, error: Exception) -> bool:
         return not isinstance(error, AttributeError) and super().is_a_slip(error)
 
 
 class Guard:
-    """`with guard("read a gradient"):` goes on after a failure, and notes "could not read a gradient".
+    """Catches internal errors and records a note for each.
 
-    One thread at a time is inside, since autograd runs a thread for each device.
+    `with guard("read a gradient"):` continues after a failure, and records "could not read a gradient". Only one thread
+    at a time is inside, because autograd runs a thread for each device.
     """
 
     def __init__(self, tell: Callable[[str], object] = lambda note: None) -> None:
@@ -101,7 +102,7 @@ class Guard:
         return True
 
     def reason_for(self, error: Exception) -> str | None:
-        """In place of the error's own words."""
+        """Returns a reason to show in place of the error's own message, or None."""
         return None
 
     def note(self, text: str) -> None:

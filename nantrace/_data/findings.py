@@ -1,4 +1,4 @@
-"""What analysis concluded, as data. `watch` and `find_fix` act on it, and `_wording` puts it into sentences."""
+"""Defines the findings of the analysis. `watch` and `find_fix` act on them, and `_wording` describes them."""
 
 from typing import Literal, NamedTuple
 
@@ -94,7 +94,7 @@ class Findings(NamedTuple):
         return "incomplete" if self.gap else "healthy"
 
     def reached(self, role: str) -> bool:
-        """Whether the harm includes a tensor of that role, as in `Label`."""
+        """Returns whether the harm includes a tensor of that role, as in `Label`."""
         return self.damage is not None and role in self.damage.harmed
 
     @property
@@ -114,7 +114,7 @@ MAX_RERUNS, MAX_SCALE = 40, 2.0**24  # where the search for a fix stops, under o
 
 
 class Proof(NamedTuple):
-    """A remedy that a rerun has tried."""
+    """A fix that a rerun has tried."""
 
     modules: list[str]
     scale: float | None
@@ -135,7 +135,7 @@ class Proof(NamedTuple):
 
 
 class NoFix(NamedTuple):
-    """`last` is of the rerun that ended the search."""
+    """The result of a search that found no fix. `last` is from the rerun that ended the search."""
 
     last: Findings
     fails_in_fp32: bool
@@ -144,7 +144,7 @@ class NoFix(NamedTuple):
 
 
 class Unproven(NamedTuple):
-    """What a search had got to when it was cut short."""
+    """The partial result of a search that was cut short."""
 
     modules: list[str]
     reason: str

@@ -1,4 +1,4 @@
-"""The limits of each float format, and how numbers and the user's text are written in reports."""
+"""Defines the limits of each float format, and formats numbers and the user's text for reports."""
 
 import math
 import re
@@ -17,7 +17,7 @@ class Format:
     subnormal: float
 
     def step_at(self, value: float) -> float:
-        """The gap between neighbouring numbers of this size."""
+        """Returns the gap between neighbouring numbers of this size."""
         return power_below(max(abs(value), self.normal)) * (self.subnormal / self.normal)
 
 
@@ -36,12 +36,12 @@ FP16, FP32 = FORMATS["float16"], FORMATS["float32"]
 
 
 def format_of(dtype: str) -> Format:
-    """A complex dtype has the limits of its parts; an unknown one is given fp32's."""
+    """Returns a dtype's limits. A complex dtype has the limits of its parts, and an unknown one those of fp32."""
     return FORMATS.get(_PARTS.get(dtype, dtype), FP32)
 
 
 def is_narrow(dtype: str) -> bool:
-    """Whether ordinary training values can leave this dtype's range: fp16 and fp8, but not bf16."""
+    """Returns whether ordinary training values can leave this dtype's range: fp16 and fp8, but not bf16."""
     return format_of(dtype).largest < _NARROW_BELOW
 
 
@@ -50,12 +50,12 @@ def is_fp8(dtype: str) -> bool:
 
 
 def power_below(value: float) -> float:
-    """The largest power of two that is at most `value`."""
+    """Returns the largest power of two that is at most `value`."""
     return math.ldexp(0.5, math.frexp(value)[1])
 
 
 def is_power_of_two(count: int) -> bool:
-    """What is done only at such counts is done ever more rarely."""
+    """Returns whether the count is a power of two. Work that is done only at such counts becomes rarer over time."""
     return count & (count - 1) == 0
 
 
@@ -68,7 +68,7 @@ def number(value: float | None) -> str:
 
 
 def percent(share: float | None) -> str:
-    """Two digits."""
+    """Formats a share as a percentage with two digits."""
     if share is None:
         return "–"
     if share > 1e4:
@@ -81,7 +81,7 @@ def percent(share: float | None) -> str:
 
 
 def power(value: float, symbol: str = "^") -> str:
-    """`2^14` for a power of two, else the plain number."""
+    """Formats a power of two as `2^14`, and any other value as a plain number."""
     fraction, exponent = math.frexp(value)
     return f"2{symbol}{exponent - 1}" if fraction == 0.5 and value != 1 else f"{value:g}"
 
@@ -95,7 +95,7 @@ def printable(text: str) -> str:
 
 
 def for_the_console(text: str) -> str:
-    """What standard output cannot encode is escaped, so that printing never fails."""
+    """Escapes what standard output cannot encode, so that printing never fails."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
@@ -107,5 +107,5 @@ LONGEST_CODE = 240  # characters of a source line. A report holds no more of it 
 
 
 def is_library(file: str) -> bool:
-    """Whether this source file was installed, rather than written by the user."""
+    """Returns whether this source file was installed, rather than written by the user."""
     return bool(_LIBRARY.search(file))

@@ -1,10 +1,10 @@
-"""The result of checking a step, or a segment of one, for inf and NaN."""
+"""Defines the result of checking a step, or a segment of one, for inf and NaN."""
 
 from typing import NamedTuple
 
 
 class Health(NamedTuple):
-    """What is not finite. Where ranks check a step together, a flag is set if it is set on any of them."""
+    """Flags for what is not finite. Where ranks check a step together, a flag is set if it is set on any of them."""
 
     scale: float | None = None  # of this rank's loss scaler
     bad_loss: bool = False
@@ -21,7 +21,7 @@ class Health(NamedTuple):
 
     @property
     def has_bad_passes(self) -> bool:
-        """Whether a loss or a gradient is not finite."""
+        """Returns whether a loss or a gradient is not finite."""
         return self.bad_loss or self.bad_gradients or self.bad_earlier or self.bad_elsewhere
 
     @property
@@ -30,5 +30,5 @@ class Health(NamedTuple):
 
     @property
     def flags(self) -> list[str]:
-        """The names of those that are set."""
+        """Returns the names of the flags that are set."""
         return [name for name, value in zip(self._fields, self) if value is True] if True in self else []

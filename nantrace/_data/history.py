@@ -1,4 +1,4 @@
-"""A run's history as plain data: its steps, its layers' peaks, and what happened on the way."""
+"""Defines a run's history as plain data: its steps, its layers' peaks, and its events."""
 
 from dataclasses import dataclass
 
@@ -43,7 +43,10 @@ class LayerRow:
 
 @dataclass(frozen=True)
 class LayerHistory:
-    """One module. `name` is "" for the model itself. `dtype` is that of its outputs, such as "float16"."""
+    """The history of one module.
+
+    `name` is "" for the model itself. `dtype` is that of its outputs, such as "float16".
+    """
 
     name: str
     type: str

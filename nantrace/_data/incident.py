@@ -1,4 +1,4 @@
-"""The facts about one failure in a run. `_wording` puts them into sentences, and does so again when one is added."""
+"""Defines the facts about one failure in a run. `_wording` describes them, and does so again when one is added."""
 
 import enum
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from .record import Label
 
 
 class Traced(NamedTuple):
-    """A live trace or a replay has seen the step."""
+    """The findings of a live trace or a replay of the step."""
 
     found: Findings
     only_when_compiled: bool = False
@@ -25,7 +25,7 @@ class Traced(NamedTuple):
 
 
 class Unexplained(NamedTuple):
-    """No replay could be trusted. `found` has the layers' ranges, if one was finite."""
+    """A failure that no trusted replay explains. `found` has the layers' ranges, if a replay was finite."""
 
     reason: str
     in_training: bool  # a loss, a gradient or a buffer failed, and not only an output or a metric
@@ -46,7 +46,7 @@ class FromAnotherRank(NamedTuple):
 
 
 class UnclearedGradients(NamedTuple):
-    """Those of an earlier failed step are still there."""
+    """The gradients of an earlier failed step were never cleared."""
 
     gradient: Label
 
@@ -72,7 +72,7 @@ class BadUpdate(NamedTuple):
 
 
 class BadWeights(NamedTuple):
-    """They were found when the model was saved or the run ended, and no checked step had made them so."""
+    """Non-finite weights that no checked step made. They were found when the model was saved or the run ended."""
 
     origin: Origin
     tensors: int
@@ -80,7 +80,7 @@ class BadWeights(NamedTuple):
 
 
 class Diverging(NamedTuple):
-    """Nothing is inf or NaN. The incident's `began` tells it all."""
+    """A run that diverges with no inf or NaN. The incident's `began` has all the facts."""
 
     @property
     def origin(self) -> None:
@@ -111,14 +111,14 @@ Evidence = (
 
 
 class Began(NamedTuple):
-    """When the trouble began, and in which module."""
+    """The step and the module in which the problem began."""
 
     trouble: Trouble
     module: str | None
 
     @property
     def onset(self) -> Onset:
-        """Where activations grow need not be where the fault is."""
+        """Returns the public onset. A divergence gets no module, because activations may grow far from the fault."""
         cause = self.trouble.cause
         return Onset(self.trouble.step, None if cause == "diverging" else self.module, cause)
 

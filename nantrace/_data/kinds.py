@@ -1,4 +1,4 @@
-"""The three kinds of non-finite value, as bits. Counts and masks always come in the order of KINDS."""
+"""Defines the three kinds of non-finite value, as bits. Counts and masks always come in the order of KINDS."""
 
 from collections.abc import Iterable
 from itertools import compress

@@ -1,4 +1,4 @@
-"""What is recorded of each step of a run, free of tensors, and what is concluded from it."""
+"""Defines the metrics of each step of a run, which hold no tensors, and the conclusions from them."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 
 class Spread(NamedTuple):
-    """Of one tensor of a batch."""
+    """The peak and the standard deviation of one tensor of a batch."""
 
     peak: float
     deviation: float
@@ -14,7 +14,7 @@ class Spread(NamedTuple):
 
 @dataclass
 class StepMetrics:
-    """Of one step of one optimizer. What is said of weights and gradients is from a sample of them."""
+    """The metrics of one step of one optimizer. Those of weights and gradients come from a sample."""
 
     step: int
     loss: float  # NaN if there was none
@@ -43,7 +43,7 @@ class Attention(NamedTuple):
 
 
 class Probe(NamedTuple):
-    """Of one forward pass, by module."""
+    """The peaks and attention statistics of one forward pass, by module."""
 
     step: int
     peaks: dict[Hashable, float]

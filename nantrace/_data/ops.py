@@ -1,4 +1,4 @@
-"""Families of ATen ops, by base name: what capture and analysis need to know beyond an op's schema."""
+"""Lists families of ATen ops, by base name: what capture and analysis need to know beyond an op's schema."""
 
 from math import inf
 
@@ -8,12 +8,12 @@ def _names(text: str) -> frozenset[str]:
 
 
 def base_name(name: str) -> str:
-    """`add` for `add`, `add_` and `_foreach_add_`."""
+    """Returns `add` for `add`, `add_` and `_foreach_add_`."""
     return name.removeprefix("_foreach_").removesuffix("_")
 
 
 def divisor_position(base: str) -> int:
-    """Among the arguments of one of DIVISIONS."""
+    """Returns the position of the divisor among the arguments of an op in DIVISIONS."""
     return {"reciprocal": 0, "addcdiv": 2}.get(base, 1)
 
 

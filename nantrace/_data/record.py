@@ -1,4 +1,4 @@
-"""What happened in a traced block, free of tensors. Capture writes it and analysis reads it."""
+"""Defines the record of a traced block, which holds no tensors. Capture writes it and analysis reads it."""
 
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ STORED = ("parameter", "buffer", "gradient", "state")  # the roles of tensors th
 
 
 class Stats(NamedTuple):
-    """One tensor, or several merged. `low` and `high` cover the finite values, and are None if there are none."""
+    """The statistics of one or more tensors. `low` and `high` cover the finite values, and are None without any."""
 
     low: float | None
     high: float | None
@@ -49,9 +49,9 @@ class Label(NamedTuple):
     """What a tensor is to the user.
 
     Roles: parameter, buffer, gradient, state, setting, input, loss, output, metric (read as one number), skipped (a
-    loss with no backward pass), checked (the block raised on it).
-    For a tensor without a name: literal (deliberate), python (made in Python or NumPy), outside
-    (older than the block), remote (from a collective) or unseen (written out of sight).
+    loss with no backward pass), checked (the block raised on it). For a tensor without a name: literal (deliberate),
+    python (made in Python or NumPy), outside (older than the block), remote (from a collective) or unseen (written by
+    untraced code).
     """
 
     role: str
@@ -67,7 +67,7 @@ class Link(NamedTuple):
 
 
 class RoundedZero(NamedTuple):
-    """Why a zero need not be one: `constant` was too small for `dtype`, or else `op` underflowed in it."""
+    """A zero that may come from rounding: `constant` was too small for `dtype`, or else `op` underflowed in it."""
 
     op: str
     module: str | None
@@ -93,7 +93,7 @@ class Evidence(NamedTuple):
 
 
 class Argument(NamedTuple):
-    """An op's operand. `name` serves where it has no label; `copied` if it is a cast of the labelled tensor."""
+    """An op's operand. `name` is used if it has no label. `copied` means that it is a cast of the labelled tensor."""
 
     label: Label | None
     stats: Stats
@@ -104,7 +104,7 @@ class Argument(NamedTuple):
 
 
 class Event(NamedTuple):
-    """A tensor with an inf or NaN in it: an op's output, or, if it has a `source`, one that no op we saw made."""
+    """A tensor that contains an inf or NaN. It is an op's output, or if it has a `source`, no traced op made it."""
 
     order: int
     phase: str
@@ -147,7 +147,7 @@ class Event(NamedTuple):
 
 
 class BadTensor(NamedTuple):
-    """A named tensor seen to be non-finite. `final` if it was still so when the block ended."""
+    """A named tensor that was seen to be non-finite. `final` means that it still was when the block ended."""
 
     label: Label
     stats: Stats
@@ -173,7 +173,7 @@ class Clipping(NamedTuple):
 
 
 class OptimizerStep(NamedTuple):
-    """The ops whose order is above `start` and up to `end`."""
+    """One optimizer step: the ops whose order is above `start` and up to `end`."""
 
     start: int
     end: float
@@ -204,7 +204,7 @@ class Tally(NamedTuple):
 
 
 class LayerRecord(NamedTuple):
-    """`peak` is the largest value, output or not, that the risk format would have to hold."""
+    """The record of one layer. `peak` is the largest value, output or not, that the risk format would have to hold."""
 
     name: str
     type: str
@@ -258,7 +258,7 @@ class Record(NamedTuple):
 
     @property
     def formats(self) -> frozenset[str]:
-        """Of the layers' outputs and of their gradients."""
+        """Returns the dtypes of the layers' outputs and of their gradients."""
         both = (stats for layer in self.layers for stats in (layer.activation, layer.gradient))
         return frozenset(stats.dtype for stats in both if stats)
 

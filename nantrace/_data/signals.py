@@ -1,7 +1,7 @@
 """Keeps the script's signal handlers working while nantrace's own code runs.
 
 Python calls a handler between any two lines of the main thread. A rerun would undo what the handler did, and a guard
-would take its exception for a failure of ours.
+would take its exception for an internal error.
 """
 
 import functools
@@ -68,12 +68,12 @@ def _run_handlers() -> None:
 
 
 def is_one_waiting() -> bool:
-    """Whether a handler is being held back that should run soon."""
+    """Returns whether a handler is being held back that should run soon."""
     return any(number not in _NOT_URGENT for number in _arrived)
 
 
 def was_raised_by_a_handler(error: BaseException) -> bool:
-    """Whether the error's traceback passes through a signal handler.
+    """Returns whether the error's traceback passes through a signal handler.
 
     A handler may have removed itself by now, so it is also recognised by its argument: the frame that it interrupted.
     """
@@ -85,7 +85,7 @@ def was_raised_by_a_handler(error: BaseException) -> bool:
 
 
 def reraise_if_from_a_handler(error: BaseException) -> None:
-    """For an `except` clause whose class a handler might raise too."""
+    """Raises the error again if a signal handler raised it. Use it in an `except` clause that might catch one."""
     if was_raised_by_a_handler(error):
         raise error
 

@@ -1,4 +1,4 @@
-"""Saved reports: versioned, strict JSON. `docs/format.md` describes it."""
+"""Reads and writes saved reports as versioned, strict JSON. `docs/format.md` describes it."""
 
 import dataclasses
 import functools
@@ -40,7 +40,7 @@ def _encode(value: Any) -> Any:
 
 
 def write_atomically(path: Path, write: Callable[[BinaryIO], object]) -> None:
-    """A failed write leaves any earlier file as it was."""
+    """Writes a file through a temporary one, so that a failed write leaves any earlier file unchanged."""
     path = Path(os.path.realpath(path))
     temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
@@ -97,7 +97,10 @@ def _diagnosis_in(document: dict[str, Any], version: object) -> Diagnosis:
 
 
 def _has_one_mark(content: bytes) -> bool:
-    """To parse a large file takes seconds, and ten times its size in memory."""
+    """Returns whether the format marker occurs exactly once, without parsing the file.
+
+    Parsing a large file takes seconds, and ten times its size in memory.
+    """
     text = content.decode(json.detect_encoding(content), "replace")
     return len(list(islice(_MARK.finditer(text), 2))) == 1
 
@@ -123,7 +126,7 @@ def _shape(kind: Any) -> tuple[Any, Any]:
 
 
 def _decode(value: Any, kind: Any, where: str) -> Any:
-    """Check the data against the dataclasses' own annotations."""
+    """Builds a value from JSON data, and checks it against the dataclasses' annotations."""
     origin, parts = _shape(kind)
     if origin in (types.UnionType, typing.Union):
         return _decode(value, _choose(value, parts), where)
@@ -139,7 +142,7 @@ def _decode(value: Any, kind: Any, where: str) -> Any:
 
 
 def _choose(value: Any, kinds: tuple[Any, ...]) -> Any:
-    """Which member of a union the value is. An object is known by the name of its first field."""
+    """Returns the member of a union that the value belongs to. An object is recognized by its first field's name."""
     if value is None and types.NoneType in kinds:
         return types.NoneType
     if isinstance(value, dict):

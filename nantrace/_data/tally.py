@@ -1,4 +1,4 @@
-"""The counts that a run's last lines are made from."""
+"""Defines the counts that a run's last lines are made from."""
 
 from dataclasses import dataclass, field
 

@@ -1,4 +1,4 @@
-"""The rows of a verdict. Their sentences come in parts, so that no renderer has to guess which words are code."""
+"""Defines the rows of a verdict. Their text comes in parts, so that no renderer has to guess which words are code."""
 
 from dataclasses import KW_ONLY, dataclass
 
@@ -14,7 +14,7 @@ class Code:
 
 @dataclass(frozen=True)
 class Samples:
-    """Rows of the batch. The page shows them all; plain text has room only for `summary`."""
+    """Rows of the batch. The page shows them all, and plain text shows only `summary`."""
 
     samples: tuple[int, ...]
     summary: str
@@ -38,12 +38,12 @@ class Row:
 
 
 def row(label: str, *words: Words, paste: tuple[str, ...] = (), is_unproven: bool = False, caption: str = "") -> Row:
-    """For example `row("fix", "Call ", Code("model.float()"), " first.", paste=("model.float()",))`."""
+    """Builds a row, as in `row("fix", "Call ", Code("model.float()"), " first.", paste=("model.float()",))`."""
     return Row(label, text_of(words), paste=paste, is_unproven=is_unproven, caption=caption)
 
 
 def text_of(words: Words) -> Text:
-    """The parts in order, with neighbouring strings joined and empty ones left out."""
+    """Returns the parts in order, with neighbouring strings joined and empty ones removed."""
     if not isinstance(words, tuple):
         return (words,) if words else ()
     parts: list[Part] = []
@@ -57,7 +57,7 @@ def text_of(words: Words) -> Text:
 
 
 def plain(words: Words, quote: str = "`") -> str:
-    """As a terminal shows them."""
+    """Returns the words as a terminal shows them."""
     if isinstance(words, tuple):
         return "".join(plain(item, quote) for item in words)
     if isinstance(words, Code):

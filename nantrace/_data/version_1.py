@@ -1,4 +1,4 @@
-"""Upgrades a report of format version 1, whose rows were plain strings. Only here is code found by its looks."""
+"""Upgrades a report of format version 1, whose rows were plain strings. Only here is code detected by a pattern."""
 
 import dataclasses
 import re
@@ -16,7 +16,7 @@ _SAMPLES = re.compile(r"(Only in rows? )(.{1,200}?)( of the batch.*)", re.DOTALL
 
 
 def upgrade(diagnosis: Diagnosis, rows: tuple[OldRow, ...]) -> Diagnosis:
-    """With these rows as its verdict. It prints exactly as it did."""
+    """Returns the diagnosis with these rows as its verdict. It prints exactly as it did."""
     verdict = tuple(_row(diagnosis, label, text) for label, text in rows)
     return dataclasses.replace(diagnosis, verdict=verdict, warnings=tuple(map(_warning, diagnosis.warnings)))
 

@@ -1,4 +1,4 @@
-"""A mapping that does not keep its keys alive."""
+"""Defines a mapping that does not keep its keys alive."""
 
 import weakref
 from functools import partial

@@ -1,4 +1,4 @@
-"""Finds a fix for a step by trying it: `find_fix`, and the search behind a run's proven fix."""
+"""Finds a fix for a step by trying it. It holds `find_fix`, and the search for a run's verified fix."""
 
 from .experiments import repeat, try_cures
 from .find_fix import find_fix

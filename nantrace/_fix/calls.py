@@ -1,4 +1,4 @@
-"""Sees the torch calls at some lines of the user's code during a trial, and puts guards on their operands."""
+"""Intercepts the torch calls at some lines of the user's code during a trial, and puts guards on their operands."""
 
 import linecache
 from collections.abc import Callable, Iterator
@@ -52,7 +52,7 @@ def op_named(name: str) -> str:
 
 
 class Place(NamedTuple):
-    """One call in the source. `end` is its last line and the byte after it there, which Python 3.10 does not give."""
+    """One call in the source. `end` is its last line and end column in bytes, which Python 3.10 does not give."""
 
     file: str
     line: int
@@ -61,9 +61,10 @@ class Place(NamedTuple):
 
 
 class Guard(NamedTuple):
-    """The same `template` is evaluated in the trial and written into the source, so what is proven is the edit.
+    """An eps or a clamp on one operand of a call.
 
-    `tighter` is its twin, with a constant 100 times nearer to the bad point.
+    The same `template` is evaluated in the trial and written into the source, so the trial verifies the edit itself.
+    `tighter` is the same template with a constant 100 times nearer to the bad point.
     """
 
     place: Place
@@ -76,7 +77,7 @@ class Guard(NamedTuple):
 
 
 class Call(NamedTuple):
-    """One execution of a place."""
+    """One execution of a call in the source."""
 
     operands: list[Any]  # before any guard
     plain: Tensor  # its result with no guard
@@ -85,7 +86,7 @@ class Call(NamedTuple):
 
 
 class CallWatcher(TorchFunctionMode):
-    """Keeps the calls at `line`, and those that have a guard."""
+    """Records the calls at `line`, and those that have a guard."""
 
     def __init__(self, guards: list[Guard], line: Line | None) -> None:
         super().__init__()
@@ -106,7 +107,10 @@ class CallWatcher(TorchFunctionMode):
             yield
 
     def _run_backward(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Torch has taken the mode off by now, but a checkpoint runs its forward code again in there."""
+        """Runs the backward pass with this mode on.
+
+        Torch has removed it, but a checkpoint reruns forward code there.
+        """
         if private.has_function_mode(self):
             return original(*args, **kwargs)
         with self:
@@ -128,7 +132,7 @@ class CallWatcher(TorchFunctionMode):
         return result
 
     def _maker_of(self, value: Any) -> Place | None:
-        """Of a tensor, or of several that were all made at one place."""
+        """Returns the call that made a tensor, or that made all of several tensors."""
         makers = set(map(self._makers.get, value if isinstance(value, (list, tuple)) else [value]))
         return makers.pop() if len(makers) == 1 else None
 

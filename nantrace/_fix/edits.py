@@ -19,7 +19,7 @@ class _CannotWrite(Exception):
 
 
 def edits_for(guards: list[Guard]) -> tuple[Edit, ...]:
-    """One for each line that changes. None at all, unless each guard has exactly one place in the source."""
+    """Returns an edit for each line that changes, or none unless each guard has exactly one place in the source."""
     by_file: dict[str, list[Guard]] = defaultdict(list)
     for guard in guards:
         by_file[guard.place.file].append(guard)
@@ -74,7 +74,10 @@ def _is_at(node: ast.AST, place: Place) -> bool:
 
 
 def _operands_of(node: ast.AST) -> list[ast.expr | None]:
-    """None stands for what the call writes to, which a guard would turn into a copy."""
+    """Returns the call's operands.
+
+    None stands for one that the call writes to, which a guard would turn into a copy.
+    """
     if isinstance(node, ast.BinOp):
         return [node.left, node.right]
     if isinstance(node, ast.AugAssign):
@@ -89,12 +92,12 @@ def _operands_of(node: ast.AST) -> list[ast.expr | None]:
 
 
 def _is_a_module(owner: ast.expr) -> bool:
-    """Whether this is how torch's own modules are spelt, as in `torch.log` or `F.softmax`."""
+    """Returns whether the expression names one of torch's Python modules, as in `torch.log` or `F.softmax`."""
     return set(ast.unparse(owner).split(".")) <= {"torch", "th", "F", "nn", "functional", "special", "linalg"}
 
 
 def _can_be_repeated(operand: ast.expr) -> bool:
-    """It calls nothing but methods of tensors that change nothing."""
+    """Returns whether the operand can be evaluated twice: it calls only tensor methods with no side effects."""
     for node in ast.walk(operand):
         if isinstance(node, ast.Call):
             name = getattr(node.func, "attr", "_")
@@ -106,7 +109,7 @@ def _can_be_repeated(operand: ast.expr) -> bool:
 
 
 def _closing_bracket(lines: list[str], start: tuple[int, int], end: tuple[int, int]) -> tuple[int, int] | None:
-    """Where an expression's own brackets end, if it has some."""
+    """Returns where an expression's own brackets end, if it has any."""
     above = "".join(lines[: start[0] - 1]).encode() + lines[start[0] - 1].encode()[: start[1]]
     line, offset = end
     while line <= len(lines) and not (rest := lines[line - 1].encode()[offset:]).strip():

@@ -1,4 +1,4 @@
-"""Reruns a step that no precision cures, each time with one thing changed."""
+"""Reruns a step that no change of precision fixes, each time with one thing changed."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -27,7 +27,7 @@ _FROM_A_LIBRARY = ops.CONVOLUTIONS | ops.RECURRENT | ops.BATCH_NORMS | ops.CTC
 
 
 def try_cures(step: Rerunnable, progress: Progress, first: Outcome) -> Experiments:
-    """`first` is a trial of the step as it is."""
+    """Tries other kernels and guards on the step. `first` is a trial of the unchanged step."""
     origin = first.found.origin
     if origin is None:
         return Experiments()
@@ -41,7 +41,7 @@ def try_cures(step: Rerunnable, progress: Progress, first: Outcome) -> Experimen
 
 
 def _switch_for(origin: Origin, step: Rerunnable) -> str | None:
-    """What gives the origin's op another implementation."""
+    """Returns the name of the switch that gives the origin's op another implementation."""
     op = ops.base_name(origin.op or "")
     if op in ops.ATTENTION | ops.WHOLE_ATTENTION:
         return "attention"
@@ -69,5 +69,5 @@ def repeat(step: Rerunnable, progress: Progress, scale: float, loss: float) -> R
 
 
 def _is_close(first: float | None, second: float | None) -> bool:
-    """A GPU's atomic additions change the last bits from run to run."""
+    """Returns whether two losses are nearly equal. A GPU's atomic additions change the last bits from run to run."""
     return first == second or (first is not None and second is not None and abs(first - second) <= 1e-4 * abs(first))

@@ -1,4 +1,4 @@
-"""The front door: `find_fix`."""
+"""Defines `find_fix`."""
 
 from collections.abc import Callable
 from typing import Any

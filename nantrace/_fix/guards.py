@@ -1,4 +1,4 @@
-"""Tries guards at the call where an inf or NaN was born, and tells a cure from one that only hides a bug."""
+"""Tries guards at the call where an inf or NaN was born, and tells a real fix from one that only hides a bug."""
 
 import math
 from typing import Any
@@ -27,7 +27,7 @@ _KEEPS_THE_SIGN = "{0}.masked_fill({0} == 0, 1)"
 
 
 class GuardSearch:
-    """`first` is a trial of the step as it is."""
+    """Searches for guards that fix the step. `first` is a trial of the unchanged step."""
 
     def __init__(self, step: Rerunnable, progress: Progress, first: Outcome) -> None:
         self._step, self._progress, self._first = step, progress, first
@@ -44,7 +44,7 @@ class GuardSearch:
         return experiment(self._step, self._progress, "with a guard", watcher.during), watcher.calls
 
     def _add_a_guard(self, guards: list[Guard], outcome: Outcome) -> Guarded | Refuted | None:
-        """Of several refutations, returns the first."""
+        """Tries one more guard at the outcome's origin. If several are refuted, it returns the first refutation."""
         origin, refuted = outcome.found.origin, None
         if origin is None or origin.cause not in UNDEFINED or not (origin.file and origin.line):
             return None
@@ -90,13 +90,13 @@ class GuardSearch:
 
 
 def _size_of(outcome: Outcome) -> float:
-    """Of its loss, or with none of its outputs."""
+    """Returns the size of the trial's loss, or of its outputs if it has no loss."""
     floats = [each.float().nan_to_num(0.0, 0.0, 0.0) for each in outcome.outputs if each.is_floating_point()]
     return abs(outcome.loss) if outcome.loss is not None else math.hypot(*(float(each.norm()) for each in floats))
 
 
 def _position_in(op: str) -> int:
-    """Of the operand that has a domain."""
+    """Returns the position of the operand that has a restricted domain."""
     return 1 if op == "div" else 0
 
 
@@ -105,7 +105,7 @@ def _is_float(value: Any) -> bool:
 
 
 def _is_suspect(op: str, call: Call, origin: Origin) -> bool:
-    """A line may have innocent calls of the same op."""
+    """Returns whether this call may be the origin. A line may have harmless calls of the same op."""
     if origin.cause in ("inf_arithmetic", "masked_row"):
         return op in MEET_A_MASK and any(_is_float(each) and each.isneginf().any() for each in call.operands[:2])
     blamed = ops.base_name(origin.op or "")
@@ -122,7 +122,7 @@ def _is_suspect(op: str, call: Call, origin: Origin) -> bool:
 
 
 def _candidates(place: Place, call: Call, origin: Origin) -> list[Guard]:
-    """The most usual first."""
+    """Returns the guards to try, the most common first."""
     if origin.cause in ("inf_arithmetic", "masked_row"):
         at = next(at for at, each in enumerate(call.operands) if _is_float(each) and each.isneginf().any())
         floors = ("-3e2", "-3e4") if call.operands[at].dtype is torch.float16 else ("-1e9", "-1e11")
@@ -154,12 +154,15 @@ def _margins(operand: Tensor) -> tuple[float, float]:
 
 
 def _takes_a_root(op: str) -> bool:
-    """Its result would move by the root of the floor, so the largest floor is left out."""
+    """Returns whether the op takes a root.
+
+    Its result moves by the root of the floor, so the largest floor is skipped.
+    """
     return op in ("sqrt", "pow")
 
 
 def _far_outside(guard: Guard, calls: list[Call]) -> Refuted | None:
-    """Rounding cannot have put the operand there."""
+    """Refutes the guard if the operand is too far outside the domain for rounding to be the cause."""
     if guard.place.op not in ops.DOMAINS:
         return None
     low, high = ops.DOMAINS[guard.place.op]

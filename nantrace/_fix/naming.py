@@ -1,4 +1,4 @@
-"""The names under which a run's fix works when it is pasted after the line that builds the model.
+"""Finds the module names that make a run's fix work when it is pasted after the line that builds the model.
 
 By the time that the step runs, a trainer may have wrapped that model, and put adapters around its layers.
 """
@@ -17,7 +17,7 @@ from .._torch.model import Model, ModelIndex, NamedRoots, is_within
 
 
 def names_to_paste(model: Model, names: list[str]) -> dict[str, list[str]]:
-    """By the script's variable for their model. It is called while the script's frames are on the stack."""
+    """Groups the names by the script's variable for their model. Call it while the script's frames are on the stack."""
     if not isinstance(model, (nn.Module, NamedRoots)):
         return {"model": names}
     roots = model if isinstance(model, NamedRoots) else {"": model}
@@ -35,7 +35,7 @@ def names_to_paste(model: Model, names: list[str]) -> dict[str, list[str]]:
 
 
 def _variable_for(module: nn.Module) -> str | None:
-    """In the outermost frame that has one, since that is where a model is built."""
+    """Returns the module's variable in the outermost frame that has one, because a model is built there."""
     for frame, _ in reversed(list(traceback.walk_stack(sys._getframe()))):
         if HIDDEN[frame.f_code.co_filename] or is_library(frame.f_code.co_filename):
             continue
@@ -46,14 +46,14 @@ def _variable_for(module: nn.Module) -> str | None:
 
 
 def _variables_of(frame: FrameType) -> dict[str, object]:
-    """A notebook's `_` and `_7` are left out."""
+    """Returns the frame's variables, except those such as a notebook's `_` and `_7`."""
     variables = {name: value for name, value in {**frame.f_globals, **frame.f_locals}.items() if name[:1] != "_"}
     attributes = getattr(variables.get("self"), "__dict__", {})
     return variables | {f"self.{name}": value for name, value in attributes.items()}
 
 
 def _as_it_was_built(index: ModelIndex, names: list[str]) -> tuple[nn.Module, list[str]]:
-    """The model inside any wrappers, and the names in it."""
+    """Returns the model inside any wrappers, and the names in it."""
     names = list(dict.fromkeys(_without_adapter(index, name) for name in names))
     for inner in reversed(inside_wrappers(index)):
         if all(name.startswith(f"{inner}.") for name in names):
@@ -64,7 +64,10 @@ def _as_it_was_built(index: ModelIndex, names: list[str]) -> tuple[nn.Module, li
 
 
 def _without_adapter(index: ModelIndex, name: str) -> str:
-    """An adapter takes the place and the name of its layer, and shows that layer's weight as its own."""
+    """Returns the name of the adapter around a layer, or else the layer's name.
+
+    An adapter takes the place and the name of its layer, and shows that layer's weight as its own.
+    """
     parent, weight = index.parents.get(name), private.parameters_of(index.modules[name]).get("weight")
     if parent and weight is not None and getattr(index.modules[parent], "weight", None) is weight:
         return parent

@@ -1,4 +1,4 @@
-"""A search by trials for the modules to keep in fp32, and the loss scale to use."""
+"""Searches by trials for the modules to keep in fp32, and the loss scale to use."""
 
 import math
 from collections import Counter
@@ -36,7 +36,7 @@ class FixSearch:
         return sum(draw == self.draw for _, _, draw in self.trials)
 
     def attempt(self, modules: list[str] | None, scale: float | None = None) -> Outcome:
-        """With None, all in fp32."""
+        """Tries the step with these modules in fp32, or with everything in fp32 if `modules` is None."""
         scale = scale or self.base
         key = (None if modules is None else frozenset(modules), scale, self.draw)
         if key not in self.trials:
@@ -50,12 +50,12 @@ class FixSearch:
         return try_step(self.step, modules, scale, self.draw)
 
     def as_it_is(self) -> Outcome:
-        """The step in its own precision and with its own random numbers."""
+        """Tries the step in its own precision and with its own random numbers."""
         self.draw, self.base = 0, 1.0
         return self.attempt([])
 
     def confirm(self, remedy: Remedy) -> Proof | None:
-        """Tries a remedy that was proven on another batch, which takes two reruns where a search takes dozens."""
+        """Tries a fix that was verified on another batch, which takes two reruns where a search takes dozens."""
         result = self._prove(remedy, draws=0)
         return result if isinstance(result, Proof) else None
 
@@ -75,7 +75,7 @@ class FixSearch:
         return self._prove(remedy, draws) if isinstance(remedy, Remedy) else remedy
 
     def best_guess(self, reason: str) -> Unproven:
-        """After `run` was cut short."""
+        """Returns the partial result after `run` was cut short."""
         return Unproven(self._latest, reason, len(self.trials))
 
     def _prove(self, remedy: Remedy, draws: int) -> Proof | NoFix:
@@ -101,7 +101,7 @@ class FixSearch:
         )
 
     def _search(self, earlier: Remedy) -> Remedy | NoFix:
-        """Under the current draw, and no less careful than the remedy for earlier ones."""
+        """Searches with the current random numbers, for a fix that includes the one for the earlier draws."""
         if earlier.scale is not None and self.attempt(earlier.modules).is_healthy:
             return Remedy(earlier.modules, self._largest_scale(earlier.modules, earlier.scale / 2))
         reference = self.attempt(None)
@@ -123,9 +123,10 @@ class FixSearch:
         return origins | {name for trial in self.trials.values() for name in (*trial.absorbed, *trial.elsewhere)}
 
     def _predicted(self, reference: Outcome) -> tuple[list[str], dict[str, list[str]]]:
-        """From the fp32 rerun, the modules that handle a value beyond fp16.
+        """Returns the modules that handle a value beyond fp16 in the fp32 rerun.
 
-        First those that autocast runs in fp16 whatever they are given; then, by class, those like one that has failed.
+        The first result is those that autocast always runs in fp16. The second is, by class, those like one that
+        failed.
         """
         activations = [layer.activation for layer in self.attempt([]).found.record.layers]
         if not any(activation and is_narrow(activation.dtype) for activation in activations):
@@ -138,7 +139,7 @@ class FixSearch:
         return [layer.name for layer in layers if layer.matmul_peak > limit], alike
 
     def _grow(self, modules: list[str], reference: Outcome) -> list[str]:
-        """Add modules until a rerun is healthy."""
+        """Adds modules until a rerun is healthy."""
         while not (trial := self.attempt(modules)).is_healthy:
             origin = trial.found.origin
             if origin and origin.magnitude and self._is_half_gradient(origin) and self.spent < MAX_RERUNS:
@@ -156,7 +157,7 @@ class FixSearch:
         return modules
 
     def _is_half_gradient(self, origin: Origin) -> bool:
-        """No module kept in fp32 makes room in a half weight's `.grad`; only a scale below 1 does."""
+        """Returns whether the origin is an fp16 weight's `.grad`, which only a scale below 1 can fix."""
         named = ModelIndex(self.model).parameters()
         return any(
             (owner, f"{name}.grad", parameter.dtype) == (origin.module, origin.tensor, torch.float16)
@@ -164,7 +165,7 @@ class FixSearch:
         )
 
     def _candidates(self, trial: Outcome, blamed: str | None, modules: list[str]) -> list[str]:
-        """The blamed module; failing that, the ones that feed it; failing that, its parent."""
+        """Returns the modules to try next: the origin's module, or else those that feed it, or else its parent."""
 
         def is_new(name: str) -> bool:
             return not any(is_within(name, module) for module in modules)
@@ -185,14 +186,14 @@ class FixSearch:
         return [blamed or ""]
 
     def _shrink(self, modules: list[str], earlier: list[str], reference: Outcome) -> list[str]:
-        """Drop what is not needed, and open up a module that was only ever a guess."""
+        """Drops the modules that are not needed, and replaces one that was only a guess with its children."""
         needed, blamed = self._needed(modules, earlier, reference), self._blamed()
         children: dict[str | None, list[str]] = {}
         for module in reference.found.modules:
             children.setdefault(module.parent, []).append(module.name)
 
         def doubtful(names: list[str]) -> list[str]:
-            """Later guesses are tried first, so that of two equal fixes the origin's module stays."""
+            """Returns the modules to try without, latest guess first, so that the origin's module stays."""
             return [name for name in reversed(names) if name not in needed]
 
         groups = [doubtful(modules)]
@@ -213,7 +214,7 @@ class FixSearch:
         return self.spent < MAX_RERUNS and self.attempt(modules).is_healthy
 
     def _needed(self, modules: list[str], earlier: list[str], reference: Outcome) -> set[str]:
-        """Those that are not worth trying one by one."""
+        """Returns the modules that are not worth trying one by one."""
         sure, alike = self._predicted(reference)
         needed = {*sure, *earlier}
         for family in alike.values():  # a large one stands or falls together
@@ -222,7 +223,10 @@ class FixSearch:
         return needed
 
     def _largest_scale(self, modules: list[str], at_most: float) -> float | None:
-        """Small gradients vanish at scale 1, so its estimate is only a start; a rerun at the scale confirms it."""
+        """Returns the largest loss scale that a rerun confirms.
+
+        Small gradients vanish at scale 1, so the estimate from that scale is only a starting point.
+        """
         trial = self.attempt(modules)
         if not any(each.fits is not None for each in trial.found.record.passes):
             return None
@@ -240,7 +244,7 @@ class FixSearch:
 
 
 def scaler_device(index: ModelIndex) -> str | None:
-    """For a GradScaler. None if there are fp16 weights to train, whose gradients it refuses."""
+    """Returns the device for a GradScaler, or None if there are fp16 weights to train, whose gradients it refuses."""
     weights = [weight for _, _, weight in index.parameters()]
     if any(weight.dtype is torch.float16 and weight.requires_grad for weight in weights):
         return None
@@ -248,7 +252,7 @@ def scaler_device(index: ModelIndex) -> str | None:
 
 
 def _error_of(outputs: list[Tensor], truths: list[Tensor]) -> float | None:
-    """The largest relative error among the float outputs."""
+    """Returns the largest relative error among the float outputs."""
     errors = []
     for output, truth in zip(outputs, truths):
         if output.is_floating_point() and output.shape == truth.shape:
@@ -259,7 +263,7 @@ def _error_of(outputs: list[Tensor], truths: list[Tensor]) -> float | None:
 
 
 def _agreement_of(outputs: list[Tensor], truths: list[Tensor]) -> bool | None:
-    """Whether the discrete outputs, such as tokens, are the same; None if there are none."""
+    """Returns whether the discrete outputs, such as tokens, are the same; None if there are none."""
     same = [torch.equal(output, truth) for output, truth in zip(outputs, truths) if not output.is_floating_point()]
     return all(same) if same else None
 

@@ -1,4 +1,4 @@
-"""A search on a model whose trials need several ranks. One rank leads it, and the others make the same trials."""
+"""Searches for a fix when the trials need several ranks. One rank leads it, and the others make the same trials."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +18,7 @@ class SharedSearch(FixSearch):
         self._exchange = exchange
 
     def try_once(self, modules: list[str] | None, scale: float) -> Outcome:
-        """For the leader."""
+        """Runs one trial on all ranks. Only the leader calls it."""
         self._exchange("trial", [modules, scale, self.draw])
         outcome, told = self._take_part(modules, scale)
         if any("signal" in each for each in told):
@@ -29,7 +29,7 @@ class SharedSearch(FixSearch):
         return outcome
 
     def end(self) -> None:
-        """For the leader, however its search has ended."""
+        """Tells the other ranks that the search is over. The leader calls it however its search has ended."""
         self._exchange("trial", None)
 
     def follow(self) -> None:

@@ -1,4 +1,4 @@
-"""The one loop in which a step is tried again, for a precision fix and for every experiment."""
+"""Runs the trials of a step, for a precision fix and for every experiment."""
 
 import math
 from collections.abc import Callable
@@ -20,7 +20,7 @@ Change = Callable[[Trial], AbstractContextManager[Any]]  # what an experiment do
 
 @dataclass
 class Outcome:
-    """Of one trial. It has a loss, or a sample of each output."""
+    """The result of one trial. It has a loss, or a sample of each output."""
 
     found: Findings
     loss: float | None
@@ -36,7 +36,7 @@ class Outcome:
 
     @property
     def blamed(self) -> str | None:
-        """The module in which it failed, on this rank or else on another."""
+        """Returns the module in which the trial failed, on this rank or else on another."""
         origin = self.found.origin
         if origin is not None and origin.cause != "other_rank":
             return origin.module
@@ -50,7 +50,7 @@ class Outcome:
 
     @property
     def is_healthy(self) -> bool:
-        """It is finite, and hides no overflow."""
+        """Returns whether the trial is finite and hides no overflow."""
         return self.is_finite and not self.absorbed
 
 

@@ -46,7 +46,7 @@ def _register(module: nn.Module, name: str, value: Any) -> None:
 
 
 def _register_buffer(module: nn.Module, name: str, buffer: Tensor | None) -> None:
-    """Many modules set a buffer anew at each step, which gives them no new place for state."""
+    """Handles a new buffer. Many modules set an existing buffer again at each step, which changes no layout."""
     if not torch.compiler.is_dynamo_compiling() and private.buffers_of(module).get(name) is None:
         _register(module, name, buffer)
 
@@ -113,7 +113,7 @@ def call_module(original: Callable[..., Any], module: nn.Module, /, *args: Any, 
 
 
 def _play_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """What a subclass does in a `__call__` of its own has entries of its own."""
+    """Calls a module without a subclass's own `__call__`, whose work has its own entries."""
     return nn.Module.__call__(module, *args, **kwargs)
 
 

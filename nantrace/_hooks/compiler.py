@@ -1,4 +1,4 @@
-"""Keeps our patches out of the compiler's sight, and tells when a compiled function is called.
+"""Hides nantrace's patches from the compiler, and reports when a compiled function is called.
 
 A region lasts from the call of a compiled function to its return. The compiler would trace into a patch and guard on
 it, so the patches are lifted meanwhile. Compiled code then stays as it is, and nothing is compiled again.
@@ -27,7 +27,7 @@ class CompiledCall(NamedTuple):
 
 
 class RegionListener(Protocol):
-    """Hears of each thread's outermost regions."""
+    """Receives the start and end of each thread's outermost regions."""
 
     def enter_region(self, frame: FrameType) -> None: ...
 
@@ -53,13 +53,13 @@ def listen(undo: ExitStack, listener: RegionListener) -> None:
 
 
 def never_compile(code: CodeType) -> None:
-    """Nor anything that it calls."""
+    """Tells the compiler to skip this code and everything that it calls."""
     frames = sys.modules[MODULE]
     frames.set_code_exec_strategy(code, frames.FrameExecStrategy(frames.FrameAction.SKIP, frames.FrameAction.SKIP))
 
 
 def region_frame() -> FrameType | None:
-    """That of this thread's outermost compiled function, if one is running."""
+    """Returns the frame of this thread's outermost compiled function, if one is running."""
     return _thread.frames[0] if _thread.frames else None
 
 
@@ -69,7 +69,7 @@ def call_in(frame: FrameType) -> CompiledCall:
 
 
 def result_in(frame: FrameType) -> Any:
-    """None if it raised, and in those releases of torch that give the result no name."""
+    """Returns the compiled function's result, or None if it raised or this torch keeps it in no variable."""
     return frame.f_locals.get("result")
 
 
@@ -111,6 +111,6 @@ def leave(original: Callable[..., Any], callback: Any) -> Any:
 
 
 def initialize(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """`torch.compile(module)` binds the module's `__call__` for good."""
+    """Runs with the patches lifted, because `torch.compile(module)` binds the module's `__call__` permanently."""
     with unpatched():
         return original(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""What the patches tell, and whom they tell it: each thread's recorder, and the process's listeners."""
+"""Defines the events that the patches send to each thread's recorder and to the process's listeners."""
 
 import threading
 import weakref
@@ -44,13 +44,13 @@ class CallRecorder(Protocol):
     def before_setting(self, module: nn.Module, name: str, value: Any) -> None: ...
 
     def before_receiving(self, tensors: list[Tensor]) -> None:
-        """Another rank is about to fill them."""
+        """Called before another rank fills the tensors."""
 
     def before_registering(self, module: nn.Module) -> None:
-        """It is about to be given a child, a parameter or a new buffer."""
+        """Called before the module is given a child, a parameter or a new buffer."""
 
     def on_allocation(self, tensor: Tensor) -> None:
-        """It has been made, and not filled."""
+        """Called when a tensor has been allocated but not initialized."""
 
     def before_swapping(self, tensor: Tensor) -> None: ...
 
@@ -58,63 +58,63 @@ class CallRecorder(Protocol):
 
 
 class Listener:
-    """Hears the events of every thread. Each method does nothing unless it is overridden."""
+    """Receives the events of every thread. Each method does nothing unless it is overridden."""
 
     def on_a_new_thread(self) -> None:
-        """A thread with no recorder calls a module or runs a backward pass."""
+        """Called when a thread with no recorder calls a module or runs a backward pass."""
 
     def on_scale(self, scaler: Any) -> None:
-        """The scaler scales a loss."""
+        """Called when the scaler scales a loss."""
 
     def before_backward(self, roots: Any) -> None:
-        """A backward pass that adds to `.grad` begins."""
+        """Called when a backward pass that adds to `.grad` begins."""
 
     def after_backward(self, has_raised: bool) -> None:
         pass
 
     def before_closure(self, optimizer: Any) -> None:
-        """The forward and backward passes are about to run inside the optimizer's step, as they do in Lightning."""
+        """Called before the forward and backward passes run inside the optimizer's step, as they do in Lightning."""
 
     def before_update(self, optimizer: Any, scaler: Any, again: bool) -> None:
-        """The gradients are ready. `again`: the same step of the optimizer has called its closure once more."""
+        """Called when the gradients are ready. `again` means that the same step has called its closure once more."""
 
     def before_step(self, optimizer: Any) -> None:
-        """The update is not skipped. An optimizer that wraps others tells this of each."""
+        """Called before an update that is not skipped, and for each inner optimizer of one that wraps others."""
 
     def after_step(self, optimizer: Any) -> None:
         pass
 
     def after_update(self, optimizer: Any) -> None:
-        """The update has been made or skipped."""
+        """Called when the update has been made or skipped."""
 
     def after_refusal(self, optimizer: Any) -> None:
-        """A scaler has raised instead of unscaling the optimizer's gradients."""
+        """Called when a scaler has raised instead of unscaling the optimizer's gradients."""
 
     # Only `run` has the patches behind these.
 
     def on_optimizer(self, optimizer: Any) -> None:
-        """It is being built or loaded."""
+        """Called when the optimizer is being built or loaded."""
 
     def on_module(self, module: nn.Module) -> None:
-        """It has been given a parameter, or has been copied."""
+        """Called when the module has been given a parameter, or has been copied."""
 
     def on_child(self, owner: nn.Module, child: nn.Module | None) -> None:
         pass
 
     def on_thread(self, thread: threading.Thread) -> None:
-        """It is about to start."""
+        """Called before the thread starts."""
 
     def before_saving(self, saved: list[nn.Module | Tensor], can_refuse: bool) -> None:
-        """`can_refuse`: as far as can be told no file is open yet, so an exception keeps the old checkpoint."""
+        """Called before a save. `can_refuse` means that no file seems open yet, so raising keeps the old checkpoint."""
 
     def before_replacing(self, module: nn.Module) -> None:
-        """Its weights are about to be loaded, moved or cast."""
+        """Called before the module's weights are loaded, moved or cast."""
 
     def after_cast(self, module: nn.Module, before: dict[str, Tensor]) -> None:
-        """`before` has the module's own buffers as they were."""
+        """Called after a cast. `before` has the module's own buffers as they were."""
 
     def before_freeing(self) -> None:
-        """The script frees memory, perhaps because it has dropped a model."""
+        """Called before the script frees memory, perhaps because it has dropped a model."""
 
 
 class _Thread(threading.local):
@@ -141,7 +141,7 @@ def tell(event: str, *args: Any) -> None:
 
 
 def in_rerun() -> bool:
-    """Whether this thread is in a rerun, or is a device's thread that runs the backward pass of one."""
+    """Returns whether this thread is in a rerun, or is a device's thread that runs the backward pass of one."""
     return this_thread.rerun is not None or (bool(running_reruns) and private.current_node() is not None)
 
 

@@ -1,4 +1,4 @@
-"""Handles the patches through which a script is seen to make, clear, clip, save and free things.
+"""Handles the patches that see a script create, clear, clip, save and free things.
 
 Recorded call by call, the functions that touch every gradient would cost more than all the rest of a step's outline.
 Each is one entry instead, or none.
@@ -34,7 +34,7 @@ def hook_script(undo: ExitStack) -> None:
 
 
 def _tell_between_units(event: str, *args: Any) -> None:
-    """A module's own code, and torch's recursion into submodules, tell nothing."""
+    """Sends an event, except from a module's own code or from torch's recursion into submodules."""
     if recorder_between_units() is not None:
         leave_out(tell, event, *args)
 
@@ -65,7 +65,10 @@ def clip(original: Callable[..., Any], /, parameters: Any, *args: Any, **kwargs:
 
 
 def run_engine(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Megatron starts a backward pass here, past `torch.autograd.backward` and its check of the shapes."""
+    """Records a backward pass that starts at the engine.
+
+    Megatron does that, to bypass `torch.autograd.backward` and its shape check.
+    """
     if private.is_torchs_call_of_the_engine(sys._getframe(2)):
         return original(*args, **kwargs)
     given = dict(zip(private.ENGINE_ARGUMENTS, args), **kwargs)
@@ -98,7 +101,7 @@ def state_dict(original: Callable[..., Any], module: nn.Module, /, *args: Any, *
 
 
 def save(original: Callable[..., Any], /, obj: Any, *args: Any, **kwargs: Any) -> Any:
-    """`torch.save` empties the file before it pickles anything, so the check has to come first."""
+    """Checks the models before `torch.save` runs, because it empties the file before it pickles anything."""
     if recorder_between_units() is not None:
         _tell_between_units("before_saving", _saved_in(obj, _SAVED_DEPTH), True)
     return leave_out(original, obj, *args, **kwargs)
@@ -114,7 +117,7 @@ def _saved_in(value: Any, depth: int) -> list[nn.Module | Tensor]:
 
 
 def pickle_module(original: Callable[..., Any], module: nn.Module, /) -> Any:
-    """`copy.deepcopy` comes here too, and saves nothing."""
+    """Checks a module that is being pickled, except by `copy.deepcopy`, which saves nothing."""
     if sys._getframe(2).f_globals.get("__name__") != "copy":
         _tell_between_units("before_saving", [module], False)
     return original(module)
@@ -126,7 +129,7 @@ def load_state_dict(original: Callable[..., Any], module: nn.Module, /, *args: A
 
 
 def convert(original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """Torch calls it for each submodule, behind `to` and `half`."""
+    """Handles `to` and `half`, for which torch calls it on each submodule."""
     before = dict(module.named_buffers(recurse=False))
     result = load_state_dict(original, module, *args, **kwargs)
     if before and not in_rerun():
@@ -144,7 +147,7 @@ def to_empty(original: Callable[..., Any], module: nn.Module, /, *args: Any, **k
 
 
 def make_tensor(original: Callable[..., Any], tensor: Tensor, /, *args: Any, **kwargs: Any) -> None:
-    """`torch.Tensor(3, 4)` allocates, and no torch function mode sees that. The `original` does nothing."""
+    """Records an allocation by `torch.Tensor(3, 4)`, which no torch function mode sees. `original` does nothing."""
     is_given_a_shape = bool(args) and all(type(arg) in (int, torch.Size) for arg in args)
     if is_given_a_shape and type(tensor) is Tensor and (recorder := recorder_between_units()) is not None:
         leave_out(recorder.on_allocation, tensor)

@@ -1,4 +1,4 @@
-"""Every patch that lasts for a whole run, in one table. It imports no torch.
+"""Lists every patch that lasts for a whole run, in one table. It imports no torch.
 
 A row's target is a name for `pkgutil.resolve_name`. One that begins with a dot belongs to the object that `install` is
 given. Each row names its handler, which is called as `handler(original, *args, **kwargs)`.

@@ -24,7 +24,7 @@ from .events import in_rerun, leave_out, recorder_between_units, tell
 
 
 class UpdateReached(Refused):
-    """A rerun has come to an optimizer's step, and ends there."""
+    """Raised to end a rerun when it reaches an optimizer's step."""
 
 
 class _Thread(threading.local):
@@ -47,7 +47,7 @@ def _register_hooks(undo: ExitStack) -> None:
 
 
 def _never_compiled(hook: Callable[..., Any]) -> Callable[..., Any]:
-    """The compiler's own wrapper for this is slow, so it is used only in compiled code."""
+    """Wraps a hook so that it is never compiled. The compiler's own wrapper is slow, so only compiled code uses it."""
     disabled = torch.compiler.disable(hook)
 
     def call(optimizer: Any, args: Any, kwargs: Any) -> Any:
@@ -106,7 +106,7 @@ def _after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
 
 
 def _around_update(optimizer: Any, scaler: Any, update: Callable[[], Any]) -> Any:
-    """`optimizer` may be a DeepSpeed engine."""
+    """Runs an update between its two events. `optimizer` may be a DeepSpeed engine."""
     if _thread.is_announced:
         return update()
     _refuse_in_a_rerun()
@@ -202,7 +202,7 @@ def _unscale(scaler: Any, optimizer: Any) -> None:
 
 
 def hook_engine(undo: ExitStack, engine: Engine) -> None:
-    """DeepSpeed has its own gradients, scaler and steps."""
+    """Hooks a DeepSpeed engine, which has its own gradients, scaler and steps."""
 
     def step_engine(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return _around_update(engine.engine, engine.scaler, partial(original, *args, **kwargs))

@@ -1,4 +1,4 @@
-"""Gives a warning the file and line that it would have had without our frames on the stack."""
+"""Gives a warning the file and line that it would have had without nantrace's frames on the stack."""
 
 import sys
 import traceback

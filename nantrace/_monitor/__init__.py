@@ -1,4 +1,4 @@
-"""The one engine behind `run`, `watch` and the callbacks: it records each step, checks it, and explains a bad one."""
+"""The engine behind `run`, `watch` and the callbacks: it records each step, checks it, and explains a bad one."""
 
 from .diagnosis import Replayer
 from .meeting import wait_before_ending

@@ -64,7 +64,7 @@ def _among_calls(step: Step, order: int | None) -> GuiltyBatch:
 
 
 def _call_at(calls: list[WatchedCall], order: int | None) -> WatchedCall:
-    """The one whose forward or backward pass was running when a trace had got to `order`."""
+    """Returns the call whose forward or backward pass was running when a trace had reached `order`."""
     starts = [(call.arguments.order, call) for call in calls]
     starts += [(call.loss.backward.order, call) for call in calls if call.loss and call.loss.backward]
     begun = [(start, call) for start, call in starts if order is not None and start < order]
@@ -76,7 +76,7 @@ def batch_file_of(call: WatchedCall) -> Attachments:
 
 
 def batch_file_in(outline: Outline) -> Attachments:
-    """Of the outline's last micro-batch."""
+    """Returns the attachment that saves the outline's last micro-batch."""
     with torch.inference_mode(False):
         batch = batch_of(outline, None)
     return Attachments(partial(save_batch, (batch.args, batch.kwargs), {"others": batch.others}))

@@ -30,7 +30,7 @@ _PATIENCE = 1.0  # seconds, for commands that come through a pipe
 
 
 def open_debugger(origin: Origin | None, model: Model, outline: Outline | None, log: logging.Logger) -> None:
-    """With an `outline`, the step is replayed up to the origin's line."""
+    """Opens the debugger. If `outline` is given, it first replays the step up to the origin's line."""
     if (obstacle := _obstacle()) is not None:
         log.warning("nantrace: The debugger was not opened, because %s.", obstacle)
         return
@@ -73,7 +73,10 @@ def _replay(outline: Outline, model: Model, stop: "_Breakpoint") -> None:
 
 
 class _Breakpoint:
-    """A line may run many times. In a forward pass, the time that counts is the first with a result that is bad."""
+    """Stops a replay at the origin's line.
+
+    A line may run many times. In a forward pass, it stops the first time that the result is not finite.
+    """
 
     def __init__(self, origin: Origin, log: logging.Logger) -> None:
         self._origin, self._log = origin, log
@@ -105,7 +108,7 @@ def _frames() -> list[tuple[FrameType, int]]:
 
 
 def _running_frame(origin: Origin | None) -> tuple[FrameType | None, bool]:
-    """The innermost frame of the script's that led to the origin and is still running, and whether it has its line."""
+    """Returns the script's innermost running frame that led to the origin, and whether it has the origin's line."""
     frames = [frame for frame, _ in _frames() if not frame.f_code.co_filename.startswith(OURS)]
     for depth, (file, _, function) in enumerate(reversed(origin.stack if origin else ())):
         for frame in frames:

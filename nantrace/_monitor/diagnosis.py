@@ -1,4 +1,4 @@
-"""Plays a bad step's outline under the tracer, and says what that showed, or why it cannot be trusted."""
+"""Replays a bad step's outline under the tracer, and returns the result or the reason that it cannot be trusted."""
 
 import copy
 import threading
@@ -72,7 +72,7 @@ class Explanation(NamedTuple):
 
     @property
     def order(self) -> int | None:
-        """How far the trace had got at the origin."""
+        """Returns the position of the origin in the trace."""
         if self.origin is None or self.found is None or not self.found.culprits:
             return None
         return self.found.culprits[0].event.order
@@ -85,7 +85,7 @@ class Explanation(NamedTuple):
 
     @property
     def is_conclusive(self) -> bool:
-        """Whether no replay could add to it."""
+        """Returns whether the explanation is complete, so that a replay could add nothing."""
         origin = self.origin
         if origin is None or _may_be_the_scale(self):
             return False
@@ -101,11 +101,14 @@ class Explanation(NamedTuple):
 
     @property
     def scale_used(self) -> float:
-        """The constant that the loss was multiplied by, if over 1. It shows a scaler of the script's own."""
+        """Returns the constant that the loss was multiplied by, or 1.
+
+        A value over 1 shows that the script scales it.
+        """
         return max(self.found.record.scale_used or 1.0, 1.0) if self.found else 1.0
 
     def scale_may_help(self, scale: float | None) -> bool:
-        """Whether, for all that is known, a loss scale below this one would make the gradients finite."""
+        """Returns whether a loss scale below `scale` might make the gradients finite."""
         origin = self.origin
         if scale is not None and scale < _LEAST_SCALE:
             return False
@@ -131,7 +134,7 @@ class Replayer:
         self._names = names
 
     def explain(self, request: Request) -> Explanation:
-        """Every rank of the request's meeting comes here together."""
+        """Replays the step and explains its failure. Every rank of the request's meeting must call this together."""
         meeting, obstacle = request.meeting, obstacle_to(request)
         if meeting.any("obstacle", obstacle is not None):
             return _unexplained(obstacle or "another rank could not replay it", request)
@@ -168,10 +171,10 @@ class Replayer:
         return compiled, True
 
     def _through_own_calls(self, request: Request) -> Explanation | None:
-        """Replays the step through each subclass's own `__call__`, and keeps to that if it gives the step's loss.
+        """Replays the step through each subclass's own `__call__`, and uses the result if it gives the step's loss.
 
-        What such a method computes has entries of its own, so it is left out at first. But it may also set a context
-        that the layers read, such as whether they are training.
+        What such a method computes has its own entries, so the first replay skips it. But the method may also set a
+        context that the layers read, such as whether they are training.
         """
         modules = [entry for entry in request.entries() if isinstance(entry.unit, torch.nn.Module)]
         plain = {
@@ -189,7 +192,7 @@ class Replayer:
         return None
 
     def _with_writes_to_weights(self, explanation: Explanation, request: Request) -> Explanation:
-        """The script may have corrupted a weight itself, just before the step."""
+        """Replays the script's writes to a bad weight too, because one of them may have corrupted it."""
         origin, outline = explanation.origin, request.outline
         if origin is None or origin.phase != "parameter":
             return explanation
@@ -232,7 +235,7 @@ class Replayer:
         return explanation._replace(evidence=Unexplained(reason, request.in_training, ranges), is_the_step=False)
 
     def sample(self, outline: Outline, together: Ranks, floor: float) -> Record:
-        """The layers' peaks in a forward pass that has just run."""
+        """Measures the layers' peaks by replaying a forward pass that has just run."""
         entries = outline.to_play()
         if not any(entry.role is Role.BACKWARD for entry in entries):
             entries = list(map(copy.copy, entries))
@@ -263,7 +266,10 @@ class Replayer:
 
 
 def _own_the_gradients(weights: list[Tensor]) -> None:
-    """A CUDA graph's `.grad` is that graph's own output, which its next call overwrites. DDP's is a view."""
+    """Replaces each gradient that owns its memory with a copy.
+
+    A CUDA graph's `.grad` is that graph's own output, which its next call overwrites. DDP's is a view.
+    """
     with private.Quiet():
         for weight in weights:
             gradient = gradient_of(weight)
@@ -276,7 +282,7 @@ def _why_cut_short(attempt: Attempt) -> str:
 
 
 def _was_received(explanation: Explanation, player: Player) -> bool:
-    """Whether the origin is a tensor that another rank had sent, as a pipeline's stages do."""
+    """Returns whether the origin is a tensor that another rank had sent, as a pipeline's stages do."""
     if explanation.found is None or not explanation.found.culprits:
         return False
     event = explanation.found.culprits[0].event
@@ -295,7 +301,7 @@ def _may_be_the_scale(explanation: Explanation) -> bool:
 
 
 def _doubt_about(explanation: Explanation, player: Player, request: Request) -> str | None:
-    """Why this replay does not explain the step, if it does not."""
+    """Returns the reason that this replay does not explain the step, or None."""
     outline, found = request.outline, explanation.found
     assert found is not None
     if not found.culprits:
@@ -325,7 +331,7 @@ def _doubt_about_a_finite_replay(explanation: Explanation, player: Player, reque
 
 
 def _doubt_about_a_source(event: Event, player: Player, outline: Outline) -> str | None:
-    """Of a value that no op of the replay made."""
+    """Returns the reason to doubt an origin that no op of the replay made, or None."""
     if event.source is None or event.source.role not in _FROM_OUTSIDE:
         return None
     if (outline.gap and event.between is None) or event.stats.kinds & player.in_the_unseen:

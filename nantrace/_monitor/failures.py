@@ -32,7 +32,7 @@ from .updaters import with_nan
 
 
 class Judgement(NamedTuple):
-    """What has been learnt about a step whose check failed."""
+    """What is known about a step whose check failed."""
 
     step: int
     health: Health
@@ -43,7 +43,10 @@ class Judgement(NamedTuple):
 
 
 class Investigator:
-    """Where ranks check a step together, they all go through `judge` together, and come to the same result."""
+    """Investigates failed steps and publishes their reports.
+
+    Ranks that check a step together all call `judge` together, and reach the same result.
+    """
 
     def __init__(self, session: Session, checker: Checker, live: LiveTrace, onsets: Onsets, guard: Guard) -> None:
         self._session, self._checker, self._live, self._onsets, self._guard = session, checker, live, onsets, guard
@@ -84,7 +87,7 @@ class Investigator:
         return judgement
 
     def _is_left_over(self, step: Step, facts: Judgement) -> bool:
-        """Whether the check has only found again what the last one did."""
+        """Returns whether the check only found the same failure as the last check."""
         if self.last is None:
             return False
         if self.last.step == facts.step and (step.is_repeat or (facts.health.bad_state and self.last.health.bad_state)):
@@ -204,7 +207,7 @@ class Investigator:
         return incident, batch.attachments
 
     def _number_of_the_call(self, request: Request, order: int | None) -> int | None:
-        """Of the one that was running when a trace had got to `order`, or else of the first with a bad output."""
+        """Returns the number of the model call at `order` in the trace, or else of the first with a bad output."""
         units = [entry for entry in request.outline.entries if entry.unit is not None]
         if order is None:
             at = next((at for at, entry in enumerate(units) if entry.has_a_bad_output()), len(units) - 1)
@@ -213,7 +216,7 @@ class Investigator:
         return self._session.tally.calls - len(units) + at if units else None
 
     def _stage_of(self, explanation: Explanation, request: Request) -> int | None:
-        """A rank may run several stages."""
+        """Returns the pipeline stage that contains the origin. A rank may run several stages."""
         modules = ModelIndex(self._session.names.model_of(request.entries())).modules
         blamed = modules.get(explanation.origin.module or "\0") if explanation.origin else None
         return stage_that_runs(modules.values() if blamed is None else [blamed])
@@ -236,12 +239,12 @@ class Investigator:
         return incident
 
     def forget_failures(self) -> None:
-        """Call it when a step is healthy, or the training has ended."""
+        """Clears the last failure and its snapshots. Call it when a step is healthy, or the training has ended."""
         self.last = None
         self._snapshots.clear()
 
     def save_snapshot(self, incident: Incident) -> None:
-        """Call it only while the weights are those that the incident's step began with."""
+        """Saves the incident's weights. Call it only while they are still those that its step began with."""
         reports, wanted = self._session.reports, self._session.settings.snapshot
         snapshot = self._snapshots.pop(incident, None)
         if snapshot is None or wanted is False or reports.folder is None or not reports.can_take_a_snapshot(incident):
@@ -279,7 +282,7 @@ class Investigator:
             self._session.reports.flush()
 
     def add_the_stall(self, step: int) -> None:
-        """The first of the skipped steps may have been reported before it was known that the rest would follow."""
+        """Adds a stall to the latest report, which may have been written before more steps were skipped."""
         latest = self._session.reports.latest
         if latest is not None and latest.began is None and (began := self._onsets.at_a_stall()) is not None:
             latest.began, latest.history = began, self._onsets.chart(began)
@@ -293,7 +296,7 @@ class Investigator:
         request: Request,
         is_last: bool = False,
     ) -> Incident:
-        """The verdict comes first, since the search takes time and may be cut short."""
+        """Publishes the report, then searches for a fix. The report comes first because the search may be cut short."""
         session, origin = self._session, explanation.origin
         is_searchable = can_be_searched(explanation)
         incident = self.publish(incident, attachments, is_last, awaits_a_fix=is_searchable)
@@ -334,7 +337,10 @@ class Investigator:
 
 
 def _tells_more(live: Explanation, replayed: Explanation, is_whole: bool) -> bool:
-    """An op tells more than an origin alone, which counts only if the live trace saw the whole segment."""
+    """Returns whether the live trace explains more than the replay.
+
+    An op explains more than an origin alone, which counts only if the live trace saw the whole segment.
+    """
     if live.origin is None or (live.blames_the_scale and replayed.blames_this_rank):
         return False
     if live.origin.op:
@@ -343,7 +349,7 @@ def _tells_more(live: Explanation, replayed: Explanation, is_whole: bool) -> boo
 
 
 def _is_an_accident(changed: list[Tensor], explanation: Explanation) -> bool:
-    """Whether state that is no longer finite has been corrupted. A trace knows an infinity that the code spells out."""
+    """Returns whether non-finite state is corrupted. A trace recognizes an infinity that the code sets on purpose."""
     if not changed or with_nan(changed):
         return bool(changed)
     if explanation.found is not None and not explanation.differs:
@@ -353,7 +359,7 @@ def _is_an_accident(changed: list[Tensor], explanation: Explanation) -> bool:
 
 
 def _may_have_received_it(explanation: Explanation, request: Request) -> bool:
-    """Whether this rank was on its own, shares its gradients with others, and had a finite replay."""
+    """Returns whether this rank replayed alone, found nothing, and shares its gradients with other ranks."""
     shares_gradients = request.outline.is_distributed() or request.outline.has_a_collective()
     is_finite = explanation.found is not None and not explanation.found.culprits and not explanation.differs
     return (

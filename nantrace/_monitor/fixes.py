@@ -1,4 +1,4 @@
-"""The precision fixes of a script that is not edited: those that `--fix` gave, and those that this run has proven."""
+"""Tracks the precision fixes of an unedited script: those from `--fix`, and those that this run has verified."""
 
 import re
 
@@ -28,7 +28,7 @@ class RunFixes:
         return Remedy(list(self.proven), None) if self.proven else None
 
     def apply_to(self, model: nn.Module) -> None:
-        """Call it before the model's first call."""
+        """Applies the fixes from `--fix` to the model. Call it before the model's first call."""
         if not self._given:
             return
         index = ModelIndex(model)
@@ -47,7 +47,10 @@ class RunFixes:
 
 
 def _name_in(index: ModelIndex, name: str, kind: str | None) -> str | None:
-    """In a run with several models, all but the largest have their class's name in front of their modules'."""
+    """Returns this model's name for a module that a fix names, or None.
+
+    In a run with several models, the module names of all but the largest begin with the model's class name.
+    """
     short = re.sub(rf"^{re.escape(type(index.modules['']).__name__)}(_\d+)?(\.|$)", "", name)
     for candidate in (name, short, *(f"{inner}.{short}" for inner in inside_wrappers(index))):
         if candidate in index.modules and kind in (None, type(index.modules[candidate]).__name__):

@@ -1,4 +1,4 @@
-"""Which ranks train a model together, and when they have to meet about a step.
+"""Finds which ranks train a model together, and when they must communicate about a step.
 
 Ranks talk only about a step that has failed. The exception is a model whose weights are split over ranks. There a rank
 with finite values has to join the replay, so that group exchanges one flag at each step.
@@ -41,7 +41,7 @@ class Group:
 
     @property
     def ranks(self) -> Ranks:
-        """Empty if this rank is alone, as it is under DDP's `join()`."""
+        """Returns the group's ranks. The set is empty if this rank is alone, as it is under DDP's `join()`."""
         if not (self.replicas or self.others) or any(map(private.has_uneven_inputs, self._wrappers())):
             return frozenset()
         span = span_of(self.replicas | self.others, rank() or 0)
@@ -49,12 +49,12 @@ class Group:
 
     @property
     def meets_at_each_step(self) -> bool:
-        """Whether one of the ranks may have only finite gradients while another has not."""
+        """Returns whether one rank can have finite gradients while another does not."""
         return self.is_sharded or not all(any(other <= each for each in self.replicas) for other in self.others)
 
     @property
     def replaces_the_buffers(self) -> bool:
-        """Whether each forward pass begins by overwriting this rank's buffers with another's."""
+        """Returns whether each forward pass begins by overwriting this rank's buffers with another's."""
         return any(ddp.broadcast_buffers and ddp.process_group.rank() for ddp in self._wrappers())
 
     def _wrappers(self) -> list[Any]:
@@ -63,7 +63,7 @@ class Group:
 
 @dataclass(eq=False)
 class _Training:
-    """One optimizer's, in one group."""
+    """The training of one optimizer in one group."""
 
     key: str
     steps: int = 0
@@ -80,12 +80,15 @@ class Groups:
         self._trainings: WeakMap[Any, dict[Ranks, _Training]] = WeakMap()
 
     def record_collective(self, unit: object, ranks: Ranks) -> None:
-        """A live trace has seen one inside that unit. Only so is hand-written tensor or expert parallelism known."""
+        """Records a collective that a live trace saw inside the unit.
+
+        This is the only way to detect hand-written tensor or expert parallelism.
+        """
         if unit not in self._of_unit:  # or ranks that trace different steps would come to differ
             self._collectives[unit] = (self._collectives.get(unit) or set()) | {ranks}
 
     def of(self, units: Iterable[tuple[object, list[nn.Module]]]) -> Group:
-        """Of these units together, each with the modules that it calls."""
+        """Returns the combined group of these units. Each unit comes with the modules that it calls."""
         group = Group()
         for unit, modules in units if world_size() > 1 else ():
             if (own := self._of_unit.get(unit)) is None:
@@ -95,7 +98,10 @@ class Groups:
         return group
 
     def meet(self, group: Group, optimizer: Any, health: Health) -> tuple[Health, Meeting]:
-        """Call it for each checked update. If the ranks meet, a flag of the result is set if it is on any of them."""
+        """Combines the ranks' health flags, if they have to meet. Call it for each checked update.
+
+        A flag of the result is set if it is set on any rank.
+        """
         if not (ranks := group.ranks):
             return health, Meeting()
         training = self._training_of(self if optimizer is None else optimizer, ranks)
@@ -134,7 +140,7 @@ def _group_of(roots: list[nn.Module], collectives: set[Ranks]) -> Group:
 
 
 def _is_frozen(roots: list[nn.Module]) -> bool:
-    """Such a model, as a teacher is, has no part in any update."""
+    """Returns whether no parameter requires a gradient. Such a model, a teacher for example, is never updated."""
     return bool(roots) and not any(weight.requires_grad for root in roots for weight in root.parameters())
 
 

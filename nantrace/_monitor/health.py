@@ -1,4 +1,4 @@
-"""The check that every step gets, in one host sync: the loss, the gradients, the model's state and the last update."""
+"""Checks each step in one host sync: the loss, the gradients, the model's state and the last update."""
 
 import math
 from collections.abc import Iterable
@@ -22,7 +22,7 @@ _SUSPECTS = 4  # bad gradients that are looked at again, to see whether they wer
 
 
 class Subject(NamedTuple):
-    """What there is to check, besides the step and its outline."""
+    """The things to check, besides the step and its outline."""
 
     updated: list[Tensor]  # the weights whose update is due. There are none in the middle of a step.
     others: list[Tensor]
@@ -104,12 +104,12 @@ class Checker:
         return probe([*step.arrived, *gradients_among(weights)] if self.keeps_gradients else step.arrived)
 
     def before_backward(self) -> None:
-        """A replay starts from clean gradients, so it would not see any that were never cleared."""
+        """Looks for bad gradients that were never cleared. A replay starts from clean ones, so it would miss them."""
         if self._suspects:
             self._suspects = self.uncleared = _with_bad_gradients(self._suspects)
 
     def _were_bad_before(self, weights: list[Tensor]) -> bool:
-        """Whether these are the same gradients that were bad at an earlier check."""
+        """Returns whether these are the same gradients that were bad at an earlier check."""
         if not self.keeps_gradients:
             return False
         uncleared = not set(map(id, self.uncleared)).isdisjoint(map(id, weights))
@@ -126,7 +126,10 @@ class Checker:
         return [place.tensor for place in places]
 
     def _no_longer_finite(self, step: Step) -> list[Saved]:
-        """Looks at the idle tensors too. Those that never were finite are masks, and are left out from now on."""
+        """Returns the state that has become non-finite, including tensors that the step did not use.
+
+        Tensors that were never finite are masks, and are excluded from now on.
+        """
         if not (bad_ids := set(map(id, non_finite(list(filter(_is_a_tensor, self._state_of(step, everything=True))))))):
             return []
         bad = [each for each in step.saved() if each.name in each.table and id(each.table[each.name]) in bad_ids]
@@ -140,12 +143,12 @@ class Checker:
         return {saved.key: saved for copies in self._finite_state for saved in copies.saved}
 
     def accept_masks(self) -> None:
-        """What the last check found in the state was put there on purpose."""
+        """Marks the non-finite state that the last check found as intended, so that later checks ignore it."""
         self._mask_state.update(each.key for each in self.changed)
         self.changed = []
 
     def remember_state(self, step: Step) -> None:
-        """Call it at the end of a step. State that stays corrupted is then no news at the next."""
+        """Records the finite state at the end of a step, so that the next step does not report old corruption again."""
         if self.changed:
             self._finite_state = []
         elif step.start:
@@ -163,7 +166,7 @@ class Checker:
     # Weights
 
     def finite_weights(self, updater: Updater) -> list[Tensor]:
-        """Call it before an update. A weight that is not finite already, as a mask is not, is left out."""
+        """Returns the finite weights, which excludes masks. Call it before an update."""
         weights = updater.weights
         if (masks := self._masks_among(updater)) is None:
             masks = set(map(id, non_finite(weights)))
@@ -171,7 +174,7 @@ class Checker:
         return [weight for weight in weights if id(weight) not in masks] if masks else weights
 
     def weights_to_check(self, updater: Updater, weights: list[Tensor]) -> list[tuple[Tensor, Tensor | None]] | None:
-        """What the update is about to write. Now and then it returns None, and then all of them are checked."""
+        """Returns the weights that the update will write, or from time to time None, which means check them all."""
         budget = self._budgets.get(updater.optimizer) or Budget()
         self._budgets[updater.optimizer] = budget
         if budget.is_due():
@@ -181,7 +184,10 @@ class Checker:
             return written_by_an_update(weights) or None  # some optimizers need no gradients
 
     def corrupted_weights(self, updater: Updater) -> list[Tensor]:
-        """Before a first update, a NaN in a weight that the step has not used may be memory that was never filled."""
+        """Returns the weights that contain a NaN and are not masks.
+
+        Before the first update it ignores unused weights, because their memory may be uninitialized.
+        """
         if (masks := self._masks_among(updater)) is None:
             used = [weight for weight in updater.weights if updater.has_run or gradient_of(weight) is not None]
             return with_nan(used)
@@ -198,7 +204,7 @@ class Checker:
         self._mask_weights.clear()
 
     def release_the_model(self) -> None:
-        """The ids of its tables may be used again."""
+        """Forgets the model's state, because the ids of its tables may be reused."""
         self._finite_state, self._mask_state = [], set()
         self._mask_weights.discard(self)  # those of a hand-written update
 
@@ -208,7 +214,10 @@ def _is_a_tensor(value: Any) -> bool:
 
 
 def _was_finite(saved: Saved, was_finite_earlier: bool) -> bool:
-    """A script may reset a running minimum to inf between steps, but has no use for a NaN."""
+    """Returns whether the tensor counts as finite before the step.
+
+    A script may reset a running minimum to inf between steps, but it has no reason to set a NaN.
+    """
     if saved.is_stale or (saved.before is not None and is_finite([saved.before])):
         return True
     return was_finite_earlier and bool(saved.table[saved.name].isnan().any())

@@ -27,7 +27,7 @@ _MAX_FIRST_UPDATES = 16  # a meta-learner makes an optimizer for each task
 
 
 class LiveTrace:
-    """One for each monitor. It does nothing unless the whole script is seen."""
+    """Starts and ends the live traces of one monitor. It does nothing unless nantrace sees the whole script."""
 
     def __init__(
         self, session: Session, outline: Outline, guard: Guard, before_collective: Callable[[str, Ranks], None]
@@ -48,7 +48,7 @@ class LiveTrace:
         return self._capture is not None
 
     def start_if_due(self, before_a_training_pass: bool = False) -> None:
-        """A step that is traced by the schedule can wait for a forward pass with gradients."""
+        """Starts a trace if one is due. A scheduled trace can wait for a forward pass with gradients."""
         session = self._session
         step, first = session.tally.steps, session.settings.trace_from
         is_scheduled = before_a_training_pass and session.schedule.is_due(step) and step != self._too_long
@@ -92,7 +92,10 @@ class LiveTrace:
             undo.callback(capture.finish)
 
     def before_step(self, optimizer: Any, has_finite_gradients: bool) -> None:
-        """An optimizer's first update is traced too, since a bad one cannot be replayed."""
+        """Traces the update if a trace is running or if it is the optimizer's first.
+
+        A bad update cannot be replayed.
+        """
         if self.is_allowed and has_finite_gradients and optimizer not in self._updated:
             self._updated.add(optimizer)
             self._first_updates += 1
@@ -136,11 +139,14 @@ class LiveTrace:
         self.start_if_due()
 
     def forget(self) -> None:
-        """For a forked child, where the capture has taken itself out."""
+        """Drops the trace in a forked child, where the capture has already uninstalled itself."""
         self._capture = self._installed = None
 
     def _can_change_modes(self) -> bool:
-        """Whatever these were entered with, they put back when they end."""
+        """Returns whether it is safe to push or pop a mode here.
+
+        Compiled regions, autograd nodes and other modes restore the mode stack that they began with.
+        """
         if compiler.region_frame() is not None or private.current_node() or is_capturing():
             return False
         return private.is_top_mode(self._installed.mode if self._installed else None)

@@ -1,7 +1,7 @@
-"""How ranks talk about one step: through the job's key-value store.
+"""Lets ranks communicate about one step through the job's key-value store.
 
-A collective of ours could be paired with one of the script's, if the ranks were ever out of step, and would need a
-device that its backend accepts.
+If nantrace used a collective, it could be paired with one of the script's when the ranks are out of step. It would also
+need a device that the backend accepts.
 """
 
 import json
@@ -49,9 +49,9 @@ def _prefix(first_rank: int) -> str:
 
 
 class Meeting:
-    """The ranks that deal with one step together. With no `ranks`, this one is alone.
+    """The ranks that handle one step together. With no `ranks`, this rank is alone.
 
-    `key` is the same on each of them. `on_result` hears, after each exchange, whether they all took part.
+    `key` is the same on each rank. `on_result` is told, after each exchange, whether they all took part.
     """
 
     def __init__(
@@ -65,7 +65,7 @@ class Meeting:
         return bool(self.ranks)
 
     def exchange(self, tag: str, own: Any) -> list[Any]:
-        """Returns the distinct values that the ranks give under this tag, in one order. Empty ones are left out."""
+        """Returns the distinct values that the ranks give under this tag, in one order. It omits empty ones."""
         if self.is_joined:
             is_first = not self._exchanges
             # The first is all that a healthy step of a sharded model has, so there an empty value is not sent.
@@ -81,16 +81,16 @@ class Meeting:
         return [own] if own else []
 
     def any(self, tag: str, flag: bool) -> bool:
-        """Whether it is set on any rank."""
+        """Returns whether the flag is set on any rank."""
         return bool(self.exchange(tag, flag))
 
     def any_of_each(self, tag: str, *flags: bool) -> list[bool]:
-        """The same for several flags, in one exchange."""
+        """Returns, for each of several flags, whether it is set on any rank. It uses one exchange."""
         found = self.exchange(tag, [at for at, flag in enumerate(flags) if flag])
         return [any(at in each for each in found) for at in range(len(flags))]
 
     def leave(self) -> None:
-        """Tells the others not to wait for this rank, after a failure of ours."""
+        """Tells the other ranks not to wait for this one, after an internal error."""
         if self.is_joined:
             with suppress(RuntimeError):
                 private.default_store().set(self._next_keys()[2], _NO_QUORUM)
@@ -102,7 +102,10 @@ class Meeting:
         return [f"{prefix}/{name}" for name in ("given", "count", "result")]
 
     def _gather(self, line: str, is_first: bool) -> set[str] | None:
-        """The last to arrive posts the result. One that has waited too long posts that there is none. One wins."""
+        """Returns the lines that all ranks posted, or None if some rank did not arrive.
+
+        The last rank to arrive posts the result. A rank that times out posts that there is none. The first post wins.
+        """
         with suppress(RuntimeError):  # the store's host may have gone
             keys = given, count, result = self._next_keys()
             earlier, _old_keys[:] = _old_keys[:], keys
@@ -125,7 +128,10 @@ class Meeting:
 
 
 def _patience(is_to_arrive: bool) -> float:
-    """A rank that does not arrive may be waiting for this one in a collective, which must not time out."""
+    """Returns how many seconds to wait for the other ranks.
+
+    A rank that does not arrive may be waiting for this one in a collective, which must not time out.
+    """
     timeout = shortest_timeout()
     return min(MOST_TO_ARRIVE, timeout / 2) if is_to_arrive else min(max(timeout, _LEAST_TO_WORK), _MOST_TO_WORK)
 
@@ -139,7 +145,7 @@ def _count(name: str, change: int) -> int:
 
 @contextmanager
 def posting_a_failure() -> Iterator[None]:
-    """No rank that stops will end the job before this block is over."""
+    """Keeps any rank that stops from ending the job until this block ends."""
     is_distributed = world_size() > 1
     if is_distributed:
         _count("reporting", 1)
@@ -151,7 +157,10 @@ def posting_a_failure() -> Iterator[None]:
 
 
 def wait_before_ending(for_all: bool) -> None:
-    """A launcher kills every rank as soon as one exits. `for_all`: the others are expected to stop at this step too."""
+    """Waits for the other ranks' reports, because a launcher kills every rank as soon as one exits.
+
+    `for_all` means that the others are expected to stop at this step too.
+    """
     size, start = world_size(), time.monotonic()
     if size == 1:
         return

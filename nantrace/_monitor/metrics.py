@@ -1,4 +1,4 @@
-"""Takes each step's figures as it runs, and files them under the optimizer that it ends with."""
+"""Measures each step as it runs, and stores its metrics under the optimizer that ends it."""
 
 import itertools
 import math
@@ -41,7 +41,7 @@ _REPLACED = 0.5  # of each weight, relative to its size
 
 
 class _Queued(NamedTuple):
-    """A step's figures. The lists are filled when the queue is fetched."""
+    """The metrics of one step. The lists are filled when the queue is fetched."""
 
     optimizer: Any
     leftovers: list[tuple[list[int], list[float]]]
@@ -97,7 +97,7 @@ class Metrics:
                         self._batch.append(((-1 - position, tensor.dtype, tensor.dim()), *_sums_of(tensor)))
 
     def _is_new(self, tensor: Tensor) -> bool:
-        """A tensor that each step is given as it is, such as a table, is measured once."""
+        """Returns whether the tensor is new or has changed, so that a constant input is measured only once."""
         is_new = self._large_inputs.get(tensor) != private.version_of(tensor)
         self._large_inputs[tensor] = private.version_of(tensor)
         return is_new
@@ -208,7 +208,10 @@ class Metrics:
         self._saving.spend(time.monotonic() - began)
 
     def _begin_step(self) -> None:
-        """Which optimizer will end the step is not known yet, so it is probed if any that is in use is due."""
+        """Resets the metrics for a new step.
+
+        The optimizer that will end the step is not known yet, so the step is probed if any active optimizer is due.
+        """
         self._batch, self._micro_batches, self._probe, self._measured = [], 0, None, set()
         self._steps = self.track.last_step = self._steps + 1
         self._probing.close()
@@ -217,7 +220,7 @@ class Metrics:
             calls.observe_modules(self._probing, self._probe.call_module)
 
     def moments(self, evidence: dict[int, float]) -> tuple[Moment, ...]:
-        """The latest steps, for a report's chart."""
+        """Returns the latest steps, for a report's chart."""
 
         def finite(value: float | None) -> float | None:
             return value if value is not None and math.isfinite(value) else None
@@ -245,7 +248,7 @@ class Metrics:
 
 
 def _is_a_fresh_start(now: StepMetrics, has_a_new_optimizer: bool) -> bool:
-    """Fresh weights and a fresh optimizer make another training, as for each fold of a cross-validation."""
+    """Returns whether a new training has begun, with new weights and a new optimizer, as in cross-validation."""
     if has_a_new_optimizer:
         return any(now.replaced.values())
     return not now.with_state and min(now.replaced.values(), default=0.0) > _REPLACED
@@ -265,9 +268,9 @@ def _is_data(tensor: Tensor) -> bool:
 
 
 def _sums_of(tensor: Tensor) -> tuple[int, list[Tensor]]:
-    """The size of an even sample; the extremes of the whole tensor, and the sample's sum and sum of squares.
+    """Returns the size of an evenly spaced sample, the tensor's extremes, and the sample's sum and sum of squares.
 
-    Nothing of the tensor's size is made. On a CPU, these kernels are several times as fast as `std` and a norm.
+    It allocates nothing of the tensor's size. On a CPU, these kernels are several times as fast as `std` and a norm.
     """
     values = tensor
     while values.numel() > _MOST_VALUES:
@@ -287,13 +290,13 @@ def _spread_from(count: int, least: float, most: float, total: float, squares: f
 
 
 def _rates_of(optimizer: Any) -> tuple[float, ...]:
-    """One that is a tensor on a device would cost a sync, and is left out."""
+    """Returns the learning rates. It skips a rate that is a tensor on a device, because that would cost a sync."""
     rates = (group.get("lr") for group in getattr(optimizer, "param_groups", ()))
     return tuple(float(rate) for rate in rates if isinstance(rate, Real) or (isinstance(rate, Tensor) and rate.is_cpu))
 
 
 def _highest(taken: list[tuple[int, Tensor]], values: list[float]) -> dict[int, float]:
-    """By module, over all its calls. A NaN counts as inf."""
+    """Returns each module's highest value over all its calls. A NaN counts as inf."""
     highest: dict[int, float] = {}
     for (module, _), value in zip(taken, values):
         highest[module] = math.inf if math.isnan(value) else max(value, highest.get(module, 0.0))

@@ -1,4 +1,4 @@
-"""Takes one thread's steps through their life cycle: has each recorded, checks it, and hands a failure on."""
+"""Drives one thread's steps through their life cycle: records each, checks it, and passes any failure on."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -46,7 +46,7 @@ _ONLY_REPORTS = Mode(stops=False)
 
 
 class _Trained(NamedTuple):
-    """What the last step updated. It is held for the checks when the run ends."""
+    """The objects that the last step updated. They are kept for the checks at the end of the run."""
 
     optimizer: Any
     models: list[nn.Module]
@@ -55,9 +55,9 @@ class _Trained(NamedTuple):
 
 
 class Monitor:
-    """One for each thread that trains. `run` and `watch` tell it what happens, and differ only in their settings.
+    """Checks the steps of one training thread. `run` and `watch` send it events, and differ only in their settings.
 
-    `stop` ends the training, as a rule by raising. `on_a_healthy_step` is called while the step's outline is there.
+    `stop` ends the training, usually by raising. `on_a_healthy_step` is called while the step's outline still exists.
     """
 
     def __init__(
@@ -116,14 +116,17 @@ class Monitor:
 
     @property
     def is_among_ranks(self) -> bool:
-        """Whether the segment has called a model that other ranks run too."""
+        """Returns whether the segment has called a model that other ranks run too."""
         return world_size() > 1 and (
             bool(self._group.ranks) or self.outline.has_received or self.outline.is_distributed()
         )
 
     @property
     def can_judge_an_update_alone(self) -> bool:
-        """A rank with a shard of the weights leaves that to the next step's meeting."""
+        """Returns whether this rank can check an update alone.
+
+        With sharded weights, the next step's meeting does that.
+        """
         return not self._group.meets_at_each_step
 
     def _enter(self, phase: Phase) -> None:
@@ -176,7 +179,7 @@ class Monitor:
                 self.session.fixes.apply_to(model)
 
     def after_compiled_function(self) -> None:
-        """A live trace can neither begin nor end inside one."""
+        """Starts a live trace that is due. A trace can neither begin nor end inside a compiled function."""
         self.live.start_if_due(before_a_training_pass=torch.is_grad_enabled())
 
     def when_overdue(self) -> None:
@@ -208,7 +211,7 @@ class Monitor:
             self.step.enter(Phase.READY)
 
     def before_gradients_change(self) -> bool:
-        """The script may repair them, or clear them and skip the step."""
+        """Probes the gradients before the script repairs or clears them. Returns whether they await an update."""
         step = self.step
         if step.phase in (Phase.FORWARD, Phase.READY) and step.passes > step.passes_probed and self.engine is None:
             step.passes_probed = step.passes
@@ -224,7 +227,7 @@ class Monitor:
     # Updates
 
     def update_in_backward(self, optimizer: Any) -> None:
-        """The step stays in its backward pass, and is checked when that has ended."""
+        """Handles an update inside the backward pass. The step is checked when that pass has ended."""
         self.step.was_updated_in_backward = True
         self.outline.obstacle = "the weights were updated inside the backward pass"
         for gradient in gradients_of(optimizer):
@@ -247,7 +250,7 @@ class Monitor:
                 self.outline.cut(self._spans_updates)
 
     def _spans_updates(self, tensor: Tensor) -> bool:
-        """Whether a later step's backward pass may go through it, as a GAN's does."""
+        """Returns whether a later step's backward pass may go through the tensor, as in a GAN."""
         has_several = self.session.settings.sees_everything and len(self.session.optimizers) != 1
         return has_several and tensor.grad_fn is not None
 
@@ -290,7 +293,7 @@ class Monitor:
             return retrace_update(optimizer, self.session.names.model_of(outline.entries))
 
     def _report_traced_state(self, pending: PendingUpdate) -> None:
-        """If the trace shows harm to the optimizer's state alone, that is reported by itself."""
+        """Reports a traced update that corrupted only the optimizer's state."""
         if (traced := pending.traced) is not None and not traced.found.reached("parameter"):
             pending.traced = None
             self._optimizer_states.mark_reported(pending.updater.optimizer)
@@ -326,11 +329,14 @@ class Monitor:
         self.live.start_if_due()
 
     def _mode_when_alone(self) -> Mode:
-        """A rank that stopped or changed its model on its own would leave the others waiting."""
+        """Returns the mode for a failure that only this rank knows of.
+
+        A rank that stopped or changed its model on its own would leave the others waiting.
+        """
         return _ONLY_REPORTS if self.is_among_ranks else self.session.settings.mode
 
     def _check(self, updater: Updater | None, mode: Mode, can_raise: bool = True) -> None:
-        """With no updater, the step is not over."""
+        """Checks the step and responds to a failure. If `updater` is None, the step is not over."""
         tally, was_touched, health = self.session.tally, self.step.untouched is not None, None
         tally.unfinished_checks += 1
         with self.recorder.left_out(), self.guard("check a step"):
@@ -376,13 +382,13 @@ class Monitor:
         return health, meeting
 
     def _seen(self, health: Health) -> Health:
-        """`watch` is about training alone."""
+        """Clears the flags that this monitor ignores: `watch` checks only training."""
         if self.session.settings.sees_everything:
             return health
         return health._replace(bad_number=False, bad_output=False)
 
     def _weights_beside(self, updated: list[Tensor]) -> list[Tensor]:
-        """Those whose gradients a later update may apply."""
+        """Returns the other weights whose gradients a later update may apply."""
         optimizers = self.session.optimizers
         if self.engine is not None or (updated and self.session.settings.sees_everything and len(optimizers) < 2):
             return []
@@ -447,7 +453,10 @@ class Monitor:
     # Failures
 
     def _respond_by(self, respond: Callable[..., Stop | None], *args: Any, can_raise: bool = True) -> None:
-        """No signal handler runs meanwhile, so each finds the model whole and the report written."""
+        """Calls `respond`, and stops the training if it says so.
+
+        Signal handlers are delayed meanwhile, so that they find a consistent model and a written report.
+        """
         stop = None
         with signals.held_back():
             with self.recorder.left_out(), self.guard("report a failure"), posting_a_failure():
@@ -498,7 +507,7 @@ class Monitor:
         return next(filter(None, stops), None)
 
     def _end_the_training(self, stop: Stop) -> None:
-        """Whatever the thread trains next starts clean."""
+        """Resets the monitor and calls `stop`, so that the thread's next training starts clean."""
         optimizer = self.step.optimizer
         if self.step.number is None and self._trained is not None:
             optimizer = self._trained.optimizer
@@ -526,7 +535,10 @@ class Monitor:
         return None
 
     def explain_overflow_error(self) -> bool:
-        """For a script that dies of one, as when it works out a perplexity. Returns whether the run had diverged."""
+        """Reports a divergence after the script raised OverflowError, and returns whether the run had diverged.
+
+        A script can raise it when it computes a perplexity, for example.
+        """
         with self.recorder.left_out(), self.guard("find why the script failed"):
             self._investigator.report_divergence(self.session.tally.last_step, after_an_overflow_error=True)
         return self.metrics.track.history.episode is not None
@@ -534,7 +546,7 @@ class Monitor:
     # Between steps, and at the end
 
     def before_saving(self, saved: Sequence[nn.Module | Tensor], can_raise: bool, mode: Mode | None = None) -> None:
-        """A corrupted model must not be written over a good checkpoint."""
+        """Checks the models before they are saved, so that a corrupted one does not overwrite a good checkpoint."""
         self.check_last_update(can_raise, mode=mode)
         if self.step.phase not in (Phase.CHECKING, Phase.UPDATING):
             with self.recorder.left_out(), self.guard("write the history"):

@@ -1,4 +1,4 @@
-"""An inf or NaN outside a training step: in a number that the script reads, a model's output, or its last moments."""
+"""Finds an inf or NaN outside a training step: in a number that the script reads, an output, or the script's end."""
 
 from collections.abc import Hashable
 
@@ -28,7 +28,7 @@ class Numbers:
         self._suspected: tuple[Incident, Attachments] | None = None
 
     def look_at_what_is_held(self, outline: Outline) -> None:
-        """Call it before the entries that made the script's tensors are forgotten."""
+        """Checks the tensors that the script still holds. Call it before the entries that made them are dropped."""
         if self._suspected is not None or not outline.called:
             return
         with private.Quiet():
@@ -83,7 +83,7 @@ class Numbers:
 
 
 def _places_in(outline: Outline) -> set[Hashable]:
-    """Where the script read an inf or NaN, or met an exception. None stands for anywhere else."""
+    """Returns the places where the script read an inf or NaN or raised. None stands for any other place."""
     places: set[Hashable] = {place[:2] if place else None for place in (*outline.bad_reads, *outline.raised_at)}
     return places or {None}
 

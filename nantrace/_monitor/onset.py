@@ -1,4 +1,4 @@
-"""Asks the run's history when the trouble began, and gives the answer the modules' names."""
+"""Asks the run's history when the problem began, and adds module names to the answer."""
 
 import os
 from collections.abc import Hashable
@@ -28,11 +28,11 @@ class Onsets:
 
     @property
     def has_an_odd_batch(self) -> bool:
-        """Whether the last step's batch was far outside the range of the earlier ones."""
+        """Returns whether the last step's batch was far outside the range of the earlier ones."""
         return self._history.has_an_odd_batch
 
     def alarm(self) -> Began | None:
-        """Call it after a step with no inf or NaN."""
+        """Returns the onset if the run is diverging. Call it after a step with no inf or NaN."""
         return self._named(self._history.alarm())
 
     def at_an_overflow_error(self) -> Began | None:
@@ -72,7 +72,7 @@ class Onsets:
 
 
 def _is_at_the_edge(found: Findings | None) -> bool:
-    """Whether a value of the model's has only just overflowed, or underflowed to 0."""
+    """Returns whether one of the model's values has only just overflowed, or underflowed to 0."""
     if found is None or not found.culprits:
         return False
     culprit = found.culprits[0]
@@ -84,7 +84,7 @@ def _is_at_the_edge(found: Findings | None) -> bool:
 
 
 def _may_explain(trouble: Trouble, origin: Origin | None, step: int, takes_large_steps: bool) -> bool:
-    """Nothing that befell the model earlier puts a NaN into the data, or empties a batch."""
+    """Returns whether the onset can explain the origin. No earlier event puts a NaN in the data or empties a batch."""
     if origin is not None and (origin.phase == "input" or origin.cause in _CAUSES_IN_THE_BATCH):
         return trouble.cause == "bad_batch" and trouble.step == step
     # A model that only grows confident, or meets a hard batch, can reach a pole without having diverged.

@@ -1,4 +1,7 @@
-"""An inf in a second moment freezes its weight for good, and makes no NaN. It stays, so a rare look will do."""
+"""Checks optimizer state for inf and NaN.
+
+An inf in a second moment freezes its weight permanently, and makes no NaN. The inf stays, so a rare check is enough.
+"""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -42,7 +45,7 @@ class OptimizerStates:
                 checks.budget.spend(seconds_to_read(state) - _FREE_SECONDS)
 
     def is_bad(self, optimizer: Any) -> bool:
-        """Whether its state holds an inf or NaN that has not been reported. It syncs."""
+        """Returns whether the optimizer's state contains an unreported inf or NaN. It syncs."""
         with private.Quiet():
             return optimizer not in self._reported and not is_finite(tensor for _, _, tensor in state_of(optimizer))
 
@@ -54,7 +57,7 @@ class OptimizerStates:
         self._reported.add(optimizer)
 
     def newly_bad(self, names: Names) -> Iterator[BadOptimizerState]:
-        """Where the weights are corrupted too, that has its own report."""
+        """Yields the optimizer states that have become non-finite. Corrupted weights get their own report."""
         for optimizer, checks in self._checks.items():
             state = state_of(optimizer)
             bad = set(map(id, non_finite([tensor for _, _, tensor in state])))

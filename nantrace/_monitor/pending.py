@@ -1,4 +1,4 @@
-"""An update from the check before it until its weights have been checked too."""
+"""Tracks an update from the check before it until its weights have been checked too."""
 
 import math
 from dataclasses import dataclass, field
@@ -43,11 +43,14 @@ class PendingUpdate:
 
     @property
     def is_hand_written(self) -> bool:
-        """Then nothing tells when it has been made, so the weights are looked at whenever they could be used."""
+        """Returns whether the update has no optimizer.
+
+        Nothing signals the end of such an update, so the weights are checked whenever they could be used.
+        """
         return self.updater.optimizer is None
 
     def end(self) -> None:
-        """Call it when the update has been made or skipped."""
+        """Ends the update and probes the weights. Call it when the update has been made or skipped."""
         self.updater.end()
         if self.is_dropped and self.backup is not None:
             self.backup.restore()
@@ -62,7 +65,10 @@ class PendingUpdate:
             self.settings = list(map(dict, self.updater.optimizer.param_groups))
 
     def has_corrupted_the_weights(self) -> bool:
-        """It syncs. Between two hand-written updates, the script may also have put a mask into a weight."""
+        """Returns whether the update corrupted the weights. It syncs.
+
+        Between two hand-written updates, the script may also have put a mask into a weight.
+        """
         if self.is_hand_written and self.backup is None:
             return bool(with_nan([weight for weight in self.weights if weight.requires_grad]))
         with private.Quiet():
@@ -71,7 +77,7 @@ class PendingUpdate:
             return not all(math.isfinite(each.item()) for each in self.probes)
 
     def evidence(self, names: Names) -> Evidence:
-        """The update cannot be replayed, since the weights that it began with are gone."""
+        """Returns what is known of the bad update. It cannot be replayed, because its starting weights are gone."""
         if self.traced is not None:
             return self.traced
         if not (corrupted := non_finite(self.weights)):
@@ -87,7 +93,7 @@ class PendingUpdate:
 
 
 def harm_of_a_traced_update(record: Record) -> Traced | None:
-    """What the trace shows, if the update has made a weight or the optimizer's state non-finite."""
+    """Returns the trace's findings if the update made a weight or the optimizer's state non-finite."""
     if not any(bad_tensor.label.role in ("parameter", "state") for bad_tensor in record.bad_tensors):
         return None
     found = analyse(without_read_outs(record))

@@ -1,4 +1,4 @@
-"""Now and then, takes the peaks of each module's output and of its gradient, and the largest attention logits."""
+"""Samples the peaks of each module's output and gradient, and the largest attention logits."""
 
 import threading
 import weakref
@@ -24,7 +24,7 @@ _QUERIES, _KEYS = 32, 512  # of the first sample, from which a fused kernel's lo
 
 
 class LayerProbe:
-    """It observes one step. Its figures are tensors on the device, by the module's id."""
+    """Measures the layers of one step. The results are tensors on the device, keyed by the module's id."""
 
     def __init__(self, guard: Guard) -> None:
         self.guard, self._thread = guard, threading.get_ident()
@@ -119,7 +119,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _peak_of(tensor: Tensor) -> Tensor:
-    """It makes nothing of the tensor's size."""
+    """Returns the largest absolute value, without allocating anything of the tensor's size."""
     return torch.linalg.vector_norm(tensor, torch.inf)
 
 
@@ -131,5 +131,5 @@ def _some_logits(query: Tensor, key: Tensor, scale: float | None) -> Tensor:
 
 
 def _looks_like_attention(weights: Tensor) -> bool:
-    """It has heads, or as many keys as queries. A softmax over classes has neither."""
+    """Returns whether the tensor has heads, or as many keys as queries. A softmax over classes has neither."""
     return weights.dim() == 4 or (weights.dim() == 3 and weights.size(1) == weights.size(2))

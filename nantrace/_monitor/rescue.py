@@ -1,4 +1,4 @@
-"""Keeps the precision fixes that have been proven, and applies one to the live model when its overflow recurs."""
+"""Keeps the verified precision fixes, and applies one to the live model when its overflow happens again."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -32,7 +32,7 @@ class Rescue:
 
     @property
     def latest_fix(self) -> Remedy | None:
-        """Of those that have been proven and not applied."""
+        """Returns the latest fix that has been verified but not applied."""
         return next(filter(None, reversed(self._searched.values())), None)
 
     def fix_for(self, origin: Origin | None) -> Remedy | None:

@@ -1,4 +1,4 @@
-"""Does what the policy says about a failure: puts the model back, tells of a dropped step, or prepares a stop."""
+"""Carries out the policy for a failure: restores the model, reports a dropped step, or prepares a stop."""
 
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from .updaters import Updater
 
 
 class Stop(NamedTuple):
-    """A training that has to end."""
+    """A request to end the training."""
 
     report: Report
     reason: str
@@ -42,7 +42,10 @@ class Responder:
     def to_a_bad_step(
         self, step: Step, updater: Updater | None, health: Health, request: Request, mode: Mode, was_touched: bool
     ) -> Response:
-        """With no updater, the step is not over. `was_touched`: the script has looked at the gradients."""
+        """Responds to a step that failed its check.
+
+        If `updater` is None, the step is not over. `was_touched` means that the script has accessed the gradients.
+        """
         session = self._session
         # A script that looks at bad gradients, and then makes no update, has a scaler or a guard of its own.
         is_skipped_by_the_script = updater is None and was_touched and health.bad_earlier and health.scale is None
@@ -84,12 +87,15 @@ class Responder:
         return Response(judgement, action, stop)
 
     def _save_snapshot(self, incident: Incident, judgement: Judgement) -> None:
-        """After a stall the report is of an earlier step. Its weights are the same only if no update came between."""
+        """Saves the weights if they are still those of the reported step.
+
+        After a stall the report is about an earlier step. The weights are the same only if no update came between.
+        """
         if incident.step >= judgement.step - self._session.policy.lost_in_a_row:
             self._investigator.save_snapshot(incident)
 
     def _failure(self, step: Step, updater: Updater | None, health: Health, request: Request, mode: Mode) -> Failure:
-        """What is known before any replay."""
+        """Returns what is known before any replay."""
         update = Update.NONE if updater is None else updater.effect()
         corrupted_weights = False
         is_in_doubt = health.bad_loss or (update is Update.UNKNOWN and health.bad_gradients)
@@ -124,7 +130,10 @@ class Responder:
             self._session.reports.reword(incident)
 
     def _reported(self, judgement: Judgement) -> Incident:
-        """A step that does harm always has a report, even if it seemed routine or only repeats another."""
+        """Returns the step's incident, and publishes it if needed.
+
+        A harmful step always gets a report, even if it seemed routine or only repeats another.
+        """
         reason = "it was not replayed, since many steps had failed before it"
         incident = judgement.incident or self._investigator.incident(judgement.step, Unexplained(reason, True))
         if judgement.failure.is_routine:
@@ -157,7 +166,7 @@ class Responder:
             reports.add_rescue(incident, Rescued.TOO_LATE, step)
 
     def to_a_bad_update(self, pending: PendingUpdate, mode: Mode) -> Stop | None:
-        """The update has made weights non-finite."""
+        """Responds to an update that made weights non-finite."""
         session, judgement = self._session, pending.judgement
         self._checker.look_for_masks_again()
         evidence = pending.evidence(session.names)
@@ -187,7 +196,7 @@ class Responder:
         return Stop(session.reports.report_on(incident), reason, is_restored)
 
     def to_bad_weights(self, evidence: Evidence, mode: Mode) -> Stop | None:
-        """A model that was finite no longer is, and is about to be saved."""
+        """Responds to a model that has become non-finite and is about to be saved."""
         session, tally = self._session, self._session.tally
         _, action, reason = decide(Failure(corrupted_weights=True), mode)
         stops = tally.has_run_backward and action is Action.STOP

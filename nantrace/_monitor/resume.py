@@ -1,4 +1,4 @@
-"""Begins the run's history at the first step, and finds out whether the job goes on from an earlier one."""
+"""Begins the run's history at the first step, and detects whether the job resumes an earlier one."""
 
 import math
 from dataclasses import replace
@@ -47,7 +47,10 @@ def _warn_of_missing_fixes(session: Session, applied: list[str], model: Model) -
 
 
 def _steps_before(resume: Resume, first: StepMetrics) -> list[StepMetrics]:
-    """The history has only the highest rate, so the groups are taken to have kept their proportions."""
+    """Rebuilds the metrics of the earlier job's steps.
+
+    The history has only the highest learning rate, so this assumes that the groups kept their proportions.
+    """
     steps, highest = resume.earlier, max(first.rates, default=0.0)
     fastest = max(steps, key=lambda each: each.row.rate or 0.0, default=None)
     chosen = {each.row.step: each for each in (*steps[:_FIRST], fastest, *steps[-_LATEST:]) if each is not None}

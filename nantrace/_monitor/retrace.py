@@ -1,7 +1,7 @@
-"""Finds the line at which an optimizer's own code has made an inf or NaN, by running its step again under a trace.
+"""Finds the line at which an optimizer's code made an inf or NaN, by running its step again under a trace.
 
-The weights and the state that it began with are gone. Finite values stand in for those that are corrupted, so this
-shows only a fault that the gradients cause, such as a division by their norm or an overflow of their square.
+The starting weights and state are gone. Finite values replace the corrupted ones, so this shows only a fault that the
+gradients cause, such as a division by their norm or an overflow of their square.
 """
 
 from typing import Any
@@ -18,7 +18,10 @@ from .updaters import MAX_BACKUP_BYTES
 
 
 def retrace_update(optimizer: Any, model: Model) -> Traced | None:
-    """Call it while the weights still have their gradients. Returns None unless it finds an op to blame."""
+    """Reruns the update under a trace, and returns None unless it finds the failing op.
+
+    Call it while the weights still have their gradients.
+    """
     weights = weights_of(optimizer)
     gradients = list(map(gradient_of, weights))
     written = [*weights, *(tensor for _, _, tensor in state_of(optimizer))]

@@ -1,4 +1,4 @@
-"""Follows 64 fixed values of a few parameters: their updates, any change between updates, and their gradients."""
+"""Tracks 64 fixed values of a few parameters: their updates, any change between updates, and their gradients."""
 
 import math
 import statistics
@@ -18,7 +18,7 @@ WITHOUT_GRADIENT = 8  # steps in a row get a warning. That is looked for when th
 
 
 def choose_among(weights: list[Tensor]) -> list[Tensor]:
-    """Spread evenly over the model."""
+    """Returns a few weights to sample, spread evenly over the model."""
     trained: list[Tensor] = [weight for weight in weights if weight.requires_grad and type(weight) is nn.Parameter]
     matrices = [weight for weight in trained if weight.dim() > 1]  # a bias may begin at 0
     candidates = matrices or trained
@@ -27,7 +27,7 @@ def choose_among(weights: list[Tensor]) -> list[Tensor]:
 
 
 def readable_among(weights: list[Tensor]) -> list[Tensor]:
-    """Sharded and offloaded ones cannot be read at any time, and are left out."""
+    """Returns the weights that can be read at any time, which excludes sharded and offloaded ones."""
     readable = list(filter(_can_be_sampled, weights))
     return [weight for weight in readable if weight.device == readable[0].device]
 
@@ -39,12 +39,12 @@ def _can_be_sampled(tensor: Tensor) -> bool:
 
 
 def sample(tensors: list[Tensor]) -> Tensor:
-    """The values of each, one after another. One with fewer values gives its first, over and over."""
+    """Returns the tensors' samples, concatenated. A tensor with too few values repeats its first value."""
     return torch.cat([each.as_strided((_VALUES,), (each.numel() // _VALUES,)) for each in tensors])
 
 
 def sample_gradients(weights: list[Tensor]) -> Tensor | None:
-    """None if there are none. A missing one, or a sparse one, counts as zeros."""
+    """Returns a sample of the gradients, or None if there are none. A missing or sparse gradient counts as zeros."""
     gradients = list(map(_readable_gradient, weights))
     found = [gradient for gradient in gradients if gradient is not None]
     if not found:
@@ -79,9 +79,9 @@ class _Fetched(NamedTuple):
 
 
 class WeightSamples:
-    """Of one optimizer. It holds no parameter between steps, only copies of their values.
+    """Samples the weights of one optimizer. It holds no parameter between steps, only copies of their values.
 
-    The values go to the host as they are, since kernels on so few of them would cost more than Python does.
+    The values go to the host unprocessed, because kernels on so few values would cost more than Python does.
     """
 
     def __init__(self) -> None:
@@ -90,7 +90,7 @@ class WeightSamples:
         self._after: Tensor | None = None  # the last update
 
     def before_update(self, weights: list[Tensor], queue: FetchQueue, count: int) -> None:
-        """`count` is of the optimizer's steps so far."""
+        """Queues the samples before an update. `count` is the number of steps that the optimizer has made."""
         ids, after, self._after = list(map(id, weights)), self._after, None
         is_half = bool(weights) and weights[0].element_size() == 2
         is_just_before_a_power_of_two = (1 << count.bit_length()) - count <= WITHOUT_GRADIENT
@@ -130,7 +130,7 @@ class WeightSamples:
             last.stuck = with_a_gradient.count(0.0) / len(with_a_gradient) if with_a_gradient else math.nan
 
     def checksum_after_the_update(self) -> int | None:
-        """On a device, this syncs."""
+        """Returns a checksum of the updated samples. On a device, this syncs."""
         return None if self._after is None else _checksum_of(self._after.tolist())
 
     def after_update(self, weights: list[Tensor]) -> None:

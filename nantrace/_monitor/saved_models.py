@@ -30,10 +30,10 @@ class _Suspect(NamedTuple):
 
 
 class SavedModels:
-    """A NaN counts as harm only in a tensor that is known to have been without one.
+    """Checks the models that are saved. A NaN counts only in a tensor that is known to have had none.
 
-    A model that has never been seen may simply not be loaded yet: libraries call `state_dict()` on empty memory. So
-    it is only a suspect, until a later look finds the NaN still there.
+    A new model may simply not be loaded yet: libraries call `state_dict()` on uninitialized memory. So it is only a
+    suspect, until a later check finds the NaN still there.
     """
 
     def __init__(self) -> None:
@@ -62,7 +62,7 @@ class SavedModels:
         self._corrupted = {id(weight): weight.shape for weight in weights}
 
     def forget(self, modules: Iterable[nn.Module]) -> None:
-        """Their tensors are being replaced, and may hold anything."""
+        """Forgets these modules, because their tensors are being replaced and may hold anything."""
         for module in modules:
             self._known.discard(module)
             self._suspects = [suspect for suspect in self._suspects if suspect.module() is not module]
@@ -84,7 +84,7 @@ class SavedModels:
         return None
 
     def check_tensor(self, tensor: Tensor) -> BadWeights | None:
-        """A script may save its weights, or copies of them, with no module around them."""
+        """Checks one saved tensor. A script may save its weights, or copies of them, with no module around them."""
         if not self._corrupted or tensor.is_nested or tensor.shape not in self._corrupted.values():
             return None
         return (
@@ -105,7 +105,7 @@ def _has_nan(module: nn.Module, name: str) -> bool:
 
 
 def _places_in(root: nn.Module) -> list[_Place]:
-    """Those that `state_dict()` lists."""
+    """Returns the tensors that `state_dict()` lists, with their modules and names."""
     places = []
     for path, module in ModelIndex(root).modules.items():
         unsaved = private.unsaved_buffers_of(module)

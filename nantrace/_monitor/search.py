@@ -24,7 +24,7 @@ _RERUNS = 150  # between those bounds, there is time for so many of the first re
 
 
 def can_be_searched(explanation: Explanation) -> bool:
-    """An update, or another rank's step, cannot be run again here."""
+    """Returns whether a fix can be searched for. An update, or another rank's step, cannot be run again here."""
     origin = explanation.origin
     if origin is None or explanation.found is None or not explanation.is_the_step:
         return False
@@ -83,7 +83,10 @@ def search_for_a_fix(
 
 
 def _guilty_rows(request: Request, explanation: Explanation) -> tuple[list[Slot], int, tuple[int, ...]] | None:
-    """The batch's tensors, its size and the rows to blame, if those are only some. Call it before any other rerun."""
+    """Returns the batch's tensors, its size and the bad rows, if only some rows are bad.
+
+    Call it before any other rerun.
+    """
     with Attempt(), torch.inference_mode(False):
         batch, origin = batch_of(request.outline, explanation.order), explanation.origin
         rows = () if origin is None else origin.samples or batch.rows_of(origin)
@@ -97,7 +100,7 @@ def _unchanged(trial: object) -> AbstractContextManager[None]:
 
 
 def repeat_the_step(model: Model, request: Request, loss: float) -> Repeats | None:
-    """For a step whose replay was finite. Returns None where something that nantrace knows of may be the reason."""
+    """Reruns a step whose replay was finite. Returns None if a known limit of the replay may be the reason."""
     outline, scale = request.outline, request.scale or 1.0
     has_a_reason = outline.gap or outline.changed_by_a_hook or outline.has_lost_a_unit() or outline.has_a_collective()
     if has_a_reason or request.group.others or outline.has_received or private.anything_was_compiled():

@@ -1,4 +1,4 @@
-"""What the monitors of one run share, whichever threads it trains on."""
+"""Holds what the monitors of one run share across threads."""
 
 import logging
 import shlex
@@ -27,7 +27,7 @@ from .warnings import RunWarnings
 
 @dataclass(frozen=True)
 class Settings:
-    """All that `run`, `watch` and `nantrace compare` differ in, other than how they stop."""
+    """The settings in which `run`, `watch` and `nantrace compare` differ, apart from how they stop."""
 
     mode: Mode
     # Everything that the thread does is recorded, and not only one function. So steps can be traced as they run, and
@@ -47,7 +47,7 @@ class Settings:
 
 
 class Session:
-    """One run in one process. It holds no tensor."""
+    """The state of one run in one process. It holds no tensor."""
 
     def __init__(self, settings: Settings, model: Model | Finder, folder: Folder | None, log: logging.Logger) -> None:
         debug.read_environment()

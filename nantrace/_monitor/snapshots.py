@@ -16,7 +16,7 @@ _MOST_BYTES, _SHARE_OF_THE_DISK = 2 << 30, 0.25  # unless a snapshot has been as
 
 
 def snapshot_of(outline: Outline, first: Entry | None, found: Model, needs_the_function: bool) -> Snapshot | None:
-    """`first` is the call that was given the batch. None if the model is not there in one piece."""
+    """Returns the step's snapshot, or None if the whole model is not available. `first` received the batch."""
     model = _as_the_user_gives_it(found)
     if first is None or model is None or (index := ModelIndex(model)).is_sharded():
         return None

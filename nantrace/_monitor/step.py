@@ -52,7 +52,7 @@ class WatchedCall:
 
 @dataclass(eq=False, slots=True)
 class Step:
-    """It lasts until its update has ended, and is then replaced. A long one is checked in several segments."""
+    """The state of a step, from its start to the end of its update. A long step is checked in several segments."""
 
     phase: Phase = Phase.IDLE
     number: int | None = None  # given when its update is due, since several threads may share the count
@@ -86,7 +86,7 @@ class Step:
         self.phase = phase
 
     def saved(self) -> list[Saved]:
-        """The tensors in `start`. Of two copies of one, it takes the earlier."""
+        """Returns the tensors in `start`. If one has two copies, it returns the earlier."""
         found: dict[tuple[int, str], Saved] = {}
         for copy in self.start.values():
             for saved in copy.saved():
@@ -94,10 +94,10 @@ class Step:
         return list(found.values())
 
     def loss(self, scale: float | None) -> float:
-        """The step's loss, unscaled.
+        """Returns the step's loss, unscaled.
 
-        A watched function returns each micro-batch's own. What backward is called on is scaled, and has been divided
-        among the micro-batches already.
+        A watched function returns each micro-batch's own loss. The tensor that backward is called on is scaled, and has
+        already been divided by the number of micro-batches.
         """
         if not self.losses:
             return math.nan

@@ -7,7 +7,10 @@ from .._data.metrics import LayerPeaks, StepMetrics
 
 
 class TensorBoard:
-    """`first_step` is where a resumed job goes on. TensorBoard hides what an earlier job wrote from there on."""
+    """Writes the history as TensorBoard events.
+
+    `first_step` is where a resumed job continues. TensorBoard hides what an earlier job wrote from that step on.
+    """
 
     def __init__(self, directory: str, rank: int | None, first_step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter

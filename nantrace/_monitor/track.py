@@ -1,4 +1,4 @@
-"""What is followed of one optimizer from step to step."""
+"""Holds what is tracked of one optimizer from step to step."""
 
 import math
 import weakref
@@ -15,7 +15,7 @@ _PROBE_EARLY, PROBE_LATER = 10, 50  # steps from one probe to the next
 
 
 class Track:
-    """One optimizer's, or its successor's on the same weights."""
+    """The history of one optimizer, or of its successor on the same weights."""
 
     def __init__(self, optimizer: Any, owner: nn.Module | None, number: int = 0) -> None:
         self.history, self.samples, self.number = History(), WeightSamples(), number
@@ -42,11 +42,11 @@ class Track:
         return count % (_PROBE_EARLY if is_alert else PROBE_LATER) == 1
 
     def look_more_often(self) -> None:
-        """For a while, since something has happened that the run's picture should show in detail."""
+        """Samples more often for a while, after an event that the run's chart should show in detail."""
         self._alert_until = self.history.count + _EARLY
 
     def record_peak(self, peak: float) -> None:
-        """`peak` is the highest of any layer, in the latest probe."""
+        """Records the highest peak of any layer in the latest probe, and samples more often if it has grown."""
         if peak > _GROWN * self._peak:
             self.look_more_often()
         self._peak = peak

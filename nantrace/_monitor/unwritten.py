@@ -24,7 +24,7 @@ _MOST_CALLS = 8  # in which a read is waited for. Most models have no such tenso
 
 
 class UnwrittenTensors:
-    """A cache or a scratch buffer is written before it is read, so only a read counts."""
+    """Finds reads of uninitialized tensors. Only reads count, because a cache is written before it is read."""
 
     def __init__(self, undo: ExitStack, live: LiveTrace, guard: Guard, warn: Callable[[list[str]], None]) -> None:
         self._live, self._guard, self._warn = live, guard, warn
@@ -35,7 +35,7 @@ class UnwrittenTensors:
         self._is_inside, self._thread = False, threading.get_ident()
 
     def look_at(self, model: nn.Module) -> None:
-        """Call it before the model's first call."""
+        """Starts to watch the model's uninitialized tensors. Call it before the model's first call."""
         index = ModelIndex(model)
         named = [*index.parameters(), *((label.module, label.name, buffer) for label, buffer in index.buffers())]
         if not named or self._models >= _MOST_MODELS:

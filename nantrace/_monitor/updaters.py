@@ -1,4 +1,4 @@
-"""The ways in which gradients become an update: what each does with an inf or NaN, and how a step is kept from it."""
+"""Describes the ways in which gradients become an update: how each treats inf or NaN, and how to skip it."""
 
 import inspect
 from dataclasses import dataclass, field
@@ -23,7 +23,7 @@ _SURVIVE_A_NAN = (torch.optim.LBFGS, torch.optim.Rprop)
 
 @dataclass(eq=False, slots=True)
 class Updater:
-    """With no optimizer the update is hand-written, or there is none."""
+    """The code that applies the gradients. With no optimizer, the update is hand-written or there is none."""
 
     weights: list[Tensor]
     optimizer: Any = None
@@ -33,7 +33,7 @@ class Updater:
     _hidden: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # weights, and the gradients taken from them
 
     def effect(self) -> Update:
-        """What becomes of gradients that are not finite. It may sync."""
+        """Returns what the update does with non-finite gradients. It may sync."""
         if self.engine is not None:
             if self.scaler is not None:
                 return Update.SKIPS
@@ -45,12 +45,12 @@ class Updater:
 
     @property
     def can_be_bypassed(self) -> bool:
-        """Whether it is known to do nothing to a weight with no gradient. Other code may expect one."""
+        """Returns whether the update is known to ignore a weight with no gradient. Other code may expect one."""
         return self.optimizer is not None and (self.scaler is not None or _is_torchs_own(self.optimizer))
 
     @property
     def has_its_own_step(self) -> bool:
-        """Whether the optimizer's step is not torch's code."""
+        """Returns whether the optimizer's step is not torch's code."""
         return isinstance(self.optimizer, torch.optim.Optimizer) and not _has_torchs_step(self.optimizer)
 
     def drop(self, others: list[Tensor]) -> None:
@@ -74,7 +74,7 @@ class Updater:
 
 
 def _is_torchs_own(optimizer: Any) -> bool:
-    """Whether the unmodified step of one of torch's optimizers is sure to apply whatever gradients it finds."""
+    """Returns whether the unmodified step of one of torch's optimizers is sure to apply whatever gradients it finds."""
     if not isinstance(optimizer, torch.optim.Optimizer) or isinstance(optimizer, _SURVIVE_A_NAN):
         return False
     if private.has_hooks_before_step(optimizer) or getattr(optimizer, "found_inf", None) is not None:
@@ -129,14 +129,14 @@ def _state_by_weight(optimizer: Any) -> dict[Any, dict[str, Any]]:
 
 
 def with_nan(tensors: list[Tensor]) -> list[Tensor]:
-    """Those that hold a NaN. Unlike an infinity, that is never a mask."""
+    """Returns the tensors that contain a NaN. Unlike an infinity, a NaN is never a mask."""
     with private.Quiet():
         parts = ((tensor, local(own_part(tensor))) for tensor in non_finite(tensors))
         return [tensor for tensor, part in parts if part is None or part.isnan().any()]
 
 
 def written_by_an_update(weights: list[Tensor]) -> list[tuple[Tensor, Tensor | None]]:
-    """Each weight that has a gradient. If that is sparse, the rows that it has go with the weight."""
+    """Returns each weight that has a gradient, with the gradient's rows if it is sparse."""
     found = []
     for weight in weights:
         if weight.is_leaf and (gradient := weight.grad) is not None:

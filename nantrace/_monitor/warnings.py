@@ -1,4 +1,4 @@
-"""Points out, once each, what keeps a run from learning although nothing in it is inf or NaN."""
+"""Warns, once for each kind, about problems that stop a run from learning without any inf or NaN."""
 
 import logging
 from collections.abc import Sequence
@@ -68,7 +68,7 @@ class RunWarnings:
                 self._tally.warnings[warning.kind] = run_warnings.HIDDEN_OVERFLOW
 
     def look_at_the_update(self, track: Track, updater: Updater, outline: Outline) -> None:
-        """Call it before a healthy update."""
+        """Checks for a negative rate, zero gradients and lost updates. Call it before a healthy update."""
         history, optimizer, weights = track.history, updater.optimizer, updater.weights
         if history.steps and min(history.steps[-1].rates, default=0.0) < 0:
             now = history.steps[-1]
@@ -81,7 +81,7 @@ class RunWarnings:
             self._try_the_update(last, now, optimizer, sampled, outline)
 
     def _look_for_gradients(self, steps: Sequence[StepMetrics], weights: list[Tensor]) -> None:
-        """The samples may have missed them, so this step's are read whole."""
+        """Warns if all gradients are zero. It reads this step's in full, because the samples may have missed some."""
         if "no gradient" in self._tally.warnings or any(each.has_gradient for each in steps):
             return
         with private.Quiet():
@@ -90,7 +90,10 @@ class RunWarnings:
                 self._say("no gradient", run_warnings.no_gradient(len(steps)))
 
     def _look_for_an_overshoot(self, last: StepMetrics, optimizer: Any, weights: list[Tensor]) -> None:
-        """A trial in fp32 cannot show what the state has lost already, since it starts from that state."""
+        """Warns if the optimizer's state has underflowed and the weights move too far.
+
+        A trial in fp32 cannot show what the state has already lost, because it starts from that state.
+        """
         rate, move = max(last.rates, default=0.0), last.largest_move or 0.0
         has_overshot = 0 < _OVERSHOOT * rate < move
         if "lost update" in self._tally.warnings or not has_overshot or self._looks_at_state >= _MOST_LOOKS:
@@ -103,7 +106,7 @@ class RunWarnings:
     def _try_the_update(
         self, last: StepMetrics, now: StepMetrics, optimizer: Any, weights: list[Tensor], outline: Outline
     ) -> None:
-        """During a warm-up, small updates are meant, and only an overshoot counts."""
+        """Compares the update with fp32. During a warmup small updates are intended, so only an overshoot counts."""
         is_warming_up = now.rates > last.rates
         is_suspect = (last.stuck or 0.0) > _STUCK or any(weight.dtype is torch.float16 for weight in weights)
         if "lost update" in self._tally.warnings or is_warming_up in self._tried_while or not is_suspect:
@@ -118,7 +121,10 @@ class RunWarnings:
             self._say("lost update", run_warnings.lost_update(max(lost, key=lambda each: each.overshoot or 0.0)))
 
     def look_at_a_cast(self, module: nn.Module, before: dict[str, Tensor]) -> None:
-        """Later, such an inf could not be told from a mask. A large negative value is one, and may well become -inf."""
+        """Warns if a cast to fp16 made a buffer inf.
+
+        Later, such an inf would look like a mask. A large negative value is a mask, and may become -inf.
+        """
         for name, new in module.named_buffers(recurse=False):
             old = before.get(name, new)
             if new.dtype is not torch.float16 or old.dtype not in (torch.float32, torch.bfloat16, torch.float64):
@@ -135,7 +141,7 @@ class RunWarnings:
         self._say(f"unwritten {names[0]}", run_warnings.unwritten(names))
 
     def explain_a_refusal(self, weights: list[Tensor]) -> None:
-        """A scaler has raised rather than unscale their gradients."""
+        """Explains why the scaler raised instead of unscaling these weights' gradients."""
         halves = [weight for weight in weights if weight.grad is not None and weight.grad.dtype is torch.float16]
         if halves:
             owners = [self._names.of_weight(weight)[0] for weight in halves[:8]]
@@ -144,7 +150,7 @@ class RunWarnings:
 
 
 def _underflowed_state(state: dict[str, Any], weight: Tensor) -> str | None:
-    """The key of a mean of squares in fp16 that is 0 where another mean shows that there were gradients."""
+    """Returns the key of an fp16 second moment that is 0 where another moment shows that there were gradients."""
     alike = {key: value for key, value in state.items() if type(value) is Tensor and value.shape == weight.shape}
     with private.Quiet():
         for key, squares in alike.items():

@@ -1,4 +1,4 @@
-"""A time budget for work that need not be done at every step."""
+"""Defines a time budget for work that need not be done at every step."""
 
 import time
 
@@ -6,7 +6,7 @@ _SHARE = 0.01  # of the run's time
 
 
 class Budget:
-    """The work is due at first, and then once the run has gone on for a hundred times as long as it took."""
+    """A time budget. The work is due at first, and again after a hundred times as long as it took."""
 
     def __init__(self) -> None:
         self._due = 0.0

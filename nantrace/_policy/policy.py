@@ -1,4 +1,4 @@
-"""The streaks and budgets of a run: which failures are routine, which get a replay, and when one recurs."""
+"""Tracks a run's streaks and budgets: which failures are routine, which get a replay, and when one recurs."""
 
 import math
 from collections import Counter, deque
@@ -21,7 +21,7 @@ class _Streak(NamedTuple):
 
 
 class Policy:
-    """One for a run, whichever threads it trains on."""
+    """The streaks and budgets of one run, shared by all its threads."""
 
     def __init__(self) -> None:
         self._replays: Counter[Hashable] = Counter()
@@ -39,7 +39,7 @@ class Policy:
     # What has happened
 
     def record_update(self, optimizer: Hashable, health: Health, is_lost: bool) -> None:
-        """`is_lost`: it is skipped or dropped. With no optimizer, the script has skipped it."""
+        """Records an update. `is_lost` means that it is skipped or dropped, by the script if `optimizer` is None."""
         streak = self._streaks.pop(optimizer, None) or _Streak(0, health.scale)
         self._streak = _Streak()
         if is_lost:
@@ -55,7 +55,7 @@ class Policy:
         self._recent.append(not has_an_odd_batch)
 
     def record_back_off(self, largest_scale: float | None) -> None:
-        """A replay has shown a skip to be routine, or has shown nothing."""
+        """Records a skip that a replay has shown to be routine, or about which it has shown nothing."""
         self._replays["back-off"] += 1
         self._failed_in_a_row, self._routine_above = 0, largest_scale or 0.0
 
@@ -70,7 +70,7 @@ class Policy:
         return self._streak.length >= LONG_RUN
 
     def has_collapsed(self, health: Health) -> bool:
-        """Whether the skips are no longer a scaler's search for its scale, which is done by lowering it."""
+        """Returns whether the skips are more than a scaler lowering its scale to one that fits."""
         if not self._streak.length:
             return False
         if health.scale is None or self._streak.first_scale is None:
@@ -78,7 +78,7 @@ class Policy:
         return health.scale < 1 or (self.is_stalled and health.scale >= self._streak.first_scale)
 
     def may_be_routine(self, health: Health) -> bool:
-        """Whether all that is known to be wrong is that a scaler skips the step."""
+        """Returns whether the only known problem is that a scaler skips the step."""
         return health.scale is not None and not (health.bad_loss or health.bad_state or self.has_collapsed(health))
 
     def is_routine(self, health: Health, is_scaled: bool, is_overflow: bool, is_applied: bool) -> bool:
@@ -95,7 +95,7 @@ class Policy:
         return is_overflow or not (health.bad_loss or health.bad_gradients or health.bad_earlier)
 
     def is_fix_due(self) -> bool:
-        """Whether failures recur. A lone overflow is usually bad data, which fp32 would let into the model."""
+        """Returns whether failures recur. A lone overflow is usually bad data, which fp32 would let into the model."""
         return self._failed_in_a_row >= _RECURS or sum(self._recent) >= _FREQUENT
 
     # Replays
@@ -121,7 +121,10 @@ class Policy:
         return self._replays["exception"] <= MAX_REPLAYS["exception"]
 
     def spend_on_numbers(self, places: set[Hashable]) -> bool:
-        """A line that reads an inf on purpose, at every step, must not use up what the others need."""
+        """Spends one replay on non-finite numbers read at these places, and returns whether the budget allowed it.
+
+        A line that reads an inf on purpose at every step must not use up the budget of the other lines.
+        """
         if self._is_spent("number") or all(self._replays[place] >= _RECURS for place in places):
             return False
         self._replays.update(["number", *places])

@@ -1,7 +1,7 @@
-"""The rules for going on, dropping a step and stopping.
+"""Defines the rules for continuing, dropping a step and stopping.
 
-Plain Python is the judge. A script that it brings to a finite model must end the same way under nantrace, so a run is
-stopped only for harm that is certain or has been seen.
+Plain Python is the reference. A script that ends with a finite model there must end the same way under nantrace, so a
+run is stopped only for harm that is certain or has been seen.
 """
 
 import enum
@@ -17,7 +17,7 @@ class Mode(NamedTuple):
 
 
 class Update(enum.Enum):
-    """What would become of gradients that are not finite."""
+    """What an update would do with gradients that are not finite."""
 
     NONE = enum.auto()  # no update is due yet
     APPLIES = enum.auto()  # the unmodified step of one of torch's optimizers
@@ -55,7 +55,10 @@ class Rule(NamedTuple):
 
 
 def _is_worth_dropping(failure: Failure) -> bool:
-    """A skip that a smaller scale cures is left to the scaler, which would otherwise never lower it."""
+    """Returns whether to drop the step.
+
+    A skip that a smaller scale fixes is left to the scaler, so it lowers the scale.
+    """
     if failure.corrupted_state or (failure.bad_gradients and failure.update is Update.APPLIES):
         return True
     is_the_scalers = failure.is_routine or (failure.scale_may_help and failure.update is Update.SKIPS)

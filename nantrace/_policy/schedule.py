@@ -1,4 +1,4 @@
-"""Which healthy steps are traced as they run. Only a trace sees an overflow that a later op hides."""
+"""Decides which healthy steps are traced as they run. Only a trace sees an overflow that a later op hides."""
 
 import math
 from collections.abc import Hashable
@@ -13,7 +13,7 @@ _GROWN = 4  # a peak is this many times what it was at the last trace
 
 
 class TraceSchedule:
-    """Traces come ever more rarely, and sooner when values have grown."""
+    """Schedules traces less and less often, and sooner when values have grown."""
 
     def __init__(self) -> None:
         self.last: int | None = None  # the last step that was traced
@@ -27,7 +27,7 @@ class TraceSchedule:
         return step >= self._next
 
     def record_trace(self, step: int, seconds: float = 0.0) -> None:
-        """`seconds` is how long the traced step took."""
+        """Schedules the next trace. `seconds` is how long the traced step took."""
         self._budget.spend(seconds - _FREE_SECONDS)
         self._has_grown = False
         if step >= self._next and step >= FIRST_STEPS:
@@ -36,11 +36,11 @@ class TraceSchedule:
         self._next = step + 1 if step + 1 < FIRST_STEPS else step + self._gap
 
     def record_peak(self, of: Hashable, peak: float) -> None:
-        """`of` tells the figure, such as a batch's peak or the highest of any layer."""
+        """Moves the next trace earlier if a peak has grown. `of` names the peak, such as a batch's or the layers'."""
         if 0 < peak < math.inf and peak > _GROWN * self._peaks.setdefault(of, peak):
             self._peaks[of], self._has_grown = peak, True
             self._next = min(self._next, (self.last or 0) + _SHORTEST_GAP)
 
     def has_kept_up(self, steps: int) -> bool:
-        """Whether a run of that many steps has been traced about as often as planned."""
+        """Returns whether a run of that many steps has been traced about as often as planned."""
         return steps <= self._next + _SHORTEST_GAP

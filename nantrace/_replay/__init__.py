@@ -1,4 +1,4 @@
-"""A step's outline: recorded almost for free as the step runs, played again if it fails, and saved for later."""
+"""Records a step's outline cheaply as the step runs, replays it if the step fails, and saves it for later."""
 
 from .batch import Batch, batch_of, micro_batch_at
 from .entries import Entry, Outside, Role, Slot, objects_in

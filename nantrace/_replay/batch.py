@@ -1,4 +1,4 @@
-"""The batch of a bad step: the data that one micro-batch was given, worked out again without running any unit."""
+"""Recomputes the data that one micro-batch of a bad step was given, without running any unit."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -22,7 +22,10 @@ _MAX_OTHERS = 64
 
 
 class Batch(NamedTuple):
-    """`args` and `kwargs` are those of the first unit. `others` is the rest of the data, such as the labels."""
+    """The data of one micro-batch.
+
+    `args` and `kwargs` are those of the first unit. `others` is the rest of the data, such as the labels.
+    """
 
     args: Any
     kwargs: Any
@@ -35,7 +38,7 @@ class Batch(NamedTuple):
     first: Entry | None  # the unit that was given `args` and `kwargs`
 
     def rows_of(self, origin: Origin) -> tuple[int, ...]:
-        """Those that are to blame. A trace follows the rows only from the model's input on."""
+        """Returns the rows that caused the failure. A trace tracks rows only from the model's input on."""
         count = len(self.items.indices) if self.items else 0
         if origin.samples:
             return origin.samples if max(origin.samples) < count else ()
@@ -45,7 +48,10 @@ class Batch(NamedTuple):
 
 
 def _micro_batches(entries: list[Entry]) -> Iterator[list[Entry]]:
-    """Each ends with a backward pass, or where a module is called again after the script has read its result."""
+    """Splits the entries into micro-batches.
+
+    Each ends with a backward pass, or where a module is called again after the script has read its result.
+    """
     current: list[Entry] = []
     called: set[int] = set()
     is_over = False
@@ -61,14 +67,14 @@ def _micro_batches(entries: list[Entry]) -> Iterator[list[Entry]]:
 
 
 def micro_batch_at(outline: Outline, order: int) -> int:
-    """How many backward passes of this segment had ended when a trace had got to `order`."""
+    """Returns how many backward passes of this segment had ended when a trace had reached `order`."""
     entries = outline.entries
     ends = (after.order for entry, after in zip(entries, entries[1:]) if entry.role is Role.BACKWARD)
     return sum(end < order for end in ends)
 
 
 def batch_of(outline: Outline, order: int | None) -> Batch:
-    """Of the micro-batch that was running when a trace had got to `order`; with None, of the last."""
+    """Returns the micro-batch that was running at `order` in a trace, or the last one if `order` is None."""
     entries = outline.to_play()
     preparing = preparing_data(entries)
     users = [e for e in _micro_batch(entries, order) if e not in preparing and e.role is not Role.BACKWARD]
@@ -122,7 +128,10 @@ def _with_the_loss_code(
 
 
 def _is_a_table(slot: Slot, entry: Entry) -> bool:
-    """Whether the entry only looks rows up in it, by indices that the model has made. It may be the whole data set."""
+    """Returns whether the entry only looks up rows in the slot, by indices from the model.
+
+    Such a slot may hold the whole dataset.
+    """
     is_a_lookup = entry.role is Role.COMPUTES and traits_of(entry.function).looks_up
     return is_a_lookup and len(entry.slots()) > 1 and slot is entry.slots()[0]
 
@@ -158,7 +167,7 @@ def _prepare(entries: list[Entry], wanted: list[Slot]) -> Tensors:
 
 
 def _items_of(slot: Slot, value: Tensor, preparing: list[Entry], data: dict[Slot, Tensor]) -> Items | None:
-    """If it was made from a loader's batch, by calls that leave each row in its place."""
+    """Returns the value's dataset items, if it came from a loader's batch through calls that keep the row order."""
     entries = behind(preparing, [slot])
     sources = [each for each in (slot, *(s for entry in entries for s in entry.slots())) if isinstance(each, Outside)]
     for source in dict.fromkeys(sources):
@@ -180,5 +189,5 @@ def _keep_rows(entries: list[Entry], source: Slot) -> bool:
 
 
 def _bad_rows(tensor: Tensor) -> list[int]:
-    """A -inf is mostly a mask."""
+    """Returns the rows that contain NaN or +inf. A -inf is usually a mask."""
     return torch.nonzero(~(tensor < torch.inf).reshape(len(tensor), -1).all(1)).flatten().tolist()

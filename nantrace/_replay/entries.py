@@ -1,4 +1,4 @@
-"""What an outline is made of: entries, each one call, and slots, each one tensor."""
+"""Defines the parts of an outline: an entry is one call, and a slot is one tensor."""
 
 import enum
 import math
@@ -51,33 +51,33 @@ class _Reference(weakref.ref[Any], Slot):
 
 
 class Made(_Reference):
-    """An entry made the tensor."""
+    """A slot whose tensor an entry made."""
 
     __slots__ = ()
 
 
 class WeightView(Made):
-    """And it shares a weight's memory."""
+    """A slot whose tensor an entry made as a view of a weight."""
 
     __slots__ = ()
 
 
 class Unseen(_Reference):
-    """The script computed the tensor, but no entry that is still there tells how. No entry refers to this."""
+    """A slot whose tensor the script computed in a way that no remaining entry records. No entry refers to it."""
 
     __slots__ = ()
 
 
 class Received(Unseen):
-    """Another rank has sent its values."""
+    """A slot whose values another rank has sent."""
 
     __slots__ = ()
 
 
 class Outside(Slot):
-    """No entry made the tensor, or the array. These are the step's data.
+    """A slot for a tensor or array that no entry made. These are the step's data.
 
-    `value` is a copy, or if that would cost too much, the tensor itself or None. It is good while `version` holds.
+    `value` is a copy, or if that would cost too much, the tensor itself or None. It is valid while `version` matches.
     This class must not be a `_Reference`: CPython crashes when it frees a weak reference that holds its own object.
     """
 
@@ -99,7 +99,7 @@ class Outside(Slot):
         return self.value is not None and self.value is not self()
 
     def held(self) -> Any:
-        """Its values as they were when it was recorded, or None if they are gone."""
+        """Returns the values as they were recorded, or None if they are gone."""
         if self.is_copy:
             return self.value
         tensor = self()
@@ -107,7 +107,10 @@ class Outside(Slot):
 
 
 class Entry:
-    """`args` and `kwargs` are templates, with a slot in place of each tensor that is no weight."""
+    """One recorded call.
+
+    `args` and `kwargs` are templates, with a slot in place of each tensor that is not a weight.
+    """
 
     unit: object = None  # the module, the Function's class or the compiled function
     modules: Sequence[nn.Module] = ()  # those that hold the unit's state
@@ -134,14 +137,14 @@ class Entry:
 
     @cached_property
     def operands(self) -> list[Any]:
-        """Its slots, weights and other objects."""
+        """Returns the call's slots, weights and other objects."""
         return leaves_of((self.args, self.kwargs))
 
     def slots(self) -> list[Slot]:
         return [operand for operand in self.operands if isinstance(operand, Slot)]
 
     def has_a_bad_output(self) -> bool:
-        """Of a unit that ran with no gradient. It syncs."""
+        """Returns whether a unit that ran without gradients had a non-finite output. It syncs."""
         with private.Quiet():
             return any(not peak < math.inf for _, peak in self.peaks)
 
@@ -155,13 +158,13 @@ class Entry:
 
 
 def objects_in(entries: list[Entry]) -> list[Any]:
-    """The units and the operands, through which playing them can reach the user's state."""
+    """Returns the units and operands through which a replay of the entries can reach the user's state."""
     found = (each for entry in entries for each in (entry.unit, *entry.modules, *entry.operands))
     return [each for each in found if each is not None and not isinstance(each, Slot)]
 
 
 def behind(entries: list[Entry], slots: Iterable[Slot]) -> list[Entry]:
-    """Those of the entries that went into these slots, in order."""
+    """Returns the entries that these slots depend on, in order."""
     needed, found = set(slots), []
     for entry in reversed(entries if needed else ()):
         changes_one = entry.role is Role.WRITES and not needed.isdisjoint(entry.slots()[:1])
@@ -183,7 +186,7 @@ def playable(entries: list[Entry]) -> list[Entry]:
 
 
 def preparing_data(entries: list[Entry]) -> dict[Entry, None]:
-    """Those of the entries that need no weight and no unit, as an ordered set."""
+    """Returns the entries that need no weight and no unit, as an ordered set."""
     found: dict[Entry, None] = {}
     made: set[Slot | None] = set()
     for entry in entries:

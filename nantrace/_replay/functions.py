@@ -1,4 +1,4 @@
-"""What kind of call a torch function is, as far as that can be told before it runs."""
+"""Classifies a torch function, as far as that is possible before it runs."""
 
 import functools
 import inspect
@@ -70,7 +70,10 @@ def traits_of(function: Callable[..., Any]) -> Traits:
 
 
 def _may_call_a_random_op(function: Callable[..., Any]) -> bool:
-    """Of a function in Python. Torch's own are told by the names that their code uses, and any other may."""
+    """Returns whether a Python function may use random numbers.
+
+    Torch's own functions are judged by the names in their code. Any other function may.
+    """
     if not isinstance(function, FunctionType):
         return False
     if function.__module__.partition(".")[0] != "torch":

@@ -1,7 +1,7 @@
-"""Buffers and frozen parameters that would cost too much to copy and check at every step.
+"""Checks the buffers and frozen parameters that would cost too much to copy and check at every step.
 
-One that each step rewrites is copied all the same, since the step pays that much for it anyway. The others are checked
-now and then, within a time budget, and whenever a step has failed.
+A tensor that each step rewrites is still copied, because the step already pays that much for it. The others are checked
+from time to time, within a time budget, and whenever a step has failed.
 """
 
 from dataclasses import dataclass
@@ -39,7 +39,7 @@ class _Known:
 
 
 class LargeState:
-    """Of one model. All its methods run under `Quiet`."""
+    """The large state of one model. All its methods run under `Quiet`."""
 
     def __init__(self) -> None:
         self._places: list[Place] = []
@@ -81,7 +81,7 @@ class LargeState:
         return [known.place for known in self._rewritten]
 
     def not_copied(self) -> list[Saved]:
-        """The other tensors, each with the last finite values that are known of it."""
+        """Returns the tensors that are not copied, each with its last known finite values."""
         found = []
         for known in self._known:
             if not known.is_rewritten and (tensor := known.tensor) is not None and known.total is not None:
@@ -115,6 +115,6 @@ class LargeState:
 
 
 def _sample_of(tensor: Tensor) -> Tensor:
-    """Values from all over its memory."""
+    """Returns values from all over the tensor's memory."""
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
     return tensor.detach().as_strided((_SAMPLE,), (span // _SAMPLE,)).clone()

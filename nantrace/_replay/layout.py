@@ -1,4 +1,4 @@
-"""Where a model keeps its state. This is cached, since a walk over the modules costs more than the check of a step."""
+"""Finds where a model keeps its state. This is cached, because walking the modules costs more than a step's check."""
 
 import time
 from collections import deque
@@ -25,7 +25,7 @@ _no_generators: set[type] = set()
 
 
 class Place(NamedTuple):
-    """Of a buffer, or of a frozen parameter, in which some libraries keep running statistics."""
+    """The location of a buffer, or of a frozen parameter. Some libraries keep running statistics in the latter."""
 
     table: Any
     name: str
@@ -33,7 +33,7 @@ class Place(NamedTuple):
 
     @property
     def tensor(self) -> Any:
-        """What it holds now. A TorchScript module's tables have no `get`."""
+        """Returns the tensor that is there now. A TorchScript module's tables have no `get`."""
         return self.table[self.name] if self.name in self.table else None
 
     @property
@@ -79,11 +79,11 @@ class Layout:
 
     @property
     def is_current(self) -> bool:
-        """A change that goes straight to a module's tables tells nobody, so a layout also expires."""
+        """Returns whether the layout is still valid. It also expires, because direct changes to tables fire no hook."""
         return not self.has_changed and (self.uses < _LEAST_AGE or time.monotonic() < self._expires)
 
     def survey(self, module: nn.Module) -> tuple[int, bool]:
-        """How many modules a call of this one may call, and whether any has code other than torch's."""
+        """Returns how many modules a call of this one may call, and whether any of them has code from outside torch."""
         if (known := self._surveys.get(id(module))) is None:
             found = [module]
             for each in found:
@@ -159,7 +159,7 @@ class Layouts:
             layout.has_changed |= id(module) in layout.modules
 
     def before_setting(self, module: nn.Module, name: str, value: Any) -> None:
-        """An attribute that did not hold state may be about to."""
+        """Adds an attribute to the layouts when it is about to hold state for the first time."""
         if holds_state(value) and not holds_state(vars(module).get(name)):
             for layout in list(self._by_root.values()):
                 if id(module) in layout.modules and name not in private.buffers_of(module):

@@ -1,6 +1,6 @@
-"""Which items of a data set a batch holds.
+"""Finds which items of a dataset a batch contains.
 
-A batch may be prefetched, moved or cast before it is used, so it is known again by a few of its values.
+A batch may be prefetched, moved or cast before it is used, so it is recognized by a few of its values.
 """
 
 import sys
@@ -115,7 +115,10 @@ def _holding(tensor: Tensor) -> list[_Delivery]:
 
 
 def items_in(tensor: Tensor, beside: list[Tensor]) -> Items | None:
-    """If just one delivery had this tensor. The tensors `beside` it help to tell two that look alike."""
+    """Returns the tensor's dataset items, if exactly one batch of a loader contained it.
+
+    The tensors `beside` it help to distinguish two that look alike.
+    """
     found = _holding(tensor)
     for other in beside:
         if len({repr(each.indices) for each in found}) > 1:

@@ -1,4 +1,4 @@
-"""The front door: `replay`, which turns a saved step back into a function."""
+"""Defines `replay`, which turns a saved step back into a function."""
 
 import inspect
 import os
@@ -105,7 +105,10 @@ def _load(path: Path, what: str, key: str, remedy: str) -> dict[str, Any]:
 
 
 def _check_sums(path: Path) -> None:
-    """`torch.load` does not. A sum of 0 is what torch writes when it is told to compute none."""
+    """Verifies the file's checksums, which `torch.load` does not do.
+
+    Torch writes a checksum of 0 when it is told to compute none.
+    """
     with zipfile.ZipFile(path) as archive:
         for member in archive.infolist():
             if member.CRC:
@@ -172,7 +175,10 @@ class _LoadedStep:
         self.buffers: list[Saved] = []
 
     def infer_autocast(self, report: Diagnosis, model: Model) -> None:
-        """The first release did not save it. It was on if the layers ran in half precision then, and do not now."""
+        """Infers the autocast setting, which the first release did not save.
+
+        Autocast was on if the layers ran in half precision then, and do not now.
+        """
         then = {m.layer.activation.dtype for m in report.modules if m.layer.activation}.intersection(_HALVES)
         if then:
             with Rerun(model, [self.function]) as rerun:

@@ -1,4 +1,4 @@
-"""The calls of one segment, in the form that is cheapest to record. They become entries only if someone asks."""
+"""Stores one segment's calls in the form that is cheapest to record. They become entries only on request."""
 
 from typing import Any
 
@@ -8,10 +8,11 @@ _HEAD = 7  # items of a plain call, before its operands
 
 
 class Log:
-    """Most calls are plain: they compute one tensor. Those lie end to end in one list, with no object of their own.
+    """The calls of one segment.
 
-    An object that lasts for a whole step costs more than it takes to make it, since it brings Python's next full
-    garbage collection nearer.
+    Most calls are plain: they compute one tensor. Those are stored in one flat list, with no object of their own. An
+    object that lasts for a whole step costs more than its creation, because it brings Python's next full garbage
+    collection nearer.
     """
 
     def __init__(self, entries: list[Entry] | None = None) -> None:
@@ -29,7 +30,7 @@ class Log:
         self.count += 1
 
     def take_back(self, entry: Entry) -> None:
-        """If it is the last."""
+        """Removes the entry, if it is the last one."""
         if (entries := self.entries()) and entries[-1] is entry:
             entries.pop()
             self.count -= 1

@@ -1,4 +1,4 @@
-"""The outline of a segment of a run: its entries, and which tensor each slot stands for.
+"""Defines the outline: the calls recorded in a segment of a run, and the tensor that each slot stands for.
 
 A segment is usually one step. A long step is cut into several, so that memory stays bounded.
 """
@@ -103,7 +103,7 @@ class Outline:
 
     @property
     def awaits_backward(self) -> bool:
-        """Whether the latest graph is still there, and no backward pass has run since it was made."""
+        """Returns whether the latest graph is still there, and no backward pass has run since it was made."""
         return self.graph is not None and self.graph() is not None
 
     @property
@@ -126,7 +126,7 @@ class Outline:
         return slot if slot is not None and slot() is tensor else None
 
     def slot_of(self, tensor: Tensor) -> Slot | None:
-        """If an entry made it, or it has been given to one."""
+        """Returns the tensor's slot, if an entry made the tensor or received it."""
         slot = self._slot_in_the_table(tensor)
         return None if isinstance(slot, Unseen) else slot
 
@@ -134,7 +134,10 @@ class Outline:
         return isinstance(self._slot_in_the_table(tensor), Made)
 
     def is_or_views_a_weight(self, value: Any) -> bool:
-        """A weight is a tensor that an optimizer may hold. A replay uses that tensor itself."""
+        """Returns whether the value is a weight or a view of one.
+
+        A weight is a tensor that an optimizer may hold. A replay uses that tensor itself.
+        """
         if isinstance(value, nn.Parameter):
             return True
         if not isinstance(value, Tensor):
@@ -143,7 +146,7 @@ class Outline:
         return value.requires_grad and value.is_leaf if slot is None else type(slot) is WeightView
 
     def alive(self) -> list[Tensor]:
-        """The tensors that entries made, and that the script still holds."""
+        """Returns the tensors that entries made, and that the script still holds."""
         return [tensor for tensor, _ in self._alive()]
 
     def _alive(self) -> list[tuple[Tensor, Slot]]:
@@ -151,7 +154,7 @@ class Outline:
         return [(tensor, slot) for slot in slots if (tensor := slot()) is not None and isinstance(slot, Made)]
 
     def forget(self, tensor: Tensor, computed: bool) -> None:
-        """It is about to change, or has, in a way that no entry tells."""
+        """Drops the tensor's slot, because the tensor changes in a way that no entry records."""
         self._inherited.pop(id(tensor), None)
         if computed and not isinstance(tensor, nn.Parameter):  # a weak reference to one would break `swap_tensors`
             self.slots[id(tensor)] = Unseen(tensor)
@@ -159,7 +162,7 @@ class Outline:
             self.slots.pop(id(tensor), None)
 
     def before_receiving(self, tensor: Tensor) -> None:
-        """Another rank is about to fill it."""
+        """Marks a tensor that another rank is about to fill."""
         self.before_writing(tensor)
         self.has_received = True
         if not isinstance(tensor, nn.Parameter):
@@ -201,7 +204,11 @@ class Outline:
         return slot
 
     def _is_copied(self, tensor: Tensor) -> bool:
-        """Large data is copied only if its like has been overwritten before. A step may use just a few of its rows."""
+        """Returns whether to copy the tensor.
+
+        Large data is copied only if a similar tensor has been overwritten before. A step may use just a few of its
+        rows.
+        """
         if private.is_recording_a_graph():  # our copy would become a part of it
             return False
         nbytes = nbytes_of(tensor)
@@ -226,7 +233,7 @@ class Outline:
             self.most_entries = 0
 
     def before_writing(self, tensor: Tensor) -> None:
-        """The script is about to overwrite data that an entry may have used, and that was not copied."""
+        """Copies data that an entry may have used, if possible, before the script overwrites it."""
         slot = self.slot_of(tensor)
         if type(slot) is Outside and slot.value is tensor and slot.held() is not None:
             self._record_overwritten(tensor)
@@ -234,7 +241,7 @@ class Outline:
                 slot.value = copy_of(tensor)
 
     def follow_write(self, tensor: Tensor) -> None:
-        """An entry has written to it, and will do the same to its copy."""
+        """Keeps the tensor's copy valid after an entry wrote to the tensor. A replay repeats that write on the copy."""
         slot = self.slot_of(tensor)
         if type(slot) is Outside and slot.is_copy:
             slot.version = private.version_of(tensor)
@@ -299,7 +306,7 @@ class Outline:
         return True
 
     def name_results(self, entry: Entry, tensors: list[Tensor], weight: Tensor | None = None) -> None:
-        """Some may be views of that `weight`."""
+        """Gives a slot to each of the entry's results. Some may be views of `weight`."""
         storage = None if weight is None else plain_storage(weight)
         results: list[Slot | None] = []
         for tensor in tensors:
@@ -329,7 +336,7 @@ class Outline:
         self.nbytes += _RANDOM_STATE_BYTES
 
     def start_afresh(self) -> None:
-        """Data from outside may have been changed by now, in ways that its version does not show."""
+        """Forgets the data from outside, which may have changed in ways that its version does not show."""
         if self.log:
             self.slots = {key: slot for key, slot in self.slots.items() if type(slot) is not Outside}
 
@@ -396,7 +403,7 @@ class Outline:
     # What a replay needs
 
     def to_play(self) -> list[Entry]:
-        """This segment's entries, after those of earlier ones that its units, backward passes and reads need."""
+        """Returns this segment's entries, after the earlier entries that its units, backward passes and reads need."""
         earlier = self.earlier
         if earlier:
             needed = (slot for entry in self.entries if entry.role not in _BETWEEN for slot in entry.slots())
@@ -405,19 +412,22 @@ class Outline:
         return playable([*earlier, *self.entries])
 
     def evaluation(self) -> list[Entry]:
-        """The same without the backward passes, and the units that lead to them."""
+        """Returns the entries to play, without the backward passes and the units that lead to them."""
         entries = self.to_play()
         passes = [entry for entry in entries if entry.role is Role.BACKWARD]
         trained = {e for e in behind(entries, (slot for each in passes for slot in each.slots())) if e.role in UNITS}
         return playable([entry for entry in entries if entry not in trained and entry.role is not Role.BACKWARD])
 
     def has_lost_a_unit(self) -> bool:
-        """Whether one cannot be played, since its data is gone."""
+        """Returns whether a unit cannot be replayed because its data is gone."""
         played = set(self.to_play())
         return any(entry not in played for entry in self.entries if entry.role in (*UNITS, Role.BACKWARD))
 
     def comes_from_a_model(self, entry: Entry) -> bool:
-        """Or may do. The best score so far begins as an inf, and that is nothing to look into."""
+        """Returns whether the entry's operands may come from a model.
+
+        Other infinities need no report: a best score so far, for example, begins as inf.
+        """
         entries = [*behind([*self.earlier, *self.entries], entry.slots()), entry]
         from_outside = (slot for each in entries for slot in each.slots() if isinstance(slot, Outside))
         uses_a_weight = any(isinstance(operand, Tensor) for each in entries for operand in each.operands)
@@ -425,7 +435,7 @@ class Outline:
         return is_from_a_unit or uses_a_weight or any(slot.is_computed for slot in from_outside)
 
     def is_a_new_weight(self, tensor: Tensor) -> bool:
-        """Whether the script has computed it from a gradient, as `weight = weight - rate * weight.grad` does."""
+        """Returns whether the script computed the tensor from a gradient, as in `w = w - rate * w.grad`."""
         slot = self.slot_of(tensor)
         if not isinstance(slot, Made) or tensor.grad_fn is not None:
             return False
@@ -442,7 +452,10 @@ class Outline:
 
 
 def _needs_its_history(tensor: Tensor) -> bool:
-    """Whether a backward pass may go through it, or it holds a bad value. A -inf is mostly a mask."""
+    """Returns whether a backward pass may go through the tensor, or it contains NaN or +inf.
+
+    A -inf is usually a mask.
+    """
     if tensor.grad_fn is not None:
         return True
     with private.Quiet():
@@ -455,7 +468,7 @@ def _needs_its_history(tensor: Tensor) -> bool:
 
 
 def _as_many_as_fit(entries: list[Entry]) -> list[Entry]:
-    """The latest that fit in half of the bounds."""
+    """Returns the latest entries that fit in half of the limits."""
     size = nbytes = count = 0
     for entry in reversed(entries):
         size, nbytes = size + entry.size, nbytes + entry.nbytes
@@ -466,7 +479,7 @@ def _as_many_as_fit(entries: list[Entry]) -> list[Entry]:
 
 
 class ExpectedBackward:
-    """A loss whose backward pass is started out of the recorder's sight. That is recorded when it reaches the loss."""
+    """A loss whose backward pass starts where the recorder cannot see it. The pass is recorded on reaching the loss."""
 
     def __init__(self, outline: Outline, loss: Tensor, on_arrival: Callable[[], None]) -> None:
         self.entry = outline.add(Role.LOSS, _nothing, (loss,), {})
@@ -493,7 +506,7 @@ class ExpectedBackward:
 
     @property
     def is_dropped(self) -> bool:
-        """No backward pass can reach it any more."""
+        """Returns whether no backward pass can reach the loss any more."""
         return self.backward is None and self._hook() is None
 
     def _arrive(self, gradient: Tensor) -> None:
@@ -532,7 +545,7 @@ def copy_of(tensor: Tensor) -> Tensor:
 
 
 def nbytes_of(value: Any) -> int:
-    """Of a tensor or an array. A sparse tensor counts as small."""
+    """Returns the size of a tensor or an array in bytes. A sparse tensor counts as small."""
     if not isinstance(value, Tensor):
         return int(value.nbytes) if _is_array(value) else 0
     return value.nbytes if value.layout is torch.strided else 0
@@ -544,7 +557,10 @@ def _is_array(value: Any) -> bool:
 
 
 def _is_shared_with_numpy(tensor: Tensor) -> bool:
-    """Torch then marks its memory as of fixed size, as it does shared memory and pinned memory."""
+    """Returns whether NumPy shares the tensor's memory.
+
+    Torch marks such memory as not resizable, as it does shared memory and pinned memory.
+    """
     storage = plain_storage(tensor) if tensor.is_cpu else None
     if storage is None or storage.resizable() or storage.is_shared():
         return False

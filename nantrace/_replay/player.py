@@ -1,4 +1,4 @@
-"""Plays an outline's entries again. None of the script's own code runs, other than what is inside a unit."""
+"""Replays an outline's entries. None of the script's own code runs, except for the code inside a unit."""
 
 import itertools
 import math
@@ -33,11 +33,11 @@ _RECENT, _MAX_SEARCHES = 8, 256
 
 
 class _Missing(Exception):
-    """No entry that was played has made this slot."""
+    """Raised for a slot that no replayed entry has made."""
 
 
 class Tensors:
-    """What each slot holds in one playing. Those that are `wanted` are kept to the end."""
+    """The tensor that each slot holds in one replay. The `wanted` ones are kept to the end."""
 
     def __init__(self, entries: list[Entry], wanted: Iterable[Slot] = ()) -> None:
         self.values: dict[Slot, Any] = {}
@@ -54,7 +54,7 @@ class Tensors:
         return self.values[operand]
 
     def bring_in(self, slot: Outside, held: Any) -> Any:
-        """A copy of our copy, since the entries may change it."""
+        """Returns a slot's data for the replay. It copies the saved copy, because the entries may change it."""
         if not isinstance(held, Tensor):
             return held.copy()
         with private.unobserved(held):
@@ -62,7 +62,7 @@ class Tensors:
         return tensor.requires_grad_() if slot.requires_grad else tensor
 
     def operands_of(self, entry: Entry) -> tuple[Any, Any] | None:
-        """None if some are missing, as when the script looked at a gradient of an earlier step."""
+        """Returns the entry's args and kwargs, or None if some are missing, such as an earlier step's gradient."""
         try:
             args, kwargs = filled((entry.args, entry.kwargs), self.resolve)
         except _Missing:
@@ -75,16 +75,16 @@ class Tensors:
                 self.values[slot] = tensor
 
     def release(self, entry: Entry) -> None:
-        """As the script itself will have done, or every micro-batch's activations would stay."""
+        """Frees the tensors after their last use, as the script did. Otherwise every micro-batch's activations stay."""
         for slot in entry.slots():
             if self._last_use[slot] is entry:
                 self.values.pop(slot, None)
 
 
 class Player(Tensors):
-    """Plays them under a trace, inside a Rerun. `divisor` takes the loss scale back out.
+    """Replays entries under a trace, inside a Rerun. `divisor` removes the loss scale.
 
-    A write to a weight has happened already, so it is left out, except to the weights in `rewritten`.
+    Writes to weights have already happened, so they are skipped, except for the weights in `rewritten`.
     """
 
     def __init__(self, entries: list[Entry], rerun: Rerun, divisor: float = 1.0, rewritten: Any = ()) -> None:
@@ -113,7 +113,7 @@ class Player(Tensors):
         return any(slot.is_computed for slot in self._outsides())
 
     def prepare(self, state: ModuleState) -> None:
-        """Before the trace starts, put back what the step began with."""
+        """Restores what the step began with. Call it before the trace starts."""
         state.restore(self.rerun)
         for saved in state.tensors:
             self.in_data |= _kinds_in(saved.tensor)
@@ -127,7 +127,7 @@ class Player(Tensors):
             weight.data.nan_to_num_(1.0, 1.0, 1.0)
 
     def _restore_buffers_used_directly(self, state: ModuleState) -> None:
-        """By the script, between units."""
+        """Restores the buffers that the script itself used between units."""
         restored = {id(saved.tensor) for saved in state.buffers}
         before_any_unit = itertools.takewhile(lambda entry: entry.role not in UNITS, self.entries)
         older = {slot for entry in before_any_unit for slot in entry.slots()}  # than what the state has
@@ -142,7 +142,10 @@ class Player(Tensors):
                     original.data.copy_(slot.value)
 
     def play(self, capture: Capture, may_end_early: bool = False) -> None:
-        """`may_end_early`: if it lacks memory or other ranks, it ends there, so that the trace so far is not lost."""
+        """Replays the entries.
+
+        With `may_end_early`, it ends when it lacks memory or other ranks, so that the trace so far is not lost.
+        """
         with private.Quiet():  # before a write through `.data` gives them other memory
             weights = [
                 weight.detach() for _, _, weight in self.rerun.index.parameters() if type(weight) is nn.Parameter
@@ -217,7 +220,10 @@ class Player(Tensors):
 
     @contextmanager
     def _as_the_script_had_it(self, entry: Entry) -> Iterator[None]:
-        """The script's own hooks for saved tensors may have state, so torch's offloading stands in for them."""
+        """Restores the backend switches and offloading that the entry ran with.
+
+        The script's own hooks for saved tensors may have state, so torch's offloading replaces them.
+        """
         with ExitStack() as undo:
             if entry.switches is not None:
                 undo.callback(private.Switches.now().set)
@@ -242,7 +248,10 @@ class Player(Tensors):
         return super().resolve(operand)
 
     def operands_of(self, entry: Entry) -> Any:
-        """Data is changed when the model is about to use it, since until then the script may write to it."""
+        """Returns the entry's operands.
+
+        Changes to data apply only now, because the script may write to it until then.
+        """
         if self.changes and entry not in self._preparing:
             for slot in entry.slots():
                 if slot in self.changes and slot in self.values:
@@ -270,7 +279,7 @@ class Player(Tensors):
         return private.as_from_numpy(tensor) if slot.from_numpy and not slot.requires_grad else tensor
 
     def _twin_of(self, held: Tensor, requires_grad: bool) -> Tensor | None:
-        """A unit may hand the script a tensor in an attribute or through a hook. It has just done so again."""
+        """Returns the replay's version of a tensor that a unit gave the script through an attribute or a hook."""
         if self._within_reach is None:
             self._searches += 1
             self._within_reach = self._made_by_units() if self._searches <= _MAX_SEARCHES else []
@@ -290,14 +299,14 @@ class Player(Tensors):
         return [tensor for tensor in state.tensors if not self.rerun.was_within_reach(tensor)]
 
     def _expect_the_same_nans(self, entry: Entry, outputs: list[Tensor]) -> None:
-        """With no loss, those in the outputs are all that shows whether the replay is the step."""
+        """Expects the same NaNs in the outputs. With no loss, only they show whether the replay matches the step."""
         with private.Quiet():
             for at, peak in entry.peaks:
                 if peak.isnan() and at < len(outputs) and outputs[at].numel():
                     self._checks.append((math.nan, float(outputs[at].amax())))
 
     def differs(self, exactly: bool) -> bool:
-        """Whether a loss, or a number that the script read, came out otherwise than in the step."""
+        """Returns whether a loss, or a number that the script read, differs from the original step's."""
         for expected, found in self._checks:
             then, now = (float(each.float().mean()) if isinstance(each, Tensor) else each for each in (expected, found))
             if math.isfinite(then) != math.isfinite(now):
@@ -308,7 +317,7 @@ class Player(Tensors):
 
 
 def _kinds_in(value: Any) -> int:
-    """Of a tensor or an array. A NaN hides any infinity beside it."""
+    """Returns the kinds of non-finite value in a tensor or an array. A NaN hides any infinity beside it."""
     if not isinstance(value, Tensor):
         return kinds_among([value.min(), value.max()]) if value.dtype.kind == "f" and value.size else 0
     with private.Quiet():

@@ -1,8 +1,8 @@
-"""Writes one thread's outline.
+"""Records one thread's outline.
 
 A unit is an outermost module call, a custom Function or a compiled function. It is one entry, and nothing is
-intercepted inside it. Between units, a torch function mode notes each call. The mode must be off inside them, where it
-would turn attention's fast paths off and make the compiler start again.
+intercepted inside it. Between units, a torch function mode records each call. The mode must be off inside them, where
+it would turn attention's fast paths off and make the compiler start again.
 """
 
 import math
@@ -41,7 +41,7 @@ _modules_of_function: WeakMap[Any, list[weakref.ref[nn.Module]]] = WeakMap()
 
 
 class SegmentListener(Protocol):
-    """Hears of what may end a segment. The recorder notes nothing meanwhile."""
+    """Receives the events that may end a segment. Recording is suspended during these calls."""
 
     marks_allocations: bool
 
@@ -56,7 +56,7 @@ class SegmentListener(Protocol):
 
 
 class _LeftOut:
-    """A block in which the recorder is `inside`."""
+    """A block in which recording is suspended."""
 
     __slots__ = ("recorder", "was_inside")
 
@@ -74,7 +74,10 @@ class _LeftOut:
 
 
 class Recorder(TorchFunctionMode):
-    """The mode is on the thread's stack while the recorder is `on`, and not `inside` a unit or code left out."""
+    """Records calls.
+
+    Its mode is on the thread's stack while it is `on`, and not `inside` a unit or a suspended block.
+    """
 
     def __init__(self, outline: Outline, listener: SegmentListener, guard: Guard) -> None:
         super().__init__()
@@ -119,7 +122,10 @@ class Recorder(TorchFunctionMode):
         self.guard("record a call").caught(error)
 
     def _is_out_of_reach(self) -> bool:
-        """A tracer's and a transform's tensors cannot be kept, and a captured CUDA graph must not copy ours."""
+        """Returns whether calls cannot be recorded now.
+
+        The tensors of a tracer or a transform cannot be kept, and a CUDA graph must not capture nantrace's copies.
+        """
         if private.is_transforming():
             self.outline.gap = "part of it ran under torch.func"
             return True
@@ -132,7 +138,10 @@ class Recorder(TorchFunctionMode):
     def begin_unit(
         self, role: Role, unit: object, modules: list[nn.Module], function: Callable[..., Any], args: Any, kwargs: Any
     ) -> None:
-        """After `step_in`. `unit` tells a later call of the same one, and `modules` hold its state."""
+        """Records the start of a unit. Call it after `step_in`.
+
+        `unit` identifies later calls of the same unit, and `modules` hold its state.
+        """
         if self._is_out_of_reach():
             return
         self._may_be_building = False
@@ -164,7 +173,10 @@ class Recorder(TorchFunctionMode):
             self.outline.raised_at.append(entry.call_stack)
 
     def _peaks_of(self, outputs: list[Tensor]) -> list[tuple[int, Tensor]]:
-        """With no backward pass to come, a NaN among these may be all there is to see. A -inf is mostly a mask."""
+        """Returns each output's maximum, which ignores -inf because that is usually a mask.
+
+        If no backward pass comes, a NaN among these may be the only sign of a failure.
+        """
         peaks = []
         for at, tensor in enumerate(outputs[:_OUTPUTS]):
             is_plain = type(tensor) is Tensor and not (tensor.is_nested or tensor.is_meta)
@@ -180,7 +192,7 @@ class Recorder(TorchFunctionMode):
         return self._call_unit(run, Role.MODULE, module, [module], play, args, kwargs)
 
     def before_inner_call(self, module: nn.Module) -> None:
-        """A unit may call a module that is no child of it, as when its layers are in a plain list."""
+        """Saves the state of a module that a unit calls but does not own, such as a layer in a plain list."""
         if self.unit is not None and id(module) not in self.outline.state.modules and not private.is_transforming():
             with self.guard("save a module's state"), private.unobserved():
                 self.outline.state.save(module)
@@ -227,7 +239,7 @@ class Recorder(TorchFunctionMode):
             self.step_out()
 
     def call_helper(self, run: Callable[[], Any], play: Callable[[], Any]) -> Any:
-        """As one entry, it costs nothing for each of the gradients."""
+        """Runs a helper and records it as one entry, so that there is no cost for each gradient."""
         with self.left_out():
             if not self.on or self._is_out_of_reach():
                 return run()
@@ -259,7 +271,7 @@ class Recorder(TorchFunctionMode):
         self._may_be_building = self.unit is None
 
     def on_allocation(self, tensor: Tensor) -> None:
-        """It may become a weight or a buffer."""
+        """Marks a new tensor as uninitialized, because it may become a weight or a buffer."""
         if self._may_be_building and self.listener.marks_allocations and not self._is_out_of_reach():
             mark_as_unwritten(tensor)
 
@@ -271,7 +283,7 @@ class Recorder(TorchFunctionMode):
             self.outline.obstacle = "a module drew a batch from a loader"
 
     def before_setting(self, module: nn.Module, name: str, value: Any) -> None:
-        """It is about to be set, by a unit or by the script."""
+        """Saves an attribute before a unit or the script sets it."""
         outline = self.outline
         is_saved = id(module) in outline.state.modules
         if is_saved:
@@ -354,7 +366,10 @@ class Recorder(TorchFunctionMode):
         return gradient
 
     def _only_fetches_data(self, source: Any, result: Tensor) -> bool:
-        """As a batch is taken from a large table, or moved to the device. The result is then the data to keep."""
+        """Returns whether the call only takes a batch from a large table, or moves it between devices.
+
+        The result is then the data to keep.
+        """
         parts = source if type(source) in (list, tuple) else [source]
         leaves_a_device = isinstance(source, Tensor) and result.is_cpu and not source.is_cpu
         if (sum(map(nbytes_of, parts)) <= CHEAP_BYTES and not leaves_a_device) or result.requires_grad:
@@ -364,7 +379,7 @@ class Recorder(TorchFunctionMode):
         return result.element_size() >= parts[0].itemsize or not result.is_floating_point()
 
     def _change(self, traits: Traits, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """A write, a backward pass or a collective. It is noted first, while its operands are as it finds them."""
+        """Runs a write, a backward pass or a collective. It records the call first, before the operands change."""
         outline, role, entry = self.outline, traits.role, None
         targets: list[Tensor] = []
         if role is Role.COLLECTIVE:
@@ -417,7 +432,7 @@ class Recorder(TorchFunctionMode):
         return nbytes_of(tensor) > CHEAP_BYTES and not self.outline.was_made_here(tensor)
 
     def _read(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """The script pays for a sync here, so a look at the number is free."""
+        """Runs a call that reads a number, and checks the number. The script already pays for the sync."""
         result, tensor = function(*args, **kwargs), args[0]
         tested, self._tested = self._tested, None
         try:
@@ -448,9 +463,10 @@ class Recorder(TorchFunctionMode):
         return entry
 
     def _watching(self, hook: Callable[[Tensor], Any], is_on_a_leaf: bool) -> Callable[[Tensor], Any]:
-        """A replay leaves the script's hook out, which matters only if it changes the gradient.
+        """Wraps a gradient hook, to detect whether it changes the gradient.
 
-        A leaf is the same tensor in a replay, so there such a hook can run.
+        A replay skips the script's hooks, which matters only for such a hook. A leaf is the same tensor in a replay, so
+        there the hook can run.
         """
         outline, changes = self.outline, False
 
@@ -476,7 +492,7 @@ def _play_compiled(function: Any, compile: Callable[[Any], Any], /, *args: Any, 
 
 
 def _modules_of(function: Callable[..., Any]) -> list[nn.Module]:
-    """Their calls cannot be seen in compiled code, so they are looked for once."""
+    """Returns the modules that a function can reach. It searches once, because compiled code hides their calls."""
     if (found := _modules_of_function.get(function)) is None:
         found = _modules_of_function[function] = [weakref.ref(module) for module in modules_within_reach(function)]
     return [module for reference in found if (module := reference()) is not None]

@@ -1,6 +1,6 @@
 """Writes the two files that `replay` reads. `docs/format.md` describes them.
 
-Each function that saves returns the classes of what it had to leave out.
+Each function that saves returns the classes of the objects that it could not save.
 """
 
 from contextlib import AbstractContextManager
@@ -27,7 +27,7 @@ def save_batch(arguments: tuple[Any, Any], more: dict[str, Any], path: Path) -> 
 
 
 class CallState(NamedTuple):
-    """What a step began with."""
+    """The state that a step began with."""
 
     random: RandomState
     models: ModuleState
@@ -47,12 +47,12 @@ class Archive:
         self._trainer_autocast: dict[str, torch.dtype] = {}
 
     def note_trainer(self, style: str, autocast: AbstractContextManager[Any]) -> None:
-        """`replay` can call the model as "lightning", "transformers" or "transformers with count" does."""
+        """Records how `replay` should call the model: as "lightning", "transformers" or "transformers with count"."""
         with autocast:
             self.trainer, self._trainer_autocast = style, current_autocast()
 
     def save_snapshot(self, call: CallState, path: Path) -> set[str]:
-        """The weights as they are, with the buffers, modes and random state that this call began with."""
+        """Saves the current weights, with the buffers, modes and random state that this call began with."""
         index, random, packer = ModelIndex(self.model), dict(call.random.states), Packer()
         state, frozen = state_of(index), {id(p) for _, _, p in index.parameters() if not p.requires_grad}
         left_out = {
@@ -98,7 +98,7 @@ def state_of(index: ModelIndex) -> dict[str, Any]:
 
 
 def _save(content: Any, path: Path) -> None:
-    """With check sums, whatever the script has chosen for its own files."""
+    """Saves the content with checksums, whatever the script has chosen for its own files."""
     chosen = torch.serialization.get_crc32_options()
     torch.serialization.set_crc32_options(True)
     try:

@@ -1,4 +1,4 @@
-"""What modules held before a step changed it: buffers, attributes, small containers and generators."""
+"""Saves what modules held before a step changed it: buffers, attributes, small containers and generators."""
 
 from functools import cached_property
 from typing import Any
@@ -55,7 +55,7 @@ class ModelCopy:
         self.rewritten = [] if large is None else large.begin_step(layout.large)
 
     def floats(self, everything: bool) -> list[Place]:
-        """The places that are checked with this step."""
+        """Returns the places that are checked with this step."""
         return self.small.floats() + ([] if self.large is None else self.large.to_check(everything))
 
     def saved(self) -> list[Saved]:
@@ -63,7 +63,7 @@ class ModelCopy:
 
 
 class ModuleState:
-    """A model is saved when a part of it is first called."""
+    """The saved state of modules. A model is saved when a part of it is first called."""
 
     def __init__(self, layouts: Layouts) -> None:
         self._all_layouts = layouts
@@ -126,7 +126,7 @@ class ModuleState:
             self._attributes.setdefault((id(module), name), (vars(module), value))
 
     def restore(self, rerun: Rerun) -> None:
-        """Until the end of that rerun."""
+        """Restores the saved state until the end of the rerun."""
         for (_, name), (attributes, value) in self._attributes.items():
             rerun.on_exit(_put_attribute, attributes, name, attributes.get(name, _ABSENT))
             _put_attribute(attributes, name, value)

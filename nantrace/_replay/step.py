@@ -1,4 +1,4 @@
-"""An outline as a step for `find_fix` and `compare`, in place of a function of the user's."""
+"""Adapts an outline to the step interface of `find_fix` and `compare`, in place of a user's function."""
 
 import copy
 from collections.abc import Callable, Iterable
@@ -17,7 +17,10 @@ from .state import ModuleState
 
 
 class OutlineStep:
-    """`scale` is the loss scale that the entries were recorded at. `gives_way`: a signal ends a rerun at once."""
+    """A step that replays entries.
+
+    `scale` is the loss scale that they were recorded at. With `gives_way`, a signal ends a rerun at once.
+    """
 
     def __init__(
         self,
@@ -34,7 +37,7 @@ class OutlineStep:
         self.state, self.model, self.scale = state, model, scale or 1.0
 
     def without_rows(self, data: list[Slot], size: int, rows: tuple[int, ...]) -> "OutlineStep":
-        """The same step, in whose `data` another row stands in for each of these. So no shape changes."""
+        """Returns the same step with another row of `data` in place of each of these rows, so no shape changes."""
         other = next(row for row in range(size) if row not in rows)
         indices = [other if row in rows else row for row in range(size)]
 
@@ -62,7 +65,7 @@ class OutlineStep:
 
 
 def _without_the_update(entries: list[Entry]) -> list[Entry]:
-    """Leaves out what follows the last pass, such as clipping. The script may have skipped that pass's backward."""
+    """Drops the entries after the last pass, such as clipping. The script may have skipped that pass's backward."""
     if not any(entry.role is Role.BACKWARD for entry in entries):
         return entries
     passes = (at for at, e in enumerate(entries) if e.role is Role.BACKWARD or (e.role in UNITS and e.modes.grad))

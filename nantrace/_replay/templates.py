@@ -1,4 +1,4 @@
-"""A call's arguments as a template: the same containers and objects, with something else in place of each tensor.
+"""Turns a call's arguments into a template: the same containers and objects, with each tensor replaced.
 
 No code of the user's classes is run, either to make a template or to fill it in. The cost follows the size of the
 batch: a large container that holds no tensors, such as a data set's index, is kept as it is.
@@ -36,7 +36,7 @@ class _Object(NamedTuple):
 
 
 class _Kept(NamedTuple):
-    """A container that is too long or lies too deep to be opened, or lies within itself."""
+    """A container that is not opened, because it is too long, is nested too deeply, or contains itself."""
 
     value: Any
 
@@ -108,7 +108,7 @@ _too_large: set[type] = set()  # classes of which an instance has been found to 
 
 
 def template_of(value: Any, replace: Callable[[Any], Any]) -> Any:
-    """`replace` is given each tensor, and each object that is not opened."""
+    """Returns the value's template. `replace` is called on each tensor, and on each object that is not opened."""
     kind = type(value)
     if kind is Tensor:
         return replace(value)
@@ -121,7 +121,7 @@ def template_of(value: Any, replace: Callable[[Any], Any]) -> Any:
 
 
 def filled(template: Any, resolve: Callable[[Any], Any]) -> Any:
-    """`resolve` undoes what `replace` did."""
+    """Builds a value from a template. `resolve` undoes what `replace` did."""
     kind = type(template)
     if kind in CONSTANTS:
         return template
@@ -135,7 +135,7 @@ def filled(template: Any, resolve: Callable[[Any], Any]) -> Any:
 
 
 def leaves_of(template: Any) -> list[Any]:
-    """All that `replace` gave, in order, and the containers that were kept."""
+    """Returns everything that `replace` returned, in order, and the containers that were not opened."""
     kind = type(template)
     if kind in CONSTANTS:
         return []
@@ -149,7 +149,7 @@ def leaves_of(template: Any) -> list[Any]:
 
 
 def tensors_within(value: Any) -> list[Tensor]:
-    """In an order that depends only on the structure. None are found in what is too large to be a batch."""
+    """Returns the tensors, in an order that depends only on the structure. It skips anything too large for a batch."""
     if issubclass(type(value), Tensor):
         return [value]
     if type(value) is tuple and all(type(item) is Tensor for item in value):

@@ -26,7 +26,7 @@ class Unpacker:
         self._classes: dict[tuple[str, str], type | None] = {}
 
     def unpack(self, value: Any, form: Form) -> Any:
-        """The first release saved no forms."""
+        """Restores a value's types from its form. The first release saved no forms."""
         shape = form["is"] if form else None
         if isinstance(value, Tensor):
             if shape == "array":
@@ -59,7 +59,10 @@ class Unpacker:
         return built(kind, plain, attributes) if attributes or issubclass(kind, BUILT_IN_BASES) else plain
 
     def _class_named_in(self, form: dict[str, Any]) -> Any:
-        """Among those that are loaded. It may have moved, as from `__main__` to a module, or be local to a function."""
+        """Finds the form's class among the loaded classes.
+
+        It may have moved, as from `__main__` to a module, or be local to a function.
+        """
         key = module, name = form["module"], form["class"]
         if key not in self._classes:
             named = [kind for kind in _loaded_classes() if kind.__qualname__ == name]
@@ -74,7 +77,10 @@ class Unpacker:
 
 
 def _holds_only_data(kind: type) -> bool:
-    """The replayed function will call its methods, so it must be a class that such a function expects."""
+    """Returns whether the class only holds data.
+
+    The replayed function will call its methods, so it must be a class that such a function expects.
+    """
     if kind in _STANDARD or issubclass(kind, enum.Enum):
         return True
     if not can_be_built(kind):

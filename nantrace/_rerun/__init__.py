@@ -1,4 +1,4 @@
-"""Running a step again without changing anything, also as a trial with some modules in fp32."""
+"""Runs a step again without side effects, optionally with some modules in fp32."""
 
 from .fp32 import find_module, inside_wrappers, is_kept_in_fp32, keep_fp32
 from .isolation import SMALL, Rerun

@@ -14,7 +14,10 @@ _LARGE = 1 << 18  # elements of a weight. Below that, the mode costs more than i
 
 
 class _ThroughFp32(private.Mode):
-    """The kernels also sum in fp32 and round once, so the results differ only by the order of the sum."""
+    """Computes matmuls in fp32.
+
+    The half kernels also sum in fp32 and round once, so only the order of the sum differs.
+    """
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_emulated = func in _MATMULS and all(map(_is_half_on_the_cpu, args))

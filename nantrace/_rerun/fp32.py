@@ -1,4 +1,4 @@
-"""The front door: `keep_fp32`."""
+"""Defines `keep_fp32`."""
 
 from __future__ import annotations
 
@@ -93,7 +93,10 @@ def find_module(index: ModelIndex, name: str) -> nn.Module:
 
 
 def inside_wrappers(index: ModelIndex) -> list[str]:
-    """The names of the models within the model, outermost first. A wrapper's weights are all one child's."""
+    """Returns the names of the wrapped models, outermost first.
+
+    A wrapper is a module whose weights are all one child's.
+    """
     names, name = [], ""
     while (module := index.modules.get(name)) is not None and not list(module.parameters(recurse=False)):
         children = [child for child, parent in index.parents.items() if parent == name and child != name]
@@ -106,7 +109,7 @@ def inside_wrappers(index: ModelIndex) -> list[str]:
 
 @dataclass(eq=False)
 class _Use:
-    """One call of `keep_fp32`. Its stand-ins may lie under another's when it ends, and then they only pass calls on."""
+    """One call of `keep_fp32`. If it ends while another's stand-ins cover its own, its own only forward calls."""
 
     is_live: bool = True
 
@@ -118,7 +121,7 @@ class Handle:
         self._roots, self._use = roots, _Use()
 
     def remove(self) -> None:
-        """Undo `keep_fp32`. A second call does nothing."""
+        """Undoes `keep_fp32`. A second call does nothing."""
         self._use.is_live = False
         for module in _modules_in(self._roots):
             for stand_in in _stand_ins_of(module, self._use):
@@ -134,7 +137,7 @@ class Handle:
 
 
 class _StandIn:
-    """Takes the place of one method of one module. An object, not a closure, so that a copy gets its own."""
+    """Replaces one method of one module. It is an object, not a closure, so that a copy of the module gets its own."""
 
     def __init__(self, module: nn.Module, name: str, use: _Use, is_wide: bool = False) -> None:
         self.module, self.name, self.use = module, name, use
@@ -148,7 +151,7 @@ class _StandIn:
 
     @property
     def widened_modules(self) -> list[nn.Module]:
-        """Those whose half-precision weights are widened while this one runs."""
+        """Returns the modules whose half-precision weights are cast to fp32 while this one runs."""
         if not self.is_wide:
             return []
         return [inner for inner in self.module.modules() if not _is_quantised(inner)]
@@ -159,7 +162,7 @@ class _StandIn:
         return self.earlier(*args, **kwargs)
 
     def widen_buffers(self, exact: dict[str, Tensor]) -> None:
-        """`exact` are their values from before a conversion rounded them."""
+        """Casts the module's half buffers to fp32. `exact` holds their values from before a conversion rounded them."""
         buffers = private.buffers_of(self.module)
         for name, buffer in buffers.items():
             if _is_half(buffer):
@@ -178,7 +181,7 @@ class _StandIn:
 
 
 class _Installed(partial[Any]):
-    """A partial, which the compiler can see through."""
+    """An installed stand-in. It is a partial, which the compiler can trace through."""
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -216,7 +219,7 @@ def _drop_idle(module: nn.Module, name: str) -> None:
 
 
 def _cover(module: nn.Module, use: _Use, is_wide: bool) -> _StandIn | None:
-    """Every module is covered, not only the outermost, because a checkpoint calls inner ones by themselves."""
+    """Installs a stand-in for the module's forward. Inner modules need one too, as a checkpoint calls them directly."""
     if isinstance(module, torch.jit.ScriptModule):
         return None
     forward = _StandIn(module, private.innermost_forward(module), use, is_wide)
@@ -236,7 +239,7 @@ def _follow_conversions(module: nn.Module, use: _Use) -> None:
 
 
 def _cover_if_half(roots: list[nn.Module], use: _Use) -> None:
-    """Half-precision weights need the other layers to cast, which autocast would otherwise do."""
+    """Covers every module if there are half-precision weights, because the other layers must then cast their inputs."""
     has_half = any(weight.dtype in HALF for root in roots for weight in root.parameters())
     if has_half or any(casts_weights_to_half(module) for root in roots for module in root.modules()):
         for module in _modules_in(roots):
@@ -245,14 +248,14 @@ def _cover_if_half(roots: list[nn.Module], use: _Use) -> None:
 
 
 def _look_again_at_the_first_call(roots: list[nn.Module], use: _Use) -> None:
-    """The model may yet be given to FSDP, whose mixed precision makes its weights half precision."""
+    """Checks for half weights again at the first call, because FSDP's mixed precision may be applied later."""
     for root in roots:
         if (forward := _forward_of(root, use) or _cover(root, use, is_wide=False)) is not None:
             forward.looks_for_half = True
 
 
 def _convert(stand_in: _StandIn, /, *args: Any, **kwargs: Any) -> Any:
-    """Behind `.half()` and `.to()`."""
+    """Handles `.half()` and `.to()`, and keeps the buffers of a kept module in fp32."""
     module, use = stand_in.module, stand_in.use
     exact = {name: buffer for name, buffer in private.buffers_of(module).items() if buffer is not None}
     result = stand_in.original(*args, **kwargs)
@@ -264,7 +267,7 @@ def _convert(stand_in: _StandIn, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _replicate(stand_in: _StandIn) -> nn.Module:
-    """`nn.DataParallel` copies a module's attributes, and ours would still run the original."""
+    """Binds the stand-ins to an `nn.DataParallel` replica. The copied ones would still run the original module."""
     replica: nn.Module = stand_in.original()
     for name, method in list(vars(replica).items()):
         vars(replica)[name] = _moved_to(replica, method)
@@ -319,7 +322,7 @@ def _compute(forward: _StandIn, args: Any, kwargs: Any) -> Any:
 
 
 def _is_quantised(module: nn.Module) -> bool:
-    """It has a weight that poses as a half-precision one and cannot be widened. Such a module is left as it is."""
+    """Returns whether a weight claims to be half precision but cannot be cast to fp32. Such a module is not changed."""
     for weight in private.parameters_of(module).values():
         if type(weight) not in PLAIN and _is_half(weight) and (holds_codes(weight) or not _can_be_widened(weight)):
             return True
@@ -339,5 +342,5 @@ def _can_be_widened(weight: Tensor) -> bool:
 
 
 def _is_half(tensor: Tensor | None) -> bool:
-    """An offloaded one is a meta tensor, and is widened only once its module has loaded it."""
+    """Returns whether the tensor is half precision. An offloaded meta tensor counts only once it has been loaded."""
     return tensor is not None and tensor.dtype in HALF and not tensor.is_meta

@@ -1,4 +1,4 @@
-"""Makes room for a rerun's gradients on a device that cannot hold them beside the step's own."""
+"""Frees device memory for a rerun's gradients, when they do not fit beside the step's own."""
 
 from collections import Counter
 from contextlib import ExitStack
@@ -11,10 +11,10 @@ from .._torch.tensors import covers_storage, is_readable, local
 
 
 def make_room(undo: ExitStack, gradients: list[Tensor | None]) -> list[Tensor | None]:
-    """Where memory is short, keeps the step's gradients on the host until `undo` closes.
+    """Keeps the step's gradients on the host until `undo` closes, if device memory is short.
 
-    A gradient with memory of its own gives that up. One that is a view of a lasting buffer, as DDP's can be, is zeroed,
-    and the rerun is to add to it. Returns that view for each gradient, or else None.
+    A gradient that owns its memory releases it. One that is a view of a persistent buffer, as DDP's can be, is zeroed,
+    and the rerun adds to it. Returns that view for each gradient, or else None.
     """
     with private.Quiet():
         parts = {id(each): part for each in gradients if (part := _part_on_a_device(each)) is not None}
@@ -35,7 +35,7 @@ def _part_on_a_device(gradient: Tensor | None) -> Tensor | None:
 
 
 def _is_short_of_memory(device: torch.device, gradient_bytes: int) -> bool:
-    """The factor leaves room for fragments, and for a trial in fp32."""
+    """Returns whether a rerun may run out of memory. The factor allows for fragmentation and for a trial in fp32."""
     return private.free_memory(device) < 2 * (gradient_bytes + private.memory_beyond_now(device))
 
 

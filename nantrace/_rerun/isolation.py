@@ -32,10 +32,11 @@ SMALL = 1 << 16  # elements
 
 
 class Rerun:
-    """A context in which the model may be run freely.
+    """A context that undoes whatever running the model changes.
 
-    `roots` lead to the Python state to put back. `together`: the ranks that are doing the same. A `draw` other than 0
-    reseeds every generator; `drew` says afterwards whether any was used. `hosted`: a run's monitor has started it.
+    `roots` lead to the Python state to restore. `together` is the ranks that are doing the same. A `draw` other than 0
+    reseeds every generator, and `drew` says afterwards whether any was used. `hosted` means that a run's monitor
+    started the rerun.
     """
 
     def __init__(
@@ -119,11 +120,11 @@ class Rerun:
         return any(device.type == "cuda" for device in devices_of(self.index))
 
     def gradients(self) -> list[Tensor]:
-        """Those that the rerun has made so far."""
+        """Returns the gradients that the rerun has made so far."""
         return [leaf.grad for (way, _), leaf in self._kept.items() if way == "gradient" and leaf.grad is not None]
 
     def was_within_reach(self, tensor: Tensor) -> bool:
-        """When the rerun began."""
+        """Returns whether the tensor was reachable when the rerun began."""
         return id(tensor) in self._older
 
     def _is_new(self, way: str, thing: Any) -> bool:
@@ -139,7 +140,7 @@ class Rerun:
         self._undo.callback(lambda: setattr(self, "drew", self.drew or start.has_moved()))
 
     def _go_around(self, ddp: nn.parallel.DistributedDataParallel) -> None:
-        """DDP counts its calls and each parameter's gradients, so it is shown neither."""
+        """Bypasses DDP, which would count the rerun's calls and gradients."""
 
         def forward(original: Any, *args: Any, **kwargs: Any) -> Any:
             if ddp.device_ids:
@@ -151,7 +152,7 @@ class Rerun:
         self._use_twins(ddp)
 
     def _go_around_hooks(self, module: nn.Module, ddp: Any) -> None:
-        """The same for a module that `replicate()` was applied to."""
+        """Bypasses the DDP hooks of a module that `replicate()` was applied to."""
         self._is_new("bypassed", module)
         private.bypass_hooks_of(ddp, self._undo)
         self._use_twins(module)
@@ -171,7 +172,7 @@ class Rerun:
         table[name] = value
 
     def keep(self, tensor: Tensor, whole_storage: bool = False) -> None:
-        """It is about to be written. The copy waits on the host, since the device may be full."""
+        """Saves a tensor that is about to be written. The copy is kept on the host, because the device may be full."""
         inner = local(tensor)
         if inner is None or not is_readable(inner):
             return
@@ -184,7 +185,7 @@ class Rerun:
                 self._undo.callback(private.history_keeper(tensor))
 
     def _keep_bytes(self, tensor: Tensor, whole_storage: bool) -> None:
-        """Only its own, since it may be a few rows of a data set; until that would cost as much as the whole."""
+        """Saves only the tensor's own bytes, perhaps a few rows of a dataset, until the whole storage is as cheap."""
         storage = tensor.untyped_storage()
         copied = self._bytes_copied[id(storage)]
         if copied >= storage.nbytes():
@@ -207,7 +208,7 @@ class Rerun:
             hooks.clear()
 
     def spare_leaves(self, roots: list[Any]) -> bool:
-        """Set aside the gradients that a backward pass would add to. True if it reaches an older graph."""
+        """Sets aside the gradients that a backward pass would add to. Returns whether it reaches an older graph."""
         older = False
         for node in autograd_nodes(roots):
             if not hasattr(node, "variable"):
@@ -221,7 +222,10 @@ class Rerun:
             loss.backward(gradient, retain_graph=self.spare_leaves([loss]))
 
     def trace(self, run: Callable[[Capture], object], **options: Any) -> Findings:
-        """An exception that was raised because of an inf or NaN is part of the findings; any other passes through."""
+        """Traces `run` and returns the findings.
+
+        They include an exception caused by an inf or NaN. Any other is raised.
+        """
         capture = Capture(self.model, supervisor=self, hosted=self.hosted, **options)
         capture.start()
         try:
@@ -284,7 +288,7 @@ def _drop_gradient(weight: Tensor) -> None:
 
 
 def _silence_logging(undo: ExitStack, module: nn.Module) -> None:
-    """Under DDP, Lightning makes `training_step` part of the module's call."""
+    """Disables Lightning's logging. Under DDP, Lightning makes `training_step` part of the module's call."""
     if isinstance(module, private.lightning_types()):
         for name in ("log", "log_dict"):
             patch(undo, module, name, lambda *args, **kwargs: None)

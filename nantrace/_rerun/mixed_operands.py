@@ -27,7 +27,7 @@ _scope = threading.local()
 
 @contextmanager
 def one_mode(wide: bool) -> Iterator[None]:
-    """One for each module that is running would cost every op as many detours."""
+    """Shares one mode among nested modules. A mode for each module would add overhead to every op."""
     with ExitStack() as stack:
         mode = getattr(_scope, "mode", None)
         if mode is None:
@@ -39,7 +39,7 @@ def one_mode(wide: bool) -> Iterator[None]:
 
 
 class MixedOperands(TorchFunctionMode):
-    """Reconciles fp32 and half operands: upwards inside a kept module, downwards outside."""
+    """Casts mixed fp32 and half operands to one dtype: fp32 inside a kept module, and half outside."""
 
     def __init__(self, wide: bool) -> None:
         self.wide = wide

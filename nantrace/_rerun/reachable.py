@@ -1,4 +1,4 @@
-"""The Python state that a function can reach, noted so that a rerun's changes to it can be taken back."""
+"""Saves the Python state that a function can reach, so that a rerun's changes to it can be undone."""
 
 import ast
 import copy
@@ -39,7 +39,7 @@ _ITERATORS = (type(iter([0])), type(iter((0,))), type(iter(range(0))), itertools
 
 
 class Contents:
-    """What a container holds now. It is reached through `base`, whose methods a subclass may have changed."""
+    """The saved contents of a container. They are accessed through `base`, because a subclass may override methods."""
 
     def __init__(self, container: Any, base: Any) -> None:
         self.container, self.base = container, base
@@ -92,7 +92,10 @@ class PythonState:
             self._restorers.pop()()
 
     def _note(self, value: Any) -> list[Any]:
-        """Its children. Only `type` is asked, since `isinstance` would run a proxy's code."""
+        """Saves a value's state and returns its children.
+
+        It uses only `type`, as `isinstance` would run a proxy's code.
+        """
         kind = type(value)
         if kind is FunctionType:
             return [*(value.__closure__ or ()), value.__defaults__, vars(value), *self._note_globals(value)]
@@ -161,7 +164,7 @@ class PythonState:
         return before
 
     def _note_name(self, owner: Any, name: str, value: Any) -> list[Any]:
-        """A global, a cell, a slot or a class's attribute."""
+        """Saves a global, a cell, a slot or a class's attribute."""
         if (id(owner), name) in self._names or (name.startswith("__") and type(value) is not FunctionType):
             return []
         self._names.add((id(owner), name))
@@ -171,7 +174,7 @@ class PythonState:
         return [value]
 
     def _stand_in(self, iterator: Any) -> Any:
-        """An iterator cannot be wound back, so the rerun gets a copy."""
+        """Returns a copy of the iterator for the rerun, because an iterator cannot be rewound."""
         with suppress(TypeError, ValueError, SyntaxError):
             return self._stand_ins.setdefault(id(iterator), _copy_of_iterator(iterator))
         return iterator
@@ -248,7 +251,7 @@ def _is_left_alone(defined: Any) -> bool:
 
 
 def _is_users(defined: Any) -> bool:
-    """Of a class or a Python module."""
+    """Returns whether a class or a Python module is the user's own code."""
     name = defined.__name__ if type(defined) is ModuleType else defined.__module__
     file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__") or ""
     return name == "__main__" or (
@@ -257,7 +260,10 @@ def _is_users(defined: Any) -> bool:
 
 
 def _used_by_other_threads() -> Iterator[Any]:
-    """What the user's code on them names, and its attributes. A module is shared on purpose, and is still restored."""
+    """Yields the objects that the user's code on other threads names, and their attributes.
+
+    A module is shared on purpose, and is still restored.
+    """
     for thread, frame in sys._current_frames().items():
         outer: Any = frame
         while outer is not None and thread != threading.get_ident():

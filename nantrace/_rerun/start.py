@@ -1,4 +1,4 @@
-"""What a call began with, and how that is put back: the thread's modes, the random state, and copies of buffers.
+"""Saves and restores what a call began with: the thread's modes, the random state, and copies of buffers.
 
 A live step's outline and a saved step are both replayed with these.
 """
@@ -54,7 +54,7 @@ _PLAIN_MODES = [[Modes(grad, inference, {}, None) for inference in (False, True)
 
 @contextmanager
 def drawing_from(saved: RandomState | None) -> Iterator[None]:
-    """The block begins with this random state, unless a rerun is trying another draw."""
+    """Starts the block with this random state, unless a rerun is trying other random numbers."""
     if saved is None:
         yield
         return
@@ -88,7 +88,7 @@ class Saved(NamedTuple):
         return id(self.table), self.name
 
     def restore(self, rerun: Rerun | None = None) -> None:
-        """For good, or until the end of that rerun."""
+        """Restores the tensor permanently, or only until the end of `rerun`."""
         table, name, tensor, before = self.table, self.name, self.tensor, self.before
         if name in table and table[name] is not tensor:
             if rerun:

@@ -1,6 +1,6 @@
-"""One trial of a step: with some modules in fp32, at some loss scale, under some random draw.
+"""Runs one trial of a step, with chosen fp32 modules, loss scale and random numbers.
 
-`find_fix` and `compare` are both made of trials, whether the step is a function of the user's or an outline.
+`find_fix` and `compare` both consist of trials, whether the step is a user's function or an outline.
 """
 
 import math
@@ -29,7 +29,7 @@ QUIET_SECONDS, BETWEEN_LINES = 5.0, 2.0
 
 @dataclass
 class Results:
-    """Of one run of a step: its losses, each multiplied by `factor`; or if it has none, what it returned."""
+    """The results of one run of a step: its losses, each multiplied by `factor`, or its outputs if it has no loss."""
 
     losses: list[Tensor] = field(default_factory=list)
     factor: float = 1.0
@@ -45,14 +45,14 @@ class Rerunnable(Protocol):
     model: Model
 
     def rerun(self, draw: int = 0, more: Iterable[Any] = ()) -> Rerun:
-        """`more` are further objects whose state is to be put back."""
+        """Returns a rerun for this step. `more` are further objects whose state it restores."""
 
     def prepare(self, rerun: Rerun, scale: float | None, results: Results) -> Callable[[Capture], None]:
-        """The function runs the step at that loss scale, and fills in `results`."""
+        """Returns a function that runs the step at that loss scale, and fills in `results`."""
 
 
 def loss_in(result: Any) -> Tensor | None:
-    """The loss in what a function returned: itself, its `loss` entry, or its first tensor, preferring scalars."""
+    """Returns the loss in a result: the result itself, its `loss` entry, or its first tensor, preferring scalars."""
     if isinstance(result, Tensor):
         return result
     named = result.get("loss") if isinstance(result, dict) else getattr(result, "loss", None)
@@ -63,7 +63,7 @@ def loss_in(result: Any) -> Tensor | None:
 
 
 class FunctionStep:
-    """A function of the user's, which returns a loss or a model's outputs."""
+    """A step given as a user's function, which returns a loss or a model's outputs."""
 
     def __init__(self, function: Any, model: Model, caller: str) -> None:
         if not callable(function) or isinstance(function, nn.Module):
@@ -106,7 +106,7 @@ class Trial:
         self._run = step.prepare(rerun, scale, self.results)
 
     def call_stack(self) -> CallStack:
-        """Where in the user's code the running step is, also if an outline is played in its place."""
+        """Returns where the running step is in the user's code, also when an outline is replayed in its place."""
         return None if self._capture is None else self._capture.context.position.here()
 
     def trace(
@@ -115,7 +115,7 @@ class Trial:
         around: Callable[[], AbstractContextManager[Any]] = nullcontext,
         **options: Any,
     ) -> Findings:
-        """The step runs inside `around()`, and `then` after it, both in the trace. The options are a Capture's."""
+        """Traces the step inside `around()`, followed by `then`. The options are those of Capture."""
 
         def run(capture: Capture) -> None:
             self._capture = capture
@@ -136,7 +136,7 @@ class Trial:
 def trial_of(
     step: Rerunnable, fp32_modules: list[str] | None, scale: float | None, draw: int = 0, more: Iterable[Any] = ()
 ) -> Iterator[Trial]:
-    """With None for the modules, all is in fp32. At the end, everything is as it was."""
+    """Sets up a trial, and restores everything at the end. If `fp32_modules` is None, everything is in fp32."""
     with step.rerun(draw, more) as rerun, ExitStack() as undo:
         trial = Trial(step, rerun, scale)
         if fp32_modules is None:
@@ -149,11 +149,11 @@ def trial_of(
 
 
 class OutOfTime(Exception):
-    """A search has reached its deadline."""
+    """Raised when a search has reached its deadline."""
 
 
 class Progress:
-    """Counts the trials of a search, and once that has taken a while, says now and then what it is at."""
+    """Counts the trials of a search, and prints progress lines once the search has taken a while."""
 
     def __init__(self, tool: str, is_shown: bool = True) -> None:
         self.tool, self.is_shown, self.count = tool, is_shown, 0
@@ -161,7 +161,7 @@ class Progress:
         self._next_line = time.monotonic() + QUIET_SECONDS
 
     def tick(self, what: str) -> None:
-        """Before each trial."""
+        """Counts a trial that is about to start. It raises if the deadline has passed or a signal is waiting."""
         now = time.monotonic()
         if now > self.deadline:
             raise OutOfTime

@@ -1,4 +1,4 @@
-"""`nantrace run`: follows the training of a script that has never heard of nantrace."""
+"""Implements `nantrace run`, which checks the training of a script that does not import nantrace."""
 
 from .options import RunOptions
 from .script import NoScript, run_script

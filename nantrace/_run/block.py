@@ -1,4 +1,4 @@
-"""`nantrace.run`: what the command does, for a block of code."""
+"""Defines `nantrace.run`, which does for a block of code what the command does for a script."""
 
 import logging
 import os

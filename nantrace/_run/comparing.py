@@ -1,4 +1,4 @@
-"""`nantrace compare`: measures one step of the script against fp32, from its outline."""
+"""Implements `nantrace compare`, which uses a step's outline to compare that step with fp32."""
 
 import torch
 
@@ -15,7 +15,7 @@ from .console import log
 
 
 def compare_this_step(session: Session, step: Step, outline: Outline, updater: Updater, scale: float | None) -> int:
-    """Call it just before the step's update. Returns the exit status."""
+    """Compares the step with fp32, and returns the exit status. Call it just before the step's update."""
     number, entries = step.number or 0, outline.to_play()
     model = session.names.model_of(entries)
     reason = outline.obstacle or outline.gap

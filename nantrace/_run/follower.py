@@ -1,4 +1,4 @@
-"""Follows all the training in one process: it hands each of torch's events to the monitor of its thread."""
+"""Checks all the training in one process, by passing each of torch's events to the monitor of its thread."""
 
 import gc
 import logging
@@ -40,7 +40,7 @@ _STEPS_TO_ADOPT = 16  # after these, an older optimizer is known only once it is
 
 
 class Host(NamedTuple):
-    """What the command and a `with` block differ in."""
+    """The things in which the command and a `with` block differ."""
 
     folder: Folder | None
     log: logging.Logger
@@ -57,7 +57,10 @@ class _Thread(threading.local):
 
 
 class Follower(Listener):
-    """A step ends where an optimizer is stepped or a scaler skips it; with no optimizer, at each backward pass."""
+    """Passes torch's events to the monitors.
+
+    A step ends where an optimizer is stepped or a scaler skips it; with no optimizer, at each backward pass.
+    """
 
     def __init__(self, options: RunOptions, status: StatusFile, host: Host) -> None:
         self.options, self._status, self._host = options, status, host
@@ -126,7 +129,10 @@ class Follower(Listener):
             yield
 
     def _hook_the_compiler(self) -> None:
-        """Every optimizer imports it, and our hooks on those need it."""
+        """Hooks the compiler and the optimizers together.
+
+        Every optimizer imports the compiler, and its hooks need it.
+        """
         if not self.is_disabled:
             with self.session.guard("hook the optimizers"):
                 calls.hook_compiled_functions(self._undo)
@@ -140,7 +146,7 @@ class Follower(Listener):
         self.disable()
 
     def disable(self) -> None:
-        """The monitors of other threads hear nothing more, and are closed when those end."""
+        """Removes the hooks. Other threads' monitors get no more events, and are closed when their threads end."""
         self.is_disabled = True
         self._close_monitor()
         self._undo.close()
@@ -148,7 +154,7 @@ class Follower(Listener):
     # Threads and processes
 
     def _start_monitor(self, is_late: bool) -> None:
-        """`is_late`: the thread has done things already that we have not seen."""
+        """Starts this thread's monitor. `is_late` means that the thread has already run code that was not recorded."""
         compares = self._compare if self.options.compare_from is not None else None
         monitor = self._thread.monitor = Monitor(self.session, self._stop, compares)
         self._monitors.append(monitor)
@@ -173,7 +179,7 @@ class Follower(Listener):
             self._start_monitor(is_late=True)
 
     def on_thread(self, thread: threading.Thread) -> None:
-        """One that a unit starts does that unit's work."""
+        """Treats a thread that a unit starts as part of that unit."""
         monitor = self._thread.monitor
         if monitor is not None and monitor.recorder.unit is not None:
             self._within_units.add(thread)
@@ -232,7 +238,7 @@ class Follower(Listener):
     # Models and optimizers
 
     def _between_units(self) -> Monitor | None:
-        """This thread's monitor, unless a unit, an update or a replay is running."""
+        """Returns this thread's monitor, unless a unit, an update or a replay is running."""
         monitor = self._thread.monitor
         return monitor if monitor is not None and monitor.recorder.on and not monitor.recorder.inside else None
 
@@ -292,7 +298,7 @@ class Follower(Listener):
             self._tell_the_first_process()
 
     def _monitor_of_an_update(self) -> Monitor | None:
-        """An optimizer may be stepped inside a backward pass, on a device's own thread."""
+        """Returns the monitor for an update, which may run inside a backward pass on a device's own thread."""
         if self._thread.monitor is None and private.current_node() is not None:
             return next((each for each in self._monitors if each.step.phase is Phase.BACKWARD), None)
         return self._thread.monitor
@@ -372,7 +378,7 @@ class Follower(Listener):
         stop()
 
     def _refuse_if_stopped(self, optimizer: Any) -> None:
-        """The script may have caught the stop, and gone on with the same training."""
+        """Stops the script again if it caught the stop and continued the same training."""
         if self._exit_status is not None:
             stop(self._exit_status)
         if (report := self._stopped.get(optimizer)) is not None:
@@ -404,20 +410,26 @@ class Follower(Listener):
         return bool(self.session.tally.steps or self.session.reports) and not self.is_disabled
 
     def summary(self, failed_elsewhere: bool = False, draws_the_page: bool = True) -> str:
-        """A monitor that is still open belongs to a daemon thread, whose last step has not been checked."""
+        """Closes the session and returns the run's last lines.
+
+        A monitor that is still open belongs to a daemon thread, whose last step has not been checked.
+        """
         is_still_training = any(monitor.has_trained for monitor in self._monitors)
         summary, page = self.session.close(not (failed_elsewhere or is_still_training), draws_the_page)
         return runs.with_its_page(summary, str(page)) if page is not None else summary
 
 
 def _call_if_alive(method: "weakref.WeakMethod[Callable[[], None]]") -> None:
-    """A hook for forks cannot be removed, and must not keep a finished block alive."""
+    """Calls a weakly referenced method.
+
+    A hook for forks cannot be removed, and must not keep a finished block alive.
+    """
     if (alive := method()) is not None:
         alive()
 
 
 def _error_behind(ending: BaseException | None) -> Exception | None:
-    """A script may catch an error only to exit."""
+    """Returns the error that ended the script, also if the script caught it only to exit."""
     if isinstance(ending, SystemExit) and ending.code:
         ending = ending.__context__
     return ending if isinstance(ending, Exception) else None

@@ -1,4 +1,4 @@
-"""Waits until the script has imported a module. To import it sooner could change how it sets itself up."""
+"""Waits until the script has imported a module. Importing it sooner could change how it sets itself up."""
 
 import sys
 from collections.abc import Callable
@@ -20,7 +20,7 @@ def after_import(
 
 
 class _Finder:
-    """It finds nothing of its own."""
+    """An import hook that calls `then` after the module has been imported. It finds no modules itself."""
 
     def __init__(self, name: str, then: Callable[[], None], meanwhile: Callable[[], Any]) -> None:
         self.name, self.then, self.meanwhile = name, then, meanwhile

@@ -1,4 +1,4 @@
-"""The options of `nantrace run`, which every process of one run is given through its environment."""
+"""Defines the options of `nantrace run`, which every process of a run receives through its environment."""
 
 import json
 import os
@@ -30,6 +30,6 @@ class RunOptions:
         return RunOptions(**json.loads(os.environ[VARIABLE]))
 
     def passed_on(self, environment: Mapping[str, str]) -> dict[str, str]:
-        """The variables that have a child process followed."""
+        """Returns the environment variables that make nantrace check a child process."""
         paths = [path for path in environment.get("PYTHONPATH", "").split(os.pathsep) if path and path != _STARTUP]
         return {VARIABLE: json.dumps(asdict(self)), "PYTHONPATH": os.pathsep.join([_STARTUP, *paths])}

@@ -1,4 +1,4 @@
-"""One process of a run. It has its children followed too, and sees its own threads end. It does not import torch."""
+"""Sets up one process of a run: attaches to its children, and sees its threads end. It does not import torch."""
 
 import atexit
 import getopt
@@ -69,7 +69,7 @@ class Process:
         self._is_over = True
 
     def start_command(self, start: Callable[..., Any], process: Any, /, args: Any, *more: Any, **options: Any) -> Any:
-        """The script may have given a Python child an environment of its own."""
+        """Starts a subprocess, and attaches to a Python child even if the script gave it a different environment."""
         words = [os.fsdecode(word) for word in args] if isinstance(args, (list, tuple)) else []
         is_python = bool(words) and (words[0] == sys.executable or Path(words[0]).name.startswith("python"))
         if is_python and not more and not _is_our_own_command():
@@ -85,7 +85,7 @@ class Process:
             return bootstrap(thread)
 
     def run_process(self, bootstrap: Callable[..., Any], process: BaseProcess, /, *args: Any, **kwargs: Any) -> Any:
-        """A forked one does not run its `atexit` functions."""
+        """Runs a multiprocessing child and then its final checks. A forked child does not run `atexit` functions."""
         with ExitStack() as undo:
             _after_run(undo, process, self.end_as_a_child)
             return bootstrap(process, *args, **kwargs)
@@ -105,7 +105,7 @@ def _after_run(undo: ExitStack, runner: Any, end: Callable[[BaseException | None
 
 
 def _is_our_own_command() -> bool:
-    """The one that lays out a picture."""
+    """Returns whether nantrace itself starts the subprocess, to lay out a picture."""
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(3)))
     return next(file for file in files if file != subprocess.__file__).startswith(OURS)
 
@@ -119,7 +119,7 @@ def _flag_that_ignores_us(arguments: list[str]) -> str | None:
 
 
 def _before_the_program(arguments: list[str]) -> list[str]:
-    """What follows -m or -c is that program's own."""
+    """Returns the arguments before -m or -c. The later ones belong to the program."""
     return list(takewhile(lambda word: not word.startswith(("-m", "-c")), arguments))
 
 

@@ -1,4 +1,4 @@
-"""Runs the script as Python would, or a command as a shell would, and has the last word when it ends."""
+"""Runs the script as Python would, or a command as a shell would, and prints a summary at the end."""
 
 import builtins
 import dataclasses
@@ -32,7 +32,7 @@ _PASSED_ON = ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")  # as a cluster's sched
 
 
 class NoScript(Exception):
-    """There is nothing of that name to run."""
+    """Raised when no script, module or command has the given name."""
 
 
 def run_script(target: str, is_module: bool, arguments: list[str], options: RunOptions) -> int:
@@ -87,7 +87,7 @@ def _conclude(process: Process, folder: Folder, first: int, error: BaseException
 
 
 def _summarise(follower: Any, elsewhere: dict[str, set[int]], folder: Folder) -> None:
-    """`elsewhere` has the other processes that told of each event."""
+    """Logs the run's last lines. `elsewhere` maps each event to the other processes that reported it."""
     trained, reported = elsewhere.get("trained", set()), elsewhere.get("reported", set())
     if follower is not None and not follower.is_disabled and (follower.has_something_to_say or not trained):
         log.info("nantrace: %s", follower.summary(failed_elsewhere=bool(reported)))
@@ -135,7 +135,7 @@ def _is_for_a_shell(path: str) -> bool:
 
 
 def _run_command(words: list[str]) -> None:
-    """In a process of its own, since it may belong to another Python. That is followed as any child is."""
+    """Runs a command in a child process, because it may belong to another Python. It is checked like any child."""
     child = subprocess.Popen(words)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the terminal sends it to the child too
     for name in _PASSED_ON:
@@ -162,7 +162,7 @@ def _prepare_module(name: str, arguments: list[str]) -> Callable[[], object]:
 
 
 def _run_module(name: str) -> None:
-    """To find a module imports its package, which is the script's own code, and may import torch."""
+    """Runs a module like `python -m`. Finding it imports its package, which is user code and may import torch."""
     try:
         spec = importlib.util.find_spec(name)
         if spec is not None and spec.submodule_search_locations is not None:
@@ -198,7 +198,7 @@ def _prepare_file(given: str, arguments: list[str]) -> Callable[[], object]:
 
 
 def _after_the_traceback(conclude: Callable[[], object]) -> None:
-    """Python itself prints the exception and picks the exit status, as it would have."""
+    """Calls `conclude` after Python has printed the traceback. Python still picks the exit status as usual."""
 
     def show(theirs: Any, kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
         traceback = _without_our_frames(traceback)

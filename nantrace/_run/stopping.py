@@ -1,4 +1,4 @@
-"""How a script is stopped: by an exception, so that it can tidy up as under Python."""
+"""Stops a script with an exception, so that it can clean up as usual."""
 
 import multiprocessing.pool
 import sys
@@ -7,11 +7,14 @@ from typing import NoReturn
 
 
 class Stopped(SystemExit):
-    """`except Exception` does not catch it, and Python exits with its code."""
+    """The exception that stops a script. `except Exception` does not catch it, and Python exits with its code."""
 
 
 class StoppedInAPool(RuntimeError):
-    """A pool's worker passes on only an Exception. Any other kills it, and its parent then waits for ever."""
+    """The exception that stops a pool's worker.
+
+    A worker passes on only an Exception. Any other kills it, and its parent then waits forever.
+    """
 
 
 def stop(status: int = 1) -> NoReturn:

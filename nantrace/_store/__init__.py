@@ -1,4 +1,4 @@
-"""A run's files: its folder, its history, its reports, and what its processes tell the first. It imports no torch."""
+"""Manages a run's files: its folder, its history, its reports and its status file. It imports no torch."""
 
 from .fixes import Fixes, read_fixes, write_fixes
 from .folder import Folder, report_files

@@ -1,4 +1,4 @@
-"""The precision fixes that `--fix` applies: read from reports, and gathered in one file as a run proves them."""
+"""Reads the precision fixes that `--fix` applies, and collects them in one file as a run verifies them."""
 
 import json
 from pathlib import Path
@@ -18,7 +18,7 @@ def write_fixes(folder: Path, fixes: Fixes) -> None:
 
 
 def read_fixes(path: Path) -> Fixes:
-    """Of a report, or of a run's folder. Raises OSError or ValueError if that gives none."""
+    """Reads the fixes of a report or of a run's folder. Raises OSError or ValueError if there are none."""
     fixes: Fixes = {}
     for file in [*report_files(path), *path.glob(FIXES)] if path.is_dir() else [path]:
         fixes |= _gathered_in(file) if file.name == FIXES else _proven_in(storage.read(file))

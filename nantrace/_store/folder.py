@@ -1,8 +1,8 @@
-"""The folder of reports, which several jobs may be given at once.
+"""Manages the folder of reports, which several jobs may be given at once.
 
 Each process that uses it holds a lock on a marker file there, so a later one can tell a running job from one that has
-ended, even by `kill -9`. An ended job's files are moved to a subfolder. Beside a running job, the new one takes a
-subfolder of its own.
+ended, even by `kill -9`. An ended job's files are moved to a subfolder. If another job is running, the new one uses its
+own subfolder.
 """
 
 import contextlib
@@ -65,7 +65,10 @@ class Folder:
             log.warning("nantrace: Could not move an earlier run's reports out of %s (%s).", self.path, attempt.reason)
 
     def _claim(self, job: _Job, log: logging.Logger) -> bool:
-        """The marker comes first, so that of two jobs that start together, at least one sees the other."""
+        """Tries to claim the folder for this job, and returns whether it did.
+
+        It writes the marker first, so that of two jobs that start together, at least one sees the other.
+        """
         self._made += [each for each in (self.path, *self.path.parents) if not each.exists()]
         self.path.mkdir(parents=True, exist_ok=True)
         self._marker = self.path / f".run-{job.launch}-{job.address}-{_process()}-{uuid.uuid4().hex[:8]}"
@@ -94,7 +97,10 @@ class Folder:
         return sorted(path for path in self.path.glob("*") if _OUR_FILE.fullmatch(path.name))
 
     def _move(self, files: list[Path]) -> Path:
-        """The first file names the subfolder and goes last, so that ranks which do this at once agree on it."""
+        """Moves the files to a new subfolder, and returns that folder.
+
+        The first file names the subfolder and is moved last, so that ranks which do this at once agree on it.
+        """
         first = files[0].stat()
         name = time.strftime("earlier-%Y%m%d-%H%M%S", time.localtime(first.st_mtime))
         folder = next(self.path / each for each in _numbered(name) if not (self.path / each / files[0].name).exists())
@@ -105,7 +111,7 @@ class Folder:
         return folder
 
     def earlier_runs(self) -> list[Path]:
-        """The subfolders that ended jobs' files were moved to, the latest first."""
+        """Returns the subfolders that ended jobs' files were moved to, the latest first."""
         folders = [path for path in self.path.glob("earlier-*") if path.is_dir()]
         return sorted(folders, key=lambda path: (path.name[:23], len(path.name), path.name), reverse=True)
 
@@ -172,7 +178,7 @@ def open_history(path: Path) -> IO[bytes] | None:
 
 
 def report_files(folder: Path) -> list[Path]:
-    """The .json files of a run's reports, by step and then by rank. One that is still empty is left out."""
+    """Returns the non-empty .json files of a run's reports, sorted by step and then by rank."""
     found = [(match, path) for path in sorted(folder.glob("*.json")) if (match := _REPORT_FILE.fullmatch(path.name))]
     found.sort(key=lambda each: (int(each[0][1]), int(each[0][2] or 0)))
     return [path for _, path in found if path.stat().st_size]
@@ -215,7 +221,7 @@ def _this_job() -> _Job:
 
 
 def _launch() -> str | None:
-    """What the processes that one launcher has started have in common, and no others have."""
+    """Returns an id that only the processes from one launcher share."""
     if int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
         return f"{os.getenv('SLURM_JOB_ID')} {os.getenv('SLURM_STEP_ID')} {os.getenv('SLURM_RESTART_COUNT')}"
     if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):  # torchrun's own folder, then attempt, rank and file

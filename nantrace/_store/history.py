@@ -40,7 +40,7 @@ _RANKS_THAT_DRAW = 8  # when they end. During the run, only the first does.
 
 
 class Board(Protocol):
-    """Another place for the same figures."""
+    """Another destination for the history, such as TensorBoard."""
 
     def add_step(self, step: StepMetrics) -> None: ...
 
@@ -52,7 +52,7 @@ class Board(Protocol):
 
 
 class HistoryWriter:
-    """One process's history. With no folder it is kept in memory if `keeps_lines`, and otherwise dropped."""
+    """Writes one process's history. With no folder, it keeps the lines in memory if `keeps_lines`, or drops them."""
 
     def __init__(self, folder: Folder | None, log: logging.Logger, keeps_lines: bool = False) -> None:
         self.folder, self._log = folder, log
@@ -76,11 +76,11 @@ class HistoryWriter:
 
     @property
     def is_open(self) -> bool:
-        """Whether it has begun, in this process. A forked child must not write what its parent will."""
+        """Returns whether this process began the history. A forked child must not write what its parent will."""
         return self.has_begun and self._process == os.getpid()
 
     def begin(self, rank: int | None, resumed: IO[bytes] | None = None) -> None:
-        """Call it at the first step. `resumed` is the file to go on with, open and locked."""
+        """Opens the history at the first step. `resumed` is the file to continue, open and locked."""
         self.has_begun, self._rank, self._file = True, rank, resumed
         if resumed is None:
             self._lines.insert(0, header_line(rank))
@@ -92,7 +92,7 @@ class HistoryWriter:
         self._written = -math.inf
 
     def add_step(self, step: StepMetrics) -> None:
-        """The step gets its line only once it is over, since a rescue may yet drop it."""
+        """Queues a step. Its line is written only after it is over, because a rescue may still drop it."""
         with self._lock:
             if len(self._steps) >= _BATCH or time.monotonic() > self._written + _WRITE_EVERY:
                 self._take_steps()
@@ -112,7 +112,7 @@ class HistoryWriter:
                 self.board.add_peaks(step, peaks)
 
     def add_flow(self, flow: Flow) -> None:
-        """The first is kept."""
+        """Records the model's data flow. Only the first one is kept."""
         if flow and not self._has_flow and len(flow) <= _MOST_NODES:
             self._has_flow = True
             self._lines.append(line_of(flow=flow))
@@ -175,7 +175,7 @@ class HistoryWriter:
         return HistoryReader().read(lines).history().layers
 
     def histories(self) -> list[RunHistory]:
-        """Of each process that writes to the folder, or else of this one."""
+        """Returns the history of each process that writes to the folder, or else of this process."""
         with self._lock:
             self._take_steps()
             self._write()
@@ -192,7 +192,7 @@ class HistoryWriter:
             self._drawing.spend(self._drawn - now)
 
     def close(self, summary: str) -> None:
-        """Call `add_checkpoint` first."""
+        """Writes the summary and closes the history. Call `add_checkpoint` first."""
         with self._lock:
             self._lines.append(line_of(summary=summary))
             self._write()

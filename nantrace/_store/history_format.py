@@ -1,4 +1,4 @@
-"""The history file: JSON Lines, only ever appended to. `docs/format.md` describes it."""
+"""Reads and writes the history file, which is append-only JSON Lines. `docs/format.md` describes it."""
 
 import json
 import math
@@ -46,7 +46,7 @@ def checksum_text(checksum: int | None) -> str:
 
 
 def step_line(step: StepMetrics, checksums: str) -> str:
-    """`checksums` are those of the steps since the last line, this one's last."""
+    """Returns a step's line. `checksums` covers the steps since the last line, and ends with this step's."""
     loss, rate, scale = _number(step.loss), _number(max(step.rates, default=None)), _number(step.scale, 17)
     return f'[{step.step},{loss},{rate},{scale},{int(step.skipped)},{step.optimizer},{step.with_state},"{checksums}"]\n'
 
@@ -76,7 +76,7 @@ def _peak(value: float | None) -> float | str | None:
 
 
 class HistoryReader:
-    """Takes in the records of one file, in order."""
+    """Reads the records of one file, in order."""
 
     def __init__(self) -> None:
         self.rank: int | None = None
@@ -153,7 +153,7 @@ class HistoryReader:
         self._modules, self._summary = [], ""
 
     def places_of(self, checksum: int) -> list[Place]:
-        """The steps that began with these weights, in the order in which they were run."""
+        """Returns the steps that began with these weights, in the order in which they were run."""
         wanted, places = checksum_text(checksum), []
         for last, text in self._checksums:
             if wanted in text:
@@ -163,7 +163,7 @@ class HistoryReader:
         return places
 
     def history(self, folder: Path | None = None) -> RunHistory:
-        """A report that is no longer in the `folder` has been replaced by a later one, and loses its mark."""
+        """Returns the history that was read. It drops the mark of a report that was replaced and is not in `folder`."""
         layers = tuple(LayerHistory(*key, tuple(rows)) for key, rows in self._layers.values() if rows)
         marks = [mark for mark in self._marks if not (folder and mark.page and _is_gone(folder / mark.page))]
         steps = tuple(each.row for each in self.steps)
@@ -208,7 +208,7 @@ def _check_header(line: bytes, name: str) -> None:
 
 
 def history_files(folder: Path) -> list[Path]:
-    """In the order of the ranks, and then of the processes."""
+    """Returns the folder's history files, sorted by rank and then by process."""
     found = [(match, path) for path in folder.iterdir() if (match := FILE_NAME.fullmatch(path.name))]
     return [path for _, path in sorted(found, key=lambda each: (int(each[0][1] or -1), int(each[0][2] or 1)))]
 

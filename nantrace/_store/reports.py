@@ -1,4 +1,4 @@
-"""What becomes of an incident: it is put into words, logged and written to disk, or else only counted."""
+"""Turns an incident into a report, logs it and writes it to disk. It only counts a repeat."""
 
 import logging
 from collections import Counter
@@ -52,7 +52,7 @@ class _Kept:
 
 
 class Reports:
-    """`command` is how the script was started, under `nantrace run`."""
+    """The reports of one run. `command` is how the script was started, under `nantrace run`."""
 
     def __init__(self, folder: Folder | None, log: logging.Logger, command: str | None, history: HistoryWriter) -> None:
         self.folder, self.log, self.command, self._history = folder, log, command, history
@@ -68,7 +68,7 @@ class Reports:
 
     @property
     def failures(self) -> list[Report]:
-        """The reports of an inf or NaN."""
+        """Returns the reports of an inf or NaN."""
         return [report for report in self.all if report.status == "non_finite"]
 
     def __len__(self) -> int:
@@ -127,7 +127,10 @@ class Reports:
         return bool(kept and kept.stem and not kept.replay_line and _file(kept.stem, ".batch.pt").exists())
 
     def add_snapshot(self, incident: Incident, snapshot: Snapshot) -> None:
-        """The report is written first, so that a full disk costs only the snapshot."""
+        """Saves a snapshot for the incident.
+
+        The report is written first, so that a full disk costs only the snapshot.
+        """
         kept = self._kept[incident]
         assert kept.stem is not None
         for suffix in _SUFFIXES:
@@ -138,7 +141,7 @@ class Reports:
             self.reword(incident)
 
     def _replace_the_warning_of(self, failure: _Kept) -> None:
-        """An episode has one report. A failure's says all that "diverging" did, if its chart goes back so far."""
+        """Removes the episode's "diverging" report, if the failure's report has a chart that goes back as far."""
         began, history = failure.report.onset, failure.incident.history
         if began is None or not history or history[0].step > began.step:
             return
@@ -180,7 +183,7 @@ class Reports:
             self.log.warning("Step %s: %s", step, for_the_console(printable(text)))
 
     def first_like(self, incident: Incident) -> Incident:
-        """The incident with a report that this one repeats, or else itself."""
+        """Returns the reported incident that this one repeats, or else this incident."""
         if incident in self._kept:
             return incident
         return self._first_of_kind.get(_kind_of(describe_incident(incident, self.command)), incident)
@@ -258,7 +261,7 @@ def _file(stem: Path, suffix: str) -> Path:
 
 
 def _kind_of(diagnosis: Diagnosis) -> Any:
-    """Two reports of one kind tell the same."""
+    """Returns a key that is equal for two reports that say the same thing."""
     if diagnosis.status != "non_finite":
         return diagnosis.status, diagnosis.step
     origin = diagnosis.origin

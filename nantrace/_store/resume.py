@@ -1,4 +1,4 @@
-"""Recognises a resumed job by its weights, and brings its earlier history and reports back into the folder."""
+"""Recognizes a resumed job by its weights, and brings its earlier history and reports back into the folder."""
 
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -18,7 +18,7 @@ class Resume(NamedTuple):
 
 
 def find_resume(folder: Folder, rank: int | None, checksum: int, trainers_step: int | None) -> Resume | None:
-    """`checksum` is of the weights that this job begins with. A file that cannot be read is passed over."""
+    """Finds the earlier job that had the weights with this `checksum`. It skips a file that cannot be read."""
     for path in _candidates(folder, rank):
         with Attempt():
             if path.stat().st_size > MAX_BYTES or checksum_text(checksum).encode() not in path.read_bytes():
@@ -45,7 +45,7 @@ def _candidates(folder: Folder, rank: int | None) -> list[Path]:
 
 
 def _choose(places: list[Place], trainers_step: int | None) -> Place | None:
-    """Skipped steps leave the weights as they were, so several may match. None stands for a fresh start."""
+    """Returns the step to resume from, or None for a fresh start. Skipped steps share weights, so several may match."""
     for place in places:
         if place.step and place.step == trainers_step:
             return place

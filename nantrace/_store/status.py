@@ -1,4 +1,4 @@
-"""A temporary file in which each process of a run tells the first how it fared."""
+"""Defines a temporary file through which each process of a run reports its status to the first process."""
 
 import os
 import tempfile
@@ -9,7 +9,7 @@ from .._data.failures import Attempt
 
 
 class StatusFile:
-    """Without a path, as when no disk can be written, only this process's own events are known."""
+    """The status file of a run. With no path, as when no disk is writable, only this process's events are known."""
 
     def __init__(self, path: str = "") -> None:
         self.path = path

@@ -1,4 +1,4 @@
-"""The front door: `watch`, which checks each step of a whole run and explains a bad one."""
+"""Defines `watch`, which checks each step of a run and explains a bad one."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ def watch(
 
 
 class Watched:
-    """Call it in place of the function that it wraps."""
+    """The callable that `watch` returns. Call it in place of the function that it wraps."""
 
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
@@ -82,7 +82,7 @@ class Watched:
 
     @property
     def reports(self) -> list[Report]:
-        """One for each distinct origin so far."""
+        """Returns one report for each distinct origin so far."""
         return list(self._watcher.reports)
 
     @property
@@ -91,5 +91,5 @@ class Watched:
         return list(self._watcher.warnings)
 
     def close(self) -> None:
-        """Check what is still unchecked, and remove every hook. Later calls go straight to the function."""
+        """Checks what is still unchecked, and removes every hook. Later calls go straight to the function."""
         self._watcher.close()

@@ -1,4 +1,4 @@
-"""What the trainers' callbacks share."""
+"""Defines the base class of the trainers' callbacks."""
 
 import os
 from collections.abc import Callable
@@ -23,7 +23,7 @@ class WatchCallback:
         sample_every: int | None = None,
         snapshot: bool | str = False,
     ) -> None:
-        """The options are those of `nantrace.watch`. The model and the scaler come from the trainer."""
+        """Takes the same options as `nantrace.watch`. The model and the scaler come from the trainer."""
         self._options = Options(directory, on_failure, sample_every, snapshot)
         self._watcher: Watcher | None = None
         self._reports: list[Report] = []
@@ -32,7 +32,7 @@ class WatchCallback:
 
     @property
     def reports(self) -> list[Report]:
-        """One for each distinct origin so far, over all of this callback's runs."""
+        """Returns one report for each distinct origin so far, over all of this callback's runs."""
         return self._reports + (self._watcher.reports if self._watcher else [])
 
     @property

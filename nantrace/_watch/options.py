@@ -1,4 +1,4 @@
-"""The options of `watch` and the callbacks."""
+"""Defines the options of `watch` and the callbacks."""
 
 import logging
 import os
@@ -13,7 +13,7 @@ OnFailure = str | Callable[[Report], object]
 
 @dataclass(frozen=True)
 class Options:
-    """Checked when they are given, rather than hours into a run."""
+    """The options of `watch`. They are validated when they are given, rather than hours into a run."""
 
     directory: str | os.PathLike[str] | None
     on_failure: OnFailure

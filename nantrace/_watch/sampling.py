@@ -1,4 +1,4 @@
-"""Early warning: traces a forward pass now and then, for the layers' peaks."""
+"""Traces a forward pass from time to time, to warn early about the layers' peaks."""
 
 from collections.abc import Callable
 from functools import partial

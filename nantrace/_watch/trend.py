@@ -56,7 +56,7 @@ class Trend:
         return Climb(name, self._peaks[name].latest[0], self._peaks[name].latest[-1], climbing[name])
 
     def _steps_left(self, peaks: _Peaks) -> float | None:
-        """Until the limit, if the peak is climbing and will get there soon."""
+        """Returns the number of steps until the limit, if the peak is growing and will reach it soon."""
         samples = list(peaks.latest)
         (then, before), (now, peak) = samples[0], samples[-1]
         if len(samples) < 3 or not max(FLOOR, before * 1.02) <= peak <= FP16.largest:

@@ -1,4 +1,4 @@
-"""What stands behind `watch`. It has a monitor record what happens inside the watched function, and nothing outside."""
+"""Implements `watch`. Its monitor records what happens inside the watched function, and nothing outside."""
 
 import threading
 import weakref
@@ -105,7 +105,7 @@ class Watcher(Listener):
 
     @property
     def _calls(self) -> list[WatchedCall]:
-        """Those that have not been checked yet."""
+        """Returns the calls that have not been checked yet."""
         step = self._monitor.step
         return [] if step.phase is Phase.UPDATING else step.calls
 
@@ -196,7 +196,7 @@ class Watcher(Listener):
         return self._sampler.sample(recorded, self._monitor.outline, self._ranks)
 
     def _ranks(self) -> Ranks:
-        """Those that make the same call at the same time."""
+        """Returns the ranks that make the same call at the same time."""
         return self._monitor.groups.of(self._monitor.outline.trained.values()).ranks
 
     @contextmanager
@@ -224,7 +224,7 @@ class Watcher(Listener):
             self._end_step_by_hand()
 
     def _on_backward(self) -> None:
-        """The gradient has reached a loss. Where the pass ends is not seen."""
+        """Records a backward pass when the gradient reaches a loss. The end of the pass cannot be seen."""
         self._monitor.before_backward([])
         self._monitor.after_backward()
 
@@ -242,7 +242,7 @@ class Watcher(Listener):
         return 0 if first is None else private.version_of(first)
 
     def _step_ended_unseen(self) -> bool:
-        """Whether there has been a hand-written update, or a step that the user skipped."""
+        """Returns whether there has been a hand-written update, or a step that the user skipped."""
         if self._monitor.is_among_ranks or self._monitor.engine is not None:
             return False
         return self._weights_version() != self._version or all(gradient_of(weight) is None for weight in self._weights)

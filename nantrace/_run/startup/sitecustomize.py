@@ -1,4 +1,4 @@
-"""Python runs this as it starts, in each process that a followed script starts. It may be any Python."""
+"""Attaches nantrace to each Python process that a checked script starts. Any version of Python may run this file."""
 
 import os
 import sys
