@@ -58,7 +58,7 @@ def _among_calls(step: Step, order: int | None) -> GuiltyBatch:
         micro_batch = MicroBatch(call.number, step.call_count if step.phase is Phase.CHECKING else None)
     if call.state is None:
         return GuiltyBatch(micro_batch, None, batch_file_of(call))
-    snapshot = Snapshot(call.state.save_snapshot, needs_the_function=not call.state.archive.trainer)
+    snapshot = Snapshot(call.state.save_snapshot, function=None if call.state.archive.trainer else "compute_loss")
     files = Attachments(partial(_save_arguments, call), snapshot)
     return GuiltyBatch(micro_batch, None, files)
 

@@ -1,7 +1,6 @@
 """Saves the weights that a failed step of a script began with, so that `replay` can load that step later."""
 
 import shutil
-from functools import partial
 from pathlib import Path
 
 from torch import nn
@@ -31,7 +30,8 @@ def snapshot_of(outline: Outline, first: Entry | None, found: Model, needs_the_f
     call = CallState(random, outline.state, training, first.modes.autocast, archive)
     names = () if isinstance(model, nn.Module) else tuple(model)
     nbytes = sum(each.nbytes for each in tensors.values())
-    return Snapshot(partial(CallState.save_snapshot, call), nbytes, names, needs_the_function or archive.called is None)
+    function = "your_loss_function" if needs_the_function or archive.called is None else None
+    return Snapshot(call.save_snapshot, nbytes, names, function)
 
 
 def _as_the_user_gives_it(found: Model) -> Model | None:

@@ -31,7 +31,7 @@ class Snapshot(NamedTuple):
     write: Writer
     nbytes: int = 0
     models: tuple[str, ...] = ()  # their names, if there are several
-    needs_the_function: bool = True  # `replay` does
+    function: str | None = None  # what to call the function that `replay` needs, if it needs one
 
 
 class Attachments(NamedTuple):
@@ -137,7 +137,7 @@ class Reports:
             self._write(kept.stem, suffix, kept.report.save)
         if written := self._write(kept.stem, ".snapshot.pt", snapshot.write):
             kept.attached += written
-            kept.replay_line = replay_line(f"{kept.stem}.json", snapshot.needs_the_function, snapshot.models)
+            kept.replay_line = replay_line(f"{kept.stem}.json", snapshot.function, snapshot.models)
             self.reword(incident)
 
     def _replace_the_warning_of(self, failure: _Kept) -> None:

@@ -83,10 +83,10 @@ def _with_search(diagnosis: Diagnosis, search: facts.Search) -> tuple[Diagnosis,
     return diagnosis, proven or describe_search_in_a_run(result, search.pasted, diagnosis.onset)
 
 
-def replay_line(path: str, needs_the_function: bool, models: tuple[str, ...] = ()) -> str:
+def replay_line(path: str, function: str | None, models: tuple[str, ...] = ()) -> str:
     """`models` are the names that the step's models go by, if it has several."""
     model = f"{{{', '.join(f'{name!r}: ...' for name in models)}}}" if models else "model"
-    return f"step = nantrace.replay({path!r}, {model}{', compute_loss' if needs_the_function else ''})"
+    return f"step = nantrace.replay({path!r}, {model}{f', {function}' if function else ''})"
 
 
 def _with_first_row(diagnosis: Diagnosis, first: Row) -> Diagnosis:
