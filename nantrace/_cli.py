@@ -1,4 +1,4 @@
-"""The command line. It imports torch only for `demo`."""
+"""Implements the command line. It imports torch only for `demo`."""
 
 import argparse
 import importlib.util
@@ -168,7 +168,7 @@ def _path(text: str) -> Path:
 
 
 def _say(text: object) -> None:
-    """A reader that has had enough, as `head` does, is no error, and must not cost the output file."""
+    """Prints the text. A closed pipe, as with `head`, is not an error, and must not prevent the output file."""
     try:
         print(text, flush=True)
     except BrokenPipeError:

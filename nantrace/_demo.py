@@ -1,4 +1,4 @@
-"""A small fp16 model whose activations grow from block to block until they overflow."""
+"""Defines a small fp16 model whose activations grow from block to block until they overflow."""
 
 from collections import OrderedDict
 

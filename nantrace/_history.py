@@ -1,4 +1,4 @@
-"""The public view of a run's history: `Run` and `load_run`."""
+"""Defines the public view of a run's history: `Run` and `load_run`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The public view of a diagnosis: `Report`, `load`, and the error that carries a report."""
+"""Defines the public view of a diagnosis: `Report`, `load`, and the error that carries a report."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ class Report:
 
     @property
     def max_loss_scale(self) -> float | None:
-        """The largest power of two at which this step's gradients would fit; None if that cannot be told."""
+        """The largest power of two at which this step's gradients would fit; None if that is unknown."""
         return self._diagnosis.max_loss_scale
 
     @property
@@ -85,9 +85,9 @@ class Report:
 
     @property
     def fix(self) -> Fix | None:
-        """From `run`, `watch` and `compare`: the remedy that reruns of the step found, as `find_fix` gives it.
+        """From `run`, `watch` and `compare`: the fix that reruns of the step found, as `find_fix` returns it.
 
-        None if there was nothing to mend, or the step could not be rerun, as when the optimizer made the inf.
+        It is None if there was nothing to fix, or the step could not be rerun, as when the optimizer made the inf.
         """
         return self._diagnosis.fix
 
@@ -241,7 +241,7 @@ def load(path: str | os.PathLike[str]) -> Report:
 
 
 def add_note(error: BaseException, report: Report) -> None:
-    """The verdict goes under the traceback; before Python 3.11, into the log."""
+    """Attaches the verdict to the error, so that it prints under the traceback. Before Python 3.11, it logs it."""
     if hasattr(error, "add_note"):
         error.add_note(f"nantrace: {report}")
     else:

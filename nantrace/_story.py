@@ -1,4 +1,4 @@
-"""A folder of reports as the story of its run: what happened in order, and the report in which it began."""
+"""Summarizes a folder of reports: what happened in order, and the report in which the problem began."""
 
 import sys
 from itertools import groupby
@@ -36,7 +36,7 @@ def story_of(folder: Path) -> Story:
 
 
 def _reports_in(folder: Path) -> dict[str, Report]:
-    """By the file's name, the earliest first."""
+    """Returns the folder's reports by file name, the earliest first."""
     reports = {}
     for path in sorted(path for path in folder.iterdir() if path.suffix.lower() == ".json"):
         try:
@@ -56,7 +56,7 @@ def _when(report: Report) -> _When:
 
 
 def _where_it_began(reports: dict[str, Report]) -> tuple[str, str]:
-    """A sentence, and the name of that report."""
+    """Returns a sentence about where the problem began, and the name of that report."""
     telling = {name: report for name, report in reports.items() if report.origin or report.onset}
     if not telling:
         name = min(reports, key=lambda name: reports[name].status == "healthy")

@@ -1,4 +1,4 @@
-"""The front door: `trace`."""
+"""Defines `trace`."""
 
 from contextlib import AbstractContextManager
 from types import TracebackType

@@ -1,4 +1,4 @@
-"""`watch` for Lightning: `Trainer(callbacks=[nantrace.lightning.NanTraceCallback()])`."""
+"""Provides `watch` for Lightning: `Trainer(callbacks=[nantrace.lightning.NanTraceCallback()])`."""
 
 from functools import partial
 from textwrap import indent

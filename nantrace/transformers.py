@@ -1,4 +1,4 @@
-"""`watch` for the Hugging Face Trainer: `Trainer(callbacks=[nantrace.transformers.NanTraceCallback()])`."""
+"""Provides `watch` for the Hugging Face Trainer: `Trainer(callbacks=[nantrace.transformers.NanTraceCallback()])`."""
 
 import inspect
 from functools import partial
@@ -73,7 +73,10 @@ class NanTraceCallback(WatchCallback, TrainerCallback):
 
 
 def _style_of(trainer: Any) -> str:
-    """Empty if the loss is the user's own, which `replay` has to be given."""
+    """Returns how `replay` should call the model.
+
+    It is empty if the loss is the user's own, which `replay` then needs.
+    """
     own = getattr(trainer.compute_loss, "__func__", None) is not Trainer.compute_loss
     if own or trainer.compute_loss_func or trainer.label_smoother:
         return ""

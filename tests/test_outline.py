@@ -241,7 +241,7 @@ def fit(loader, prepare=lambda x: x):
         ),
         ("inputs[41] = 0\nfit(DataLoader(data, 5), lambda x: x / x.amax(1, keepdim=True))", "item 41 of"),
         ("targets[41] = torch.nan\nfit(DataLoader(data, 5))", "row 1 of the batch, counting from 0. That is item 41"),
-        ("inputs[41, 2] = -1\nfit(DataLoader(Subset(data, range(10, 60)), 5))", "31 of the data set, a Subset (41 of"),
+        ("inputs[41, 2] = -1\nfit(DataLoader(Subset(data, range(10, 60)), 5))", "31 of the dataset, a Subset (41 of"),
     ],
 )
 def test_a_bad_sample_is_named_by_its_index(run, source, phrase):

@@ -1,4 +1,4 @@
-"""Pure functions of a record: a Record in, Findings out."""
+"""Turns a Record into Findings, with pure functions."""
 
 from .._data.findings import Findings, Gap
 from .._data.record import Record
@@ -27,7 +27,7 @@ def analyse(record: Record) -> Findings:
 
 
 def without_read_outs(record: Record) -> Record:
-    """A validation metric is no part of the training step that it stands beside."""
+    """Returns the record without its metrics, because a validation metric is not part of the training step."""
     return record._replace(bad_tensors=tuple(each for each in record.bad_tensors if each.label.role != "metric"))
 
 

@@ -1,4 +1,4 @@
-"""Which events are to blame for which harm. Blame follows the dataflow, one kind of non-finite value at a time."""
+"""Finds which events are to blame for which harm, along the dataflow, one kind of non-finite value at a time."""
 
 import itertools
 from collections.abc import Set
@@ -36,7 +36,7 @@ class Blame:
         self.harms = [(bad_tensor, found) for bad_tensor in record.bad_tensors if (found := self._harm(bad_tensor))]
 
     def suspects(self, events: tuple[int, ...], kinds: int = NAN | INF) -> frozenset[Suspect]:
-        """A NaN that has spread stands for all that came of it, of any kind."""
+        """Returns the suspects behind these events. A NaN that has spread stands for all its results, of any kind."""
         if (events, kinds) not in self._known:
             slots = ((event, slot) for event in events for slot in range(len(KINDS)))
             wanted = ((event, slot) for event, slot in slots if KINDS[slot] & kinds or self.events[event].spread)
@@ -62,7 +62,7 @@ class Blame:
         return frozenset(sorted(found)[:_KEPT] if len(found) > _KEPT else found)
 
     def _passing(self, suspect: Suspect, event: Event, kind: int) -> Suspect | None:
-        """The suspect as it comes out of this op, or None if the op shows it to be a mask."""
+        """Returns the suspect as it comes out of this op, or None if the op shows it to be a mask."""
         base, born = event.base, self.events[suspect.event]
         if kind == NAN and self._masks_a_whole_row(suspect, event):
             return None
@@ -77,7 +77,7 @@ class Blame:
         return suspect._replace(doubt=SURE, order=max(suspect.order, event.order))
 
     def _masks_a_whole_row(self, suspect: Suspect, event: Event) -> bool:
-        """Whether the suspect is a mask: a stored -inf, or the logarithm of zeros and ones."""
+        """Returns whether the suspect is a mask: a stored -inf, or the logarithm of zeros and ones."""
         if suspect.kind != NEG or event.base not in ops.TAKES_MASK or not self.is_masked_row(event):
             return False
         born = self.events[suspect.event]
@@ -88,7 +88,7 @@ class Blame:
         return event.base in ops.NORMALISES_ROWS and incoming <= {NEG, 0} and not event.made & NAN
 
     def _harm(self, bad_tensor: BadTensor) -> Set[Suspect]:
-        """Who is to blame for what this tensor holds. Nobody, if it does no harm there."""
+        """Returns the suspects to blame for this tensor's values, or none if they do no harm there."""
         role, found = bad_tensor.label.role, self.suspects(bad_tensor.events, bad_tensor.stats.kinds)
         if role == "input" or (role == "output" and self._is_judged_further_on(bad_tensor)):
             return set()
@@ -103,14 +103,17 @@ class Blame:
         return found
 
     def _is_judged_further_on(self, output: BadTensor) -> bool:
-        """By the loss, by the check that raised, or by the output of the module that it feeds."""
+        """Returns whether the loss, a check that raised, or the next module's output decides the harm."""
         return bool(self.record.passes) or self.record.raised or feeds_a_module(self.record.flow, output.flow)
 
     def _harm_to_an_output(self, bad_tensor: BadTensor, found: Set[Suspect]) -> Set[Suspect]:
         return {suspect for suspect in found if not self._is_mask_in_output(suspect, bad_tensor)}
 
     def _harm_of_a_mask_to_a_number(self, bad_tensor: BadTensor) -> Set[Suspect]:
-        """The least of some masked scores is no fault, but their mean is."""
+        """Returns the suspects for a number made from a mask.
+
+        The minimum of masked scores is fine, but their mean is not.
+        """
         path = {self.events[index].base for index in self.path_of_infinity(bad_tensor.events[0])}
         return self._where_a_mask_did_harm(bad_tensor) if path & (ops.SUMS | ops.AVERAGES) else set()
 
@@ -134,14 +137,14 @@ class Blame:
         return born.source is not None and ((was_stored and born.between is None) or bool(suspect.doubt))
 
     def path_of_infinity(self, start: int) -> list[int]:
-        """One chain of events behind `start`, the earliest first."""
+        """Returns one chain of events behind `start`, the earliest first."""
         path = [start]
         while links := [link for link in self.events[path[-1]].links if link.routes[1] or link.routes[2]]:
             path.append(links[0].event)
         return path[::-1]
 
     def _where_a_mask_did_harm(self, bad_tensor: BadTensor) -> set[Suspect]:
-        """A deliberate infinity reached a loss, gradient or weight whole: blame the op that let it in."""
+        """Returns the op that let a deliberate infinity into a loss, gradient or weight."""
         if bad_tensor.stats.nans:
             return set()
         path = self.path_of_infinity(bad_tensor.events[0])
@@ -166,19 +169,19 @@ def _doubt_about(source: Event, role: str) -> int:
 
 
 def _is_mask(event: Event) -> bool:
-    """Nothing but 0 and infinity. Only a buffer is trusted with +inf, as a range observer's is."""
+    """Returns whether the values are only 0 and infinity. Only a buffer, such as a range observer's, may have +inf."""
     stats, role = event.stats, event.source.role if event.source else None
     return stats.peak == 0 and (stats.kinds == NEG or role == "buffer")
 
 
 def _leaves_nothing(stored: Event, use: Event) -> bool:
-    """A mask keeps some values. An infinity that takes them all is a running minimum that was never updated."""
+    """Returns whether a stored infinity replaces every value, like an unused running minimum. A mask keeps some."""
     is_arithmetic = use.base in ops.APPLIES_MASK and use.base not in ops.CLAMPS | ops.RANKS
     return is_arithmetic and stored.stats.low is None and use.stats.bad == use.stats.size
 
 
 def fed_by(record: Record, start: int, phase: str | None = None) -> list[int]:
-    """The events that descend from `start`, in order, and itself."""
+    """Returns `start` and the events that descend from it, in order."""
     found = {start: None}
     for index in range(start + 1, len(record.events)):
         event = record.events[index]
@@ -188,7 +191,7 @@ def fed_by(record: Record, start: int, phase: str | None = None) -> list[int]:
 
 
 def batch_name(record: Record, start: int) -> str | None:
-    """The input of the model that this event was, or became. One number can only have been copied into it."""
+    """Returns the model input that this event was or became. A single number can only have been copied into it."""
     reached = fed_by(record, start)
     if record.events[start].stats.size == 1:
         reached = list(itertools.takewhile(lambda at: at == start or only_moves(record.events[at]), reached))

@@ -1,4 +1,4 @@
-"""Why an event is an origin: from the evidence that the checks gathered, or else from where its value came."""
+"""Finds an origin's cause from the evidence of the checks, or else from where its value came from."""
 
 from .._data import ops
 from .._data.formats import format_of
@@ -11,7 +11,7 @@ _SOURCE_CAUSES |= {"python": "outside_torch", "setting": "hyperparameter"}
 
 
 def find_cause(suspect: Suspect, blame: Blame) -> tuple[str, float | None]:
-    """The cause, and for an overflow the value that did not fit. The loss scale is not considered here."""
+    """Returns the cause, and for an overflow the value that did not fit. It ignores the loss scale."""
     event = blame.events[suspect.event]
     if event.between is not None:
         return "unknown", None

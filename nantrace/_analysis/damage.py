@@ -1,4 +1,4 @@
-"""What the first origin's value went through, and what it reached."""
+"""Finds what the first origin's value went through, and what it reached."""
 
 from collections import Counter
 
@@ -27,7 +27,7 @@ def _reached_by(record: Record, origin: Event) -> list[Event]:
 
 
 def _first_victim(reached: list[Event], culprits: list[Culprit], modules: tuple[Module, ...]) -> str | None:
-    """The first leaf module that only passed the value on."""
+    """Returns the first leaf module that only passed the value on."""
     parents = {module.parent for module in modules}
     victims = {module.name for module in modules if module.layer.risk == "downstream"} - parents - {""}
     in_forward = (event.site.module for event in reached if event.phase == "forward")

@@ -1,4 +1,4 @@
-"""The dataflow between modules."""
+"""Builds the graph of the dataflow between modules."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def build_graph(modules: Iterable[str], flow: Flow) -> networkx.DiGraph:
-    """An edge wherever one leaf module's output reached another's input with only functional code between.
+    """Builds a graph with an edge wherever one leaf module's output reached another through only functional code.
 
     A residual stream joins every block to every later one, so this can be quadratic where the flow is linear.
     """
@@ -30,7 +30,7 @@ def build_graph(modules: Iterable[str], flow: Flow) -> networkx.DiGraph:
 
 
 def descendants(flow: Flow, start: int | None) -> set[int]:
-    """The flow nodes that `start` fed, and itself."""
+    """Returns `start` and the flow nodes that it fed."""
     if start is None:
         return set()
     reached = {start}

@@ -1,4 +1,4 @@
-"""Things that are wrong although the step may be finite: few, true, and one for each root cause."""
+"""Finds problems in a step that may be finite. It keeps them few: only certain ones, and one for each root cause."""
 
 from collections.abc import Iterator
 

@@ -86,7 +86,7 @@ def _first_written(record: Record, start: int) -> Label | None:
 
 
 def _holds_only(record: Record, bad_tensor: BadTensor, origin: int) -> bool:
-    """Whether the named tensor is the origin's own output, or a copy of it."""
+    """Returns whether the named tensor is the origin's own output, or a copy of it."""
     index = bad_tensor.events[-1]
     while index != origin and only_moves(record.events[index]) and record.events[index].links:
         index = record.events[index].links[0].event

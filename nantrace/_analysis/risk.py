@@ -1,4 +1,4 @@
-"""Each layer's ranges and risk."""
+"""Computes each layer's ranges and risk."""
 
 from .._data.diagnosis import Layer, Module, Range
 from .._data.findings import Culprit
@@ -44,7 +44,7 @@ def _gives_fp32(layer: LayerRecord) -> bool:
 
 
 def _narrow_gradient_peak(record: Record, layer: LayerRecord) -> float | None:
-    """A weight's gradient is stored in fp32, but was computed in the format of its layer's output."""
+    """Returns the layer's largest fp16 gradient. A weight's is stored in fp32, but computed in the output's format."""
     if record.dtype != "float16" or layer.gradient is None or layer.gradient.dtype != record.dtype:
         return None
     peak = layer.gradient.peak
@@ -56,7 +56,7 @@ def _narrow_gradient_peak(record: Record, layer: LayerRecord) -> float | None:
 
 
 def _first_calls_after_the_origin(record: Record, culprits: list[Culprit]) -> dict[str | None, int]:
-    """Of the modules that were also called before it. A call is an entry of the flow."""
+    """Returns the first call after the origin, as a flow entry, of each module that was also called before it."""
     start = _entry_of(record.flow, culprits[0]) if culprits else None
     if start is None:
         return {}
@@ -68,7 +68,7 @@ def _first_calls_after_the_origin(record: Record, culprits: list[Culprit]) -> di
 
 
 def _entry_of(flow: Flow, culprit: Culprit) -> int | None:
-    """For a forward origin: its module's call if that is a leaf, or else the entry that fed its op."""
+    """Returns a forward origin's flow entry: its module's call if that is a leaf, or else the entry that fed its op."""
     module, fed = culprit.origin.module, culprit.event.flow
     if culprit.origin.phase != "forward" or culprit.is_recomputed:
         return None
@@ -77,7 +77,7 @@ def _entry_of(flow: Flow, culprit: Culprit) -> int | None:
 
 
 def _origins(record: Record, culprits: list[Culprit]) -> dict[str | None, str]:
-    """The risk of each layer in which something was born."""
+    """Returns the risk of each layer in which something was born."""
     later = [culprit.origin for culprit in culprits[1:] if culprit.origin.phase != "input"]
     risks = {_nearest_called(record, origin.module): "later_origin" for origin in later}
     if culprits:
@@ -95,7 +95,7 @@ def _downstream(record: Record, blame: Blame) -> list[str | None]:
 
 
 def _hidden_overflows(record: Record, blame: Blame) -> dict[str | None, float]:
-    """By layer, the value that did not fit, where a later op made it finite again."""
+    """Returns, by layer, the value that overflowed where a later op made it finite again."""
     absorbed = {
         record.events[suspect.event].site.module
         for absorption in record.absorptions
@@ -110,7 +110,10 @@ def _hidden_overflows(record: Record, blame: Blame) -> dict[str | None, float]:
 
 
 def _nearest_called(record: Record, name: str | None) -> str | None:
-    """A parameter's owner may never be called, as the output projection of `MultiheadAttention` is not."""
+    """Returns the module or its nearest called parent.
+
+    The output projection of `MultiheadAttention` is never called.
+    """
     called = {layer.name for layer in record.layers}
     while name and name not in called:
         name = name.rpartition(".")[0]

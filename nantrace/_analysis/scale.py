@@ -1,4 +1,4 @@
-"""The largest loss scale at which a step's gradients fit."""
+"""Computes the largest loss scale at which a step's gradients fit."""
 
 import math
 
@@ -40,7 +40,7 @@ def _limit_set_by(culprit: Culprit, used: float) -> float:
 
 
 def _peak_gradient(record: Record) -> float:
-    """A scalar's gradient is the loss's own, which stays in fp32."""
+    """Returns the largest gradient. It skips a scalar's, which is the loss's own and stays in fp32."""
     outputs = [layer.gradient for layer in record.layers if layer.gradient and layer.gradient.size > layer.calls]
     weights = [layer.parameter_gradient for layer in record.layers if layer.parameter_gradient]
     return max((stats.peak for stats in outputs + weights), default=0.0)

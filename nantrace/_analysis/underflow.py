@@ -1,4 +1,4 @@
-"""How much of the gradient is lost below fp16's range.
+"""Estimates how much of the gradient is lost below fp16's range.
 
 A zero may be an underflow, or the work of a ReLU or a mask. The values just above zero tell which: their density is
 extended downwards as a power law, and only the zeros that it predicts count as lost.
@@ -16,7 +16,7 @@ _ENOUGH = 16  # values near zero, to fit a slope to
 
 
 def _lost(tally: Tally) -> float:
-    """Of the sample."""
+    """Returns the estimated number of values in the sample that underflowed."""
     near_zero, kept = tally.ones + tally.two_to_eight, tally.sampled - tally.zeros
     if not tally.ones or near_zero < _ENOUGH:
         # Zeros beside nothing but healthy values are of another kind, such as an embedding's unused rows.
@@ -30,7 +30,7 @@ def _lost(tally: Tally) -> float:
 
 
 def _share(tallies: Iterable[Tally]) -> float | None:
-    """Of the values that should not be zero."""
+    """Returns the share that is lost among the values that should not be zero."""
     lost = total = 0.0
     for tally in tallies:
         weight, gone = tally.size / tally.sampled, _lost(tally)
@@ -39,7 +39,7 @@ def _share(tallies: Iterable[Tally]) -> float | None:
 
 
 def _tallies_that_matter(record: Record) -> dict[str, list[Tally]]:
-    """What training feels is the weights' gradients; the outputs' stand in where no weight has one."""
+    """Returns the tallies of the weights' gradients, which drive training, or of the outputs' if there are none."""
     of_weights = any(tally.of_parameter for layer in record.layers for tally in layer.tallies)
     return {layer.name: [t for t in layer.tallies if t.of_parameter == of_weights] for layer in record.layers}
 

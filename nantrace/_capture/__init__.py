@@ -1,4 +1,4 @@
-"""Tensors in, a tensor-free Record out."""
+"""Traces the tensors of a step, and returns a Record that holds no tensors."""
 
 from .intercept import Observer, Supervisor
 from .session import Capture, is_tracing, step_in, when_the_user_steps_in

@@ -16,7 +16,10 @@ from .state import BackwardPass, Context, Tracker
 def collect(
     context: Context, tracker: Tracker, dtype: str, scaler: Any, ops: bool, eager: bool, error: BaseException | None
 ) -> Callable[[], Record]:
-    """Take what is needed of the model now, so that a report which is never read keeps nothing of it alive."""
+    """Returns a function that builds the Record.
+
+    It reads the model now, so that an unread report does not keep it alive.
+    """
     index, log, process = context.index, context.log, rank()
     types = {name: type(index.modules[name]).__name__ for name in log.layers}
     index.release()

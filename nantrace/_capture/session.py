@@ -1,4 +1,4 @@
-"""Installs the parts of a capture, takes every one of them out again, and hands over the record."""
+"""Installs the parts of a capture, removes them again, and returns the record."""
 
 import os
 import sys
@@ -52,12 +52,12 @@ _EAGER = (
 
 
 def is_tracing() -> bool:
-    """Whether a block of the user's is running."""
+    """Returns whether a user's trace block is running."""
     return _running.locked()
 
 
 def when_the_user_steps_in(undo: ExitStack, give_way: Callable[[], None]) -> None:
-    """`nantrace run` leaves a script that uses nantrace itself to do so."""
+    """Calls `give_way` before a user's own block, so that `nantrace run` leaves the checking to the script."""
     _before_a_block.append(give_way)
     undo.callback(_before_a_block.remove, give_way)
 
@@ -80,10 +80,10 @@ class Capture:
         observer: Observer | None = None,
         compiled: bool = False,
     ) -> None:
-        """Values inside a module are followed once they pass `floor`; by default, once they are near the limit.
+        """Sets up a capture.
 
-        A `hosted` capture is started by a run's monitor, which passes the optimizer's steps on to `stored` itself. Each
-        thread may have one.
+        Values inside a module are tracked once they pass `floor`, by default near the limit. A `hosted` capture is
+        started by a run's monitor, which passes the optimizer's steps on to `stored` itself. Each thread may have one.
         """
         self.finder, self.hosted = model if isinstance(model, Finder) else None, hosted
         dtype = torch.float16 if dtype is None else dtype
@@ -181,7 +181,10 @@ class Capture:
                 private.uncompile(module, undo)
 
     def adopt(self, module: torch.nn.Module, outermost: bool) -> None:
-        """One that a known module builds on the fly, with no weights, is only a part of that module's work."""
+        """Adds a module's model to the trace.
+
+        One with no weights that a known module builds on the fly is not added.
+        """
         index = self.context.index
         with self.context.guard("find the model"), private.Quiet():
             known = id(module) in index.names or any(module is wrapper for wrapper in index.wrappers)
@@ -206,7 +209,7 @@ class Capture:
             self.context.hooks.pop().remove()
 
     def call_from(self, call_stack: CallStack, frames: Frames | None, call: Callable[[], Any]) -> Any:
-        """For a replay: the call counts as made at that call stack in the script, with those frames on the stack."""
+        """Runs a replayed call as if the script made it at that call stack, with those frames on the stack."""
         current = self.context.position.current
         outer, current.entry = current.entry, (sys._getframe(), call_stack)
         if self.exits:
@@ -220,7 +223,7 @@ class Capture:
         self._undo.close()
 
     def finish(self, error: BaseException | None = None) -> Callable[[], Record]:
-        """Let go of the step and of every tensor. The record is put together when it is asked for."""
+        """Ends the capture and releases every tensor. The record is built when it is asked for."""
         if error is None or isinstance(error, Exception):
             self.uninstall()
         else:
@@ -230,7 +233,10 @@ class Capture:
         return self.conclude(error)
 
     def conclude(self, error: BaseException | None = None) -> Callable[[], Record]:
-        """As `finish`, where the mode cannot be taken off yet. It passes everything on until `uninstall`."""
+        """Does what `finish` does when the mode cannot be removed yet.
+
+        The mode then passes ops on until `uninstall`.
+        """
         context = self.context
         with context.guard("read the model's state on exit"), private.Quiet():
             self.stored.close()
@@ -257,7 +263,7 @@ class Capture:
         return build
 
     def all_finite(self) -> bool:
-        """If so there is no origin, and that is known without any analysis."""
+        """Returns whether every watched tensor is finite. Then there is no origin, and no analysis is needed."""
         return not any(seen.reading.counts for _, seen, _ in self.context.log.watched)
 
     def abandon(self) -> None:

@@ -1,4 +1,4 @@
-"""The front door: `compare`, which measures a step against itself in fp32."""
+"""Defines `compare`, which measures a step against the same step in fp32."""
 
 from collections.abc import Callable
 from typing import Any
@@ -78,7 +78,7 @@ def compare_step(step: Rerunnable, scaler: Any, optimizer: Any) -> Diagnosis:
 
 
 def _innermost(optimizer: Any) -> Any:
-    """Accelerate's and Lightning's wrappers would also step the scaler."""
+    """Returns the optimizer inside Accelerate's and Lightning's wrappers, which would also step the scaler."""
     while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
         optimizer = optimizer.optimizer
     if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):

@@ -1,4 +1,4 @@
-"""Buffers that were rounded before the step, as `model.to(bfloat16)` rounds a rotary embedding's frequencies.
+"""Finds buffers that were rounded before the step, as `model.to(bfloat16)` rounds a rotary embedding's frequencies.
 
 Their true values are gone. So each is moved within its rounding error, to see whether the gradient depends on that.
 """
@@ -37,13 +37,13 @@ def find_rounded_buffer(recording: Recording, gradient: Gradient) -> RoundedBuff
 
 
 def _inexact(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """Small whole numbers and powers of two are taken to be meant exactly."""
+    """Returns a mask of the values that may be rounded. Small whole numbers and powers of two count as exact."""
     is_small_and_whole = (values == values.round()) & (values.abs() <= 2 / torch.finfo(dtype).eps)
     return values.isfinite() & ~is_small_and_whole & (torch.frexp(values).mantissa.abs() != 0.5)
 
 
 def _may_be_rounded(buffer: View) -> bool:
-    """Rounding leaves the last digits at random, while values such as 0.75 or 1,024 do not use them."""
+    """Returns whether the buffer uses its last digits. Rounded values do, while values such as 0.75 or 1,024 do not."""
     if buffer.memory.start is None or buffer.strides is None:
         return False
     values = buffer.memory.start.float()

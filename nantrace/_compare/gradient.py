@@ -1,4 +1,4 @@
-"""How far the gradient and the discrete choices are from fp32's: as the step ran, and with any part of it rounding."""
+"""Measures how far the gradient and the discrete choices are from fp32, with all or any part of the step rounding."""
 
 import math
 import sys
@@ -23,7 +23,7 @@ Gauge = tuple[list[Op], Callable[[Rounding], float]]
 
 
 class Errors(NamedTuple):
-    """Squared norms of the gradient's error and of the true gradient, by module; under None, of the whole."""
+    """Squared norms of the gradient's error and of the true gradient, by module. The key None is the whole model."""
 
     off: dict[str | None, float]
     true: dict[str | None, float]
@@ -32,14 +32,14 @@ class Errors(NamedTuple):
         return _ratio(self.off[module], self.true[module])
 
     def by_module(self) -> dict[str, float]:
-        """Without those whose gradient is 0 on paper, as before a norm: all they get is a little noise."""
+        """Returns each module's error. It skips those whose true gradient is 0, as before a norm, and so only noise."""
         little = WHOLE**2 * self.true[None]
         names = [name for name in self.true if name is not None and (self.of(name) < NOISE or self.off[name] > little)]
         return {name: min(self.of(name), sys.float_info.max) for name in names}
 
 
 class Gradient:
-    """Of a step that has no loss, it is the outputs that are measured."""
+    """Measures the error of the gradient, or of the outputs if the step has no loss."""
 
     def __init__(self, recording: Recording, tick: Callable[[], None]) -> None:
         self.tick, self.weights = tick, recording.weights
@@ -64,7 +64,10 @@ class Gradient:
         self.errors = self._pooled({view: _norm(self.truth[view] - value) for view, value in made}, self._sizes)
 
     def symptoms(self) -> list[Symptom]:
-        """The most telling first. After a flip the gradient belongs to another step, so flips lead."""
+        """Returns the symptoms, the most important first.
+
+        Flips lead, because after one the gradient is another step's.
+        """
         flips = [
             Symptom("flips", count / size, site.module, site)
             for site, (count, size) in self.flips.items()
@@ -75,14 +78,14 @@ class Gradient:
         return flips + whole + sorted(modules, key=lambda symptom: -symptom.size)
 
     def size_of(self, symptom: Symptom) -> float:
-        """In this step, that of a symptom which another had."""
+        """Returns the size, in this step, of a symptom that another step had."""
         if symptom.site is None:
             return self.errors.of(symptom.module) if symptom.module in self.errors.true else math.inf
         place = _place(symptom.site)
         return max((count / size for site, (count, size) in self.flips.items() if _place(site) == place), default=0.0)
 
     def gauge(self, symptom: Symptom) -> Gauge:
-        """The ops that lead to the symptom, and its size when only some of them round."""
+        """Returns the ops that lead to the symptom, and a function for its size when only some of them round."""
         if symptom.site is not None:
             return self._flip_gauge(symptom.site)
         return self.plan.ops, lambda how: self._against(self.truth, self._sizes, TapePlayer(how)).of(symptom.module)
@@ -110,7 +113,7 @@ class Gradient:
         self.flips[op.site] = earlier[0] + count, earlier[1] + size
 
     def near_convergence(self, symptoms: list[Symptom], dtype: str) -> dict[Symptom, Convergence]:
-        """Those that come of a tiny true gradient: rounding the weights brings them, and they are gone nearby."""
+        """Returns the symptoms of a tiny true gradient: rounded weights cause them, and they vanish nearby."""
         here, rounded = self.errors, self._nudged(format_of(dtype).step_at(1) * _RMS_ROUNDING)
         moved = self._against(self.truth, self._sizes, TapePlayer(Rounding(), rounded))
         shares = {s: _ratio(moved.off[s.module], here.off[s.module]) for s in symptoms if s.site is None}
@@ -128,14 +131,14 @@ class Gradient:
         return found
 
     def with_altered(self, altered: dict[Memory, Callable[[Tensor], None]]) -> float:
-        """How far the true gradient moves when those tensors start from other values."""
+        """Returns how far the true gradient moves when those tensors start from other values."""
         return self._against(self.truth, self._sizes, TapePlayer(Rounding(), altered)).of(None)
 
     def with_rounded_weights(self, dtype: str) -> float:
         return self.with_altered(self._nudged(format_of(dtype).step_at(1) * _RMS_ROUNDING))
 
     def _nudged(self, share: float, mean: float = 1.0) -> dict[Memory, Callable[[Tensor], None]]:
-        """Each weight is multiplied by `mean`, give or take `share`."""
+        """Returns functions that multiply each weight by `mean`, plus or minus `share`."""
         noise = torch.randn(_PATTERN, generator=torch.Generator().manual_seed(0), device="cpu")
         pattern = mean + share * noise
 
@@ -182,14 +185,14 @@ def _place(site: Site) -> tuple[Any, ...]:
 
 
 def _norm(tensor: Tensor) -> Tensor:
-    """An output may hold a mask's -inf."""
+    """Returns the norm of the finite values. An output may hold a mask's -inf."""
     values = tensor.coalesce().values() if tensor.is_sparse else tensor
     norm: Tensor = torch.linalg.vector_norm(values)
     return norm if norm.isfinite() else torch.linalg.vector_norm(values.nan_to_num(0.0, 0.0, 0.0))
 
 
 def _spread(output: Tensor) -> Tensor:
-    """The norm of each row about its own mean. An offset that all logits share says nothing, and must hide no error."""
+    """Returns the norm of the rows about their own means, so that an offset shared by all logits hides no error."""
     if output.dim() < 2 or output.size(-1) < _SHORT_ROW:
         return _norm(output)
     finite = output.where(output.isfinite(), torch.nan)
@@ -197,7 +200,7 @@ def _spread(output: Tensor) -> Tensor:
 
 
 def _losses_of(recording: Recording, truth: dict[View, Tensor]) -> tuple[float, float] | None:
-    """As it ran, and in fp32."""
+    """Returns the loss as the step ran, and in fp32."""
     if not recording.losses:
         return None
     as_it_ran = sum(float(loss.value) for loss in recording.losses)

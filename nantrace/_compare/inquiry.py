@@ -1,4 +1,4 @@
-"""The questions in order: is anything off, can this step tell, what is to blame, and what cures it."""
+"""Asks in order whether anything is imprecise, whether this step can show it, what causes it, and what fixes it."""
 
 import sys
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ NO_MEMORY = "it ran out of memory. compare needs up to 2.5 times the memory of a
 
 
 class _Guard(Guard):
-    """Running out of memory, and an optimizer that cannot step by itself, are no faults of ours."""
+    """A guard for which running out of memory, or an optimizer that cannot step by itself, is not an internal error."""
 
     strict = True
 
@@ -155,7 +155,7 @@ class Inquiry:
         return None
 
     def _cure_by_scale(self, blame: RoundingCause) -> Cure | None:
-        """A quarter of the largest that fits leaves room for the next batch."""
+        """Tries a loss scale as the fix. A quarter of the largest that fits leaves a margin for the next batch."""
         found: Findings = self.result.found
         scale = MAX_SCALE * 2
         for _ in range(_TRIES if (blame.cause, blame.phase) == ("underflow", "backward") else 0):
@@ -168,7 +168,7 @@ class Inquiry:
         return None
 
     def _to_widen(self) -> Iterator[list[str]]:
-        """The blamed modules; then with those that feed them; then their parents. Never the whole model."""
+        """Yields modules to try in fp32: the blamed ones, then their inputs too, then their non-root parents."""
         assert self.result.blame is not None
         found, blamed = self.result.found, [site.module for site in self.result.blame.sites]
         parents = {module.name: module.parent for module in found.modules}
@@ -203,7 +203,7 @@ class Inquiry:
 
 
 def _has_overflowed(blame: RoundingCause, found: Findings) -> bool:
-    """More range cures both that and an underflow."""
+    """Returns whether the blamed sites overflowed. More range fixes both that and an underflow."""
     overflowed = {hazard.event.site.module for hazard in found.hazards if isinstance(hazard, AbsorbedOverflow)}
     if not blame.sites:
         return bool(overflowed) and blame.phase == "forward"
@@ -219,7 +219,7 @@ def _feeders_of(names: list[str], found: Findings) -> list[str]:
 
 
 def _is_cured(before: Comparison, after: Comparison, left: float) -> bool:
-    """`left` is the size that the first symptom has afterwards."""
+    """Returns whether a fix worked. `left` is the size that the first symptom has afterwards."""
     if after.error is None or before.error is None:
         return False
     if not after.symptom and not after.lost:

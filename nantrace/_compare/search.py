@@ -21,7 +21,10 @@ _ROWS, _COLUMNS, _SHORT_ROW = 256, 1024, 8
 
 
 class Search:
-    """Errors from separate places add as squares, so a half that was not played is the whole less the other half."""
+    """Searches for the rounding that causes a symptom.
+
+    Errors from separate places add as squares, so a half that was not played is the whole minus the other half.
+    """
 
     def __init__(self, gauge: Gauge, symptom: Symptom, classes: Mapping[str | None, str]) -> None:
         played, self._gauge = gauge
@@ -32,7 +35,7 @@ class Search:
         self._known: dict[Sites, float] = {frozenset(): 0.0}
 
     def blame(self) -> RoundingCause | None:
-        """None if the tape's rounding does not account for the symptom."""
+        """Returns the cause, or None if the tape's rounding does not explain the symptom."""
         if self._size_with(self.everything) < self.size / 2:
             self.how, self._known = Rounding(in_kernels=True), {frozenset(): 0.0}
             if self._size_with(self.everything) < self.size / CURE:
@@ -65,7 +68,10 @@ class Search:
         return left <= self.size / CURE
 
     def _fewest(self) -> list[Site]:
-        """First among lines of code, which every layer of a class shares; then among the sites on those lines."""
+        """Returns the fewest sites.
+
+        It searches lines of code, which all layers of a class share, then the sites on them.
+        """
         lines, cured = self._pick(_grouped(self.sites, lambda s: (self.classes.get(s.module), s.file, s.line)))
         if not cured:
             return []
@@ -81,7 +87,10 @@ class Search:
         return list(dict.fromkeys(sites + on_lines)) if one_class and not is_the_model else []
 
     def _pick(self, units: list[Sites]) -> tuple[list[Sites], bool]:
-        """The heaviest, one after another until the step is healthy, and whether widening them cures the symptom."""
+        """Picks the worst units until the step is healthy.
+
+        Also returns whether running them in fp32 fixes the symptom.
+        """
         picks: list[Sites] = []
         left, goal = self.size, min(self.size / CURE, self.limit)
         while len(picks) < min(MOST_SITES, len(units)) and left > goal:
@@ -101,7 +110,7 @@ class Search:
         return picks, True
 
     def _heaviest(self, units: list[Sites], taken: list[Sites], whole: float | None) -> tuple[Sites, float]:
-        """The halves are always the same ones, so that those with nothing taken from them are played only once."""
+        """Finds the worst unit by bisection. The halves are always the same, so unchanged ones are played only once."""
         weight = whole or 0.0
         while len(units) > 1:
             halves = units[: len(units) // 2], units[len(units) // 2 :]
@@ -126,7 +135,7 @@ class Search:
         return next(iter(modules), None)
 
     def _look_at(self, sites: Sites, underflows: bool) -> tuple[bool, Site | None, Values | None]:
-        """Whether it is the backward pass of these sites that does the harm, and the values that fare worst in it."""
+        """Returns whether the backward pass of these sites does the harm, and the site and values that round worst."""
         seen: dict[bool, list[tuple[float, Values, Site]]] = {False: [], True: []}
 
         def witness(op: Op, values: Tensor, dtype: torch.dtype) -> None:
@@ -148,9 +157,9 @@ class Search:
 
 
 def _described(values: Tensor, dtype: torch.dtype, by_the_peak: bool = False) -> list[tuple[float, Values]]:
-    """With how large the rounding is beside the differences between them. Masks and zeros are left out.
+    """Describes the values other than masks and zeros, with the size of their rounding relative to their differences.
 
-    `by_the_peak`: they are running totals, and it is the largest that stop growing.
+    `by_the_peak` means that they are running totals, of which the largest stop growing first.
     """
     dense = values.coalesce().values() if values.is_sparse else values
     if not dense.numel():

@@ -1,4 +1,4 @@
-"""Runs a step once, harmlessly, under a trace and onto a tape."""
+"""Runs a step once, without side effects, under a trace and onto a tape."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -71,7 +71,7 @@ def _half_weights_and_buffers(index: ModelIndex) -> list[tuple[Label, Tensor]]:
 
 
 def record_step(step: Rerunnable, fp32_modules: list[str], scale: float | None, scaler: Any = None) -> Recording:
-    """The forward and backward passes."""
+    """Records the forward and backward passes."""
     recording = Recording()
     with trial_of(step, fp32_modules, scale) as trial, _noting_outputs(trial.rerun.index) as of_the_model:
         recording.record(trial.rerun, partial(trial.trace, scaler=scaler), _half_weights_and_buffers)
@@ -104,7 +104,7 @@ def _tape_gradients(recording: Recording, index: ModelIndex) -> None:
 
 @contextmanager
 def _noting_outputs(index: ModelIndex) -> Iterator[list[Tensor]]:
-    """The first float output of each of the model's first calls."""
+    """Collects the first float output of each of the model's first calls."""
     outputs: list[Tensor] = []
 
     def note(module: nn.Module, args: Any, result: Any) -> None:

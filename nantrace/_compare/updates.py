@@ -1,4 +1,4 @@
-"""Updates that are too small to change the half-precision weight, buffer or optimizer state that they are meant for."""
+"""Finds updates that are too small to change a half-precision weight, buffer or optimizer state."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -22,7 +22,7 @@ _STRETCH = 1.25
 
 
 class Move(NamedTuple):
-    """Of one tensor: the L1 size of its true update, of the part that never came, and of the update that did."""
+    """The L1 sizes of one tensor's true update, of the part that was lost, and of the actual update."""
 
     whole: float
     lost: float
@@ -32,7 +32,7 @@ class Move(NamedTuple):
 
 
 def pooled(moves: list[Move]) -> tuple[LostUpdate, ...]:
-    """By module, its weights together, its buffers together, and each kind of optimizer state by itself."""
+    """Pools the moves by module: its weights together, its buffers together, and each kind of optimizer state alone."""
     groups: dict[Any, list[Move]] = {}
     for move in moves:
         role, module, name = move.update.label
@@ -80,7 +80,7 @@ def moves_in(recording: Recording, in_forward: bool) -> list[Move]:
 
 
 def _miscomputed(label: Label, before: Tensor, actual: Tensor, true: Tensor, site: Site | None) -> list[Move]:
-    """Of a buffer in fp32, if its update is far from fp32's."""
+    """Returns the move of an fp32 buffer if its update is far from the fp32 run's."""
     whole, error, size = map(_size_of, (true - before, actual - true, true))
     if not whole or error <= max(WRONG * whole, VISIBLE * size):
         return []
@@ -92,7 +92,7 @@ def _size_of(values: Tensor) -> float:
 
 
 def _start_of(recording: Recording, label: Label, true: Tensor) -> Tensor | None:
-    """None if it has been replaced by a tensor of another form."""
+    """Returns the tensor's starting values, or None if it was replaced by one of another shape or dtype."""
     old, new = recording.before.get(label), recording.after[label].view
     if old is None:
         return torch.zeros_like(true) if label.role == "state" else None
@@ -104,7 +104,10 @@ def _last_write(plan: Plan, view: View) -> Site | None:
 
 
 def _blame_overshoot(moves: dict[Label, Move]) -> None:
-    """A second moment that stays at 0 is little in size, but the weights' update is divided by it."""
+    """Blames an overshoot on a second moment that stays at 0.
+
+    Its own error is small, but the update is divided by it.
+    """
     for label, move in list(moves.items()):
         own = [other for other in moves if _is_state_of(other, label) and moves[other].stuck]
         if own and move.made > OVERSHOOT * move.whole > 0:
@@ -133,13 +136,16 @@ def _move(label: Label, before: Tensor, actual: Tensor, true: Tensor, dtype: tor
 
 
 def _soon_forgotten(recording: Recording, suspects: list[Label], truth: dict[Label, Tensor]) -> set[Label]:
-    """A fast average stalls only when it is nearly there, and a copy of fp32 master weights does not stall at all."""
+    """Returns the tensors whose lost updates do not matter.
+
+    A fast average stalls only when it is nearly there, and a copy of fp32 master weights does not stall at all.
+    """
     rates = _rates_of_forgetting(recording, suspects, truth)
     return {label for label, rate in rates.items() if rate * STALL > torch.finfo(recording.before[label].dtype).eps / 2}
 
 
 def _rates_of_forgetting(recording: Recording, labels: list[Label], truth: dict[Label, Tensor]) -> dict[Label, float]:
-    """For each tensor, the share of a change to its earlier values that is gone after one step."""
+    """Returns, for each tensor, the share of a change to its earlier values that is gone after one step."""
     altered = {recording.before[label].memory: partial(Tensor.mul_, other=_STRETCH) for label in labels}
     rates = {}
 
@@ -153,7 +159,7 @@ def _rates_of_forgetting(recording: Recording, labels: list[Label], truth: dict[
 
 
 def _is_made_up_for(recording: Recording, label: Label, truth: dict[Label, Tensor]) -> bool:
-    """The optimizer's state may hold what the weight lost (Kahan summation), or the true weight itself."""
+    """Returns whether the optimizer's state holds what the weight lost (Kahan summation), or the true weight itself."""
     missed = recording.after[label].value - truth[label]
     own = [other for other in truth if _is_state_of(other, label)]
     for other in (other for other in own if truth[other].shape == missed.shape):
@@ -165,7 +171,7 @@ def _is_made_up_for(recording: Recording, label: Label, truth: dict[Label, Tenso
 
 
 class UpdateTrial:
-    """The optimizer's own step, on the gradients that the step made. It is not run if all is in fp32."""
+    """Tries the optimizer's own step on the step's gradients. It is skipped if everything is in fp32."""
 
     def __init__(
         self, step: Rerunnable, optimizer: torch.optim.Optimizer, gradients: dict[Label, Tensor], scale: float | None
@@ -213,7 +219,7 @@ class UpdateTrial:
 
 
 def lost_updates(step: Rerunnable, optimizer: torch.optim.Optimizer, weights: list[Tensor]) -> tuple[LostUpdate, ...]:
-    """Of the update that the optimizer is about to make to these weights, from the gradients that they have."""
+    """Returns what is lost from the update that the optimizer is about to make to these weights."""
     wanted, named = set(map(id, weights)), parameters_in(ModelIndex(step.model))
     gradients = {label: weight.grad for label, weight in named if id(weight) in wanted and weight.grad is not None}
     if not gradients:

@@ -1,4 +1,4 @@
-"""Ranges, counts and other figures of tensors, taken on their device and fetched in batches."""
+"""Measures ranges, counts and other statistics of tensors on their device, and fetches them in batches."""
 
 from .finite import is_finite, non_finite, probe, seconds_to_read
 from .kernels import count_true, kind_masks

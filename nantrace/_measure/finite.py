@@ -1,4 +1,4 @@
-"""The cheapest test of many tensors at once: is anything non-finite?"""
+"""Tests many tensors at once for non-finite values, as cheaply as possible."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -17,7 +17,7 @@ _BATCH = 48  # small tensors copied at a time, so that the copy stays small too
 
 
 def probe(tensors: Iterable[Tensor | None]) -> list[Tensor]:
-    """A few 0-dim tensors, one for each device, that are finite only if all the values are. No host sync."""
+    """Returns a few 0-dim tensors that are finite only if all the values are. It does not sync."""
     groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     for tensor in tensors:
         if tensor is None:
@@ -31,7 +31,7 @@ def probe(tensors: Iterable[Tensor | None]) -> list[Tensor]:
 
 
 def _peak_of_fp8(tensor: Tensor) -> Tensor:
-    """No reduction takes that format. Each is widened on its own, so that the copies are never all there at once."""
+    """Returns an fp8 tensor's extremes. No reduction takes fp8, so each tensor is cast alone to save memory."""
     return torch.stack(torch.aminmax(real(tensor))) if tensor.numel() else real(tensor)
 
 
@@ -41,7 +41,7 @@ def is_finite(tensors: Iterable[Tensor | None]) -> bool:
 
 
 def non_finite(tensors: list[Tensor]) -> list[Tensor]:
-    """Those that hold an inf or NaN. Syncs with the host."""
+    """Returns the tensors that contain an inf or NaN. It syncs."""
     with private.Quiet():
         every = ((tensor, local(own_part(tensor))) for tensor in tensors)
         parts = [(tensor, part) for tensor, part in every if part is not None and is_readable(part)]
@@ -51,7 +51,7 @@ def non_finite(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def seconds_to_read(tensors: Iterable[Tensor]) -> float:
-    """An estimate, since to time work on an accelerator would take a sync."""
+    """Estimates the time to read the tensors. Timing work on an accelerator would need a sync."""
     return sum(
         _CALL + each.numel() * each.element_size() / (_HOST_RATE if each.is_cpu else _DEVICE_RATE) for each in tensors
     )

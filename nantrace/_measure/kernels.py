@@ -1,4 +1,4 @@
-"""The tensor ops behind a reading. None of them makes a temporary larger than the room that it is given."""
+"""Holds the tensor ops behind a reading. None of them makes a temporary larger than its memory budget."""
 
 from collections.abc import Iterator
 from math import inf
@@ -12,7 +12,7 @@ _EXACT = 1 << 24  # the largest count that fp32 holds exactly
 
 
 def pieces(tensor: Tensor, room: int) -> Iterator[Tensor]:
-    """Views that cover it, each small enough for a few fp32 temporaries of its size to fit in `room` bytes."""
+    """Yields views that cover the tensor, each small enough for a few fp32 temporaries to fit in `spare_bytes`."""
     most = max(1, min(_EXACT, room // 16))
     if tensor.numel() <= most:
         yield tensor
@@ -24,7 +24,7 @@ def pieces(tensor: Tensor, room: int) -> Iterator[Tensor]:
 
 
 def ends(tensor: Tensor, room: int) -> list[Tensor]:
-    """The minimum and the maximum, of the whole or of each of its pieces in turn."""
+    """Returns the minimum and the maximum, of the whole tensor or of each of its pieces in turn."""
     if tensor.dtype not in REDUCIBLE:
         return [end for piece in pieces(tensor, room) for end in ends(real(piece), room)]
     tensor = tensor if tensor.is_contiguous() else in_storage_order(tensor)
@@ -32,7 +32,7 @@ def ends(tensor: Tensor, room: int) -> list[Tensor]:
 
 
 def census(tensor: Tensor, dim: int | tuple[()] = ()) -> list[Tensor]:
-    """The finite minimum and maximum, and the count of each kind, through one temporary."""
+    """Returns the finite minimum and maximum, and the count of each kind, using one temporary."""
     scratch = tensor.nan_to_num(inf, inf, inf)
     return [
         scratch.amin(dim),
@@ -44,7 +44,7 @@ def census(tensor: Tensor, dim: int | tuple[()] = ()) -> list[Tensor]:
 
 
 def census_on_host(tensor: Tensor, room: int) -> list[float]:
-    """The census of each piece in turn. It needs no memory on the tensor's device."""
+    """Returns the census of each piece in turn. It needs no memory on the tensor's device."""
     figures: list[float] = []
     for piece in pieces(tensor, room):
         piece = real(piece.cpu())
@@ -62,12 +62,12 @@ def census_on_host(tensor: Tensor, room: int) -> list[float]:
 
 
 def count_true(mask: Tensor, dim: int | tuple[()] = ()) -> Tensor:
-    """A plain sum would first copy it to int64."""
+    """Counts the true values. A plain sum would first copy it to int64."""
     return mask.half().sum(dim, dtype=torch.float32)
 
 
 def kind_masks(tensor: Tensor) -> Tensor:
-    """Where each of KINDS is, along a new first dimension."""
+    """Returns a mask for each of KINDS, stacked along a new first dimension."""
     if tensor.is_complex():
         return kind_masks(tensor.real) | kind_masks(tensor.imag)
     return torch.stack([tensor != tensor, tensor == inf, tensor == -inf])

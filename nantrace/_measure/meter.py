@@ -31,7 +31,7 @@ Pairs = list[tuple[Reading, Tensor]]
 
 
 class Meter:
-    """Callers pass local float tensors, and keep these ops out of sight of autograd and modes."""
+    """Measures tensors. Callers pass local float tensors, and hide these ops from autograd and modes."""
 
     def __init__(self) -> None:
         self.defer_all = DEFER_ON_CPU
@@ -52,7 +52,7 @@ class Meter:
         return self.defers(tensor) and tensor.nbytes <= _SMALL
 
     def notice(self, device: torch.device) -> None:
-        """The step has just run something on this device's current stream."""
+        """Records that the step has just run something on this device's current stream."""
         if device not in self.devices:
             self.devices.add(device)
             self.survey()
@@ -62,8 +62,11 @@ class Meter:
         self.room = min([MOST_ROOM, *(private.free_memory(device) // _SHARE for device in self.devices)])
 
     def take(self, tensor: Tensor, source: Refetch | None = None, wanted: bool = True) -> Reading:
-        """Of the tensor as it is now. If it is not finite, its counts and range are exact only if they are `wanted`,
-        and on a device only if `source` still has it at the fetch."""
+        """Measures the tensor as it is now.
+
+        If it is not finite, its counts and range are exact only if they are `wanted`, and on a device only if `source`
+        still has it at the fetch.
+        """
         if self.defer_all or not tensor.is_cpu:
             reading = self.queue(tensor, source, wanted)
             self.launch([reading])
@@ -87,14 +90,14 @@ class Meter:
         return reading
 
     def take_census(self, tensor: Tensor) -> Reading:
-        """Of a CPU tensor that is expected not to be finite."""
+        """Measures a CPU tensor that is expected not to be finite."""
         reading = Reading(inf, -inf, tensor.numel(), tensor.dtype)
         if reading.size:
             reading.set_census(kernels.census_on_host(tensor, _HOST_ROOM))
         return reading
 
     def _make_ends(self, like: Tensor) -> Any:
-        """Two tensors, and a function that reads them. Python reads its own float formats straight from memory."""
+        """Returns two output tensors and a function that reads them. Python reads its own float formats from memory."""
         with torch.inference_mode(False):
             if like.dtype in _TYPE_CODES:
                 numbers = array(_TYPE_CODES[like.dtype], (0, 0))
@@ -104,7 +107,7 @@ class Meter:
         return self._ends.setdefault(like.dtype, (both.unbind(), read))
 
     def queue(self, tensor: Tensor, source: Refetch | None = None, wanted: bool = True) -> Reading:
-        """Like `take`, but it shares its kernels with others. `launch` it before the tensor is overwritten."""
+        """Queues a reading that shares its kernels with others. Call `launch` before the tensor is overwritten."""
         if tensor.is_cpu and not self.defer_all:
             return self.take(tensor, source, wanted)
         reading = Reading(inf, -inf, tensor.numel(), tensor.dtype)
@@ -120,7 +123,7 @@ class Meter:
         return reading
 
     def launch(self, readings: Iterable[Reading] | None = None) -> None:
-        """Start the kernels of these queued readings, or of all, on the current stream."""
+        """Starts the kernels of these queued readings, or of all, on the current stream."""
         pairs = []
         for reading in self._queued if readings is None else readings:
             tensor, reading.tensor = reading.tensor, None
@@ -129,7 +132,7 @@ class Meter:
         self._start(pairs, counts=False)
 
     def count(self, pairs: Pairs) -> bool:
-        """Make these readings exact, and say whether that takes a fetch."""
+        """Makes these readings exact, and returns whether that needs a fetch."""
         self._start([pair for pair in pairs if self.defers(pair[1])], counts=True)
         for reading, tensor in pairs:
             if not self.defers(tensor):
@@ -157,7 +160,7 @@ class Meter:
                         self.missed -= not counts
 
     def batches(self, pairs: list[tuple[Any, Tensor]]) -> Iterator[list[tuple[Any, Tensor]]]:
-        """Small tensors that can be stacked together, and each of the others alone."""
+        """Yields batches of small tensors that can be stacked together, and each other tensor alone."""
         alike: dict[Any, list[tuple[Any, Tensor]]] = {}
         for note, tensor in pairs:
             dense = tensor if tensor.is_contiguous() else in_storage_order(tensor)
@@ -175,11 +178,11 @@ class Meter:
             (reading.set_census if counts else reading.set_ends)(figures[at :: len(readings)])
 
     def ask(self, figures: Sequence[Tensor], deliver: Callable[[list[float]], None]) -> None:
-        """Have their values delivered, in one flat list, at the next fetch."""
+        """Passes the tensors' values to `deliver`, in one flat list, at the next fetch."""
         self._pending.append((figures, deliver))
 
     def fetch(self) -> None:
-        """All that is pending, in one sync; and in one more, the counts of what turned out not to be finite."""
+        """Fetches all pending values in one sync. A second sync counts the values of any tensor that is not finite."""
         self.streams.wait()
         self.launch()
         pending, self._pending = self._pending, []
@@ -197,7 +200,7 @@ class Meter:
             self.fetch()
 
     def abandon(self) -> None:
-        """Let go of every tensor, measured or not."""
+        """Releases every tensor, measured or not."""
         for reading in self._queued:
             reading.tensor = reading.source = None
         self._queued, self._pending = [], []

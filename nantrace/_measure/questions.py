@@ -1,4 +1,4 @@
-"""The one way to ask the device a question.
+"""Runs checks that need values from the device, with shared fetches.
 
 A check is a generator. It yields tensors of at most one dimension, and is resumed with their values in one flat list,
 after a fetch that it shares with every other check. It may also yield a Task, to be resumed when that has ended.
@@ -27,7 +27,7 @@ class Task:
 
 
 def answer_all(tasks: list[Task], meter: Meter, guard: Guard) -> None:
-    """Run these to their ends, the earlier first, with one fetch for each round of questions."""
+    """Runs the tasks to their ends, the earlier first, with one fetch for each round of questions."""
     ready, answers = list(range(len(tasks))), dict[int, list[float]]()
     while ready:
         asked = []

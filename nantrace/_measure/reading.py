@@ -1,4 +1,4 @@
-"""One tensor's range, and its counts of each kind of non-finite value."""
+"""Defines a reading: one tensor's range, and its counts of each kind of non-finite value."""
 
 from collections.abc import Callable
 from math import inf
@@ -15,7 +15,7 @@ Refetch = Callable[[], Tensor | None]  # gives a tensor again, or None once it h
 
 
 class Reading:
-    """Filled in when its figures reach the host. Until then, and if no value is finite, `low` > `high`."""
+    """One tensor's statistics, set when they reach the host. Until then, or if no value is finite, `low` > `high`."""
 
     __slots__ = ("low", "high", "size", "dtype", "counts", "__dict__")
     exact = True  # or else the counts only show which kinds the two ends were
@@ -48,7 +48,7 @@ class Reading:
             self.counts, self.exact = tuple(int(bool(kinds & kind)) for kind in KINDS), False
 
     def set_census(self, figures: list[float]) -> None:
-        """Five figures for each piece of the tensor, as `kernels.census` gives them."""
+        """Sets the reading from five numbers for each piece of the tensor, as `kernels.census` returns them."""
         counts = (int(sum(figures[2::5])), int(sum(figures[3::5])), int(sum(figures[4::5])))
         self.low, self.high, self.exact = min(figures[::5]), max(figures[1::5]), True
         self.counts = counts if any(counts) else None
@@ -59,7 +59,7 @@ class Reading:
 
 
 def merge(readings: list[Reading]) -> Stats:
-    """Of several dtypes, the result names the narrowest, since that one overflows first."""
+    """Merges the readings. If they have several dtypes, the result has the narrowest, which overflows first."""
     if len(readings) == 1:
         return readings[0].freeze()
     low, high, size, counts, dtype = inf, -inf, 0, [0, 0, 0], readings[0].dtype

@@ -24,7 +24,7 @@ class Tallier:
         self._samples: list[tuple[Any, Tensor]] = []
 
     def add(self, tensor: Tensor, into: list[Any], *notes: Any) -> None:
-        """Append the size, the sample's size, its counts of 0, 1 and 2 to 8 times fp16's smallest, and the notes."""
+        """Appends the size, the sample's size, its counts of 0, 1 and 2 to 8 times fp16's smallest, and the notes."""
         size = tensor.numel()
         if tensor.dtype not in REDUCIBLE or size < 2 or tensor.is_meta:
             return

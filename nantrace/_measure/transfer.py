@@ -11,7 +11,7 @@ from .._torch.devices import current_stream, widest_float
 
 
 class Streams:
-    """Those on which the step has run since the last fetch."""
+    """The streams on which the step has run since the last fetch."""
 
     def __init__(self) -> None:
         self._used: set[Any] = set()
@@ -20,7 +20,7 @@ class Streams:
         self._used.add(current_stream(device))
 
     def wait(self) -> None:
-        """The current stream needs no waiting for, since our own kernels and the fetch follow on it."""
+        """Waits for the other streams. The current one needs no wait, because the measuring and the fetch run on it."""
         used, self._used = self._used, set()
         for stream in used:
             if stream is not None and stream != current_stream(stream.device):
@@ -53,7 +53,7 @@ class FetchQueue:
 
 
 def to_host(tensors: Sequence[Tensor]) -> list[list[float]]:
-    """The values of many tensors of at most one dimension, with one sync for each device."""
+    """Returns the values of many tensors of at most one dimension, with one sync for each device."""
     groups: dict[torch.device, dict[tuple[torch.dtype, int], list[int]]] = {}
     found: list[list[float]] = [[]] * len(tensors)
     for index, tensor in enumerate(tensors):

@@ -1,4 +1,4 @@
-"""Adapters to PyTorch: its private APIs, odd tensors, containers, op schemas and the model's tree."""
+"""Wraps PyTorch's private APIs, unusual tensors, containers, op schemas and the model's tree."""
 
 __all__ = [
     "axes",

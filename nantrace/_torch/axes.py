@@ -1,4 +1,4 @@
-"""Which dimensions of an op's operands run through to which of its output, with no mixing along them.
+"""Maps the dimensions of an op's operands to those of its output, where the op does not mix along them.
 
 That says how an op can be run again on a slice, and where a batch's rows end up.
 """
@@ -16,7 +16,7 @@ Axes = Callable[[Key, Shape], list[int | None]]
 
 
 def axes_of(op: OpInfo, named: dict[str, Any], out: Shape) -> Axes:
-    """`named` holds the op's arguments by name, with its shape in place of each tensor."""
+    """Returns the op's map of dimensions. `named` holds its arguments by name, with a shape in place of each tensor."""
     rule = next((rule for family, rule in _RULES if op.aten and op.base in family), None)
     if rule is None:
         rule = _broadcast if op.pointwise else _along_dims if op.aten and {"dim", "dims"} & set(op.defaults) else _lost
@@ -56,7 +56,7 @@ def _along_dims(op: OpInfo, named: dict[str, Any], name: str, shape: Shape, out:
 
 
 def _without(mixed: set[int], count: int, out_count: int) -> Found:
-    """Those dimensions either stay in the output, or are dropped."""
+    """Maps the dimensions other than `mixed`, which either stay in the output or are dropped."""
     if out_count == count:
         return [None if dim in mixed else dim for dim in range(count)]
     kept = [dim for dim in range(count) if dim not in mixed]

@@ -1,4 +1,4 @@
-"""Bounds on an op's result, from the peaks of its operands. A result that is bounded needs no measuring."""
+"""Computes bounds on an op's result from the peaks of its operands. A result that is bounded needs no measuring."""
 
 from collections.abc import Callable, Sequence
 from math import inf
@@ -22,7 +22,7 @@ def _quotient(args: Sequence[Any], peaks: list[float]) -> float:
 
 
 def _power(args: Sequence[Any], peaks: list[float]) -> float:
-    """For a small whole exponent only, since any other has a pole or a domain."""
+    """Bounds a power with a small whole exponent. Any other exponent has a pole or a restricted domain."""
     whole = type(args[1]) in (int, float) and args[1] in (1, 2, 3)
     return max(peaks[0], 1.0) ** args[1] if whole and peaks[0] < SAFE else inf
 

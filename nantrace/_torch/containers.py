@@ -17,7 +17,7 @@ ATOMS = (type(None), bool, int, float, str, bytes)
 
 
 def opened(value: Any) -> tuple[list[tuple[Any, Any]], Callable[[list[Any]], Any]] | None:
-    """A container's children, each with its pytree key, and how to build a like container around others.
+    """Returns a container's children with their pytree keys, and a function that builds the same kind of container.
 
     Beyond what is registered with pytree, it opens any mapping, list, tuple or dataclass.
     """
@@ -47,7 +47,7 @@ def _rebuilt(like: Any, keys: list[Any], children: list[Any]) -> Any:
 
 
 def named_tensors(value: Any, path: str = "", depth: int = MAX_DEPTH) -> Iterator[tuple[str, Tensor]]:
-    """Every tensor in `value`, with the expression that reaches it."""
+    """Yields every tensor in `value`, with the expression that reaches it."""
     if isinstance(value, Tensor):
         yield path, value
     elif depth and not isinstance(value, ATOMS) and (container := opened(value)):
@@ -66,7 +66,7 @@ def _tensors_in_item(value: Any) -> list[Tensor]:
 
 
 def map_tensors(value: Any, change: Callable[[Tensor], Tensor], copy_all: bool = False, depth: int = MAX_DEPTH) -> Any:
-    """The same structure around changed tensors. An unchanged container is copied only on request."""
+    """Returns the same structure around changed tensors. An unchanged container is copied only on request."""
     if isinstance(value, Tensor):
         return change(value)
     if not depth or isinstance(value, ATOMS) or (container := opened(value)) is None:
@@ -78,7 +78,7 @@ def map_tensors(value: Any, change: Callable[[Tensor], Tensor], copy_all: bool =
 
 
 def tensors_in_objects(value: Any, depth: int = 4) -> Iterator[Tensor]:
-    """Those in the attributes of objects of any other class too, except modules."""
+    """Yields the tensors in containers and in the attributes of any other object, except modules."""
     if isinstance(value, Tensor):
         yield value
     elif depth and not isinstance(value, (*ATOMS, nn.Module, ModuleType)) and not callable(value):

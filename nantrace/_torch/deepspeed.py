@@ -1,4 +1,4 @@
-"""A DeepSpeed engine: its gradients, its steps, its loss scale, and how to run it without its noticing."""
+"""Wraps a DeepSpeed engine: its gradients, its steps, its loss scale, and how to rerun it without side effects."""
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -20,7 +20,7 @@ class Engine:
 
     @property
     def scaler(self) -> "LossScaler | None":
-        """Its own, if that backs off. Some releases do not scale the loss under ZeRO 0."""
+        """Returns the engine's own scaler, if that backs off. Some releases do not scale the loss under ZeRO 0."""
         engine, optimizer = self.engine, self.engine.optimizer
         scales = hasattr(optimizer, "scale_if_loss") or not hasattr(engine, "_backward_prologue")
         backs_off = scales and getattr(optimizer, "dynamic_loss_scale", False) and hasattr(optimizer, "loss_scale")
@@ -28,19 +28,19 @@ class Engine:
 
     @property
     def may_skip(self) -> bool:
-        """Whether it looks for an overflow before an update, as it does in fp16, and in bf16 on request."""
+        """Returns whether the engine checks for overflow before an update: always in fp16, on request in bf16."""
         is_fp16 = getattr(self.engine, "fp16_enabled", lambda: True)()
         return bool(is_fp16 or getattr(self.engine.optimizer, "check_grad_overflow", False))
 
     def hide_backward(self, undo: ExitStack) -> None:
-        """For a rerun, whose gradients are to be neither reduced, counted nor divided among micro-batches."""
+        """Hides a rerun's backward pass, so that the engine does not reduce, count or divide its gradients."""
         if hasattr(self.engine, "_backward_prologue"):
             patch(undo, self.engine, "_backward_prologue", lambda original: None)
             patch(undo, self.engine, "_backward_prologue_per_tensor", lambda original, gradient: gradient)
 
 
 class LossScaler:
-    """As much of a GradScaler as nantrace asks about."""
+    """Gives DeepSpeed's loss scaler the part of GradScaler's interface that nantrace uses."""
 
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer
@@ -60,7 +60,7 @@ def engine_among(wrappers: Iterable[Any]) -> Engine | None:
 
 
 def on_each_gradient(parameter: Tensor, take: Callable[[Tensor], object]) -> Any:
-    """ZeRO takes a gradient out of `.grad` as soon as it arrives. Returns the hook's handle."""
+    """Calls `take` on each gradient before ZeRO removes it from `.grad`. Returns the hook's handle."""
 
     def hook(gradient: Tensor) -> None:
         take(gradient)
@@ -69,6 +69,6 @@ def on_each_gradient(parameter: Tensor, take: Callable[[Tensor], object]) -> Any
 
 
 def own_part(parameter: Tensor) -> Tensor:
-    """Under ZeRO 3 a parameter is empty between its uses, and this rank's share of it lies elsewhere."""
+    """Returns this rank's part of a parameter. Under ZeRO 3 the parameter itself is empty between its uses."""
     part = getattr(parameter, "ds_tensor", None)
     return parameter if part is None else part

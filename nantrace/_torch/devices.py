@@ -1,4 +1,4 @@
-"""What differs from one accelerator to another."""
+"""Hides the differences between accelerators."""
 
 import functools
 import platform
@@ -13,14 +13,14 @@ from .._data.diagnosis import Environment
 
 @functools.cache
 def widest_float(device: torch.device) -> torch.dtype:
-    """MPS has no fp64, and nor have some of Intel's GPUs."""
+    """Returns the device's widest float dtype. MPS and some Intel GPUs have no fp64."""
     if device.type == "mps" or (device.type == "xpu" and not torch.xpu.get_device_properties(device).has_fp64):
         return torch.float32
     return torch.float64
 
 
 def environment() -> Environment:
-    """A report of a faulty kernel or card is of use to its makers only with these."""
+    """Returns the versions and the device, which a bug report about a kernel or a GPU needs."""
     device = f"cpu ({platform.machine()})"
     if torch.cuda.is_initialized():
         in_use = (number for number in range(torch.cuda.device_count()) if torch.cuda.max_memory_allocated(number))
@@ -29,7 +29,7 @@ def environment() -> Environment:
 
 
 def as_current(device: torch.device) -> AbstractContextManager[Any]:
-    """Triton and extensions launch on the current device, wherever their operands are."""
+    """Makes the device current, because Triton and extensions launch on the current device whatever the operands."""
     if device.type in ("cuda", "xpu"):
         context: AbstractContextManager[Any] = torch.get_device_module(device).device(device)
         return context
@@ -37,7 +37,7 @@ def as_current(device: torch.device) -> AbstractContextManager[Any]:
 
 
 def wait_for(devices: Iterable[torch.device]) -> None:
-    """For all of their streams."""
+    """Waits for all streams of the devices."""
     for device in devices:
         if device.type in ("cuda", "xpu"):
             torch.get_device_module(device).synchronize(device)
@@ -48,17 +48,17 @@ def current_stream(device: torch.device) -> Any:
 
 
 def is_capturing() -> bool:
-    """Whether a CUDA graph is being recorded, during which a sync is an error."""
+    """Returns whether a CUDA graph is being recorded, during which a sync is an error."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def is_device_failure(error: BaseException) -> bool:
-    """After one of these, every use of the device fails."""
+    """Returns whether the error is one after which every use of the device fails."""
     return isinstance(error, getattr(torch, "AcceleratorError", ())) or str(error).startswith("CUDA error:")
 
 
 def default_generator(args: Any, kwargs: dict[str, Any]) -> Any:
-    """The one that a random op on a CUDA device draws from."""
+    """Returns the generator that a random op on a CUDA device draws from."""
     device = kwargs.get("device") or next((arg.device for arg in args if isinstance(arg, torch.Tensor)), None)
     if device is None or device.type != "cuda":
         return None

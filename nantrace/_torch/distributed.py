@@ -1,4 +1,4 @@
-"""Which ranks a module, a weight or a collective involves, and how long they wait for each other."""
+"""Finds which ranks a module, a weight or a collective involves, and how long they wait for each other."""
 
 import gc
 import math
@@ -24,30 +24,30 @@ def world_size() -> int:
 
 
 def ranks_in(group: Any) -> Ranks:
-    """Of a process group, or with None of the whole job."""
+    """Returns the ranks of a process group, or of the whole job if `group` is None."""
     return frozenset(range(world_size()) if group is None else dist.get_process_group_ranks(group))
 
 
 def data_parallel_of(module: nn.Module) -> Any:
-    """The `DistributedDataParallel` that it is, or that `replicate()` has given it; otherwise None."""
+    """Returns the module if it is a `DistributedDataParallel`, or the one from `replicate()`, or None."""
     return module if isinstance(module, nn.parallel.DistributedDataParallel) else private.ddp_of_replicated(module)
 
 
 def is_parallel(module: nn.Module) -> bool:
-    """Whether its calls need other ranks, as far as its class and its own weights tell."""
+    """Returns whether the module's calls need other ranks, judged by its class and its own weights."""
     if data_parallel_of(module) is not None or isinstance(module, (*private.sharded_types(), *private.engine_types())):
         return True
     return any(mesh_of(weight) is not None for weight in private.parameters_of(module).values())
 
 
 def mesh_of(tensor: Tensor | None) -> Any:
-    """The device mesh of a DTensor, or None."""
+    """Returns the device mesh of a DTensor, or None."""
     tensors = sys.modules.get("torch.distributed.tensor")
     return tensor.device_mesh if tensors is not None and isinstance(tensor, tensors.DTensor) else None
 
 
 def ranks_that_shard(module: nn.Module) -> set[Ranks]:
-    """The groups over which this module's own weights or gradients are split."""
+    """Returns the groups over which this module's own weights or gradients are split."""
     if isinstance(module, private.engine_types()):
         return {ranks_in(getattr(module, "data_parallel_group", None))}
     meshes = {mesh_of(weight) for weight in private.parameters_of(module).values()} - {None}
@@ -59,13 +59,13 @@ def ranks_that_shard(module: nn.Module) -> set[Ranks]:
 
 
 def ranks_of_collective(args: Iterable[Any]) -> Ranks:
-    """Of a call of one of c10d's ops. It is empty for one that only waits for an earlier call."""
+    """Returns the ranks in a call of a c10d op. The set is empty if the op only waits for an earlier call."""
     groups = (private.group_named_by(arg) for arg in reversed(list(args)))
     return next((ranks_in(group) for group in groups if group is not None), frozenset())
 
 
 def span_of(groups: Iterable[Ranks], own: int) -> Ranks:
-    """The least set of ranks that holds these groups of rank `own`, and the like groups of each of its members.
+    """Returns the smallest set of ranks that contains these groups of rank `own`, and the same groups of each member.
 
     Groups that have only `own` in common are dimensions of one grid, as those of data and tensor parallelism are.
     """
@@ -77,18 +77,21 @@ def span_of(groups: Iterable[Ranks], own: int) -> Ranks:
 
 
 def shortest_timeout() -> float:
-    """The seconds after which some process group of this job gives up on a collective."""
+    """Returns the shortest collective timeout of this job's process groups, in seconds."""
     return min(private.timeouts_of_groups(), default=math.inf) if world_size() > 1 else math.inf
 
 
 def casts_weights_to_half(module: nn.Module) -> bool:
-    """Whether FSDP's mixed precision gives it half-precision weights while it runs."""
+    """Returns whether FSDP's mixed precision gives the module half-precision weights while it runs."""
     is_sharded = isinstance(module, private.sharded_types())
     return is_sharded and private.compute_dtype_of_fsdp(module) in (torch.float16, torch.bfloat16)
 
 
 def stage_that_runs(modules: Iterable[nn.Module]) -> int | None:
-    """The index of the first pipeline stage that runs one of these. No module knows its stage, so this is slow."""
+    """Returns the index of the first pipeline stage that runs one of the modules.
+
+    It searches the heap, so it is slow.
+    """
     if not (kinds := private.stage_types()):
         return None
     ids = set(map(id, modules))

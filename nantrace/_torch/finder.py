@@ -22,10 +22,13 @@ class _Root(NamedTuple):
 
 
 class Finder:
-    """Which root keeps plain names is known only at the end, so until then each goes by a provisional name."""
+    """Finds and names root models.
+
+    Names are provisional until the end, when it is known which root keeps plain ones.
+    """
 
     def __init__(self, is_told_of_all: bool = False) -> None:
-        """Unless every module is `note`d as it is made, they are searched for on the heap."""
+        """Sets up the finder. Unless every module is passed to `add` when it is made, it searches the heap."""
         self._modules: WeakSet[nn.Module] = WeakSet()
         self._owners: WeakMap[nn.Module, weakref.ref[nn.Module]] = WeakMap()
         self._roots: dict[int, _Root] = {}
@@ -45,7 +48,7 @@ class Finder:
         return None if owner is None else owner()
 
     def model_around(self, module: nn.Module) -> nn.Module:
-        """A quick guess at its root: by the first owner that each module was given."""
+        """Returns a quick guess at the module's root, using the first owner that each module was given."""
         passed = {id(module)}
         while (owner := self._first_owner_of(module)) is not None and id(owner) not in passed:
             if not any(child is module for child in private.children_of(owner).values()):
@@ -55,7 +58,7 @@ class Finder:
         return module
 
     def root_of(self, module: nn.Module) -> nn.Module:
-        """Its outermost owner, which may never be called; of several, the one with most parameters."""
+        """Returns the module's outermost owner, which may never be called. Of several, it picks the largest."""
         # A module does not know its owners. The search is slow, so a loss that is built on the fly is spared it.
         if not self._searched or (module not in self._modules and _size(module) and not self._is_owned(module)):
             self._search()
@@ -74,7 +77,10 @@ class Finder:
         return roots[0] if len(roots) == 1 else max(roots, key=_size)
 
     def owner_of(self, parameter: object) -> nn.Module | None:
-        """For a module whose call cannot be seen, as in a compiled function."""
+        """Returns the module that owns a parameter.
+
+        This serves where calls are not visible, as in a compiled function.
+        """
         if not self._searched:
             self._search()
         modules = self._modules.keys()
@@ -110,7 +116,7 @@ class Finder:
                 del self._roots[other]
 
     def roots_of(self, things: Iterable[object]) -> list[nn.Module]:
-        """Of the modules and the weights among these."""
+        """Returns the roots of the modules and weights among these objects."""
         roots: list[nn.Module] = []
         covered: set[int] = set()
         for each in things:
@@ -124,7 +130,10 @@ class Finder:
         return roots
 
     def renamer(self) -> Callable[[str], str]:
-        """The root with most parameters keeps plain names, and the others are prefixed with their class's."""
+        """Returns a function that makes names final.
+
+        The largest root keeps plain names, and others get a class prefix.
+        """
         names: dict[int, str] = {}
         for number, root in sorted(self._roots.items(), key=lambda entry: -entry[1].size):
             candidates = ("", root.kind, *(f"{root.kind}_{n}" for n in range(2, len(names) + 2)))

@@ -1,4 +1,4 @@
-"""Which code is torch's or ours. Its frames are left out of a stack, and it runs no kernel that we cannot see."""
+"""Identifies torch's and nantrace's own code. Stacks omit its frames, and it runs no untraced kernel."""
 
 import functools
 import os
@@ -32,7 +32,7 @@ _FRAMES = 16
 
 
 def user_stack(frame: FrameType | None, last: FrameType | None = None, beyond: CallStack = None) -> CallStack:
-    """The frames outside torch and nantrace, as far as `last`. Those further out are known already."""
+    """Returns the frames outside torch and nantrace, up to `last`. Those further out are already known."""
     found = []
     while frame is not last and frame is not None:
         if not HIDDEN[frame.f_code.co_filename]:
@@ -46,7 +46,7 @@ def user_stack(frame: FrameType | None, last: FrameType | None = None, beyond: C
 
 
 def script_runner() -> FrameType | None:
-    """The frame of ours that runs the user's script, if there is one."""
+    """Returns nantrace's frame that runs the user's script, if there is one."""
     main, found = vars(sys.modules["__main__"]), None
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_globals is main:
@@ -55,7 +55,7 @@ def script_runner() -> FrameType | None:
 
 
 def raw_stack(frame: FrameType | None, last: FrameType | None = None, ids: list[int] | None = None) -> RawStack:
-    """Also adds each frame's id to `ids`. To hold a frame itself would keep its variables alive."""
+    """Returns the raw stack, and adds each frame's id to `ids`. Holding a frame would keep its variables alive."""
     stack: RawStack = []
     while frame is not last and frame is not None:
         stack += frame.f_code, frame.f_lasti
@@ -66,7 +66,7 @@ def raw_stack(frame: FrameType | None, last: FrameType | None = None, ids: list[
 
 
 def call_stack_of(stack: RawStack) -> CallStack:
-    """Its frames outside torch and nantrace."""
+    """Returns the raw stack's frames outside torch and nantrace."""
     call_stack: CallStack = None
     for code, instruction in zip(stack[-2::-2], stack[::-2]):
         if not HIDDEN[code.co_filename]:
@@ -75,7 +75,7 @@ def call_stack_of(stack: RawStack) -> CallStack:
 
 
 def frames_in(stack: RawStack, ids: list[int]) -> Frames:
-    """The innermost few, to be matched later against an exception's traceback."""
+    """Returns the innermost few frames, to be matched later against an exception's traceback."""
     return [each for each in zip(ids, stack[::2], stack[1::2]) if not each[1].co_filename.startswith(OURS)][:_FRAMES]
 
 
@@ -85,7 +85,7 @@ def frames_of(frame: FrameType | None) -> Frames:
 
 
 def release_guards(error: BaseException) -> None:
-    """An interrupted frame may hold a guard of torch's, which sets the thread's state whenever it is freed."""
+    """Clears interrupted frames, which may hold a torch guard that changes the thread's state when it is freed."""
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if HIDDEN[frame.f_code.co_filename]:
             with suppress(RuntimeError):  # it is still running
@@ -93,7 +93,10 @@ def release_guards(error: BaseException) -> None:
 
 
 def runs_foreign_code(module: torch.nn.Module) -> bool:
-    """Torch's own containers may be given a function, as a Transformer layer is its activation."""
+    """Returns whether the module may run code from outside torch.
+
+    Torch's own containers count, because they may be given a function, such as a Transformer layer's activation.
+    """
     kind: Any = type(module)
     return _is_foreign(kind) or is_customised(module) or (kind is not torch.nn.Sequential and has_children(module))
 

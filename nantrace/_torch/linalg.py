@@ -1,6 +1,7 @@
-"""Under any dispatch mode, torch computes singular and eigen vectors even where only the values are wanted.
+"""Makes linalg ops use the same routines under a dispatch mode as without one.
 
-That takes another routine, whose values differ in their last bits. These kernels choose as torch does with no mode.
+Under any dispatch mode, torch computes singular vectors and eigenvectors even if only the values are wanted. That takes
+another routine, whose values differ in their last bits.
 """
 
 from collections.abc import Callable

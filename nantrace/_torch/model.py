@@ -1,4 +1,4 @@
-"""The user's model, indexed: the name of each module, and the owner of each parameter and buffer."""
+"""Indexes the user's model: the name of each module, and the owner of each parameter and buffer."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -23,10 +23,10 @@ class NamedRoots(dict[str, nn.Module]):
 
 
 class ModelIndex:
-    """A wrapper (compile, DDP, checkpoint) has no name of its own: the module inside it takes its place."""
+    """An index of a model. A wrapper (compile, DDP, checkpoint) has no name: the module inside it takes its place."""
 
     def __init__(self, model: Model | Finder) -> None:
-        """With a Finder it begins empty."""
+        """Indexes the model. With a Finder, the index begins empty."""
         self.modules: dict[str, nn.Module] = {}
         self.parents: dict[str, str | None] = {}
         self.names: dict[int, str] = {}
@@ -70,7 +70,7 @@ class ModelIndex:
                 stack += [(f"{name}.{key}" if name else key, name, child) for key, child in reversed(children)]
 
     def adopt(self, name: str, root: nn.Module) -> "ModelIndex":
-        """An index of just the modules that are new."""
+        """Adds a root, and returns an index of only the new modules."""
         part = ModelIndex(Finder())
         part.names = self.names
         part._add([(name, None, root)])
@@ -84,14 +84,17 @@ class ModelIndex:
         return {name: module for name, module in self.modules.items() if self.parents[name] not in self.modules}
 
     def parameters(self) -> Iterator[tuple[str, str, Tensor]]:
-        """(owner, name, tensor). A tied parameter comes once for each owner."""
+        """Yields (owner, name, tensor) for each parameter. A tied parameter comes once for each owner."""
         for owner, module in self.modules.items():
             for name, parameter in private.parameters_of(module).items():
                 if parameter is not None:
                     yield owner, name, parameter
 
     def owner_of(self, parameter: Tensor) -> tuple[str, str] | None:
-        """Its first owner and its name there. The table is rebuilt on a miss, as FSDP swaps parameters."""
+        """Returns the parameter's first owner and its name there.
+
+        A miss rebuilds the table, as FSDP swaps parameters.
+        """
         known = self._owners.get(id(parameter))
         if known is None or known[0] is not parameter:
             self._owners.update({id(t): (t, (owner, name)) for owner, name, t in reversed(list(self.parameters()))})
@@ -108,7 +111,7 @@ class ModelIndex:
         self.modules, self.wrappers, self._owners = {}, [], {}
 
     def is_parallel(self) -> bool:
-        """Whether running the model makes ranks wait for each other."""
+        """Returns whether running the model makes ranks wait for each other."""
         return world_size() > 1 and any(map(is_parallel, [*self.wrappers, *self.modules.values()]))
 
     @property
@@ -122,17 +125,17 @@ class ModelIndex:
 
 
 def is_within(name: str | None, outer: str) -> bool:
-    """Whether the module of this name is `outer`, or lies inside it."""
+    """Returns whether the module of this name is `outer`, or lies inside it."""
     return name is not None and (not outer or name == outer or name.startswith(outer + "."))
 
 
 def gradient_of(parameter: Tensor) -> Tensor | None:
-    """`.grad`, without the warning that a non-leaf gives, as under `functional_call`."""
+    """Returns `.grad`, without the warning that a non-leaf gives, as under `functional_call`."""
     return parameter.grad if parameter.is_leaf else None
 
 
 def weights_of(owner: Any) -> list[Tensor]:
-    """The parameters of an optimizer, a module or a DeepSpeed engine."""
+    """Returns the parameters of an optimizer, a module or a DeepSpeed engine."""
     if isinstance(owner, nn.Module):
         return list(owner.parameters())
     return [weight for group in owner.param_groups for weight in group["params"]]
@@ -147,7 +150,7 @@ def gradients_among(weights: list[Tensor]) -> list[Tensor]:
 
 
 def state_of(optimizer: Any) -> list[tuple[Tensor, str, Tensor]]:
-    """Each tensor in the optimizer's state, with the weight that it belongs to and its name."""
+    """Returns each tensor in the optimizer's state, with the weight that it belongs to and its name."""
     tensors = []
     for weight, state in getattr(optimizer, "state", {}).items():
         if isinstance(state, dict):
@@ -156,7 +159,7 @@ def state_of(optimizer: Any) -> list[tuple[Tensor, str, Tensor]]:
 
 
 def active_scaler(scaler: Any) -> Any:
-    """The scaler if it scales anything, else None."""
+    """Returns the scaler if it is enabled, or else None."""
     if scaler is None or isinstance(scaler, LossScaler):
         return scaler
     if not all(hasattr(scaler, name) for name in ("is_enabled", "get_scale", "step")):
@@ -168,7 +171,7 @@ def active_scaler(scaler: Any) -> Any:
 
 
 def scaler_types(method: str) -> list[type]:
-    """GradScaler, and each subclass that has its own form of that method, which need not call its base's."""
+    """Returns GradScaler and each subclass that overrides the method, since an override may not call its base."""
     kinds: list[type] = [GradScaler]
     for kind in kinds:
         kinds += kind.__subclasses__()
@@ -181,7 +184,7 @@ def least_eps(optimizer: Any) -> float | None:
 
 
 def bad_setting(groups: list[dict[str, Any]]) -> str | None:
-    """The first setting that is inf or NaN, as "lr = nan". A limit may well be infinite; a rate may not."""
+    """Returns the first setting that is inf or NaN, as "lr = nan". A limit may be infinite, but a rate may not."""
     found = []
     for number, group in enumerate(groups):
         for name, setting in group.items():

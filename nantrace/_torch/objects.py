@@ -11,7 +11,7 @@ _DEFINED_IN_PYTHON = 1 << 9  # among a type's flags
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
-    """Its `__dict__` and its slots."""
+    """Returns the object's `__dict__` and slots."""
     found = {}
     with suppress(AttributeError):
         found.update(object.__getattribute__(value, "__dict__"))
@@ -29,7 +29,7 @@ def _slots_of(kind: Any) -> dict[str, Any]:
 
 
 def can_be_built(kind: type) -> bool:
-    """One with a `__del__` cannot, since that would run."""
+    """Returns whether an instance can be built without running the class's code. A `__del__` would run."""
     if hasattr(kind, "__del__"):
         return False
     if issubclass(kind, BUILT_IN_BASES):
@@ -39,7 +39,7 @@ def can_be_built(kind: type) -> bool:
 
 
 def built(kind: Any, items: Any, attributes: dict[str, Any]) -> Any:
-    """`items` is a plain container, if the class is derived from one."""
+    """Builds an instance. `items` is a plain container, if the class is derived from one."""
     base: Any = next((base for base in BUILT_IN_BASES if issubclass(kind, base)), object)
     if base is tuple and isinstance(kind.__new__, BuiltinFunctionType) and "n_fields" in vars(kind):
         return kind.__new__(kind, items)  # as `torch.max` returns

@@ -1,4 +1,4 @@
-"""What a trace needs to know about an op, worked out once from its schema and from the families in `ops.py`."""
+"""Computes what a trace needs to know about an op, once, from its schema and from the families in `ops.py`."""
 
 from typing import Any
 
@@ -34,7 +34,7 @@ _MODE_SENSITIVE = {"prod", "cumprod", "masked_fill", "max", "min", "median", "na
 
 
 class OpInfo:
-    """`name` is the op's own, such as `add_`; `base` is that of its family member, `add`."""
+    """The facts about one op. `name` is its own name, such as `add_`, and `base` is its name in the families, `add`."""
 
     opaque: str | None = None  # for a kernel that bypasses the dispatcher, what made it
     masks = 0  # the kinds of infinity that such a kernel writes on purpose
@@ -60,7 +60,7 @@ class OpInfo:
         self.simple = self._is_simple()
 
     def _is_in(self, family: Any) -> bool:
-        """A custom op is in no family, whatever its name."""
+        """Returns whether the op is in the family. A custom op is in no family, whatever its name."""
         return self.aten and self.base in family
 
     def _find_families(self) -> None:
@@ -86,7 +86,7 @@ class OpInfo:
         self.random = torch.Tag.nondeterministic_seeded in self._tags
 
     def _read_arguments(self) -> None:
-        """The sets hold positions and keyword names alike."""
+        """Classifies the arguments from the schema. The sets hold both positions and keyword names."""
         self.argument_names = [argument.name for argument in self._arguments]
         self.defaults = {argument.name: argument.default_value for argument in self._arguments}
         self.writes: set[int | str] = set()
@@ -106,7 +106,7 @@ class OpInfo:
         self.operands = 0 if self.joins else slice(count)  # as an index of the positional arguments
 
     def _find_hidden_uses(self) -> None:
-        """What the schema does not tell of the arguments."""
+        """Records the uses of arguments that the schema does not declare."""
         names = self.argument_names
         if self._is_in(ops.TAKES_SHAPE) or (self._is_in(ops.OVERWRITES) and self.writes):
             self.ignored.add(0)
@@ -144,7 +144,7 @@ class OpInfo:
         self.rebinds = (changes_a_view and self.base != "detach") or self._is_in({"set"})
 
     def _find_inherited_flags(self) -> None:
-        """As bits, which the hot path joins to a value's flags without a branch."""
+        """Computes the inherited flags as bits, which the hot path joins to a value's flags without a branch."""
         self.width = 0
         if self._is_in(ops.AUTOCAST_NARROW):
             self.width = NARROW
@@ -155,7 +155,7 @@ class OpInfo:
         self.keeps_sum |= SQUARED if self._is_in(ops.SUMS | ops.AVERAGES) else 0
 
     def _op_that_autocast_sees(self) -> str | None:
-        """Only for a kernel with ops inside it, which need the dispatch keys that a mode turns off."""
+        """Returns the op's name if its kernel has inner ops, which need the dispatch keys that a mode turns off."""
         if self._is_in(_AUTOCAST_INSIDE):
             return _AUTOCAST_INSIDE[self.base]
         if self.higher_order or self.collective:
@@ -164,7 +164,7 @@ class OpInfo:
         return self.func.name() if has_ops_inside else None
 
     def _is_simple(self) -> bool:
-        """Whether its results are new tensors or its first argument, and need no special treatment."""
+        """Returns whether the op's results are new tensors or its first argument, and need no special treatment."""
         if not self.aten or {str(result.type) for result in self._returns} != {"Tensor"}:
             return False
         if self.writes not in (set(), {0, "self"}) or self.undeclared_writes or 0 in self.ignored:
@@ -187,7 +187,7 @@ def info_for(func: Any) -> OpInfo:
 
 
 def written_by(op: OpInfo, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    """All that the op may write, with what collectives, batch norm and cuDNN write without declaring it."""
+    """Returns all tensors that the op may write, including undeclared writes by collectives, batch norm and cuDNN."""
     named = dict(zip(op.argument_names, args), **kwargs)
     undeclared = [op.argument_names[position] for position in op.undeclared_writes]
     return tensors_in([arg for name, arg in named.items() if op.collective or name in op.writes or name in undeclared])

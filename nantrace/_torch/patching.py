@@ -1,4 +1,4 @@
-"""The one way to replace an attribute for a while."""
+"""Replaces attributes temporarily. All patches go through this module."""
 
 import functools
 import inspect
@@ -18,13 +18,13 @@ _hidden: dict[tuple[Any, str], None] = {}  # the attributes whose patches the co
 
 
 class _ClassMethod(classmethod):
-    """Unlike the built-in one, it can be referred to weakly."""
+    """A class method that, unlike the built-in one, can be referred to weakly."""
 
 
 def patch(undo: ExitStack, owner: Any, name: str, replacement: Callable[..., Any]) -> None:
-    """Until `undo` closes, a call of `owner.name` becomes `replacement(original, *args, **kwargs)`.
+    """Turns calls of `owner.name` into `replacement(original, *args, **kwargs)` until `undo` closes.
 
-    If someone else has put a patch on top by then, theirs stays, and ours only passes the call on.
+    If other code has put a patch on top by then, that patch stays, and this one only forwards the call.
     """
     original, earlier, live = getattr(owner, name), vars(owner).get(name, _ABSENT), True
     found = inspect.getattr_static(owner, name, None)
@@ -36,7 +36,7 @@ def patch(undo: ExitStack, owner: Any, name: str, replacement: Callable[..., Any
         return replacement(original, *args, **kwargs) if live else original(*args, **kwargs)
 
     def patched_call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Torch's profiler knows a module's call by this code, and crashes unless it finds the module in `self`."""
+        """Calls a module. Torch's profiler recognizes this code, and crashes unless it finds the module in `self`."""
         return replacement(original, self, *args, **kwargs) if live else original(self, *args, **kwargs)
 
     def remove() -> None:
@@ -71,7 +71,7 @@ def _put(owner: Any, name: str, value: Any) -> None:
 
 
 def lift(undo: ExitStack, owner: Any, name: str) -> None:
-    """Until `undo` closes, the attribute is as it was without our patches."""
+    """Removes nantrace's patches from the attribute until `undo` closes."""
     current = top = vars(owner).get(name, _ABSENT)
     while current in _below:
         current = _below.get(current)
@@ -82,7 +82,7 @@ def lift(undo: ExitStack, owner: Any, name: str) -> None:
 
 
 class Shared:
-    """Patches that several users need. They go on for the first, and come off after the last."""
+    """Patches that several users need. They are installed for the first, and removed after the last."""
 
     def __init__(self, install: Callable[[ExitStack], None]) -> None:
         self._install, self._undo = install, ExitStack()
@@ -93,7 +93,7 @@ class Shared:
         return self._users > 0
 
     def use(self, undo: ExitStack) -> None:
-        """Until `undo` closes."""
+        """Keeps the patches installed until `undo` closes."""
         with self._lock:
             if not self._users:
                 with ExitStack() as installing:

@@ -1,4 +1,4 @@
-"""Every private torch API that nantrace relies on. `tests/test_private.py` checks each against the installed torch."""
+"""Wraps every private torch API that nantrace relies on. `tests/test_private.py` checks each of them."""
 
 import functools
 import importlib
@@ -43,7 +43,7 @@ GetAttrKey: Any = _pytree.GetAttrKey
 
 
 def pytree_node(value: Any) -> tuple[list[tuple[Any, Any]], Callable[[list[Any]], Any]] | None:
-    """One level of a container that is registered with keys: its children, and how to rebuild it."""
+    """Returns the children of a container that is registered with keys, and a function that rebuilds it."""
     node = _pytree.SUPPORTED_NODES.get(_pytree._get_node_type(value))
     if node is None or node.flatten_with_keys_fn is None:
         return None
@@ -76,7 +76,7 @@ _UNOBSERVED = _C._ExcludeDispatchKeyGuard(_OBSERVERS)
 
 
 class Quiet(Block):
-    """Our own tensor ops run unseen by modes, subclasses, autograd, autocast and functorch."""
+    """A context that hides nantrace's own tensor ops from modes, subclasses, autograd, autocast and functorch."""
 
     __slots__ = ("_keys", "_functions")
 
@@ -99,7 +99,7 @@ class Quiet(Block):
 
 
 class ThreadState:
-    """What our guards and torch's change on a thread. Ctrl-C can strike between a guard's entry and its block."""
+    """The thread state that nantrace's and torch's guards change. Ctrl-C can come between a guard's entry and block."""
 
     def __init__(self) -> None:
         self._included, self._excluded = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
@@ -116,7 +116,7 @@ class ThreadState:
 
 
 def _every_dispatch_key() -> Iterator[Any]:
-    """Those that stand for a functionality, and not for one backend's part of it."""
+    """Yields the dispatch keys that stand for a functionality, and not for one backend's part of it."""
     last = int(_C._dispatch_key_parse("PythonDispatcher"))
     return map(_Key, range(1, last + 1))
 
@@ -125,12 +125,12 @@ _NO_GUARD = nullcontext()
 
 
 def unobserved(tensor: torch.Tensor | None = None) -> Any:
-    """Quiet, if a dispatch mode would see us. A subclass cannot do without its own dispatch."""
+    """Returns Quiet if a dispatch mode is active, except for a tensor subclass, which needs its own dispatch."""
     return Quiet() if mode_count() and (tensor is None or not has_python_dispatch(tensor)) else _NO_GUARD
 
 
 def quiet_for(value: object) -> Any:
-    """Quiet, at a quarter of the cost for a plain tensor. There is one such guard, so enter it under a lock."""
+    """Returns a Quiet that costs a quarter as much for a plain tensor. That one is shared, so enter it under a lock."""
     if type(value) is not torch.Tensor or _C._is_torch_function_mode_enabled():
         return Quiet()
     return _UNOBSERVED
@@ -147,7 +147,10 @@ class Mode(_python_dispatch.TorchDispatchMode):
 
 @contextmanager
 def higher_order_support(mode: Mode) -> Iterator[None]:
-    """Older releases ignore `supports_higher_order_operators` and want a rule for each operator."""
+    """Makes the mode see higher-order operators.
+
+    Older releases ignore `supports_higher_order_operators` and want a rule for each operator.
+    """
     tables = []
     if not hasattr(_python_dispatch.TorchDispatchMode, "supports_higher_order_operators"):
         for op in torch._ops._higher_order_ops.values():
@@ -161,7 +164,7 @@ def higher_order_support(mode: Mode) -> Iterator[None]:
 
 
 def pop_mode(mode: Mode) -> bool:
-    """Take `mode` off this thread's stack if it is on top. The autograd engine puts it back after each node."""
+    """Pops `mode` if it is on top of this thread's stack. The autograd engine puts it back after each node."""
     if not is_top_mode(mode):
         return False
     _python_dispatch._pop_mode()
@@ -169,7 +172,7 @@ def pop_mode(mode: Mode) -> bool:
 
 
 def schema_of(func: Any) -> Any:
-    """None for a higher-order operator."""
+    """Returns the op's schema, or None for a higher-order operator."""
     return getattr(func, "_schema", None)
 
 
@@ -186,7 +189,7 @@ BINDINGS = {
 
 
 def kernel_of(func: Any) -> Callable[..., Any]:
-    """The quickest call that runs exactly this op."""
+    """Returns the quickest call that runs exactly this op."""
     return BINDINGS.get(func.name(), func._op) if type(func) is torch._ops.OpOverload else func
 
 
@@ -195,7 +198,7 @@ def has_kernel(name: str, key: str) -> bool:
 
 
 def call_as_if_untraced(func: Any, args: Any, kwargs: Any, autocast_by: str | None) -> Any:
-    """Run a kernel with the dispatch keys back on that a mode turns off for the ops inside it.
+    """Runs a kernel with the dispatch keys restored that a mode turns off for the ops inside it.
 
     Autocast comes back unless `autocast_by`, the op that the user called, has a rule of its own, which turns it off.
     """
@@ -226,12 +229,12 @@ def unwrap_functorch(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
-    """`values()` refuses an uncoalesced tensor."""
+    """Returns a sparse tensor's values, even if it is uncoalesced, which `values()` refuses."""
     return tensor._values() if tensor.layout == torch.sparse_coo else tensor.values()
 
 
 def sparse_rows(tensor: torch.Tensor) -> torch.Tensor:
-    """The first index of each value of a COO tensor. `indices()` refuses an uncoalesced one."""
+    """Returns the first index of each value of a COO tensor. `indices()` refuses an uncoalesced one."""
     return tensor._indices()[0]
 
 
@@ -240,7 +243,7 @@ def version_of(tensor: torch.Tensor) -> int:
 
 
 def function_class(node: Any) -> type | None:
-    """The user's `autograd.Function` behind a node, if there is one."""
+    """Returns the user's `autograd.Function` behind a node, if there is one."""
     function: type | None = getattr(node, "_forward_cls", None)
     return None if function is None or function.__module__.startswith("torch._library") else function
 
@@ -278,7 +281,7 @@ CONVERT, REPLICATE = "_apply", "_replicate_for_data_parallel"  # behind `to` and
 
 
 def uncompile(module: torch.nn.Module, undo: ExitStack) -> None:
-    """`module.compile()` binds MODULE_CALL itself, so for the length of the block that is set aside."""
+    """Undoes `module.compile()` until `undo` closes, because it binds MODULE_CALL itself."""
     if module._compiled_call_impl is not None:
         undo.callback(setattr, module, "_compiled_call_impl", module._compiled_call_impl)
         module._compiled_call_impl = None
@@ -291,7 +294,7 @@ children_of: Callable[[torch.nn.Module], dict[str, Any]] = operator.attrgetter("
 
 
 def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
-    """A function, since the compiler has to trace it."""
+    """Returns the module's own parameters. It is a plain function because the compiler has to trace it."""
     return module._parameters
 
 
@@ -303,7 +306,7 @@ def _loaded(module: str, *names: str) -> tuple[type, ...]:
 
 
 def wrapper_types() -> tuple[type, ...]:
-    """Modules that wrap one child, and whose name for it is left out of ours."""
+    """Returns the module types that wrap one child, whose name for that child is omitted from reports."""
     return (
         torch.nn.parallel.DistributedDataParallel,
         torch.nn.DataParallel,
@@ -317,7 +320,7 @@ def wrapper_types() -> tuple[type, ...]:
 
 
 def wrapped_child(wrapper: torch.nn.Module) -> torch.nn.Module | None:
-    """The module that a wrapper calls, unless it has others of its own. Fabric's also lists the original."""
+    """Returns the module that a wrapper calls, or None if it has several. Fabric's wrapper also lists the original."""
     children = [child for name, child in wrapper._modules.items() if child is not None and name != "_original_module"]
     return children[0] if len(children) == 1 else None
 
@@ -335,7 +338,7 @@ def sharded_types() -> tuple[type, ...]:
 
 
 def inside_compiled(module: torch.nn.Module) -> torch.nn.Module:
-    """The module that `torch.compile` was given, without any wrappers of its own."""
+    """Returns the module that `torch.compile` was given, without any wrappers."""
     if not isinstance(module, _loaded("torch._dynamo.eval_frame", "OptimizedModule")):
         return module
     while isinstance(module, wrapper_types()) and (child := wrapped_child(module)) is not None:
@@ -358,7 +361,7 @@ def in_compiled_function(frame: FrameType | None) -> bool:
 
 
 def is_being_traced() -> bool:
-    """Whether the compiler is at work on this thread."""
+    """Returns whether the compiler is at work on this thread."""
     return torch._guards.TracingContext.try_get() is not None
 
 
@@ -372,7 +375,7 @@ def anything_was_compiled() -> bool:
 
 
 def scale_of(scaler: Any) -> torch.Tensor | float:
-    """The current scale, without the host sync of `get_scale`."""
+    """Returns the current scale, without the host sync of `get_scale`."""
     scale = getattr(scaler, "_scale", None)
     return scale if isinstance(scale, torch.Tensor) else float(scaler.get_scale())
 
@@ -391,7 +394,7 @@ def post_accumulate_hooks(tensor: torch.Tensor) -> dict[int, Any]:
 
 @contextmanager
 def no_autocast_at_all() -> Iterator[None]:
-    """Autocast is off, and entering an autocast block does not turn it on, on this thread or in a backward pass."""
+    """Turns autocast off and keeps autocast blocks from turning it on, on this thread and in a backward pass."""
     thread = threading.get_ident()
 
     def enter_disabled(enter: Any, context: Any) -> Any:
@@ -410,7 +413,7 @@ def no_autocast_at_all() -> Iterator[None]:
 
 @contextmanager
 def autocast_as_on_a_new_thread() -> Iterator[None]:
-    """A thread does not inherit autocast's dtype."""
+    """Resets autocast's dtype to the default, which is what a new thread gets."""
     dtype = torch.get_autocast_dtype("cuda")
     torch.set_autocast_dtype("cuda", torch.float16)
     try:
@@ -436,7 +439,7 @@ VALUES_ONLY: dict[str, Any] = {
 
 
 def operator_behind(function: Any) -> str | None:
-    """Such as "cond", "scan" or "flex_attention", if this is the function that one of those compiles."""
+    """Returns "cond", "scan", "flex_attention" or the like, if that operator compiles this function."""
     module = getattr(function, "__module__", None) or ""
     is_local_to_a_call = "<locals>" in getattr(function, "__qualname__", "")
     is_an_operators = module.startswith(("torch._higher_order_ops.", "torch.nn.attention.flex_attention"))
@@ -448,12 +451,12 @@ def is_linalg(name: str) -> bool:
 
 
 def decomposition_of(func: Any) -> Callable[..., Any] | None:
-    """The op written out in simpler ones."""
+    """Returns the op's decomposition into simpler ops, or None."""
     return importlib.import_module("torch._decomp").decomposition_table.get(func)
 
 
 def free_memory(device: torch.device) -> int:
-    """In bytes, with what the allocator has cached; a guess where the device does not tell."""
+    """Returns the free bytes, including the allocator's cache. It guesses if the device does not report them."""
     if device.type != "cuda":
         return 1 << 30 if device.type != "cpu" else sys.maxsize
     (free, total), stats = torch.cuda.mem_get_info(device), torch.cuda.memory_stats(device)
@@ -463,7 +466,7 @@ def free_memory(device: torch.device) -> int:
 
 
 def memory_beyond_now(device: torch.device) -> int:
-    """The most bytes that have been allocated, less those that are now: about what a step takes for a while."""
+    """Returns the peak allocated bytes minus the current ones, which is about what a step needs temporarily."""
     if device.type != "cuda":
         return 0
     return max(torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device), 0)
@@ -513,12 +516,12 @@ pytree_leaves = _pytree.tree_leaves
 
 
 def pytree_map(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    """It opens fewer containers than ours, but the compiler can trace it."""
+    """Maps over the tensors. It opens fewer containers than `map_tensors`, but the compiler can trace it."""
     return _pytree.tree_map_only(torch.Tensor, change, value)
 
 
 def innermost_forward(module: torch.nn.Module) -> str:
-    """The one that runs with the weights in place. Accelerate's offloading wraps `forward`, to load them first."""
+    """Returns the name of the forward that runs with the weights loaded. Accelerate's offloading wraps `forward`."""
     return "_old_forward" if "_old_forward" in vars(module) and "_hf_hook" in vars(module) else "forward"
 
 
@@ -528,7 +531,7 @@ def is_quiet() -> bool:
 
 @contextmanager
 def before_data_is_rebound(tell: Callable[[torch.Tensor], None]) -> Iterator[None]:
-    """`tensor.data = other` is no op, so no mode sees it."""
+    """Calls `tell` before `tensor.data = other`, which is not an op, so no mode sees it."""
     data, earlier = inspect.getattr_static(torch.Tensor, "data"), vars(torch.Tensor).get("data")
 
     def rebind(tensor: torch.Tensor, other: torch.Tensor) -> None:
@@ -543,7 +546,7 @@ def before_data_is_rebound(tell: Callable[[torch.Tensor], None]) -> Iterator[Non
 
 
 def history_keeper(tensor: torch.Tensor) -> Callable[[], None]:
-    """The function gives it back its version, and takes off a graph that an in-place op has since given it."""
+    """Returns a function that restores the tensor's version, and detaches any graph that an in-place op added."""
     base = tensor if tensor._base is None else tensor._base
     version = None if tensor.is_inference() else torch.autograd._unsafe_preserve_version_counter(tensor)
     had_graph = base.requires_grad
@@ -558,7 +561,7 @@ def history_keeper(tensor: torch.Tensor) -> Callable[[], None]:
 
 
 def twin_of(parameter: torch.nn.Parameter) -> torch.nn.Parameter:
-    """The same memory and hooks, with another place in the autograd graph."""
+    """Returns a parameter with the same memory and hooks, but another place in the autograd graph."""
     twin = torch.nn.Parameter(parameter.detach(), parameter.requires_grad)
     vars(twin).update(vars(parameter))
     for hook in (parameter._backward_hooks or {}).values():
@@ -567,14 +570,14 @@ def twin_of(parameter: torch.nn.Parameter) -> torch.nn.Parameter:
 
 
 def ddp_of_replicated(module: torch.nn.Module) -> Any:
-    """The one behind a module that `replicate()` was applied to, once that has been called."""
+    """Returns the DDP behind a module that `replicate()` was applied to, once the module has been called."""
     if not isinstance(module, _loaded("torch.distributed._composable.replicate", "DDP")):
         return None
     return getattr(sys.modules["torch.distributed._composable.replicate"].replicate.state(module), "_ddp", None)
 
 
 def bypass_hooks_of(ddp: Any, undo: ExitStack) -> None:
-    """These two methods are all that the hooks of `replicate()` call."""
+    """Bypasses the hooks of `replicate()`, which call only these two methods."""
     patch(undo, ddp, "_pre_forward", lambda original, *args, **kwargs: (args, kwargs))
     patch(undo, ddp, "_post_forward", lambda original, output: output)
 
@@ -598,7 +601,7 @@ def compute_dtype_of_fsdp(module: Any) -> torch.dtype | None:
 
 
 def group_named_by(argument: Any) -> Any:
-    """The process group that an argument of a collective op stands for, or None."""
+    """Returns the process group that an argument of a collective op stands for, or None."""
     c10d = torch.distributed.distributed_c10d
     if isinstance(argument, torch.ScriptObject) and str(argument._type()).endswith(".ProcessGroup"):
         return c10d.ProcessGroup.unbox(argument)
@@ -618,24 +621,24 @@ def stage_types() -> tuple[type, ...]:
 
 
 def has_uneven_inputs(ddp: Any) -> bool:
-    """Under `join()`, a rank that has finished answers only DDP's own collectives."""
+    """Returns whether DDP is under `join()`, where a rank that has finished answers only DDP's own collectives."""
     return bool(ddp._join_config.enable)
 
 
 def optimizers_of(scaler: Any) -> dict[int, Any]:
-    """By id, those that it has unscaled or stepped since its last update."""
+    """Returns the state of each optimizer, by id, that the scaler has unscaled or stepped since its last update."""
     states: dict[int, Any] = scaler._per_optimizer_states
     return states
 
 
 def has_found_no_inf(scaler: Any, optimizer: Any) -> bool:
-    """Whether the scaler has already unscaled the optimizer's gradients and found them finite. It syncs."""
+    """Returns whether the scaler has already unscaled the optimizer's gradients and found them finite. It syncs."""
     flags = getattr(scaler, "_per_optimizer_states", {}).get(id(optimizer), {}).get("found_inf_per_device")
     return bool(flags) and not any(flag.item() for flag in flags.values())
 
 
 def has_hooks_before_step(optimizer: Any) -> bool:
-    """Whether it has any besides nantrace's own."""
+    """Returns whether the optimizer has step pre-hooks besides nantrace's own."""
     shared = importlib.import_module("torch.optim.optimizer")._global_optimizer_pre_hooks.values()
     return bool(optimizer._optimizer_step_pre_hooks) or any(not _is_ours(hook) for hook in shared)
 
@@ -645,18 +648,18 @@ def _is_ours(function: Any) -> bool:
 
 
 def step_without_hooks(optimizer: Any) -> None:
-    """Nor with what a scheduler or a watcher has put on the instance."""
+    """Steps the optimizer without its hooks, or anything that a scheduler or a watcher has put on the instance."""
     step = type(optimizer).step
     (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)
 
 
 def is_built(module: torch.nn.Module) -> bool:
-    """Its `__init__` may not have run, or have failed."""
+    """Returns whether the module has been initialized. Its `__init__` may not have run, or may have failed."""
     return "_modules" in vars(module)
 
 
 def default_store() -> Any:
-    """The job's key-value store, through which ranks can signal without a collective."""
+    """Returns the job's key-value store, through which ranks can signal without a collective."""
     return torch.distributed.distributed_c10d._get_default_store()
 
 
@@ -669,7 +672,7 @@ def is_top_mode(mode: Any) -> bool:
 
 
 def insert_function_mode(mode: Any) -> None:
-    """Below the script's own modes, which come off from the top. Only `set_default_device`'s must stay lowest."""
+    """Inserts the mode below the script's own, which are popped from the top, but above `set_default_device`'s."""
     if not function_mode_count():
         _C._push_on_torch_function_stack(mode)
         return
@@ -692,7 +695,7 @@ def has_function_mode(mode: Any) -> bool:
 
 
 def default_device() -> torch.device | None:
-    """As set by `torch.set_default_device` or `with torch.device(...)`."""
+    """Returns the device set by `torch.set_default_device` or `with torch.device(...)`."""
     for at in reversed(range(function_mode_count())):
         if isinstance(mode := _C._get_function_stack_at(at), _device.DeviceContext):
             return mode.device
@@ -703,12 +706,12 @@ is_transforming: Callable[[], bool] = _C._are_functorch_transforms_active
 
 
 def is_recording_a_graph() -> bool:
-    """For the compiler, TorchScript or CUDA."""
+    """Returns whether the compiler, TorchScript or CUDA is recording a graph."""
     return _C._is_tracing() or is_being_traced() or is_capturing()
 
 
 def tags_of(function: Any) -> set[torch.Tag]:
-    """Those of the op that a torch function is, or of the ATen op that has its name."""
+    """Returns the tags of a torch function's op, or of the ATen op that has its name."""
     if isinstance(function, torch._ops.OpOverload):
         return set(function.tags)
     if not isinstance(function, torch._ops.OpOverloadPacket):
@@ -717,7 +720,7 @@ def tags_of(function: Any) -> set[torch.Tag]:
 
 
 def tags_of_op(name: str) -> set[torch.Tag]:
-    """Of all the forms of the ATen op of this name, if there is one."""
+    """Returns the tags of all overloads of the ATen op with this name, if there is one."""
     packet = getattr(torch.ops.aten, name.strip("_") or "_", None)
     return {tag for overload in _overloads_of(packet) for tag in overload.tags}
 
@@ -729,7 +732,7 @@ def _overloads_of(function: Any) -> list[Any]:
 
 
 def declares_a_write(function: Any) -> bool:
-    """Of an op that is called through `torch.ops`."""
+    """Returns whether an op that is called through `torch.ops` declares a write."""
     overloads = _overloads_of(function)
     return bool(overloads) and all(overload._schema.is_mutable for overload in overloads)
 
@@ -741,12 +744,12 @@ def is_collective(function: Any) -> bool:
 
 
 def is_replica(module: torch.nn.Module) -> bool:
-    """One of `nn.DataParallel`'s, which runs on a thread of its own."""
+    """Returns whether the module is an `nn.DataParallel` replica, which runs on its own thread."""
     return bool(module.__dict__.get("_is_replica"))
 
 
 def as_from_numpy(tensor: torch.Tensor) -> torch.Tensor:
-    """The op by which a trace knows that a tensor has come in from Python or NumPy."""
+    """Runs the op by which a trace knows that a tensor came from Python or NumPy."""
     lifted: torch.Tensor = torch.ops.aten.lift_fresh.default(tensor)
     return lifted
 

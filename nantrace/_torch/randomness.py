@@ -1,4 +1,4 @@
-"""The random state: saved, put back, and reseeded when a remedy is tried under another draw."""
+"""Saves and restores the random state, and reseeds it when a fix is tried with other random numbers."""
 
 import pickle
 import random
@@ -31,7 +31,7 @@ def _bytes(state: Any) -> bytes:
 
 
 def source_of(value: Any) -> RandomSource | None:
-    """If it is a generator whose state can be had."""
+    """Returns a RandomSource if the value is a generator whose state can be read."""
     kind, numpy = type(value), sys.modules.get("numpy.random")
     if issubclass(kind, torch.Generator):
         return _behind(value)
@@ -50,7 +50,7 @@ def source_of(value: Any) -> RandomSource | None:
 
 
 def global_sources(devices: list[torch.device]) -> dict[str, RandomSource]:
-    """Torch's, on the CPU and on these devices, Python's and NumPy's."""
+    """Returns the global generators: torch's on the CPU and on these devices, Python's and NumPy's."""
     cpu = torch.default_generator
     found = {"cpu": RandomSource(cpu.get_state, cpu.set_state, cpu.manual_seed)}
     found["python"] = RandomSource(random.getstate, random.setstate, random.seed)
@@ -76,14 +76,17 @@ def _behind(generator: torch.Generator) -> RandomSource:
 
 
 def _second_handle(generator: torch.Generator) -> torch.Generator:
-    """On the same state. To set a CUDA generator itself makes cuDNN's recurrent layers reseed, with one more draw."""
+    """Returns a second handle on the generator's state.
+
+    Setting a CUDA generator itself makes cuDNN's recurrent layers reseed, with one more draw.
+    """
     with suppress(NotImplementedError, AttributeError):  # only CUDA's has such a thing
         return generator.graphsafe_get_state()
     return generator
 
 
 def reseed_recurrent_layers(devices: list[torch.device]) -> None:
-    """Have cuDNN seed its own dropout at its next use, as it does after the script has set a seed."""
+    """Makes cuDNN seed its own dropout at its next use, as it does after the script has set a seed."""
     for device in devices:
         if device.type == "cuda":
             generator = torch.cuda.default_generators[device.index]
@@ -109,7 +112,7 @@ class RandomState:
 
 @contextmanager
 def undrawn(devices: Iterable[torch.device]) -> Iterator[None]:
-    """Whatever the block draws, from torch, Python or NumPy, is put back."""
+    """Restores the random state of torch, Python and NumPy after the block."""
     with private.Quiet():
         state = RandomState(global_sources(list(devices)))
     try:
@@ -120,7 +123,7 @@ def undrawn(devices: Iterable[torch.device]) -> Iterator[None]:
 
 
 class RandomSources:
-    """Saves the random state often, so it looks for the generators only now and then."""
+    """Saves the random state. That happens often, so it looks for the generators only from time to time."""
 
     def __init__(self) -> None:
         self._found_with: tuple[bool, bool] | None = None
@@ -129,7 +132,7 @@ class RandomSources:
         self._python: Any = None
 
     def save(self, generator: Any = None, of_python: bool = False) -> RandomState:
-        """Of that generator, or else of torch's own; on request, of Python's and NumPy's too."""
+        """Saves the state of that generator, or else of torch's own. With `of_python`, it adds Python's and NumPy's."""
         if (source := source_of(generator) if generator is not None else None) is not None:
             return RandomState({"own": source})
         if self._found_with != (
@@ -154,7 +157,7 @@ def _accelerators() -> list[torch.device]:
 
 
 def devices_of(index: ModelIndex) -> list[torch.device]:
-    """Those of the weights, and any other that holds memory, since offloaded weights are elsewhere between calls."""
+    """Returns the weights' devices and any other that holds memory, because offloaded weights move between calls."""
     devices = {p.device for _, _, p in index.parameters() if p.device.type not in ("cpu", "meta")}
     if torch.cuda.is_initialized():
         # Not the current device as such: a script may never have used it, and to wait for it would take memory there.

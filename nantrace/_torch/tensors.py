@@ -1,4 +1,4 @@
-"""The plain numbers inside odd tensors, and where a tensor lies in its storage."""
+"""Finds the plain numbers inside unusual tensors, and where a tensor is in its storage."""
 
 import functools
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ Span = tuple[int, int]
 
 
 def local(tensor: Tensor) -> Tensor | None:
-    """The strided tensor that holds this one's values in this process, or None if there is none to read."""
+    """Returns the strided tensor that holds this one's values in this process, or None if there is none to read."""
     if private.is_functorch_wrapper(tensor):
         tensor = private.unwrap_functorch(tensor)
     if type(tensor) not in PLAIN:
@@ -39,18 +39,18 @@ def local(tensor: Tensor) -> Tensor | None:
 
 
 def holds_codes(tensor: Tensor) -> bool:
-    """For FSDP, bitsandbytes stores 4-bit codes under a float dtype. Some of them would read as NaN."""
+    """Returns whether bitsandbytes stores 4-bit codes in this float tensor, for FSDP. Some would read as NaN."""
     return getattr(tensor, "bnb_quantized", False) is True
 
 
 @functools.cache
 def is_packed(dtype: torch.dtype) -> bool:
-    """A float format, such as fp4, that cannot be cast. On a GPU, to try is a device-side assert."""
+    """Returns whether this is a float format that cannot be cast, such as fp4. On a GPU, a cast fails an assert."""
     return dtype.is_floating_point and dtype not in REDUCIBLE and not dtype_name(dtype).startswith("float8")
 
 
 def plain_storage(tensor: Tensor) -> torch.UntypedStorage | None:
-    """The storage of an ordinary float tensor: a quick way past `local` for the common case."""
+    """Returns the storage of an ordinary float tensor, without the cost of `local`."""
     if type(tensor) not in PLAIN or tensor.dtype not in REDUCIBLE or tensor.is_nested:
         return None
     try:
@@ -72,14 +72,14 @@ def local_float(tensor: Tensor) -> Tensor | None:
 
 
 def real(tensor: Tensor) -> Tensor:
-    """The same numbers in a dtype that reductions accept. A complex value counts as its two parts."""
+    """Returns the same numbers in a dtype that reductions accept. A complex value counts as its two parts."""
     if tensor.is_complex():
         return torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
     return tensor if tensor.dtype in REDUCIBLE else tensor.float()
 
 
 def in_storage_order(tensor: Tensor) -> Tensor:
-    """A view that reduces without being copied first, where the strides allow one."""
+    """Returns a view that reduces without being copied first, where the strides allow one."""
     strides = tensor.stride()
     if 0 not in strides and tensor.nbytes == tensor.untyped_storage().nbytes():
         return tensor.as_strided((tensor.numel(),), (1,))
@@ -87,7 +87,7 @@ def in_storage_order(tensor: Tensor) -> Tensor:
 
 
 def span_of(tensor: Tensor) -> Span | None:
-    """The bytes of its storage that a tensor can touch; None for all of them."""
+    """Returns the bytes of its storage that a tensor can touch, or None for all of them."""
     if covers_storage(tensor):
         return None
     start, width = int(tensor.storage_offset()), tensor.element_size()
@@ -96,7 +96,7 @@ def span_of(tensor: Tensor) -> Span | None:
 
 
 def overlap(a: Span | None, b: Span | None) -> bool:
-    """None stands for the whole storage."""
+    """Returns whether two spans overlap. None stands for the whole storage."""
     return a is None or b is None or (a[0] < b[1] and b[0] < a[1])
 
 
@@ -105,7 +105,7 @@ def covers_storage(tensor: Tensor) -> bool:
 
 
 def is_readable(tensor: Tensor) -> bool:
-    """FSDP frees a storage by resizing it, and reading it then would crash."""
+    """Returns whether the tensor has memory. FSDP frees a storage by resizing it, and reading it then would crash."""
     return not tensor.is_meta and tensor.untyped_storage().nbytes() > 0
 
 
@@ -115,7 +115,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def autograd_nodes(roots: list[Any]) -> Iterator[Any]:
-    """Each node that a backward pass from these tensors could run."""
+    """Yields each node that a backward pass from these tensors could run."""
     stack = [node for root in roots if (node := getattr(root, "grad_fn", None)) is not None]
     seen = set(stack)
     while stack:

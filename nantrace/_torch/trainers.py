@@ -12,7 +12,7 @@ _STEP_IN = {  # by the module that defines the trainer
 
 
 def step_of_the_running_trainer() -> int | None:
-    """How many updates it has made. None if the caller was not called by one."""
+    """Returns how many updates the running trainer has made, or None if no known trainer is on the stack."""
     frames = [
         frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_globals.get("__name__") in _STEP_IN
     ]

@@ -1,6 +1,7 @@
-"""Tells a tensor that was allocated and never filled, by two marks that are put into it when it is allocated.
+"""Detects an uninitialized tensor by two marks that are written into it when it is allocated.
 
-Its values cannot tell: fresh memory is often all zeros, and a write through `.data` or NumPy leaves no other trace.
+Its values alone cannot show this: fresh memory is often all zeros, and a write through `.data` or NumPy leaves no other
+trace.
 """
 
 from collections import defaultdict
@@ -16,7 +17,7 @@ _MARKS = [3 * 2.0**-24, -5 * 2.0**-24]  # all but 0, and exact in every float fo
 
 
 def _ends_of(tensor: Tensor) -> Tensor | None:
-    """A view of its first and last values, through which a write does not raise its version."""
+    """Returns a view of the first and last values. A write through it does not raise the tensor's version."""
     inner = local(tensor)
     if inner is None or plain_storage(inner) is None or inner.numel() < 2 or not is_readable(inner):
         return None
@@ -25,7 +26,7 @@ def _ends_of(tensor: Tensor) -> Tensor | None:
 
 
 def mark_as_unwritten(tensor: Tensor) -> None:
-    """Call it only on memory that has just been allocated, whose values are arbitrary."""
+    """Writes the marks. Call it only on memory that has just been allocated, whose values are arbitrary."""
     with private.Quiet():
         if (ends := _ends_of(tensor)) is not None:
             ends[0], ends[1] = _MARKS
@@ -48,6 +49,6 @@ def take_unwritten(tensors: Iterable[Tensor]) -> list[Tensor]:
 
 
 def has_zeros_at_its_ends(tensor: Tensor) -> bool:
-    """Whether it is still as `take_unwritten` left it."""
+    """Returns whether the tensor is still as `take_unwritten` left it."""
     with private.Quiet():
         return (ends := _ends_of(tensor)) is not None and not ends.any()

@@ -1,4 +1,4 @@
-"""Findings in, sentences out. Every sentence of a report is here."""
+"""Turns findings into sentences. Every sentence of a report is here."""
 
 from . import onset, rescue, run_warnings, runs
 from .comparison import describe_comparison

@@ -1,6 +1,6 @@
-"""For each cause: why it happened, and the remedy for that cause and no other.
+"""Writes the advice for each cause: why it happened, and the fix for that cause only.
 
-Each clause is written from a fact in the findings, and is left out where that fact is absent.
+Each clause comes from a fact in the findings, and is omitted if that fact is absent.
 """
 
 from collections.abc import Callable

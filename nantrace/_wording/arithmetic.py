@@ -1,4 +1,4 @@
-"""Advice on an op whose answer is undefined in any format: a pole, a domain, a mask, or a mean of nothing."""
+"""Writes the advice for a result that is undefined in any format: a pole, a domain, a mask, or an empty mean."""
 
 from math import inf
 
@@ -66,7 +66,7 @@ def division_by_zero(found: Findings, culprit: Culprit) -> Advice:
 
 
 def _has_only_given_operands(culprit: Culprit) -> bool:
-    """Inputs or weights in a wide format, which nothing in the step can have rounded."""
+    """Returns whether all operands are inputs or weights in a wide format, which the step cannot have rounded."""
     operands = culprit.event.operands
     return bool(operands) and all(each.label and not each.copied and each.stats.dtype in _WIDE for each in operands)
 
@@ -165,7 +165,7 @@ def outside_the_domain(found: Findings, culprit: Culprit) -> Advice:
 
 
 def _furthest_outside(culprit: Culprit) -> tuple[float, float, float] | None:
-    """The worst argument, the end of the domain that it lies beyond, and the size of the largest argument."""
+    """Returns the worst argument, the bound of the domain that it exceeds, and the size of the largest argument."""
     domain, operands = ops.DOMAINS.get(culprit.event.base), culprit.event.operands
     if domain is None or not operands or operands[0].name != "self" or culprit.origin.phase == "backward":
         return None

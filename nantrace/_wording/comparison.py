@@ -1,4 +1,4 @@
-"""The answer of `compare` in words."""
+"""Describes the result of `compare`."""
 
 import dataclasses
 import linecache
@@ -42,7 +42,7 @@ def describe_comparison(result: Comparison) -> Diagnosis:
 
 
 def _answer(result: Comparison) -> tuple[str, list[Row]]:
-    """The headline, and the rows that explain it."""
+    """Returns the headline, and the rows that explain it."""
     if result.is_off:
         return _off(result)
     if result.lost:
@@ -91,7 +91,7 @@ def _origin(result: Comparison, site: Site) -> Origin | None:
 
 
 def _graded(result: Comparison, blamed: set[str | None]) -> tuple[Module, ...]:
-    """A layer's risk is here how far off it is. One that owns weights but is never called counts in its parent."""
+    """Sets each layer's risk from its error. A module that owns weights but is never called counts in its parent."""
     called, shares = {module.name for module in result.found.modules}, {each.label.module: each for each in result.lost}
 
     def nearest(name: str | None) -> str | None:
@@ -205,7 +205,7 @@ def _measured(result: Comparison) -> Row:
 
 
 def _effect(result: Comparison) -> str:
-    """Of the cure, on the symptom."""
+    """Describes the effect of the fix on the symptom."""
     symptom = result.symptom
     if result.cure is None or symptom is None:
         return "makes the update take effect"

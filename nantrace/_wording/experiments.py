@@ -1,4 +1,4 @@
-"""What the experiments showed. Only these remedies have been tried."""
+"""Describes the results of the experiments. Only these fixes have been tested."""
 
 import os
 import re
@@ -35,7 +35,7 @@ _REFUTATIONS = {
 
 
 def proven_fix(experiments: Experiments, fails_in_fp32: bool) -> Fix | None:
-    """If one of them has cured the step."""
+    """Returns the fix, if one of the experiments made the step finite."""
     guard, kernel = experiments.guard, experiments.kernel
     if isinstance(guard, Guarded):
         return Fix([], None, fails_in_fp32, True, "\n".join(_edited_lines(guard)), edits=guard.edits)
@@ -51,7 +51,7 @@ def _edited_lines(guard: Guarded) -> Iterator[str]:
 
 
 def rows_of(experiments: Experiments, fix: Fix | None) -> Iterator[Row]:
-    """`fix` is what `proven_fix` gave."""
+    """Yields the rows about the experiments. `fix` is the result of `proven_fix`."""
     guard, kernel = experiments.guard, experiments.kernel
     if experiments.samples is not None:
         yield row("tried", _without_samples(experiments.samples))
@@ -69,7 +69,7 @@ def rows_of(experiments: Experiments, fix: Fix | None) -> Iterator[Row]:
 
 
 def as_comments(rows: list[Row]) -> list[str]:
-    """For a `Fix` that stands alone."""
+    """Returns the rows as comments and code, for a `Fix` that is printed alone."""
     return [line for each in rows for line in (each.paste or [f"# {printable(plain(each.text))}"])]
 
 
@@ -136,7 +136,7 @@ def is_transient(repeats: Repeats) -> bool:
 
 
 def about_repeats(repeats: Repeats) -> Iterator[Row]:
-    """The "why" of a failure that a replay did not reproduce, and if it is transient, the "fix"."""
+    """Yields the "why" row of a failure that a replay did not reproduce, and the "fix" row if it is transient."""
     reruns = f"{repeats.reruns + 1} reruns on the same inputs"
     if not repeats.are_alike:
         yield row("why", f"The {reruns} gave different losses, so the step uses state that nantrace cannot see.")

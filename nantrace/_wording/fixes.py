@@ -1,4 +1,4 @@
-"""What a `Fix` prints: lines to paste."""
+"""Writes what a `Fix` prints: lines to paste."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -36,7 +36,7 @@ def describe_search(result: Proof | NoFix, tried: Experiments | None = None) -> 
 
 
 def describe_search_in_a_run(result: Proof | NoFix | Unproven, pasted: Pasted, onset: Onset | None) -> Fix:
-    """It stands under a verdict, and so repeats nothing of that."""
+    """Describes a run's search for a fix. The text is printed under a verdict, so it does not repeat that."""
     if isinstance(result, NoFix):
         return Fix([], None, result.fails_in_fp32, False, _why_no_fix(result))
     if isinstance(result, Unproven):
@@ -76,7 +76,7 @@ def _describe_no_fix(result: NoFix, tried: list[Row]) -> str:
 
 
 def against_fp32(proof: Proof) -> str:
-    """How the step came out with the remedy."""
+    """Describes how the fixed step compares with fp32."""
     if proof.loss is not None and proof.fp32_loss is not None:
         return f"Loss {proof.loss:.5g}, against {proof.fp32_loss:.5g} in fp32"
     if proof.same_choices is False:

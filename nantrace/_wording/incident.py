@@ -1,4 +1,4 @@
-"""Puts an incident into words: first what the evidence shows, then each fact that is known besides."""
+"""Describes an incident: first what the evidence shows, then each other known fact."""
 
 import dataclasses
 from functools import singledispatch
@@ -21,7 +21,10 @@ _TRACE = Code("nantrace.trace", bare=True)
 
 
 def describe_incident(incident: Incident, command: str | None, replay_line: str | None = None) -> Diagnosis:
-    """`command` is how the script was started, under `nantrace run`. `replay_line` loads the saved step."""
+    """Describes the incident.
+
+    `command` is how the script was started, under `nantrace run`. `replay_line` loads the saved step.
+    """
     diagnosis = _describe(incident.evidence, incident, command)
     if incident.samples is not None:
         diagnosis = _with_samples(diagnosis, incident.samples)
@@ -61,13 +64,13 @@ def describe_incident(incident: Incident, command: str | None, replay_line: str 
 
 
 def _as_rescued(diagnosis: Diagnosis) -> Diagnosis:
-    """The scaler does not count a dropped step, so what was said of the loss scale no longer holds."""
+    """Marks the report as rescued, and drops its "scale" row, because the scaler does not count a dropped step."""
     rows = tuple(each for each in diagnosis.verdict if each.label != "scale")
     return dataclasses.replace(diagnosis, headline=f"{diagnosis.headline} (rescued)", verdict=rows)
 
 
 def _with_search(diagnosis: Diagnosis, search: facts.Search) -> tuple[Diagnosis, Fix]:
-    """What has been tried takes the place of advice that has not."""
+    """Adds the search's results, which replace any advice that was not tested."""
     result, tried = search.result, search.experiments
     proven = experiments.proven_fix(tried, result.fails_in_fp32) if isinstance(result, NoFix) else None
     is_settled = proven is not None or (isinstance(tried.guard, Refuted) and tried.guard.why != "unwritten")
@@ -84,7 +87,7 @@ def _with_search(diagnosis: Diagnosis, search: facts.Search) -> tuple[Diagnosis,
 
 
 def replay_line(path: str, function: str | None, models: tuple[str, ...] = ()) -> str:
-    """`models` are the names that the step's models go by, if it has several."""
+    """Returns the line that replays a saved step. `models` are the names of the step's models, if it has several."""
     model = f"{{{', '.join(f'{name!r}: ...' for name in models)}}}" if models else "model"
     return f"step = nantrace.replay({path!r}, {model}{f', {function}' if function else ''})"
 
@@ -108,7 +111,7 @@ def _micro_batch(guilty: facts.MicroBatch) -> Row:
 
 
 def _with_samples(diagnosis: Diagnosis, samples: facts.GuiltySamples) -> Diagnosis:
-    """Says which items of the data set the guilty rows of the batch are."""
+    """Adds the dataset items that the bad rows of the batch came from."""
     rows, items = samples
     noun, verb = ("item", "That is") if len(rows) == 1 else ("items", "Those are")
     text = f"{verb} {noun} {listed([str(items.indices[at]) for at in rows], 8)} of the dataset"

@@ -1,4 +1,4 @@
-"""When a run began to go wrong, the evidence, and the remedy for that cause."""
+"""Describes when a run began to go wrong, the evidence, and the fix for that cause."""
 
 import dataclasses
 import math
@@ -38,7 +38,7 @@ def _optimizer_reset(trouble: Trouble, module: str | None) -> _Told:
 
 
 def _after_a_change(headline: str, remedy: Words) -> Callable[[Trouble, str | None], _Told]:
-    """The change itself is listed with all the others."""
+    """Returns a describer with no evidence of its own, because the change is listed with all the others."""
     return lambda trouble, module: _Told(headline, "", remedy)
 
 
@@ -171,7 +171,7 @@ def _about_the_loss(trouble: Trouble) -> str:
 
 
 def diverging(began: Began) -> Diagnosis:
-    """Of a run with no inf or NaN."""
+    """Describes a run that diverges with no inf or NaN."""
     trouble = began.trouble
     told = _TELLERS[trouble.cause](*began)
     rows = [row("began", _evidence(told, trouble))]
@@ -182,7 +182,10 @@ def diverging(began: Began) -> Diagnosis:
 
 
 def with_onset(diagnosis: Diagnosis, start: Began, step: int) -> Diagnosis:
-    """Of a failure at that step. An earlier onset leads. If it explains the failure, its remedy replaces the op's."""
+    """Adds the onset to a failure at `step`.
+
+    An earlier onset comes first. If it explains the failure, its fix replaces the op's.
+    """
     trouble = start.trouble
     told = _TELLERS[trouble.cause](*start)
     diagnosis = dataclasses.replace(diagnosis, onset=start.onset, evidence_name=told.figure)
@@ -213,5 +216,5 @@ def with_onset(diagnosis: Diagnosis, start: Began, step: int) -> Diagnosis:
 
 
 def is_runaway(onset: Onset | None) -> bool:
-    """Whether more range would only put the failure off."""
+    """Returns whether more range would only delay the failure."""
     return onset is not None and onset.cause not in ("bad_batch", "scale_collapse", "unknown")

@@ -1,4 +1,4 @@
-"""What is said of a step with no origin: how much room it has left."""
+"""Describes a step with no origin: how far it is from overflow."""
 
 import math
 from collections.abc import Iterator
@@ -36,7 +36,7 @@ def describe_outlook(found: Findings) -> Iterator[Row]:
 
 
 def _highest_first(modules: tuple[Module, ...]) -> list[Module]:
-    """Of those with one peak, a leaf comes before its parents."""
+    """Sorts the modules by peak. Among those with the same peak, a leaf comes before its parents."""
     parents = {module.parent for module in modules}
     measured = [module for module in modules if module.peak]
     return sorted(measured, key=lambda module: (-(module.peak or 0), module.name in parents))
@@ -47,12 +47,12 @@ def _with_risk(modules: list[Module], risk: str) -> list[Module]:
 
 
 def _has_room(module: Module, limits: Format) -> bool:
-    """In its forward pass. It may be "near" all the same, for its gradient."""
+    """Returns whether the forward pass is far from the limit. The module may still be "near" for its gradient."""
     return (module.peak or 0.0) < limits.largest / NEAR
 
 
 def _with_their_peaks(modules: list[Module]) -> str:
-    """A parent or a dropout that only hands a value on is counted, but not named."""
+    """Lists the modules with their peaks. A parent or a dropout that only passes a value on is counted, not named."""
     makers: dict[float | None, str] = {}
     for module in modules:
         makers.setdefault(module.peak, module.name)
@@ -75,7 +75,7 @@ def _room_for_the_scale(found: Findings, limits: Format) -> Iterator[Row]:
 
 
 def _room_left(found: Findings, by_peak: list[Module], limits: Format) -> Text:
-    """For the activations, unless another row has named the largest; and for the gradients, if they have less."""
+    """Describes the headroom of the activations, unless another row does, and of the gradients if they have less."""
     top = next((module for module in by_peak if module.layer.risk != "safe_in_fp32"), None)
     limit = f"{limits.short}'s limit"
     if top is None or not top.peak:
@@ -89,7 +89,7 @@ def _room_left(found: Findings, by_peak: list[Module], limits: Format) -> Text:
 
 
 def _room_for_gradients(found: Findings, above: float, limit: str) -> str | None:
-    """Where they are in fp16, and reach `above` that value."""
+    """Describes the gradients' headroom, if they are in fp16 and exceed `above`."""
     fits = min((each.fits for each in found.record.passes if each.fits), default=math.inf)
     peak = FP16.largest / fits
     if found.record.dtype != "float16" or peak <= above:

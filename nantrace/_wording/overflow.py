@@ -1,4 +1,4 @@
-"""Advice on a value that did not fit its format, and what the loss scale has to do with it."""
+"""Writes the advice for a value that did not fit its format, and explains the role of the loss scale."""
 
 from .._data import ops
 from .._data.findings import Culprit, Findings
@@ -143,7 +143,7 @@ def too_large_at_this_scale(found: Findings, culprit: Culprit) -> Advice:
 
 
 def about_the_scale(found: Findings, in_a_run: bool) -> Row | None:
-    """Routine back-off, or a collapse that no scale will stop. Nothing, if the step has no loss scale."""
+    """Returns the row about a routine back-off or a collapse of the scale, or None if the step has no loss scale."""
     record, first = found.record, found.culprits[0]
     if first.origin.phase == "optimizer" or first.origin.cause in ("other_rank", "unknown"):
         return None
@@ -155,7 +155,7 @@ def about_the_scale(found: Findings, in_a_run: bool) -> Row | None:
 
 
 def _no_scale_helps(found: Findings, stubborn: Culprit, in_a_run: bool) -> Words | None:
-    """`stubborn` is the first origin that a smaller loss scale does not cure."""
+    """Explains why a smaller loss scale cannot help. `unfixed` is the first origin that it does not fix."""
     record, first = found.record, found.culprits[0]
     overflows_in_backward = stubborn is first and first.scale is not None and first.origin.cause == "overflow"
     if record.scaler is None and (record.scale_used or 0) <= 1:

@@ -1,4 +1,4 @@
-"""Phrases that the verdict and the warnings share."""
+"""Holds the phrases that the verdict and the warnings share."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -23,7 +23,7 @@ class Advice(NamedTuple):
 
 
 def sentences(*parts: Words | bool | None) -> Text:
-    """Each may be written as `fact and "sentence"`, and is then left out where the fact is absent."""
+    """Joins sentences. Each may be written as `fact and "sentence"`, and is then omitted if the fact is absent."""
     said: list[Words] = []
     for part in parts:
         if part and not isinstance(part, bool):
@@ -36,7 +36,7 @@ def keep_fp32_call(modules: Sequence[str], variable: str = "model") -> str:
 
 
 def was_dropped(found: Findings, culprit: Culprit) -> bool:
-    """The loss did without it, and yet it reached the gradients."""
+    """Returns whether the value reached the gradients although it did not reach the loss."""
     is_forward = culprit.origin.phase == "forward" and not culprit.is_recomputed
     return is_forward and found.reached("gradient") and not (found.reached("loss") or found.reached("checked"))
 
@@ -62,7 +62,7 @@ def module_name(name: str | None) -> str:
 
 
 def dotted(*parts: str | None) -> str:
-    """The root module has no name, and is left out."""
+    """Joins names with dots. It skips the root module, which has no name."""
     return ".".join(part for part in parts if part)
 
 
@@ -90,7 +90,7 @@ def bad_values(stats: Stats) -> str:
 
 
 def bad_among_all(stats: Stats) -> str:
-    """The two parts of a complex number are counted apart."""
+    """Describes how many of the values are non-finite. The two parts of a complex number are counted separately."""
     size = 2 * stats.size if stats.dtype.startswith("complex") else stats.size
     return f"{bad_values(stats)} of {counted(size, 'value')}"
 

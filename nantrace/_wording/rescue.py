@@ -1,4 +1,4 @@
-"""What is said of a rescue: each action as it is taken, and all of them at the end."""
+"""Describes a rescue: each action as it is taken, and all of them at the end."""
 
 from .._data.formats import power, printable
 from .._data.incident import FixApplied, GaveUp, RescueAction, Rescued
@@ -24,7 +24,7 @@ def describe_action(action: RescueAction) -> Row:
 
 
 def has_gone_on(actions: list[RescueAction]) -> bool:
-    """Whether the last word of the rescue is that the run goes on."""
+    """Returns whether the rescue's last action lets the run continue."""
     return bool(actions) and (isinstance(actions[-1], FixApplied) or actions[-1] in (Rescued.DROPPED, Rescued.UNDONE))
 
 
@@ -37,7 +37,7 @@ def _applied(fix: FixApplied) -> str:
 
 
 def summary(pasted: Pasted, steps: list[int], count: int) -> str:
-    """`steps` are the first of the `count` that were dropped."""
+    """Summarizes a rescue. `steps` are the first of the `count` steps that were dropped."""
     parts = []
     if modules := sum(map(len, pasted.values())):
         parts.append(f"kept {counted(modules, 'module')} in fp32")

@@ -1,4 +1,4 @@
-"""What is said of a run that gets nowhere although nothing in it is inf or NaN."""
+"""Writes the warnings for a run that does not learn although nothing in it is inf or NaN."""
 
 from typing import NamedTuple
 
@@ -39,7 +39,7 @@ def lost_update(lost: LostUpdate) -> RunWarning:
 
 
 def overshoot(weight: tuple[str | None, str | None], key: str, times_the_rate: float) -> RunWarning:
-    """`weight` is its module and its name there, and `key` is that of the state that has underflowed in fp16."""
+    """Warns of too large updates. `weight` is a module and a name in it, and `key` names the state that underflowed."""
     name = printable(dotted(*weight, key))
     return _overshoot(name, "fp16", f"by up to {number(times_the_rate)} times the learning rate")
 
@@ -53,7 +53,7 @@ def _overshoot(state: str, short: str, how_far: str) -> RunWarning:
 
 
 def overflow_in_a_cast(kind: str, buffer: str, value: float) -> RunWarning:
-    """`kind` is the module's class."""
+    """Warns that a cast made a buffer inf. `kind` is the module's class."""
     message = (
         f"A cast to fp16 has turned {printable(buffer)} of a {printable(kind)} from {number(value)} into inf, and "
         "casting back does not restore it. Keep that module in fp32 and use autocast, or cast a copy to bf16."
@@ -62,7 +62,7 @@ def overflow_in_a_cast(kind: str, buffer: str, value: float) -> RunWarning:
 
 
 def refused(owners: list[str | None], count: int, is_all: bool) -> RunWarning:
-    """`owners` are the first modules of the `count` fp16 weights."""
+    """Explains the scaler's error about fp16 gradients. `owners` are the first modules of the `count` fp16 weights."""
     names = [printable(module_name(owner)) for owner in owners]
     if is_all:
         which = f"all of the weights, from {names[0]} on"
@@ -77,7 +77,7 @@ def refused(owners: list[str | None], count: int, is_all: bool) -> RunWarning:
 
 
 def unwritten(names: list[str]) -> RunWarning:
-    """`names` are those of the weights and buffers."""
+    """Warns that the weights and buffers with these names were never initialized."""
     which, is_one = listed(list(map(printable, names)), 4), len(names) == 1
     message = (
         f"The model reads {which}, which {'was' if is_one else 'were'} allocated but never initialized. So the model "

@@ -1,4 +1,4 @@
-"""What is said of a whole run: when it is stopped, and in its last lines."""
+"""Describes a whole run, when it is stopped and in its last lines."""
 
 import dataclasses
 from typing import NamedTuple
@@ -24,7 +24,7 @@ class Ending(NamedTuple):
 
 
 def stopped(reason: str, is_finite: bool, keep_going: str | None) -> str:
-    """`is_finite`: the model is, now that nantrace has put back what it could. `keep_going` is that option's name."""
+    """Explains a stop. `is_finite` is about the model after any restore, and `keep_going` is that option's name."""
     model = (
         "The model is as it was before that step." if is_finite else "This prevents the script from saving that model."
     )
@@ -37,7 +37,7 @@ def snapshot_left_out(nbytes: int) -> str:
 
 
 def about_fixes(applied: list[str], unmatched: list[str], command: str | None) -> list[str]:
-    """`command` applies the fixes that this run has proven."""
+    """Returns the run's last lines about fixes. `command` applies the fixes that this run has verified."""
     lines = []
     if applied:
         lines.append(f"--fix kept {counted(len(applied), 'module')} in fp32.")
@@ -108,7 +108,7 @@ def _unchecked(tally: Tally, ending: Ending) -> str:
 
 
 def _is_routine(tally: Tally) -> bool:
-    """A scaler skips some steps to find its scale, and after that about one each time that the scale grows."""
+    """Returns whether the skips are routine: some to find the scale, then about one each time that the scale grows."""
     has_applied_one = tally.back_offs < tally.checked
     return has_applied_one and tally.late_back_offs <= _ROUTINE_SKIPS + tally.checked * _ROUTINE_SHARE
 
@@ -145,7 +145,7 @@ def summarise_children(count: int, reported: int) -> str:
 
 
 def as_part_of_its_run(diagnosis: Diagnosis, warned: list[str], optimizers: int, step: int) -> Diagnosis:
-    """A step that was compared cannot confirm a run in which something else has been seen."""
+    """Adds the run's context to a comparison. One healthy step cannot confirm a run that had a warning."""
     if optimizers > 1:
         which = f"The script has {optimizers} optimizers, and only this step's was compared. For the next one, give "
         note = row("note", which, Code(f"--step {step + 1}"), ".")
@@ -157,7 +157,7 @@ def as_part_of_its_run(diagnosis: Diagnosis, warned: list[str], optimizers: int,
 
 
 def with_a_hint_for_loops(diagnosis: Diagnosis, updates: int) -> Diagnosis:
-    """`updates` is how many optimizer steps a trace held."""
+    """Recommends `nantrace.run` if a trace contained many optimizer steps. `updates` is their number."""
     if updates < _MANY_UPDATES:
         return diagnosis
     note = row(

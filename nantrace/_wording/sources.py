@@ -1,4 +1,4 @@
-"""Advice on an inf or NaN that no op of torch's can be shown to have made."""
+"""Writes the advice for an inf or NaN that cannot be traced to a torch op."""
 
 from .._data.findings import Culprit, Findings
 from .._data.kinds import NAN

@@ -1,4 +1,4 @@
-"""The answer in words: a headline, then a few labelled lines."""
+"""Writes the verdict: a headline, then a few labelled rows."""
 
 import os
 from collections.abc import Iterator
@@ -56,7 +56,7 @@ _GAPS = {
 
 
 def describe(found: Findings, in_a_run: bool = False) -> Diagnosis:
-    """`in_a_run`: the search for a fix follows by itself, so no other tool is recommended."""
+    """Describes the findings. With `in_a_run` it recommends no other tool, because the search for a fix comes next."""
     record, first = found.record, found.culprits[0] if found.culprits else None
     rows = _failure(found, first, in_a_run) if first else describe_outlook(found)
     return Diagnosis(
@@ -136,7 +136,7 @@ def _code(sources: Sources, file: str | None, line: int | None, label: str) -> I
 
 
 def _places_shown(origin: Origin) -> dict[str, tuple[str, int]]:
-    """The origin's line; and if that is a library's, the innermost of the user's own."""
+    """Returns the origin's line, and the user's innermost line too if the origin is in a library."""
     if not (origin.file and origin.line):
         return {}
     own = [(file, line) for file, line, _ in origin.stack if not is_library(file)]
@@ -151,7 +151,7 @@ def where_in_the_code(sources: Sources, origin: Origin) -> Iterator[Row]:
 
 
 def shown_in_the_stack(sources: Sources, origin: Origin) -> tuple[str, ...]:
-    """Other frames get no text: a caller's line can hold a secret, and reports are passed on unread."""
+    """Returns the source text of the shown frames only: a caller's line can hold a secret, and reports get shared."""
     shown = _places_shown(origin).values()
     return tuple(_source_text(sources, file, line) if (file, line) in shown else "" for file, line, _ in origin.stack)
 

@@ -1,4 +1,4 @@
-"""The warning for each hazard."""
+"""Writes the warning for each hazard."""
 
 from functools import singledispatch
 

@@ -1,4 +1,4 @@
-"""When did a run begin to go wrong, and why? StepMetrics in, Trouble out. `docs/onset.md` gives the reasons."""
+"""Finds from StepMetrics when and why a run began to go wrong. `docs/onset.md` explains the rules."""
 
 from .history import History
 

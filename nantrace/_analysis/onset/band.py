@@ -1,4 +1,4 @@
-"""What is usual for a run's loss."""
+"""Computes the band of usual values for a run's loss."""
 
 import math
 import statistics
@@ -28,7 +28,7 @@ def band_of(steps: Sequence[StepMetrics]) -> Band | None:
 
 
 def moved_up_to(band: Band, loss: float) -> Band:
-    """The band of a run whose usual loss has become that one, with its scatter in proportion."""
+    """Returns the band moved up to that loss, with its scatter in proportion."""
     if not band.middle < loss < math.inf:
         return band
     scatter = (band.ceiling - band.middle) / abs(band.middle) if band.middle else math.inf
@@ -37,13 +37,13 @@ def moved_up_to(band: Band, loss: float) -> Band:
 
 
 def band_before(steps: Sequence[StepMetrics], at: int) -> Band | None:
-    """Lagged, so that the start of a rise does not widen it."""
+    """Returns the band before a step. It lags, so that the start of a rise does not widen it."""
     end = max(at - LAG, 1)
     return band_of(steps[max(end - WINDOW, 0) : end])
 
 
 def departure(steps: Sequence[StepMetrics]) -> int | None:
-    """Where among them the loss left its band, if it is still outside at the end."""
+    """Returns the index at which the loss left its band, if it is still outside at the end."""
     earliest = len(steps)  # of those outside
     for at in reversed(range(1, len(steps))):
         band = band_before(steps, at)

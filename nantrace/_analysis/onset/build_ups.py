@@ -1,4 +1,4 @@
-"""Growth over many steps, as the explanation of an alarm; and the figure that shows each cause."""
+"""Explains an alarm by growth over many steps, and finds the metric that shows each cause."""
 
 import math
 from collections.abc import Hashable, Iterable
@@ -10,7 +10,10 @@ _LARGE_LOGIT, _ONE_HOT = 1000.0, 0.9
 
 
 def of_attention(probes: list[Probe], best_step: int) -> Trouble | None:
-    """The loss has risen since that step. Some models have large logits from the start, so they must have grown."""
+    """Explains a loss that has risen since `best_step` by attention logits.
+
+    Some models have large logits from the start, so the logits must have grown.
+    """
     if not probes or not probes[-1].attention:
         return None
     module, now = max(probes[-1].attention.items(), key=lambda item: item[1])
@@ -22,7 +25,7 @@ def of_attention(probes: list[Probe], best_step: int) -> Trouble | None:
 
 
 def of_activations(probes: list[Probe], module: Hashable) -> Trouble | None:
-    """Of that module's output, or if it was not probed, of the largest."""
+    """Returns the growth of that module's output, or of the largest output if the module was not probed."""
     if len(probes) < 3:
         return None
     if module not in probes[-1].peaks:

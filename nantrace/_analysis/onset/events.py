@@ -1,4 +1,4 @@
-"""Things that are done to a run at one step. One that the run has borne before is no event."""
+"""Detects changes to a run at one step. A change that the run has survived before is not an event."""
 
 import math
 from collections import deque
@@ -17,14 +17,14 @@ LONGEST_RUN = 16  # of odd batches. More are a new kind of data.
 
 @dataclass
 class _Extremes:
-    """Of one tensor of the batches so far."""
+    """The extremes of one tensor of the batches so far."""
 
     peak: float
     deviation: float
     count: int = 0
 
     def oddness_of(self, new: Spread) -> tuple[str, float, float] | None:
-        """Which figure is odd, its extreme so far, and its value."""
+        """Returns the metric that is unusual, its extreme so far, and its value, or None."""
         if self.count < _KNOWN_AFTER or not math.isfinite(self.peak):
             return None
         if self.peak > 0 and not new.peak <= _ODD * self.peak:
@@ -66,7 +66,7 @@ class Events:
         yield from self._odd_batch(now)
 
     def _changes(self, now: StepMetrics, last: StepMetrics) -> Iterator[Change]:
-        """Only the first of each: a schedule may change a setting at every step, and a script may switch modes."""
+        """Yields only the first change of each kind, because schedules and mode switches repeat theirs."""
         found = []
         if now.settings != last.settings:
             has_several = len(now.settings) > 1
@@ -103,7 +103,7 @@ class Events:
             yield Trouble(now.step, "optimizer_reset", last.with_state, now.with_state)
 
     def _replacement(self, now: StepMetrics) -> Iterator[Trouble]:
-        """Clipping or averaging the weights moves them at every step."""
+        """Yields an unusual change of the weights between updates. Clipping or averaging changes them at every step."""
         largest = max(now.replaced.values(), default=0.0)
         if largest > max(_MOVED, _ODD * self._largest_move):
             moved = tuple(weight for weight, move in now.replaced.items() if move > 0)
@@ -123,7 +123,7 @@ class Events:
             self._take_in_batches()
 
     def _take_in_batches(self) -> None:
-        """From now on, their like is not odd."""
+        """Adds the waiting batches to the extremes, so that similar ones are no longer unusual."""
         while self._waiting_batches:
             for key, spread in self._waiting_batches.pop().items():
                 self._extremes.setdefault(key, _Extremes(0.0, math.inf)).take_in(spread)

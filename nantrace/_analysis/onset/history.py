@@ -1,7 +1,7 @@
-"""The latest steps of one optimizer, and the alarms that they raise.
+"""Keeps the latest steps of one optimizer, and raises alarms from them.
 
-An alarm comes only from the loss, the scaler or a non-finite value. Growth alone means nothing, since healthy runs
-grow their weights and logits a hundredfold. It serves only to explain an alarm.
+An alarm comes only from the loss, the scaler or a non-finite value. Growth alone means nothing, since healthy runs grow
+their weights and logits a hundredfold. It serves only to explain an alarm.
 """
 
 import math
@@ -73,19 +73,19 @@ class History:
         self._recent_events.clear()
 
     def add_probe(self, probe: Probe) -> None:
-        """The first stays, to measure growth against."""
+        """Adds a probe. The first one is always kept, to measure growth against."""
         if len(self._probes) > 1 + _PROBES:
             del self._probes[1]
         self._probes.append(probe)
 
     @property
     def has_an_odd_batch(self) -> bool:
-        """Whether the last step's batch was far outside the range of the earlier ones."""
+        """Returns whether the last step's batch was far outside the range of the earlier ones."""
         return self._events.odd_in_a_row > 0
 
     @property
     def takes_large_steps(self) -> bool:
-        """Whether any of the latest updates has moved the weights by a visible share."""
+        """Returns whether any of the latest updates has moved the weights by a visible share."""
         return any((each.update or 0.0) > _LARGE_UPDATE / 10 for each in list(self.steps)[-2 * WINDOW :])
 
     @property
@@ -111,7 +111,7 @@ class History:
     # Alarms. Each gives a trouble once, and begins an episode with it.
 
     def alarm(self) -> Trouble | None:
-        """After a finite step."""
+        """Returns a new problem, or None. Call it after a finite step."""
         if self.episode is not None:
             return None
         trouble = self._harmful_event() or self._run_away() or self._slow_decay() or self._spike_after_shrinking()
@@ -122,7 +122,10 @@ class History:
         return self._begin(trouble)
 
     def at_a_failure(self, is_at_the_edge: bool, module: Hashable) -> Trouble | None:
-        """The last step has an inf or NaN. `is_at_the_edge`: a value in `module` only just left its format's range."""
+        """Returns the onset of an inf or NaN in the last step.
+
+        `is_at_the_edge` means that a value in `module` only just left its format's range.
+        """
         if self.episode is not None:
             return self._with_losses(self.episode)
         if not self.steps:
@@ -133,14 +136,14 @@ class History:
         return self._grown_activations(module) if is_at_the_edge else None
 
     def _event_just_before(self) -> Trouble | None:
-        """A bad batch counts only while the batches are still odd."""
+        """Returns an event of the last few steps. A bad batch counts only while the batches are still unusual."""
         for event in self._events_since(self.steps[-1].step - LAG):
             if event.cause != "bad_batch" or self._events.odd_in_a_row:
                 return event
         return None
 
     def _grown_activations(self, module: Hashable) -> Trouble | None:
-        """If they have grown, it begins an episode with what set that off, or else with the growth itself."""
+        """Begins an episode if the activations have grown, with the event that caused it or else the growth itself."""
         growth = build_ups.of_activations(self._probes, module)
         if growth is None:
             return None
@@ -151,7 +154,7 @@ class History:
         return trouble
 
     def at_a_stall(self) -> Trouble | None:
-        """The scaler has skipped step after step."""
+        """Returns the onset when the scaler has skipped many steps in a row."""
         skipped: list[StepMetrics] = []
         for each in reversed(self.steps):
             if not each.skipped:
@@ -163,7 +166,7 @@ class History:
         return self._begin(Trouble(first.step, "scale_collapse", first.scale or 0.0, last.scale or 0.0))
 
     def at_an_overflow_error(self) -> Trouble | None:
-        """The script has died of one."""
+        """Returns the onset when the script has failed with an OverflowError."""
         if self.episode is not None:
             return None
         trouble = self._rise(least=_FAR)
@@ -185,7 +188,7 @@ class History:
         return found
 
     def _ceiling_after(self, trouble: Trouble, band: Band | None) -> float:
-        """The loss has to stay under it for the episode to end."""
+        """Returns the value that the loss must stay under for the episode to end."""
         if trouble.figure == "loss" and trouble.after < 0:
             return -math.inf
         if trouble.cause == "attention_logits" and self._best:  # the band before it holds the first, high losses
@@ -206,7 +209,7 @@ class History:
         return next((suspect.event for suspect in self._suspects if suspect.has_harmed), None)
 
     def _run_away(self) -> Trouble | None:
-        """A loss that is far above its start is fatal, or else is reported only with a cause."""
+        """Returns the onset of a loss far above its start, if the loss is fatal or a cause is known."""
         if not abs(self.steps[-1].loss) > _FAR * self._first_size or self._events.odd_in_a_row:
             return None
         latest = list(self.steps)[-2 * _FATAL_STEPS :]
@@ -219,7 +222,7 @@ class History:
         return None
 
     def _slow_decay(self) -> Trouble | None:
-        """The loss has given back half of what it had gained."""
+        """Returns the cause if the loss has lost half of its improvement."""
         is_due = self.count % LAG == 0 and self.count >= 2 * WINDOW
         if not is_due or (band := band_of(list(self.steps)[-WINDOW:])) is None:
             return None
@@ -231,7 +234,7 @@ class History:
         return self._stale() or build_ups.of_attention(self._probes, self._best.step)
 
     def _spike_after_shrinking(self) -> Trouble | None:
-        """Weight decay may shrink a weight whose size a norm hides, until its steps are too large for it."""
+        """Detects a spike after weight decay shrank a weight behind a norm, until its updates were too large for it."""
         now = self.steps[-1]
         shrunk = [weight for weight, size in now.sizes.items() if size < self._largest_sizes[weight] / _SHRUNK]
         is_high = now.loss > self._first_size / 4
@@ -255,7 +258,7 @@ class History:
     # Explanations
 
     def _rise(self, least: float) -> Trouble | None:
-        """Of a loss that has left its band, and has grown to `least` times its usual size."""
+        """Returns the onset of a loss that has left its band, and has grown to `least` times its usual size."""
         steps = list(self.steps)
         while steps and not math.isfinite(steps[-1].loss):
             steps.pop()
@@ -277,7 +280,7 @@ class History:
         return Trouble(first.step, "diverging" if is_gradual else "unknown", band.middle, last.loss, "loss")
 
     def _start_of_the_rise(self, steps: list[StepMetrics]) -> int | None:
-        """Where among them the loss left its band, or left the size of the first loss for good, if that is earlier."""
+        """Returns the index at which the loss left its band, or permanently left its first size if that is earlier."""
         left_the_band = departure(steps)
         left_the_start = next((at for at, each in enumerate(steps) if each.step > self._last_near_start), None)
         return min((at for at in (left_the_band, left_the_start) if at is not None), default=None)
@@ -286,7 +289,7 @@ class History:
         return [event for event in self._recent_events if event.step >= step]
 
     def _events_before(self, step: int) -> list[Trouble]:
-        """That may be why the loss left its band there. What a batch does shows soon."""
+        """Returns the events that may explain why the loss left its band at that step. A batch's effect shows soon."""
         events = [event for event in self._events_since(step - WINDOW) if event.step <= step + LAG]
         return [event for event in events if event.cause != "bad_batch" or event.step >= step - LONGEST_RUN]
 

@@ -1,4 +1,4 @@
-"""An event whose harm is still to be seen."""
+"""Tracks an event whose harm has not shown yet."""
 
 import statistics
 from collections import deque
@@ -39,14 +39,20 @@ class Suspect:
 
     @property
     def is_cleared(self) -> bool:
-        """Where a model gathers its own data, as a policy does, the harm of a rate shows only with the next data."""
+        """Returns whether enough time has passed without harm.
+
+        If a model gathers its own data, as a policy does, the harm of a learning rate shows only with the next data.
+        """
         if self.event.cause == "rate_jump" and self._updates_grew(_UPHEAVAL):
             return self._age > _LONG_PATIENCE
         return self._age > (LAG if self.event.cause == "bad_batch" else WINDOW)
 
     @property
     def has_harmed(self) -> bool:
-        """A reset can do harm only by larger updates. The loss of SGD's momentum, for one, makes them smaller."""
+        """Returns whether the event has done harm.
+
+        A reset can do harm only through larger updates. Losing SGD's momentum, for example, makes them smaller.
+        """
         if self.event.cause == "optimizer_reset" and self._usual_update and not self._updates_grew(_JOLT):
             return False
         return sum(self._outside) >= _HARMED

@@ -1,4 +1,4 @@
-"""One file for each library whose work bypasses the dispatcher. Each stands down if its private APIs differ."""
+"""Adapts each library whose work bypasses the dispatcher. An adapter is disabled if the private APIs differ."""
 
 import sys
 from collections.abc import Callable
@@ -19,7 +19,7 @@ __all__ = ["Adapters"]
 
 
 class Adapters:
-    """Each is fitted once its library is in use, and is taken out when `undo` closes."""
+    """The adapters of one capture. Each is installed once its library is in use, and removed when `undo` closes."""
 
     def __init__(self, context: Context, undo: ExitStack, meet_inputs: Callable[[list[Tensor]], None]) -> None:
         self.context, self._undo, self._meet_inputs = context, undo, meet_inputs
@@ -29,7 +29,7 @@ class Adapters:
         self._misfits: dict[str, str] = {}  # for each library that was tried, the reason, if any
 
     def fit(self, library: str, install: Callable[[ExitStack], None]) -> bool:
-        """One that does not fit the installed version leaves nothing behind."""
+        """Installs an adapter and returns whether that worked. One that does not fit this version changes nothing."""
         if library not in self._misfits:
             with Fitting() as attempt, ExitStack() as undo:
                 install(undo)

@@ -1,4 +1,4 @@
-"""Follows a capture into compiled code that stays compiled."""
+"""Extends a capture into compiled code that stays compiled."""
 
 import sys
 from collections.abc import Callable
@@ -42,7 +42,7 @@ class Regions:
             position.current.call = outer
 
     def _running_call(self) -> Call | None:
-        """In a region no module's call is seen, but each `forward` that is running has its module in its frame."""
+        """Finds the running module call from the `forward` frames on the stack, because a region hides module calls."""
         names, outer = self.context.index.names, self.context.position.current.call
         order, outermost = self.context.position.order, compiler.region_frame()
         frame: FrameType | None = sys._getframe(1)

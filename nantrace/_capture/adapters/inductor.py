@@ -30,7 +30,7 @@ _ALLOCATORS = ("empty_strided_cpu", "empty_strided_cuda", "empty_strided_xpu")
 
 class Inductor:
     def __init__(self, context: Context, kernels: Kernels, meet: Callable[[list[Tensor]], None]) -> None:
-        """`meet` is shown the inputs of each graph."""
+        """Sets up the adapter. `meet` is called with the inputs of each graph."""
         self.context, self.position, self.meet = context, context.position, meet
         self.kernels, self.mode = kernels, kernels.mode
         self.origins = Origins(context.index)
@@ -82,7 +82,7 @@ class Inductor:
         return self.origins.begin(modules[0].__file__, graph.source_code, backward, number, self.position.order)
 
     def note_line(self) -> None:
-        """Of the generated code, for the op that is about to run."""
+        """Records the line of generated code for the op that is about to run."""
         frame: Any = sys._getframe(1) if self._running else None
         while frame is not None and frame.f_code.co_filename != self._running.file:  # type: ignore[union-attr]
             frame = frame.f_back
@@ -95,7 +95,7 @@ class Inductor:
         return tensor
 
     def _launch(self, kernel: Kernel, parameters: Sequence[str], launch: Callable[..., Any], *args: Any) -> Any:
-        """Inductor names each pointer by its use."""
+        """Launches a kernel. Inductor's name for each pointer shows whether it is read or written."""
         loads = {at for at, name in enumerate(parameters) if not name.startswith(("out_ptr", "ws_ptr"))}
         stores = {at for at, name in enumerate(parameters) if name.startswith(("out_ptr", "in_out_ptr"))}
         return self.kernels.run_kernel(kernel, launch, args, loads, stores)
@@ -128,7 +128,7 @@ def _swap(undo: ExitStack, names: dict[str, Any], name: str, around: Callable[..
 
 
 def _masks(source: str) -> int:
-    """Beside a logarithm, a -inf may as well be a fault."""
+    """Returns NEG if the source writes a -inf mask. Next to a logarithm, a -inf may be a fault instead."""
     return NEG if _MASK.search(source) and not _LOGARITHM.search(source) else 0
 
 

@@ -1,7 +1,7 @@
-"""Which modules and source lines went into a fused kernel.
+"""Finds which modules and source lines went into a fused kernel.
 
 Inductor keeps no module names, and the lines in its disk cache are those of whichever source was compiled first. So
-once a step has failed, its graph is lowered once more, with the caches off, and the two programs are lined up.
+once a step has failed, its graph is lowered again with the caches off, and the two programs are matched.
 """
 
 import ast
@@ -71,7 +71,7 @@ class Origins:
         self.state: tuple[Any, ...] = ()
 
     def note_state(self) -> None:
-        """As a compiled function is entered, since its graph runs with both of these off."""
+        """Records grad mode and autocast when a compiled function is entered, because its graph runs with both off."""
         devices = filter(torch.is_autocast_enabled, private.AUTOCAST_DEVICES)
         self.state = torch.is_grad_enabled(), tuple((device, torch.get_autocast_dtype(device)) for device in devices)
 
@@ -90,7 +90,7 @@ class Origins:
         return run
 
     def note_model(self) -> None:
-        """Before the index lets go of it."""
+        """Records the modules' classes before the index releases the model."""
         self._classes = {name: type(module).__name__ for name, module in self.index.modules.items()}
 
     def relocated(self, record: Record) -> Record:
@@ -146,7 +146,7 @@ class Origins:
 
 
 def _suspects_in_kernel(event: Event, run: GraphRun) -> list[FusedOp]:
-    """The ops that may have made the event's values, the likeliest first."""
+    """Returns the ops that may have made the event's values, the most likely first."""
 
     def preferring(is_likely: Callable[[str], bool]) -> list[FusedOp]:
         return [source for source in sources if is_likely(ops.base_name(source.op))] or sources
@@ -165,14 +165,14 @@ def _suspects_in_kernel(event: Event, run: GraphRun) -> list[FusedOp]:
 
 
 def _joined(outer: tuple[Frame, ...], inner: tuple[Frame, ...]) -> tuple[Frame, ...]:
-    """The compiled function itself may be in both."""
+    """Joins two stacks. The compiled function itself may be in both."""
     if outer and inner and outer[-1][::2] == inner[0][::2]:
         return (*outer[:-1], *inner)
     return (*outer, *inner)
 
 
 def _out_of_other_backends(record: Record) -> Record:
-    """Their generated Python is no line of the user's."""
+    """Removes other backends' generated Python from the record, because it is not the user's code."""
     events = list(record.events)
     for at, event in enumerate(events):
         if any((site.file or "").startswith(_FX) for site in (event.site, event.inner) if site):
@@ -252,7 +252,7 @@ def _lower(graph: Any, grad: bool, autocast: tuple[tuple[str, torch.dtype], ...]
 
 
 def _kernel_of(scheduled: list[Any]) -> Contents:
-    """A C++ kernel may hold several loops that have nothing to do with each other."""
+    """Returns the source ops of each of a kernel's buffers. A C++ kernel may hold several unrelated loops."""
     behind: dict[str, set[Any]] = {}
     for each in scheduled:
         nodes = set(each.node.origins).union(*(behind.get(read.name, ()) for read in each.read_writes.reads))

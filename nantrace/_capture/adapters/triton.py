@@ -20,7 +20,7 @@ _ATOMICS = {f"atomic_{name}" for name in ("add", "max", "min", "and", "or", "xor
 
 
 class Uses(NamedTuple):
-    """Which of a kernel's parameters it may load from and store to, and whether it writes a mask of -inf."""
+    """The parameters that a kernel may load from and store to, and whether it writes a mask of -inf."""
 
     loads: set[str]
     stores: set[str]
@@ -63,14 +63,14 @@ def _launch(kernels: Kernels, wrapped: Any, launcher: Callable[..., Any], /, *ar
 
 
 def _function_of(wrapped: Any) -> Any:
-    """Autotuning and heuristics each wrap it once more."""
+    """Returns the plain function inside the wrappers that autotuning and heuristics add."""
     while not inspect.isfunction(wrapped):
         wrapped = wrapped.fn
     return wrapped
 
 
 class _Pointers:
-    """For each name in a kernel, the parameters that it may point into."""
+    """Maps each name in a kernel to the parameters that it may point into."""
 
     def __init__(self, function: Any, tree: ast.AST) -> None:
         self._parameters = {name: {name} for name in inspect.signature(function).parameters}
@@ -90,7 +90,7 @@ class _Pointers:
         return set().union(*map(self.behind, ast.iter_child_nodes(node)))
 
     def accessed_by(self, call: ast.Call) -> set[str]:
-        """Of a load, a store or an atomic, which may be a method of its pointer."""
+        """Returns the parameters that a load, a store or an atomic accesses. It may be a method of its pointer."""
         given = [keyword.value for keyword in call.keywords if keyword.arg == "pointer"] or _arguments_of(call)[:1]
         if given and isinstance(call.func, ast.Attribute):
             given.append(call.func.value)
@@ -99,7 +99,7 @@ class _Pointers:
 
 @functools.lru_cache(maxsize=512)
 def _uses(function: Any) -> Uses:
-    """A kernel raises no tensor's version, so its source is read."""
+    """Reads the kernel's source to find what it loads and stores, because a kernel raises no tensor's version."""
     tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
     pointers, loads, stores = _Pointers(function, tree), set[str](), set[str]()
     calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
@@ -119,7 +119,7 @@ def _uses(function: Any) -> Uses:
 
 
 def _writes_a_mask(calls: list[ast.Call]) -> bool:
-    """Beside a logarithm, a -inf may as well be a fault."""
+    """Returns whether the calls write a -inf mask. Next to a logarithm, a -inf may be a fault instead."""
     choices = (ast.unparse(call).replace("-float('inf')", "'-inf'") for call in calls if _called(call) == "where")
     return any("'-inf'" in text for text in choices) and not any(_called(call) in ops.LOGS for call in calls)
 
@@ -133,7 +133,7 @@ def _called(call: ast.Call) -> str:
 
 
 def _helper(function: Any, call: ast.Call) -> Any:
-    """Another of the user's jitted functions."""
+    """Returns the user's jitted function that this call refers to, or None."""
     first, *rest = ast.unparse(call.func).split(".")
     found = functools.reduce(lambda owner, name: getattr(owner, name, None), rest, function.__globals__.get(first))
     inner = getattr(found, "fn", None)

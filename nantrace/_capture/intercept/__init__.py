@@ -1,4 +1,4 @@
-"""Sees what happens, and tells a tracker: module calls, ops, backward passes, optimizer steps."""
+"""Intercepts module calls, ops, backward passes and optimizer steps, and passes them to a tracker."""
 
 from .backward import BackwardInterceptor
 from .control_flow import keep_control_flow_working

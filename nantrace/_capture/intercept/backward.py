@@ -1,4 +1,4 @@
-"""Sees each backward pass: its loss, its loss scale, and the gradients that it leaves."""
+"""Intercepts each backward pass: its loss, its loss scale, and the gradients that it leaves."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -99,7 +99,7 @@ class BackwardInterceptor:
         return [t for t in leaves if id(t) not in owned and (not owned or isinstance(t, torch.nn.Parameter))]
 
     def _finish(self, returned: Any, loose: list[Tensor]) -> None:
-        """Look at the parameters' gradients: in `.grad`, or among those that `autograd.grad` returns."""
+        """Checks the parameters' gradients: in `.grad`, or among those that `autograd.grad` returns."""
         by_storage = {_storage_of(t): gradient for t, gradient in returned or () if isinstance(t, Tensor)}
         found: list[tuple[str | None, str, Tensor]] = []
         for owner, name, parameter in (*self.context.index.parameters(), *((None, "leaf", t) for t in loose)):
@@ -111,7 +111,7 @@ class BackwardInterceptor:
 
 
 def _scalings(nodes: list[Any]) -> list[tuple[Any, int]]:
-    """For each term of the loss, the node that multiplies it by a constant; none unless every term has one."""
+    """Returns the node that multiplies each term of the loss by a constant, or none unless every term has one."""
     found = []
     while nodes:
         node = nodes.pop()

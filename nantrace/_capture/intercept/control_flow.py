@@ -1,6 +1,6 @@
-"""Torch's control-flow operators and flex attention need the compiler, which is off in a block that runs eagerly.
+"""Runs torch's control-flow operators and flex attention in a block that runs eagerly, with the compiler off.
 
-It finds the tensors that their bodies close over. Without it, those would get no gradient.
+They need the compiler to find the tensors that their bodies close over. Without it, those would get no gradient.
 """
 
 import threading
@@ -56,5 +56,5 @@ def _eagerly_under_the_mode(graph: torch.fx.GraphModule, example_inputs: Any) ->
 
 
 def _branch(pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
-    """What `torch.cond` means. As a plain `if`, the ops inside it can be named."""
+    """Runs `torch.cond` as a plain `if`, so that the ops inside it can be named."""
     return true_fn(*operands) if pred else false_fn(*operands)

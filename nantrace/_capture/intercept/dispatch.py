@@ -1,6 +1,6 @@
-"""The one dispatch mode: runs each op exactly as it would have run, and shows it to a follower.
+"""Defines the dispatch mode, which runs each op unchanged and passes it to a follower.
 
-What else a capture needs of it is attached as a hook: a Supervisor, an Observer, or CompiledCode.
+Other features of a capture attach to it as hooks: a Supervisor, an Observer, or CompiledCode.
 """
 
 from collections.abc import Callable
@@ -30,7 +30,7 @@ class Supervisor(Protocol):
     """Oversees a rerun, which unlike a traced step must leave nothing changed. It refuses by raising."""
 
     def before_op(self, op: OpInfo, older: list[Tensor], generator: Any) -> None:
-        """Is shown each write and random op, with those of its targets that are older than the block."""
+        """Called before each write and random op, with those of its targets that are older than the block."""
 
     def before_collective(self, name: str, ranks: Ranks) -> None: ...
 
@@ -57,7 +57,7 @@ class CompiledCode(Protocol):
 
 
 class Follower(Protocol):
-    """What `per_op/follow.py` does with an op."""
+    """The interface through which the mode passes an op to `per_op/follow.py`."""
 
     aliases: dict[int, Any]
     shortcut: Callable[[OpInfo, Any, Any], Any]  # None if it did not run the op
@@ -105,7 +105,7 @@ class OpMode(private.Mode):
         self.saw_sensitive_op = False
 
     def ignore_compile_internals(self) -> bool:  # type: ignore[override]
-        """If so, compiled code stays compiled, and the mode sees the library calls in it."""
+        """Returns whether compiled code stays compiled. The mode then sees the library calls in it."""
         return self._keeps_compiled
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -125,7 +125,7 @@ class OpMode(private.Mode):
         return self._run(op, args, kwargs)
 
     def note_new_node(self, op: OpInfo) -> None:
-        """If autograd has just made a node for this op, a backward kernel can be traced to it."""
+        """Records the autograd node that this op has just made, so that a backward kernel can be traced to the op."""
         if (number := _sequence_nr()) != self.position.marks.latest and not self.log.stopped:
             self.position.mark(number, op)
 
@@ -162,7 +162,7 @@ class OpMode(private.Mode):
         return self._follow_in_full(op, args, kwargs or {})
 
     def _follow_on_a_device(self, op: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
-        """If the op runs out of memory while we hold some, we let go of it and the op is tried again."""
+        """Runs an op on a device. If it runs out of memory, nantrace releases what it holds and tries the op again."""
         if self.context.stands_aside():  # older releases refuse to give a generator's state while a graph is captured
             return self._follow(op, args, kwargs)
         if op.writes and not op.aten:  # it could not be tried again, since it may have written half
@@ -223,13 +223,13 @@ class OpMode(private.Mode):
             self.supervisor.before_op(op, older, dict(zip(op.argument_names, args), **kwargs).get("generator"))
 
     def follow_unseen(self, operands: Any, results: Any) -> None:
-        """What ran without the mode counts as one op."""
+        """Records code that ran without the mode as one op."""
         with self.context.guard("track code that ran outside the trace"), private.Quiet():
             self.follower.follow_whole_node(operands, results)
 
 
 def _rewinder(args: Any, kwargs: dict[str, Any]) -> Callable[[], None] | None:
-    """The function takes back what a random op has drawn."""
+    """Returns a function that restores the generator's state from before a random op."""
     if (source := source_of(kwargs.get("generator") or default_generator(args, kwargs))) is None:
         return None
     with private.Quiet():

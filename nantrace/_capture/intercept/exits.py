@@ -1,4 +1,4 @@
-"""Sees values leave torch, and tells whether the exception that ended the block was raised because of one."""
+"""Detects values that leave torch, and whether one of them caused the exception that ended the block."""
 
 import sys
 from collections import deque
@@ -35,7 +35,7 @@ class ExitInterceptor:
         self.frames: Frames | None = None  # in a replay, those from which the script made this read
 
     def convert(self, original: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        """`numpy` and `tolist`, which no dispatch mode sees."""
+        """Handles `numpy` and `tolist`, which no dispatch mode sees."""
         result = original(tensor, *args, **kwargs)
         if self.context.position.on_our_thread() and not private.is_quiet():
             self.read(tensor, result, tensor.dim() == 0 or (isinstance(result, list) and tensor.numel() == 1))
@@ -61,7 +61,7 @@ class ExitInterceptor:
                 self._recent.append(None)
 
     def before_assert(self, args: Any) -> bool:
-        """Whether this op, which checks its operands on the device, is given a NaN."""
+        """Returns whether this op, which checks its operands on the device, is given a NaN."""
         with self.context.guard("read what an op asserts on"), private.Quiet():
             found = self._behind(args)
             self._asserted += found
@@ -82,7 +82,7 @@ class ExitInterceptor:
                 self._refused = (type(error), str(error), found)
 
     def close(self, error: BaseException | None) -> None:
-        """After the last fetch. What the failing check read is harm."""
+        """Marks the values that the failing check read as harmful. Call it after the last fetch."""
         found: list[Any] = []
         for each in _chain(error):
             if self._refused and isinstance(each, self._refused[0]) and self._refused[1] in str(each):
@@ -98,7 +98,7 @@ class ExitInterceptor:
         self._recent.clear()
 
     def note_skipped_losses(self) -> None:
-        """A loss that failed the loop's own test is harm. A larger tensor is so if a training step then gave up."""
+        """Marks a loss that failed the loop's own test as harmful, and a larger tensor if the step was then skipped."""
         last_pass = self.log.passes[-1].order if self.log.passes else -1
         skipped = self.tracker.unused_losses()
         for order, evidence in self._tests:
@@ -117,7 +117,7 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _fails_only_with(op: OpInfo, args: Any, kwargs: dict[str, Any], is_doubtful: Callable[[Tensor], bool]) -> bool:
-    """Whether the op's error changes once its doubtful operands are tame, as an error about shapes does not."""
+    """Returns whether the op's error changes when its suspect operands get ordinary values. A shape error does not."""
     if op.collective or op.higher_order or any(local(t) is not t for t in tensors_in((args, kwargs))):
         return False
 

@@ -1,4 +1,4 @@
-"""A kernel that bypasses the dispatcher, as the op that the tracker is shown in its place."""
+"""Presents a kernel that bypasses the dispatcher to the tracker as one op."""
 
 import copy
 import functools
@@ -17,7 +17,10 @@ _ADDRESSES = (torch.int64, torch.uint64)
 
 
 class Kernel(NamedTuple):
-    """`maker` is "triton" or "inductor". `masks` are the kinds of infinity that its source spells out."""
+    """A kernel that bypasses the dispatcher.
+
+    `maker` is "triton" or "inductor". `masks` are the kinds of infinity written in its source.
+    """
 
     name: str
     maker: str
@@ -26,7 +29,7 @@ class Kernel(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def op_for(kernel: Kernel) -> OpInfo:
-    """Its arguments are three lists of tensors: those it reads, those it overwrites, and those it does both to."""
+    """Returns the op for a kernel. Its arguments are three lists of tensors: read, overwritten, and both."""
     op = copy.copy(info_for(torch.ops.aten.block_diag.default))  # one that no family knows
     op.name, op.base, op.aten, op.simple = kernel.name, "", False, False
     op.opaque, op.masks = kernel.maker, kernel.masks
@@ -36,7 +39,7 @@ def op_for(kernel: Kernel) -> OpInfo:
 
 
 def relauncher(launch: Launch, args: Sequence[Any], positions: list[int]) -> Callable[[list[Tensor]], Any]:
-    """It takes other tensors for these positions."""
+    """Returns a function that launches the kernel again with other tensors at these positions."""
     others = [None if isinstance(arg, Tensor) else arg for arg in args]
 
     def again(tensors: list[Tensor]) -> Any:
@@ -47,13 +50,13 @@ def relauncher(launch: Launch, args: Sequence[Any], positions: list[int]) -> Cal
 
 
 class Kernels:
-    """Adapters have their kernels launched through this."""
+    """Launches the adapters' kernels and passes them to the tracker."""
 
     def __init__(self, mode: OpMode) -> None:
         self.mode, self.context, self.follower = mode, mode.context, mode.follower
 
     def run_kernel(self, kernel: Kernel, launch: Launch, args: Any, loads: set[int], stores: set[int]) -> Any:
-        """It may load from and store to the tensors at these positions of `args`."""
+        """Runs a kernel that may load from and store to the tensors at these positions of `args`."""
         if self.mode.compiled_code:
             return self.mode.compiled_code.in_its_module(self._run, kernel, launch, args, loads, stores)
         return self._run(kernel, launch, args, loads, stores)
@@ -77,7 +80,7 @@ class Kernels:
         return result
 
     def _sort_tensors(self, kernel: Kernel, args: Any, loads: set[int], stores: set[int]) -> list[list[int]]:
-        """Their positions, as `op_for` takes them."""
+        """Returns the tensors' positions in the three lists that `op_for` describes."""
         read, overwritten, both = [], [], []
         for at, arg in enumerate(args):
             if not isinstance(arg, Tensor):

@@ -1,4 +1,4 @@
-"""Sees every call of the model's modules."""
+"""Intercepts every call of the model's modules."""
 
 import bisect
 import sys
@@ -73,7 +73,10 @@ class ModuleInterceptor:
             current.call, current.entry, current.outsider = outer, entry, outsider
 
     def _meet(self, module: nn.Module) -> Call | None:
-        """A module outside the model, such as a teacher, goes by the class of the outermost one that was called."""
+        """Returns a Call for a module outside the model, such as a teacher.
+
+        It is named after the outermost one's class.
+        """
         if id(module) not in self._outsiders and not isinstance(module, private.wrapper_types()):
             with self.context.guard(f"read the weights of a {type(module).__name__}"), private.Quiet():
                 root = type(module).__name__
@@ -89,7 +92,7 @@ class ModuleInterceptor:
     def apply_replicas(
         self, original: Callable[..., Any], wrapper: Any, replicas: Any, inputs: Any, kwargs: Any
     ) -> Any:
-        """`nn.DataParallel` gives each replica a thread, where we could not see it. Here they run one after another."""
+        """Runs the replicas of `nn.DataParallel` one after another, because their own threads would not be traced."""
         if threading.get_ident() != self.position.thread or len(replicas) < 2:
             return original(wrapper, replicas, inputs, kwargs)
         for replica in replicas:
@@ -103,7 +106,10 @@ class ModuleInterceptor:
             return [nn.parallel.parallel_apply([r], [i], [k], [device])[0] for r, i, k, device in each]
 
     def _forget_with(self, module: nn.Module, table: dict[int, str]) -> None:
-        """Its id may be used again. The callback runs no Python code, in which a signal handler's error is lost."""
+        """Removes the module from the table when it is freed, because its id may be reused.
+
+        The callback runs no Python code, in which a signal handler's error would be lost.
+        """
         key = id(module)
         self._alive.append(weakref.ref(module, partial(table.pop, key)))
 
@@ -128,7 +134,7 @@ class ModuleInterceptor:
         return call
 
     def _repeated_call(self, name: str, layer: LayerLog) -> int:
-        """Which earlier call a checkpoint is recomputing, judged by where its node stands among them."""
+        """Returns which earlier call a checkpoint is recomputing, judged by the position of its autograd node."""
         node = private.current_node()
         if node is None:
             return len(layer.starts) - 1

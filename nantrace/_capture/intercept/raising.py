@@ -1,4 +1,4 @@
-"""Was an exception raised because of a value that Python had read? Its traceback and the bytecode tell."""
+"""Finds from the traceback and the bytecode whether a value that Python read caused an exception."""
 
 import dis
 import re
@@ -48,7 +48,7 @@ def _line(code: CodeType, offset: int) -> int | None:
 
 
 def _decides(code: CodeType, read_at: int, failed_at: int) -> bool:
-    """Whether the first branch after the read led straight to the failure, and its other way to no error at all."""
+    """Returns whether the first branch after the read led straight to the failure, and its other side to no error."""
     instructions = list(dis.get_instructions(code))
     index = {each.offset: at for at, each in enumerate(instructions)}
     failed = max(at for offset, at in index.items() if offset <= failed_at)

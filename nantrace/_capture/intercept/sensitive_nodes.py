@@ -1,6 +1,6 @@
-"""A few backward formulas take another path while any dispatch mode is active, with other bits or even NaNs.
+"""Runs some backward nodes without the dispatch mode, and counts each as one op.
 
-Their nodes are run without our mode, and each counts as one op.
+Their formulas take another path while any dispatch mode is active, with different bits or even NaNs.
 """
 
 from typing import Any

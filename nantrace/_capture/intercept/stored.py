@@ -1,4 +1,4 @@
-"""Looks at what outlasts the step (weights, gradients, buffers, optimizer state) on entry, at updates and on exit."""
+"""Checks the weights, gradients, buffers and optimizer state on entry, at updates and on exit."""
 
 import weakref
 from collections.abc import Callable
@@ -40,11 +40,11 @@ class StoredState:
         return observations
 
     def watch_sent(self, gradients: list[Tensor]) -> None:
-        """What is not finite in these may end up only in another rank's shard."""
+        """Watches gradients that are sent to other ranks. An inf or NaN in them may end up only in another shard."""
         self.watch([(gradient, Label("gradient", None, "a gradient for other ranks")) for gradient in gradients])
 
     def _look_again(self, named: Named, final: bool = False) -> None:
-        """Whatever is known of them, since an extension's kernel writes without an op."""
+        """Measures the tensors again, whatever is known of them, because an extension's kernel writes without an op."""
         self.watch(self.tracker.doubtful(named), final, again=True)
 
     def _of_the_model(self, index: ModelIndex, skips: Callable[[Tensor], bool] = lambda tensor: False) -> Named:
@@ -62,7 +62,7 @@ class StoredState:
         self._old_gradients |= {id(tensor): weakref.ref(tensor) for tensor, label in named if label.role == "gradient"}
 
     def take_on_arrival(self, index: ModelIndex) -> None:
-        """For gradients that are gone by the end of the backward pass."""
+        """Reads each gradient as it arrives, for gradients that are gone by the end of the backward pass."""
 
         def take(owner: str, name: str, gradient: Tensor) -> None:
             if not self.log.stopped:
@@ -137,7 +137,7 @@ class StoredState:
                 self.log.reapplied.append((label, readings))
 
     def _introduce_optimizer(self, optimizer: Any, parameters: Owned) -> None:
-        """Its tensors that are no part of the model."""
+        """Tells the tracker about the optimizer's tensors that are not part of the model."""
         older = [(weight, Label("parameter", None, name)) for owner, name, weight in parameters if owner is None]
         older += _state_of(optimizer, parameters)
         for group in optimizer.param_groups:

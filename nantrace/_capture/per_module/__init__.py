@@ -1,4 +1,4 @@
-"""The tracker behind `ops=False`."""
+"""Implements the tracker for `ops=False`."""
 
 from .tracker import ModuleTracker
 

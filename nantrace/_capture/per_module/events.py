@@ -1,4 +1,4 @@
-"""Events for `ops=False`: which module's own code lies between a finite boundary and a non-finite one."""
+"""Builds the events for `ops=False`, by finding the module between a finite boundary and a non-finite one."""
 
 from __future__ import annotations
 
@@ -117,7 +117,7 @@ class BoundaryHistory:
         return Event(item.order, phase, site, stats, links=links, made=made, backward=backward, flow=item.flow)
 
     def _held_by(self, call: Call | None, roles: tuple[str, ...]) -> list[StoredTensor]:
-        """Non-finite tensors of a module so far. A leaf may use those of children that it never calls."""
+        """Returns a module's non-finite tensors so far. A leaf may use those of children that it never calls."""
         if call is None:
             return []
         owners = [name for name in self._state_of if is_within(name, call.name)] if call.leaf else [call.name]
@@ -143,7 +143,7 @@ class BoundaryHistory:
         return [g for crossing in crossings for g in crossing.gradients if g.backward == backward and g in events]
 
     def _hidden_nans(self, crossings: Iterable[Crossing], events: Any) -> list[Crossing]:
-        """A forward NaN that the loss ignored still comes back through the gradients."""
+        """Returns the nearby forward NaNs. A NaN that the loss ignored still comes back through the gradients."""
         near = [other for crossing in crossings for other in (crossing, *crossing.parents)]
         return [other for other in near if other in events and other.reading.counts[0]]
 
@@ -159,7 +159,7 @@ class BoundaryHistory:
         return self._event(gradient, "backward", self._sure(_site(Call.around(calls))), causes, events)
 
     def _sure(self, site: Site) -> Site:
-        """A second derivative reaches the layers by paths that cross no module boundary."""
+        """Returns the site, or an empty one after a second derivative, whose paths cross no module boundary."""
         return Site() if any(backward.creates_graph for backward in self.log.passes) else site
 
     def _stored(self, stored: StoredTensor, events: Any) -> Event:
@@ -177,7 +177,10 @@ class BoundaryHistory:
         return self._event(stored, "optimizer", Site(label.module), causes[:_MOST_CAUSES], events)
 
     def _user_of(self, label: Label) -> tuple[str | None, list[Crossing]]:
-        """Its module, or if that was never called, the parent that used it; and that one's crossings."""
+        """Returns the module that used the tensor, and its crossings.
+
+        That is a parent if the owner was never called.
+        """
         owner = label.module
         while owner and owner not in self._by_module:
             owner = owner.rpartition(".")[0]

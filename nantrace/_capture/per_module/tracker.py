@@ -50,7 +50,7 @@ class ModuleTracker(Tracker):
         self._distributed = world_size() > 1
 
     def _read(self, tensor: Tensor, reuse: bool = True) -> Reading | None:
-        """One reading for each version of a storage, however many modules and views pass it on."""
+        """Returns one reading for each version of a storage, however many modules and views pass it on."""
         inner: Tensor | None = tensor
         if (storage := plain_storage(tensor)) is None:
             if (inner := local_float(tensor)) is None:
@@ -90,7 +90,7 @@ class ModuleTracker(Tracker):
                 self._by_node[number, base.output_nr] = crossing
 
     def _make(self, tensor: Tensor, call: Call | None, before: Crossing | None = None, again: bool = False) -> Crossing:
-        """A crossing for a tensor that was computed in `call`'s own code, or outside the model."""
+        """Returns a crossing for a tensor that was computed in `call`'s own code, or outside the model."""
         scope = call.scope if call else self._outside
         reading = before.reading if before and not again else self._read(tensor, not (again or tensor.is_inference()))
         crossing = Crossing(self.position.order, call, reading, scope, len(scope))
@@ -106,7 +106,7 @@ class ModuleTracker(Tracker):
         return crossing
 
     def _walk(self, start: Any, crossing: Crossing) -> None:
-        """Back through the autograd graph to the nearest crossings. True for one that gets the gradient unchanged."""
+        """Walks the autograd graph back to the nearest crossings. True marks one that gets the gradient unchanged."""
         by_node, parents, number_of = self._by_node, crossing.parents, private.node_number
         skips_leaves = not (self._distributed or self._has_leaves)
         stack, seen = [(start, True)], {start}
@@ -135,7 +135,7 @@ class ModuleTracker(Tracker):
                     stack.append((following, direct))
 
     def _await_local_gradient(self, node: Any, crossing: Crossing) -> None:
-        """This rank's own gradient, before a collective mixes in the others'."""
+        """Reads this rank's own gradient, before a collective mixes in the others'."""
         owner = crossing.call.name if crossing.call else None
 
         def arrived(gradients: Any) -> None:
@@ -153,7 +153,7 @@ class ModuleTracker(Tracker):
                     self.history.remember(StoredTensor(0, label, reading, None, -1))
 
     def doubtful(self, named: list[tuple[Tensor, Label]]) -> list[tuple[Tensor, Label]]:
-        """One pass over them all, where reading its result is free."""
+        """Returns the tensors that may be non-finite. It checks them all in one pass if that needs no sync."""
         if self.meter.defer_all or self.history.tainted or not all(tensor.is_cpu for tensor, _ in named):
             return named
         unread = [entry for entry in named if entry[1].role != "gradient" or not self._is_unchanged(entry[0])]

@@ -1,4 +1,4 @@
-"""The tracker behind `ops=True`: which value came from where, op by op."""
+"""Implements the tracker for `ops=True`, which finds where each value came from, op by op."""
 
 from .tracker import OpTracker
 

@@ -1,4 +1,4 @@
-"""The general path: notes an op's operands before it runs, and gives each output a Value after it."""
+"""Implements the general path: records an op's operands before it runs, and gives each output a Value afterwards."""
 
 import weakref
 from collections.abc import Callable
@@ -62,7 +62,7 @@ class OpFollower:
         return invocations
 
     def _read_operands(self, invocation: Invocation) -> list[Reading]:
-        """Those that no op of ours has measured."""
+        """Queues readings of the operands that have not been measured."""
         if invocation.op.picks_target:
             self.pending.lineage.last_labels = Labels.of(invocation)
         if invocation.op.base == "copy" and invocation.targets and invocation.targets[0][0].value.source is REMOTE:
@@ -74,7 +74,10 @@ class OpFollower:
         return readings
 
     def _first_of_this_call(self, op: OpInfo, location: Location) -> str | None:
-        """One torch function may run several ops, with no Python between them."""
+        """Returns the first op of this torch function call.
+
+        One call may run several ops, with no Python between them.
+        """
         call_stack = location.call_stack[:2] if location.call_stack else None
         first = op
         if self._run and call_stack:
@@ -85,12 +88,12 @@ class OpFollower:
         return None if first.moves or first.literal or location.phase == "backward" else first.name
 
     def may_kill_the_device(self, op: OpInfo, args: Any) -> bool:
-        """A device-side assert would take the statistics that are still there with it."""
+        """Returns whether the op may trigger a device-side assert, which would lose the statistics on the device."""
         indices = map(self.table.known, tensors_in(args)) if op.indexes else ()
         return op.asserts or any(value is not None and value.flags & Flag.FROM_FLOAT for value in indices)
 
     def read(self, operand: Operand) -> Reading:
-        """Queue the measuring of something that no op of ours has measured."""
+        """Queues a reading of an operand that has not been measured."""
         self.pending.notice(operand.view)
         if operand.span is None:
             operand.reading = self.read_whole(operand.view, operand.value)
@@ -115,7 +118,7 @@ class OpFollower:
         return reading
 
     def _is_worth_saving(self, invocation: Invocation, target: Operand) -> bool:
-        """An in-place operand is copied if this op, or one that waits to be examined, could have gone wrong."""
+        """Returns whether to copy an in-place operand, because this op or one not yet examined may have gone wrong."""
         value, size, is_read = target.value, target.view.numel(), target in invocation.inputs
         wide_update = target.dtype.itemsize > 2 and (invocation.phase == "optimizer" or target in invocation.side_state)
         if self.pending.active:
@@ -127,14 +130,14 @@ class OpFollower:
         return bool(value.flags & Flag.MAY_BE_BAD) or (risky and not (wide_update and size > _COPY_LIMIT >> 8))
 
     def is_older(self, tensor: Tensor) -> bool:
-        """Whether its storage holds anything that no op in the block has made or written."""
+        """Returns whether its storage holds anything that no op in the block has made or written."""
         if (inner := local(tensor)) is None:
             return False
         value = self.table.known(inner)
         return value is None or value.writer is None or value.is_partly_older
 
     def has_content(self, tensor: Tensor, loaded: bool, partly_stored: bool) -> bool:
-        """Whether what this destination holds may go into a kernel's result. Garbage does not."""
+        """Returns whether what this destination holds may go into a kernel's result. Garbage does not."""
         value = self.table.known(tensor)
         if value is None or value.is_blank:
             return value is None and loaded
@@ -177,7 +180,10 @@ class OpFollower:
         return value
 
     def _add_output(self, invocation: Invocation, result: Tensor, before: Operand | None, key: int | None) -> None:
-        """`before` is the operand that it overwrites, or else `key` is its position among the results."""
+        """Records an output.
+
+        `before` is the operand that it overwrites, or else `key` is its position among the results.
+        """
         op = invocation.op
         if (output := self._output_for(invocation, result, before, key)) is None:
             return
@@ -207,7 +213,7 @@ class OpFollower:
     def _output_for(
         self, invocation: Invocation, result: Tensor, before: Operand | None, key: int | None
     ) -> Operand | None:
-        """With a new Value for its storage. None if it has no new values that we can read."""
+        """Returns an Operand with a new Value for the result's storage, or None if it has no new readable values."""
         if (tensor := local(result)) is None:
             return None
         storage, sibling = tensor.untyped_storage(), None
@@ -239,7 +245,7 @@ class OpFollower:
             value.cast_from = source.value.label(source.span)
 
     def _keep_the_rest(self, before: Value, value: Value) -> None:
-        """An op has written only a part of the storage."""
+        """Carries over what is known of the rest of a storage, after an op has written only a part of it."""
         value.flags |= before.flags & (Flag.UNKNOWN | Flag.SCALED)
         value.allocation, value.source = before.allocation, before.source
         value.is_partly_older = before.is_partly_older or before.writer is None
@@ -260,7 +266,7 @@ class OpFollower:
             self.log.passes[-1].narrow_gradients.append(output.reading)
 
     def _after_collective(self, invocation: Invocation, results: list[Tensor]) -> None:
-        """The data may still be in flight, so it is read when it is next used."""
+        """Marks a collective's tensors. The data may still be in flight, so it is read when it is next used."""
         sent = [operand.value for operand in invocation.inputs]
         for tensor in map(local_float, [*(operand.view for operand in invocation.inputs), *results]):
             if tensor is not None:
@@ -270,7 +276,7 @@ class OpFollower:
                 invocation.handovers.append((value, sent))
 
     def _finish_collective(self, copy: Invocation) -> None:
-        """A backend may receive into memory of its own, and copy from there when it is waited for."""
+        """Finishes a collective whose backend receives into its own memory, and copies from there on a wait."""
         destination = copy.targets[0][0].value
         for value in (source.value for source in copy.inputs):
             if value.source is OUTSIDE and value.flags & Flag.UNKNOWN and not value.labels:
@@ -278,13 +284,13 @@ class OpFollower:
                 copy.handovers.append((value, [destination]))
 
     def follow_late(self, op: OpInfo, args: Any, kwargs: Any, result: Any) -> Any:
-        """An op that the shortcut has run, and then found to be no simple one."""
+        """Records an op that the shortcut has already run, and then found not to be simple."""
         with self.context.guard(f"follow {op.name}"), private.Quiet():
             self.after(self.before(op, args, kwargs or {}), result)
         return result
 
     def follow_whole_node(self, gradients: Any, results: Any) -> None:
-        """A backward node that ran without the mode counts as one op."""
+        """Records a backward node that ran without the mode as one op."""
         invocations = self.before(_WHOLE_NODE, [tensors_in(gradients)], {})
         invocations[0].is_rerunnable = False
         self.after(invocations, tensors_in(results))
@@ -301,7 +307,7 @@ class OpFollower:
 
 
 def _leave_unread(output: Operand, source: Label) -> None:
-    """It is measured only if an op uses it. `source` then explains any inf or NaN in it."""
+    """Leaves an output unmeasured until an op uses it. `source` then explains any inf or NaN in it."""
     output.value.source = source
     if output.floating:
         output.value.flags |= Flag.UNKNOWN

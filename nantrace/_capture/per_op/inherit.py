@@ -1,4 +1,4 @@
-"""What an op's output inherits from its operands, before any value is known."""
+"""Computes what an op's output inherits from its operands, before any value is known."""
 
 from math import inf
 
@@ -18,7 +18,7 @@ _LEAST_SCALE = 8  # dividing the gradients by less than this is averaging, not u
 
 
 def flags_of(invocation: Invocation, output: Operand, stepping: bool) -> int:
-    """`stepping`: an optimizer's step is running."""
+    """Returns the output's flags. `stepping` means that an optimizer's step is running."""
     op, phase, inputs = invocation.op, invocation.phase, invocation.inputs
     if op.batch_norm and phase == "forward":
         inputs = inputs[:1]
@@ -37,7 +37,7 @@ def flags_of(invocation: Invocation, output: Operand, stepping: bool) -> int:
 
 
 def _after_backward(output: Operand, flags: int, stepping: bool) -> int:
-    """The gradients are followed as far as a clipping factor, but not into the weights."""
+    """Returns the flags after the backward pass. Gradients are tracked into a clipping factor, but not into weights."""
     if output.replaces is None:
         return 0 if stepping else flags & Flag.SCALED
     before = output.replaces.value.flags
@@ -54,7 +54,10 @@ def _width_of(invocation: Invocation, output: Operand, flags: int) -> int:
 
 
 def rows_of(invocation: Invocation, output: Operand) -> Rows | None:
-    """In a backward pass it is worked out only for what comes from saved tensors alone, or once it is not finite."""
+    """Returns where the batch's rows are in the output.
+
+    In a backward pass this is computed only for what comes from saved tensors alone, or once it is not finite.
+    """
     if not any(operand.value.rows for operand in invocation.inputs):
         return output.replaces.value.rows if output.replaces and output.span else None
     if not invocation.is_rerunnable or invocation.op.per_tensor:
@@ -71,7 +74,7 @@ def rows_of(invocation: Invocation, output: Operand) -> Rows | None:
 
 
 def bound_of(invocation: Invocation) -> float:
-    """No output element is larger than this, if the operands' own bounds hold."""
+    """Returns a bound on the output's absolute values, if the operands' own bounds hold."""
     op, inputs, numbers = invocation.op, invocation.inputs, invocation.numbers
     if op.bound is None or not invocation.is_rerunnable or any(number != number for number in numbers):
         return inf
@@ -86,7 +89,7 @@ def bound_of(invocation: Invocation) -> float:
 
 
 class GradientClipping:
-    """GradientClipping that comes before unscaling compares scaled gradients with an unscaled threshold."""
+    """Detects clipping before unscaling, which compares scaled gradients with an unscaled threshold."""
 
     def __init__(self, log: Log) -> None:
         self.log, self.threshold = log, 0.0

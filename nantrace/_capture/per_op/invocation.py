@@ -1,4 +1,4 @@
-"""One run of one op, with its operands and outputs, kept until it has been examined."""
+"""Defines one run of one op, with its operands and outputs, kept until it has been examined."""
 
 import copy
 import operator
@@ -30,7 +30,7 @@ class Operand:
         self.fixed: bool | None = None  # for a slice or a copy, whether `view` has the values
 
     def get(self) -> Tensor | None:
-        """With the values that the op saw, or None if they are gone."""
+        """Returns the tensor with the values that the op saw, or None if they are gone."""
         return self.value.recover(self.view) if self.fixed is None else self.view if self.fixed else None
 
     def known(self) -> Reading | None:
@@ -39,7 +39,7 @@ class Operand:
 
 
 class Invocation:
-    """`args` and `kwargs` are the op's own, with an Operand in place of each tensor."""
+    """One run of one op. `args` and `kwargs` are the op's own, with an Operand in place of each tensor."""
 
     def __init__(
         self, op: OpInfo, args: Any, kwargs: dict[str, Any], find: Callable[[Tensor], Value], location: Location
@@ -84,7 +84,7 @@ class Invocation:
         return arg
 
     def _running_stats(self, args: Any) -> tuple[Operand, ...]:
-        """In training, batch norm writes its running statistics without declaring it, and does not use them."""
+        """Returns the running statistics that batch norm writes in training, without declaring it or using them."""
         op, named = self.op, self.named
         if not named.get("training", named.get("train", op.base not in ops.READS_STATISTICS)):
             return ()
@@ -93,7 +93,7 @@ class Invocation:
         return tuple(operand for operand, _ in stats)
 
     def argument_of(self, output: Operand) -> int | None:
-        """For a kernel that bypasses the dispatcher, where in its own arguments that output stands."""
+        """Returns the output's position in the arguments of a kernel that bypasses the dispatcher."""
         positions = self.kwargs.get("positions") if self.op.opaque and self.is_rerunnable else None
         return positions[self.operands.index(output.replaces)] if positions and output.replaces else None
 
@@ -105,7 +105,7 @@ class Invocation:
         return dict(zip(self.op.argument_names, self.args), **self.kwargs)
 
     def raw(self) -> tuple[list[Any], dict[str, Any]]:
-        """Its arguments with the tensors that it was given, whose values may have changed since."""
+        """Returns the arguments with the original tensors, whose values may have changed since."""
         view = operator.attrgetter("view")
         return _map(self.args, view), {name: _map(arg, view) for name, arg in self.kwargs.items()}
 
@@ -114,7 +114,7 @@ class Invocation:
         return axes_of(self.op, shapes, output.view.shape)
 
     def changed(self, change: Callable[[Operand, Tensor], Tensor]) -> tuple["Invocation", dict[Operand, Operand]]:
-        """The same op on other tensors, such as slices; and the twin of each operand and output."""
+        """Returns the same op on other tensors, such as slices, and the counterpart of each operand and output."""
         twins, other = dict[Operand, Operand](), copy.copy(self)
         for operand in (*self.operands, *self.outputs):
             twin, tensor = twins.setdefault(operand, copy.copy(operand)), operand.get()
@@ -152,7 +152,7 @@ class Deferred(NamedTuple):
 
 
 def split(op: OpInfo, args: Any, kwargs: dict[str, Any]) -> list[tuple[Any, dict[str, Any]]]:
-    """A foreach or fused op is one independent op for each tensor in its lists."""
+    """Splits a foreach or fused op into one independent op for each tensor in its lists."""
     if not op.per_tensor:
         return [(args, kwargs)]
 
@@ -166,7 +166,7 @@ def split(op: OpInfo, args: Any, kwargs: dict[str, Any]) -> list[tuple[Any, dict
 
 
 def returned(op: OpInfo, result: Any, index: int = 0) -> list[Tensor]:
-    """The tensors in an op's result; of a foreach op, only those of part `index`."""
+    """Returns the tensors in an op's result. For a foreach op, it returns only those of part `index`."""
     if not isinstance(result, (list, tuple)):
         return [result] if isinstance(result, Tensor) else []
     if op.per_tensor and result and isinstance(result[0], Tensor):

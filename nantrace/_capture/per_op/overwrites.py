@@ -1,7 +1,6 @@
-"""Who overwrote a finite tensor out of our sight, as an extension's kernel does through a pointer?
+"""Finds the code that overwrote a finite tensor without an op, as an extension's kernel does through a pointer.
 
-All that is known is when it was last finite and when it was found. So the answer is the innermost call that holds
-every piece of foreign code that ran in between.
+So the answer is the innermost call that holds every piece of foreign code that ran in between.
 """
 
 from collections.abc import Iterable
@@ -14,7 +13,7 @@ from .values import Flag, Table, Value
 
 
 def spoilt_input(table: Table, meter: Meter, call: Call | None) -> Value | None:
-    """What the outermost running call was given, if that is no longer finite. Bounded ops may have passed it on."""
+    """Returns an input of the outermost running call that is no longer finite. Bounded ops may have passed it on."""
     if call is None:
         return None
     for each in call.callers():
@@ -29,7 +28,7 @@ def spoilt_input(table: Table, meter: Meter, call: Call | None) -> Value | None:
 
 
 def blame(log: Log, since: Location, until: Location | None) -> Location:
-    """With no `until`, it was not found before the step's end."""
+    """Returns where the overwrite happened. If `until` is None, it was not found before the step's end."""
     if since.phase == "backward":  # only a hand-written backward can call such a kernel
         calls = {location.call for location in (since, until) if location and location.inner}
         return Location(since.phase, since.order, calls.pop() if len(calls) == 1 else None)

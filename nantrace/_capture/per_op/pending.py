@@ -1,4 +1,4 @@
-"""The ops whose readings have not reached the host yet, with their operands. On a CPU there are none."""
+"""Holds the ops whose readings have not reached the host yet, with their operands. On a CPU there are none."""
 
 from torch import Tensor
 
@@ -14,7 +14,10 @@ _SAVED_WHOLE = 1 << 20  # bytes of a storage that is copied whole when a part of
 
 
 class PendingOps:
-    """It closes when it holds the meter's room, so the step's memory grows by no more than that."""
+    """The ops that wait to be examined.
+
+    They are examined once they fill the meter's budget, which bounds the memory.
+    """
 
     def __init__(self, context: Context, table: Table) -> None:
         self.context, self.meter, self.lineage = context, context.meter, Lineage(context, table)
@@ -32,7 +35,7 @@ class PendingOps:
             self.meter.notice(tensor.device)
 
     def before_overwriting(self, targets: list[tuple[Operand, bool]]) -> None:
-        """Copy those that are worth it and that there is room for, and measure the others while that can be done."""
+        """Copies the targets that are worth it and fit in the budget, and measures the others while it can."""
         hurried: list[Reading] = []
         for target, worth_saving in targets:
             value, view = target.value, target.view
@@ -52,7 +55,7 @@ class PendingOps:
                 reading.tensor = before.value.recover(reading.tensor)
 
     def note_arriving(self, value: Value) -> None:
-        """A copy to the host that does not block has landed only after the next sync."""
+        """Records a non-blocking copy to the host, which is complete only after the next sync."""
         value.is_arriving = True
         self._arriving.append(value)
 
@@ -67,7 +70,7 @@ class PendingOps:
             self.close()
 
     def close(self) -> None:
-        """Fetch the readings, examine the ops, and let go of their tensors."""
+        """Fetches the readings, examines the ops, and releases their tensors."""
         ops, first_readings, self.ops, self._first_readings = self.ops, self._first_readings, [], []
         try:
             if self.active:

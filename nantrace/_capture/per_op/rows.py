@@ -1,4 +1,4 @@
-"""Where the rows of the batch lie in each storage. Views need no following, since they share the storage."""
+"""Tracks where the rows of the batch are in each storage. Views need no tracking, because they share the storage."""
 
 import functools
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from ..._torch.opinfo import OpInfo
 
 
 class Rows(NamedTuple):
-    """The element at `at` in the storage belongs to row `(at - start) // stride % count`."""
+    """The layout of the rows: the element at `at` in the storage belongs to row `(at - start) // stride % count`."""
 
     stride: int
     count: int  # type: ignore[assignment]
@@ -33,7 +33,7 @@ def rows_of_input(tensor: Tensor) -> Rows:
 
 
 def find_rows(view: Tensor, rows: Rows | None) -> tuple[int, int] | None:
-    """The view's dimension that runs through the rows, and how many of its indices in turn belong to one row."""
+    """Returns the view's dimension that runs through the rows, and how many consecutive indices belong to one row."""
     return _find(_Form(view.shape, view.stride(), int(view.storage_offset()), rows))
 
 
@@ -56,7 +56,10 @@ def _find(form: _Form) -> tuple[int, int] | None:
 
 
 def rows_after(op: OpInfo, args: Any, kwargs: Any, values: list[Any], result: Tensor) -> Rows:
-    """`values` has an entry for each tensor among the arguments, of which at least one comes from the batch."""
+    """Returns where the rows are in an op's result.
+
+    `values` has an entry for each tensor among the arguments, of which at least one comes from the batch.
+    """
     each = iter(values)
     key: list[Any] = []
     for arg in (*args, *kwargs.values()) if kwargs else args:
@@ -70,7 +73,7 @@ def rows_after(op: OpInfo, args: Any, kwargs: Any, values: list[Any], result: Te
 
 
 def _form_of(tensor: Tensor, values: Iterator[Any]) -> tuple[Any, ...]:
-    """The fields of a _Form, which are quicker to make as a plain tuple."""
+    """Returns the fields of a _Form as a plain tuple, which is quicker to make."""
     rows = getattr(next(values, None), "rows", MIXED)
     return (tensor.shape, tensor.stride(), tensor.storage_offset(), rows) if rows else (tensor.shape, (), 0, None)
 

@@ -1,6 +1,6 @@
-"""The hot path. Most ops read plain tensors and make new ones, and need none of an Invocation's bookkeeping.
+"""Implements the hot path for ops that read plain tensors and make new ones, and so need no Invocation.
 
-Whatever is not that simple takes the general path in `follow.py`, whose results this must match.
+Any other op takes the general path in `follow.py`, whose results this must match.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ Plan = tuple[int, int, float, Settle | None]
 
 
 class _Follower(Protocol):
-    """The slow path, which takes over where the shortcut cannot go on."""
+    """The general path, which takes over where the shortcut cannot continue."""
 
     context: Context
     table: Table
@@ -59,7 +59,7 @@ class _Follower(Protocol):
 
 
 class Shortcut:
-    """Every call and attribute counts here, as the benchmark shows: hence the few, long methods."""
+    """Traces simple ops quickly. It has few, long methods because every call and attribute shows in the benchmark."""
 
     def __init__(self, follower: _Follower) -> None:
         context = follower.context
@@ -74,7 +74,7 @@ class Shortcut:
         self.floor = min(context.floor, SAFE)
 
     def run(self, op: OpInfo, args: Any, kwargs: Any) -> Any:
-        """The op's result, or None if it is not that simple, and so has not been run."""
+        """Runs a simple op and returns its result. For any other op it returns None without running it."""
         values: Values = []
         peaks: list[float] = []
         flags = self._read_operands(op, args, values, peaks)
@@ -136,7 +136,7 @@ class Shortcut:
             self.follower.read_whole(tensor, value)
 
     def _plan(self, op: OpInfo, args: Any, first: Value, flags: int, peaks: list[float], phase: str) -> Plan | None:
-        """None if the op has to take the general path."""
+        """Returns how to record the op's output, or None if the op has to take the general path."""
         if phase == "forward":
             limit, notable = self.floor, flags & _NOT_CALM
             inherited = (op.width or flags & _WIDTH) | flags & _FROM_OUTPUTS | op.sums | first.flags & op.keeps_sum
@@ -165,7 +165,7 @@ class Shortcut:
     def _note_output(
         self, op: OpInfo, args: Any, kwargs: Any, values: Values, out: Tensor, writer: Location, plan: Plan
     ) -> bool:
-        """False if it needs the general path after all."""
+        """Records the output. Returns False if the op needs the general path after all."""
         (flags, inherited, peak, settle), first = plan, values[0]
         if out.dtype not in (REDUCIBLE if self.pending.active else _WIDE_FLOATS):
             return False
@@ -212,7 +212,7 @@ class Shortcut:
         return not reading.counts and 0 <= value.peak < limit
 
     def _spread(self, op: OpInfo, args: Any, kwargs: Any, values: Values, out: Tensor, value: Value) -> bool:
-        """A NaN that has been followed far enough goes on by flags alone."""
+        """Passes on a NaN that has spread far enough, using only flags."""
         if not out.is_cpu:
             return False
         if not _keeps_a_nan(op, args, values, out) and not self.meter.take(out, None, False).kinds & NAN:
@@ -221,7 +221,7 @@ class Shortcut:
         return True
 
     def _defer(self, op: OpInfo, args: Any, kwargs: Any, values: Values, out: Tensor, value: Value) -> bool:
-        """On a device its reading arrives later, with many others."""
+        """Queues the output's reading on a device, where it arrives later with many others."""
         if not self.meter.defers(out):
             return False
         pending, passes = self.pending, self.log.passes
@@ -240,7 +240,7 @@ class Shortcut:
 
 
 def _is_an_option(arg: Any) -> bool:
-    """A flag, a name, or a list of sizes."""
+    """Returns whether the argument is a flag, a name, or a list of sizes."""
     return type(arg) in (bool, str) or (type(arg) is list and bool(arg) and type(arg[0]) is int)
 
 

@@ -1,4 +1,4 @@
-"""What the op-by-op tracker does at module boundaries, and with the tensors that it is asked about."""
+"""Implements the op-by-op tracker's work at module boundaries, and on the tensors that it is asked about."""
 
 import weakref
 from math import inf
@@ -121,7 +121,10 @@ class OpTracker(ValueTracker):
         return Leaving(seen, doubtful, bool(value.flags & Flag.FROM_OUTPUTS), evidence)
 
     def unused_losses(self) -> list[Observation]:
-        """A loop may skip a NaN loss after a test of it, or leave it to be read after the block."""
+        """Returns non-finite losses with no backward pass.
+
+        A loop may skip one after a test, or read it after the block.
+        """
         if not self.log.events:
             return []
         since = self.log.passes[-1].order if self.log.passes else -1
@@ -195,7 +198,7 @@ class OpTracker(ValueTracker):
                 value.source, value.writer = UNSEEN, Location("backward", self.position.order)
 
     def _note_if_spoilt(self, value: Value, reading: Reading, span: Span | None) -> None:
-        """It was taken to be finite, so something out of our sight has written to it."""
+        """Records an overwrite if the value was assumed to be finite, because untraced code must have written to it."""
         if value.peak < inf and not self.pending.active:
             here = Location(self.position.phase(), self.position.order, self.position.current.call)
             self.pending.lineage.events_behind(value, reading, span, here)

@@ -1,4 +1,4 @@
-"""What is known about the contents of each storage."""
+"""Holds what is known about the contents of each storage."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _MOST_SHARED = 16  # events, the earliest
 
 
 class Flag:
-    """Plain ints, since an enum's operators are too slow for every op."""
+    """The flags of a Value. They are plain ints, because an enum's operators are too slow for every op."""
 
     # Passed on by every op. The first three say which dtype CUDA autocast would give the value.
     NARROW = opinfo.NARROW  # comes from an op that runs in the low-precision format
@@ -85,7 +85,7 @@ class Value(weakref.ref):
         return tuple([event for event, where in self.bad_parts if span is None or overlap(span, where)])
 
     def spoil(self, reading: Reading, span: Span | None) -> None:
-        """It was taken to be finite, and this reading shows otherwise."""
+        """Marks a value that was assumed to be finite, after this reading showed that it is not."""
         self.flags, self.peak = self.flags | Flag.MAY_BE_BAD, inf
         self.reading = reading if span is None else None
 
@@ -93,13 +93,13 @@ class Value(weakref.ref):
         return (self.reading, *self.of_views) if self.reading else self.of_views
 
     def save(self, tensor: Tensor, span: Span | None) -> int:
-        """Copy those bytes of the storage, and say how many they are."""
+        """Copies those bytes of the storage, and returns their number."""
         start, end = span or (0, None)
         self.saved = (start, tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())[start:end].clone())
         return self.saved[1].nbytes
 
     def recover(self, view: Tensor) -> Tensor | None:
-        """That view of the storage with this version's contents, if they are still to be had."""
+        """Returns that view of the storage with this version's contents, if they are still available."""
         value, span = self, span_of(view)
         if not view.numel():
             return view
@@ -134,7 +134,7 @@ class ObservedValue(Observation):
 
 
 def flags_among(values: Iterable[Value]) -> int:
-    """Those that any of them has."""
+    """Returns the union of the values' flags."""
     flags = 0
     for value in values:
         flags |= value.flags
@@ -142,9 +142,9 @@ def flags_among(values: Iterable[Value]) -> int:
 
 
 def pass_on(operands: list[Value], output: Value, span: Span | None = None) -> None:
-    """The output of an op that was given a NaN which has spread shares that operand's events.
+    """Gives an op's output the events of an operand whose NaN has spread.
 
-    Another operand's NaN is left out. It may be harmless, while one that has spread is sure to do harm.
+    It ignores another operand's NaN. That may be harmless, while one that has spread is sure to do harm.
     """
     bad_parts: tuple[tuple[int, Span | None], ...] = ()
     for value in operands:
@@ -159,10 +159,10 @@ def pass_on(operands: list[Value], output: Value, span: Span | None = None) -> N
 
 
 class Table(dict[int, Value]):
-    """Storage to Value. Keyed by `id`, which is reused, so each lookup checks the weak reference."""
+    """Maps each storage to its Value. The key is an `id`, which is reused, so each lookup checks the weak reference."""
 
     def known(self, tensor: Tensor) -> Value | None:
-        """A quick way past `local`, for an ordinary tensor that has been seen before."""
+        """Returns the Value of an ordinary tensor that has been seen before, without the cost of `local`."""
         try:
             storage = tensor.untyped_storage() if type(tensor) in PLAIN and not tensor.is_nested else None
         except RuntimeError as error:  # it is sparse, or wrapped by functorch

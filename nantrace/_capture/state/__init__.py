@@ -1,4 +1,4 @@
-"""What the parts of a capture share: where the step is, and what has been gathered."""
+"""Holds what the parts of a capture share: where the step is, and what has been gathered."""
 
 from .context import Context, Leaving, Observation, Tracker, ValueTracker
 from .log import BackwardPass, Exit, LayerLog, Log

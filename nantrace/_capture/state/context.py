@@ -1,4 +1,4 @@
-"""What each part of a capture is given, and what the interceptors expect of a tracker."""
+"""Defines the context that each part of a capture gets, and the interface of a tracker."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -17,7 +17,7 @@ from .sites import Call
 
 
 class _DeviceGuard(Guard):
-    """A full device is not our failure, and neither is a dead one."""
+    """A guard that does not count a full or failed device as an internal error."""
 
     def __init__(self, log: Log) -> None:
         super().__init__()
@@ -32,7 +32,10 @@ class _DeviceGuard(Guard):
 
 
 class Context:
-    """Only interceptors move `position`. `log` only grows. Values are followed closely once they pass `floor`."""
+    """The shared state of a capture.
+
+    Only interceptors move `position`. `log` only grows. Values are tracked closely once they pass `floor`.
+    """
 
     def __init__(self, index: ModelIndex, floor: float) -> None:
         self.index, self.floor = index, floor
@@ -65,17 +68,17 @@ class Observation(Protocol):
 
 
 class Tracker(Protocol):
-    """Follows values through the step: op by op, or from one module boundary to the next."""
+    """Tracks values through the step: op by op, or from one module boundary to the next."""
 
     def introduce(self, named: list[tuple[Tensor, Label]]) -> None:
-        """These tensors were there before the step touched them."""
+        """Registers tensors that existed before the step used them."""
 
     def knows_finite(self, tensor: Tensor) -> bool:
-        """Without a look at it."""
+        """Returns whether the tensor is known to be finite, without reading it."""
         return False
 
     def doubtful(self, named: list[tuple[Tensor, Label]]) -> list[tuple[Tensor, Label]]:
-        """Leave out those that one cheap look at them all shows to be finite."""
+        """Returns the tensors, except those that one cheap check of them all shows to be finite."""
         return named
 
     def enter(self, call: Call, module: Any, args: Any, kwargs: Any) -> None: ...
@@ -83,30 +86,33 @@ class Tracker(Protocol):
     def leave(self, call: Call, outputs: list[Tensor]) -> list[Observation | None]: ...
 
     def leave_model(self, call: Call, result: Any, outputs: list[Tensor]) -> None:
-        """After `leave`, for an outermost call."""
+        """Called after `leave`, for an outermost call."""
         return
 
     def meet_outsider(self, named: list[tuple[Tensor, Label]]) -> None:
-        """The weights of a module that is no part of the model."""
+        """Registers the weights of a module that is not part of the model."""
         return
 
     def observe(self, tensor: Tensor, label: Label | None = None) -> Observation | None: ...
 
     def observe_all(self, named: list[tuple[Tensor, Label]], again: bool = False) -> list[Observation | None]:
-        """On a device, they share their kernels. `again`: a kernel that we cannot see may have written to them."""
+        """Observes the tensors, with shared kernels on a device.
+
+        `again` means that an untraced kernel may have written.
+        """
 
     def observe_gradient(self, gradient: Tensor, output: Observation | None) -> Observation | None: ...
 
     def start_backward(self, gradients: list[Tensor]) -> None:
-        """The gradients that the pass begins with."""
+        """Called with the gradients that the backward pass begins with."""
         return
 
     def end_backward(self) -> None:
-        """The optimizer may now overwrite the gradients and the weights."""
+        """Called when the backward pass ends. The optimizer may now overwrite the gradients and the weights."""
         return
 
     def settle(self) -> None:
-        """Fetch whatever is still on a device, and let go of every tensor."""
+        """Fetches whatever is still on a device, and releases every tensor."""
 
     def events(self, observation: Any) -> tuple[int, ...]: ...
 
@@ -121,15 +127,15 @@ class Leaving(NamedTuple):
 
 
 class ValueTracker(Tracker, Protocol):
-    """One that also knows each tensor between the module boundaries."""
+    """A tracker that also knows each tensor between the module boundaries."""
 
     def leave_torch(self, tensor: Tensor, shared: bool) -> Leaving:
-        """`shared`: NumPy has its memory now, and may write to it."""
+        """Called when Python reads a tensor. `shared` means that NumPy has its memory now, and may write to it."""
 
     def is_doubtful(self, tensor: Tensor) -> bool: ...
 
     def unused_losses(self) -> list[Observation]:
-        """Single numbers that are not finite, come from the model's outputs, and have had no backward pass."""
+        """Returns the non-finite scalars that come from the model's outputs and have had no backward pass."""
 
     def catch_up(self) -> None:
-        """Examine every op so far."""
+        """Examines every op so far."""

@@ -1,4 +1,4 @@
-"""What a capture has gathered so far."""
+"""Holds what a capture has gathered so far."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ MAX_EVENTS = 200_000
 
 @dataclass
 class BackwardPass:
-    """One that the user started."""
+    """A backward pass that the user started."""
 
     order: int
     in_autocast: bool
@@ -31,7 +31,7 @@ class BackwardPass:
 
 
 class Exit(NamedTuple):
-    """A value that may not be finite went out to Python or NumPy."""
+    """A value that may not be finite, and that was passed to Python or NumPy."""
 
     order: int
     seen: Any
@@ -51,7 +51,7 @@ class LayerLog:
 
 
 class FlowGraph(list[tuple[str | None, tuple[int, ...]]]):
-    """A `record.Flow` in the making."""
+    """A `record.Flow` that is still being built."""
 
     def add(self, module: str, parent: int | None) -> int:
         self.append((module, () if parent is None else (parent,)))
@@ -62,7 +62,7 @@ class FlowGraph(list[tuple[str | None, tuple[int, ...]]]):
         return len(self) - 1
 
     def join(self, flows: Iterable[int | None]) -> int | None:
-        """One node that stands for all of these."""
+        """Returns one node that stands for all of these nodes."""
         distinct = {flow for flow in flows if flow is not None}
         if len(distinct) < 2:
             return next(iter(distinct), None)

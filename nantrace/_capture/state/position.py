@@ -1,4 +1,4 @@
-"""Where the step is right now: its phase, its module call, and the location of the op that is running."""
+"""Tracks where the step is now: its phase, its module call, and the location of the running op."""
 
 import sys
 import threading
@@ -29,7 +29,7 @@ class Position:
         return self.backward is not None and private.current_node() is not None
 
     def on_our_thread(self) -> bool:
-        """Backward runs on a device's own thread; any other thread's work is not part of this step."""
+        """Returns whether this thread belongs to the step. Besides the tracing thread, only a backward thread does."""
         return threading.get_ident() == self.thread or self.in_backward_node()
 
     def phase(self) -> str:
@@ -48,7 +48,7 @@ class Position:
         return Location(self.phase(), self.order)
 
     def mark(self, number: int, op: Any) -> None:
-        """Note the op that has just created an autograd node. Two frames of the mode lie under its caller."""
+        """Records the op that has just created an autograd node. Two frames of the mode are below its caller."""
         call, (entry, call_stack) = self.current.call, self.current.entry
         if call is None:
             return self._mark_outside_the_model(number, op)
@@ -68,7 +68,10 @@ class Position:
             self.marks.add(number, op, (mark[1] if mark else None) or self.current.outsider, self.maker())
 
     def maker(self) -> CallStack:
-        """The call stack that makes a node. With grad off it is a custom Function's, up to the call of `forward`."""
+        """Returns the call stack that makes a node.
+
+        With grad off it is a custom Function's, up to the call of `forward`.
+        """
         frame, (entry, beyond) = sys._getframe(2), self.current.entry
         outer = None if torch.is_grad_enabled() else frame
         self.has_custom_nodes |= outer is not None
@@ -77,7 +80,7 @@ class Position:
         return user_stack(outer.f_back if outer else frame, entry, beyond)
 
     def call_behind_node(self) -> Call | None:
-        """The module call that created the autograd node now running."""
+        """Returns the module call that created the running autograd node."""
         node = private.current_node()
         mark = node and self.marks.find(node)
         return mark[1] if mark else None
@@ -86,7 +89,10 @@ class Position:
         return user_stack(sys._getframe(1), *self.current.entry)
 
     def location(self, op: Any) -> Location:
-        """For a backward kernel, the call, op and call stack are those of the forward op that created its node."""
+        """Returns the op's location.
+
+        A backward kernel gets the call, op and stack of the forward op that made its node.
+        """
         phase, order = self.phase(), self.order
         if phase != "backward":
             return Location(

@@ -1,4 +1,4 @@
-"""Which module call and which line of the user's code an op, or an autograd node, belongs to."""
+"""Finds which module call and which line of the user's code an op, or an autograd node, belongs to."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Call:
     arguments: Any = ()  # while it runs
 
     def callers(self) -> list[Call]:
-        """From the outermost, and ending with itself."""
+        """Returns the chain of calls from the outermost to this one."""
         calls = [self]
         while (parent := calls[-1].parent) is not None:
             calls.append(parent)
@@ -42,14 +42,14 @@ class Call:
 
     @staticmethod
     def around(calls: list[Call | None]) -> Call | None:
-        """The innermost call that contains all of these: less precise than a guess among them, but never wrong."""
+        """Returns the innermost call that contains all of these. That is less precise than a guess, but never wrong."""
         levels = zip(*(call.callers() if call else () for call in calls))
         shared = [level[0] for level in levels if all(call is level[0] for call in level)]
         return shared[-1] if shared else None
 
 
 class Location(NamedTuple):
-    """When and where an op ran: cheap to note, and made into a Site only if it is ever needed."""
+    """When and where an op ran. It is cheap to record, and becomes a Site only if it is needed."""
 
     phase: str
     order: int
@@ -81,7 +81,7 @@ def _line_of(code: CodeType, offset: int) -> int:
 
 
 class OnThisThread(threading.local):
-    """Two devices' threads may each be recomputing a module."""
+    """The position of one thread. Two devices' threads may each be recomputing a module."""
 
     call: Call | None = None  # the innermost of the model's
     outsider: Call | None = None
@@ -103,13 +103,13 @@ class Marks:
         self._rivals: dict[int, list[Mark]] = {}  # numbers restart on each thread
 
     def add(self, number: int, op: Any, call: Call | None, call_stack: CallStack) -> None:
-        """Note who took the sequence number before `number`."""
+        """Records the op that took the sequence number before `number`."""
         self.latest, mark = number, (op, call, call_stack, threading.get_ident())
         if (first := self._marks.setdefault(number - 1, mark)) is not mark and first[3] != mark[3]:
             self._rivals.setdefault(number - 1, []).append(mark)
 
     def add_derivative(self, number: int, of: Mark) -> None:
-        """A second derivative belongs to the same forward op as the first."""
+        """Records a second derivative's node, which belongs to the same forward op as the first derivative."""
         self.add(number, *of[:3])
         self._of_gradients.add(id(self._rivals.get(number - 1, [self._marks[number - 1]])[-1]))
 
@@ -128,7 +128,7 @@ class Marks:
         return self._marks.get(number) or next(iter(self._from(number)), None)
 
     def consumer(self, node: Any) -> Mark | None:
-        """The first op after a view, which is the op that the view was made for."""
+        """Returns the first op after a view, which is the op that the view was made for."""
         return next((m for m in self._from(private.node_number(node)) if m[0] is not None and not m[0].view), None)
 
     def _from(self, number: int) -> list[Mark]:

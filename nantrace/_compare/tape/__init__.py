@@ -1,4 +1,4 @@
-"""A step as a list of ops that can be played again in fp32, with any part of its rounding put back."""
+"""Records a step as a list of ops that can be played again in fp32, with any part of its rounding restored."""
 
 from .choices import Choice
 from .ops import HALF, Memory, Op, Plan, Tape, View

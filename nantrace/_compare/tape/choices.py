@@ -1,4 +1,4 @@
-"""Discrete choices, such as top-k routing. Pinning hides their flips from the gradient, so they are counted."""
+"""Counts the discrete choices that flip, such as top-k routing, because pinning hides them from the gradient."""
 
 from typing import Any, NamedTuple
 
@@ -26,7 +26,7 @@ class Choice(NamedTuple):
     chosen: Tensor
 
     def flips_in(self, other: Tensor) -> tuple[int, int]:
-        """How many of the other choices are not these, and were no near tie; and of how many."""
+        """Returns how many of the other choices differ from these without being a near tie, and out of how many."""
         size = self.chosen.numel()
         if self.op.base in _THRESHOLDS:  # a mask that keeps few is judged by those few
             kept = int(self.chosen.sum())
@@ -50,7 +50,7 @@ class Choice(NamedTuple):
         return self.chosen != other
 
     def values_at(self, indices: Tensor) -> Tensor:
-        """What a ranking op would have returned beside these indices."""
+        """Returns the values that a ranking op would have returned with these indices."""
         return self._picked(indices).reshape(indices.shape)
 
     def _scores(self) -> tuple[Tensor, int]:

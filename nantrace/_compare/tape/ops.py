@@ -1,4 +1,4 @@
-"""What a tape holds. A tensor is a view on a storage, so views and in-place ops need no special care."""
+"""Defines what a tape holds. A tensor is a view on a storage, so views and in-place ops need no special care."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -28,7 +28,7 @@ class Memory:
 
 @dataclass(slots=True, eq=False)
 class View:
-    """With no `strides` it is a whole tensor that has no storage, such as a sparse one."""
+    """A view of a Memory. With no `strides` it is a whole tensor that has no storage, such as a sparse one."""
 
     memory: Memory
     dtype: torch.dtype
@@ -41,7 +41,10 @@ class View:
 
 @dataclass(slots=True, eq=False)
 class Op:
-    """`results` has None for what is not a new tensor. `pins` are the recorded values of its discrete outputs."""
+    """One op on a tape.
+
+    `results` has None for what is not a new tensor. `pins` are the recorded values of its discrete outputs.
+    """
 
     info: OpInfo
     call: Callable[..., Any] | None  # None if all that it makes is pinned
@@ -91,7 +94,7 @@ class PlannedOp:
 
 
 class Plan:
-    """The ops that lead to the wanted tensors, and the moment at which each storage can be let go."""
+    """The ops that lead to the wanted tensors, and the moment at which each storage can be freed."""
 
     def __init__(self, tape: Tape, wanted: Mapping[Any, View]) -> None:
         waiting: dict[Memory, list[tuple[Hashable, View]]] = {}

@@ -24,7 +24,7 @@ class Rounding(NamedTuple):
 
 
 class TapePlayer:
-    """For one playing. `altered` changes the start of some storages: it is given a flat fp32 copy."""
+    """Plays a tape once. `altered` changes the starting values of some storages, and is given a flat fp32 copy."""
 
     def __init__(self, rounding: Rounding, altered: Mapping[Memory, Callable[[Tensor], Any]] | None = None) -> None:
         self.rounding, self.altered = rounding, altered or {}
@@ -33,7 +33,7 @@ class TapePlayer:
         self.on_choice: Callable[[Op, Choice, Tensor], None] = lambda op, choice, recorded: None
 
     def play(self, plan: Plan, take: Callable[[Any, Tensor], None]) -> None:
-        """Each wanted tensor is handed to `take` as soon as it is final."""
+        """Plays the plan, and passes each wanted tensor to `take` as soon as it is final."""
         # Nothing here requires grad, but a kernel may skip the notes for its backward pass while grad is off.
         with torch.enable_grad(), private.no_autocast(), _no_tf32():
             for key, view in plan.untouched:
@@ -135,7 +135,7 @@ class TapePlayer:
         return (private.negated_view(buffer) if view.negative else buffer).to(_wide(view.dtype))
 
     def _keep(self, view: View, result: Tensor) -> None:
-        """Later views count on the layout that the recorded kernel chose."""
+        """Stores a result in the layout that the recorded kernel chose, because later views depend on it."""
         memory = view.memory
         if (
             view.strides is None
@@ -154,7 +154,7 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 
 
 def _changes_nothing(cast: Op) -> bool:
-    """In fp32 most casts are copies, which need not be made."""
+    """Returns whether a cast can be skipped. In fp32 most casts are only copies."""
     source, target = cast.args[0], cast.results[0]
     if target is None or source.memory.written or target.memory.written:
         return False
@@ -163,7 +163,7 @@ def _changes_nothing(cast: Op) -> bool:
 
 @contextmanager
 def _no_tf32() -> Iterator[None]:
-    """TF32 has no more digits than fp16."""
+    """Turns TF32 off, because it has no more digits than fp16."""
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
     switches: list[tuple[Any, str, Any, Any]] = [(owner, "allow_tf32", True, False) for owner in (matmul, cudnn)]
     if hasattr(cudnn, "conv"):

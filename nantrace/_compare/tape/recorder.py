@@ -52,7 +52,7 @@ class TapeRecorder:
         return result
 
     def view(self, tensor: Tensor) -> View:
-        """A storage that is met here for the first time is older than the step."""
+        """Returns the tensor's View. A storage that is seen here for the first time is older than the step."""
         if not _has_storage(tensor):
             start = Memory(tensor.dtype, tensor.device, 0, tensor.detach())
             return View(self._whole.setdefault(id(tensor), (tensor, start))[1], tensor.dtype)
@@ -122,7 +122,7 @@ class TapeRecorder:
         )
 
     def _results(self, returned: list[Any]) -> list[View | None]:
-        """Several may be parts of one new storage."""
+        """Returns the Views of an op's new results. Several may be parts of one new storage."""
         results: list[View | None] = []
         for item in returned:
             view = self._new(item) if _is_tensor(item) else None
@@ -132,7 +132,7 @@ class TapeRecorder:
         return results
 
     def _site(self, location: Location) -> Site:
-        """The first call of a module stands for all."""
+        """Returns the location's Site. The first call of a module stands for all."""
         key = (
             location.module,
             location.call and location.call.outsider,
@@ -146,7 +146,7 @@ class TapeRecorder:
 
 
 def _pins_of(op: OpInfo, made: dict[View, Tensor], reads_floats: bool) -> dict[View, Tensor]:
-    """They wait on the host, since the device may be full."""
+    """Returns copies of the outputs that must be pinned. They are kept on the host, because the device may be full."""
     pins = {}
     for view, tensor in made.items():
         if _is_pinned(op, view, reads_floats):
@@ -155,7 +155,7 @@ def _pins_of(op: OpInfo, made: dict[View, Tensor], reads_floats: bool) -> dict[V
 
 
 def _rounds(op: OpInfo, floats: list[Tensor], computed: list[View], chooses: bool) -> bool:
-    """Whether it makes half-precision values that its operands did not already hold."""
+    """Returns whether the op makes half-precision values that its operands did not already hold."""
     if chooses and op.base in ops.DECIDES and len(floats) == 1 and floats[0].dtype in HALF:
         return True  # the number that it compares with is rounded
     halves = {view.dtype for view in computed if view.dtype in HALF}
@@ -166,7 +166,10 @@ def _rounds(op: OpInfo, floats: list[Tensor], computed: list[View], chooses: boo
 
 
 def _is_pinned(op: OpInfo, view: View, reads_floats: bool) -> bool:
-    """Random draws and discrete values are played as they were recorded, so that only rounding differs."""
+    """Returns whether the output is random or discrete.
+
+    It is then played as recorded, so that only rounding differs.
+    """
     if op.attention or op.base in ops.RECURRENT or op.uninitialised or view.memory.workspace:
         return False
     if (op.random and op.base != "native_dropout") or op.base in ops.STAIRS | ops.UNIQUES:

@@ -1,4 +1,4 @@
-"""What is played in place of an op that has no fp32 kernel, or whose discrete part must stay as it was recorded."""
+"""Replaces an op that has no fp32 kernel, or whose discrete part must stay as it was recorded."""
 
 from collections.abc import Callable
 from typing import Any
@@ -29,7 +29,10 @@ def _dropout_argument(op: OpInfo) -> str | None:
 
 
 def is_fused_dropout(op: OpInfo, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Its mask never leaves the kernel, so no other kernel could use the same one."""
+    """Returns whether the op has dropout inside it.
+
+    Its mask never leaves the kernel, so no other kernel could use the same one.
+    """
     name = _dropout_argument(op)
     return name is not None and bool(named_arguments(op, args, kwargs)[name])
 

@@ -1,4 +1,4 @@
-"""One file for each question about an op. `examine.py` says in what order they are asked."""
+"""Holds one module for each check of an op. `examine.py` sets their order."""
 
 from .examine import examine
 from .lineage import Labels, Lineage

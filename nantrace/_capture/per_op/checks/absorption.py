@@ -1,4 +1,4 @@
-"""Did this op turn an overflow into a finite value that differs from the true result?"""
+"""Checks whether an op turned an overflow into a finite value that differs from the true result."""
 
 from functools import partial
 
@@ -42,7 +42,7 @@ def find_absorption(lineage: Lineage, invocation: Invocation, output: Operand) -
 
 
 def find_tie(lineage: Lineage, invocation: Invocation, output: Operand) -> Asking[None]:
-    """Of a ranking op. Two values that overflow are equal afterwards, whichever was the larger."""
+    """Finds a false tie in a ranking op. Two values that overflow are equal afterwards, whichever was the larger."""
     if invocation.phase != "forward" or invocation.op.base not in ops.RANKS or not invocation.inputs:
         return
     scores = invocation.inputs[0]
@@ -61,7 +61,7 @@ def may_be_clipped(invocation: Invocation, output: Operand) -> bool:
 
 
 def find_clipping(lineage: Lineage, invocation: Invocation, output: Operand) -> Asking[None]:
-    """A cast to a format with no infinity may give its largest value instead."""
+    """Finds values that a cast clipped. A format with no infinity may give its largest value instead."""
     sources, dtype = invocation.feeding(output), dtype_name(output.dtype)
     yield from lineage.read(sources)
     peak = max((reading.peak for source in sources if (reading := source.known())), default=0.0)
@@ -71,7 +71,7 @@ def find_clipping(lineage: Lineage, invocation: Invocation, output: Operand) -> 
 
 
 def _changed_the_result(overflowed: Operand, magnitude: float, exponential: bool, part: Part) -> Asking[bool]:
-    """Whether a finite output is wrong where `overflowed` is infinite, rather than the limit it saturates to."""
+    """Returns whether a finite output is wrong where `overflowed` is infinite, and not just saturated."""
     invocation, output, overflowed = part.invocation, part.output, part.twins[overflowed]
     result, operand, base = comparable(output), comparable(overflowed), invocation.op.base
     if result is None or operand is None or not invocation.is_rerunnable:

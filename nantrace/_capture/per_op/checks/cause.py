@@ -1,4 +1,4 @@
-"""Why did this op make an inf or NaN? One check for each cause; the first to say yes names it."""
+"""Finds why an op made an inf or NaN. Each cause has one check, and the first that matches wins."""
 
 from collections.abc import Callable, Generator
 from contextlib import suppress
@@ -45,7 +45,7 @@ def shows(cause: str) -> Callable[[Check], None]:
 
 @shows("overflow")
 def _fits_at_a_smaller_scale(birth: Birth) -> Asking[bool]:
-    """A backward kernel that cannot be widened is still linear in its gradients."""
+    """Returns whether a smaller loss scale would fit. Even a kernel with no wider form is linear in its gradients."""
     invocation, output, largest = birth.invocation, birth.output, format_of(birth.event.stats.dtype).largest
     if invocation.phase != "backward" or birth.wider is not None:
         return False
@@ -141,7 +141,7 @@ def _is_finite_once_zeros_are_moved(birth: Birth) -> Asking[bool]:
 
 @shows("division_by_zero")
 def _divides_by_a_zero_moment(birth: Birth) -> Asking[bool]:
-    """A fused optimizer has overwritten its operands, but its divisor can be told from the state that it left."""
+    """Returns whether a fused optimizer divided by zero. Its operands are overwritten, so this reads the new state."""
     named = birth.invocation.named
     moments = named.get("exp_avg_sqs") or named.get("state_sums")
     if birth.event.base not in ops.FUSED_OPTIMIZERS or not moments or named["eps"] > FP32.subnormal / 2:
@@ -165,7 +165,7 @@ def _can_only_have_grown(birth: Birth) -> bool:
 def gather_evidence(
     invocation: Invocation, output: Operand, event: Event, fresh: Tensor | None, change: Change | None
 ) -> Asking[Event]:
-    """The event, with evidence about what the op made: at `fresh`, or wherever it is."""
+    """Returns the event with evidence about what the op made, at `fresh` or else at every such position."""
     if (result := comparable(output)) is None:
         return event
     found, births = {}, []
@@ -184,7 +184,7 @@ def gather_evidence(
 
 
 def is_finite_when_run_again(invocation: Invocation, output: Operand, event: Event) -> Asking[bool]:
-    """If so, its result was overwritten out of our sight before it was measured; or else its operands were."""
+    """Returns whether a rerun of the op is finite. If so, untraced code overwrote its result or its operands."""
     op, largest = invocation.op, format_of(event.stats.dtype).largest
     evidence = list(filter(None, (event.nan_evidence, event.inf_evidence)))
     fits = evidence and all(each.wider == "finite" and (each.magnitude or 0.0) <= largest for each in evidence)
@@ -242,7 +242,10 @@ def _pick(arg: Any, shape: torch.Size, at: Tensor) -> Tensor | float | None:
 
 
 def _rounding(birth: Birth) -> RoundedZero | None:
-    """Why an operand that is 0 at the failing position should not have been. A divisor comes last."""
+    """Returns the rounding that made an operand 0 at the failing position.
+
+    It tries the divisor, which is last, first.
+    """
     for operand in reversed(birth.invocation.inputs):
         if isinstance(operand.key, int) and operand.key < len(birth.sample) and birth.sample[operand.key] == 0:
             return operand.value.rounding

@@ -1,4 +1,4 @@
-"""Facts that change no blame, but that the advice is written from."""
+"""Collects facts that do not change the origin, but that the advice needs."""
 
 from itertools import islice
 
@@ -16,7 +16,7 @@ _PARAMETERS_SHOWN = 2
 
 
 def with_parameters(lineage: Lineage, invocation: Invocation, event: Event) -> Asking[Event]:
-    """Those of the op's module, unless they have been written since."""
+    """Adds the parameters of the op's module to the event, unless they have been written since."""
     module = lineage.context.index.modules.get(event.site.module) if event.site.module is not None else None
     if module is None or invocation.phase == "optimizer":
         return event
@@ -32,7 +32,7 @@ def with_parameters(lineage: Lineage, invocation: Invocation, event: Event) -> A
 
 
 def describe_weight(lineage: Lineage, operand: Operand, event: Event) -> Asking[Event]:
-    """Of an event that may be a parameter which was bad before the step."""
+    """Adds details to an event that may be a parameter which was non-finite before the step."""
     label = event.source
     owner = lineage.context.index.modules.get(label.module) if label and label.module is not None else None
     if label is None or label.role != "parameter" or owner is None:
@@ -48,7 +48,7 @@ def describe_weight(lineage: Lineage, operand: Operand, event: Event) -> Asking[
 
 
 def with_ignored_labels(lineage: Lineage, invocation: Invocation, event: Event) -> Asking[Event]:
-    """The mean is taken by the loss itself, or by a division of its sum."""
+    """Adds the `ignore_index` if all labels are ignored. The loss itself takes the mean, or a division of its sum."""
     evidence = event.nan_evidence
     if evidence is None or evidence.cause != "empty_reduction":
         return event

@@ -1,4 +1,4 @@
-"""An inf or NaN that came in from Python: is it a mask, a value of ours coming back, or one that was made out there?"""
+"""Classifies an inf or NaN from Python: a mask, a traced value that comes back, or one made outside torch."""
 
 import dis
 import functools
@@ -15,7 +15,7 @@ _SPELLINGS = {"inf", "infty", "infinity", "ninf", "pinf"}
 
 
 class Arrival(NamedTuple):
-    """With none of these, it is deliberate."""
+    """Where an inf or NaN from Python came from. If no field is set, it is deliberate."""
 
     left_at: Exit | None = None
     cause: str | None = None
@@ -23,7 +23,7 @@ class Arrival(NamedTuple):
 
 
 def enter_tensor(log: Log, location: Location, kinds: int, single: bool, filled: bool = False) -> Arrival:
-    """`filled`: it was given to an op that writes a constant, as masks are made."""
+    """Classifies a tensor from Python. `filled` means that an op wrote it as a constant, as masks are made."""
     on_the_line, in_the_function = _spells_infinity(*location.call_stack[:2]) if location.call_stack else (False, False)
     if not kinds & NAN and on_the_line:
         return Arrival()
@@ -38,7 +38,7 @@ def enter_tensor(log: Log, location: Location, kinds: int, single: bool, filled:
 
 
 def enter_number(log: Log, invocation: Invocation, kinds: int) -> Arrival:
-    """Of one among the op's own arguments."""
+    """Classifies an inf or NaN among the op's scalar arguments."""
     op, location, began_with = invocation.op, invocation.location, invocation.began_with
     if invocation.bad_setting:
         return Arrival(cause="hyperparameter", name=invocation.bad_setting)
@@ -49,14 +49,14 @@ def enter_number(log: Log, invocation: Invocation, kinds: int) -> Arrival:
 
 @functools.lru_cache(maxsize=256)
 def _spells_infinity(code: CodeType, offset: int) -> tuple[bool, bool]:
-    """Whether the line of that instruction does, and whether any in its function does."""
+    """Returns whether the instruction's line contains an infinity constant, and whether its function does."""
     lines = {at: line for start, end, line in code.co_lines() for at in range(start, end, 2)}
     spelt = {lines.get(each.offset) for each in dis.get_instructions(code) if _is_infinity(each.argval)}
     return lines.get(offset) in spelt, bool(spelt)
 
 
 def _is_infinity(constant: object) -> bool:
-    """A number, or a string or name such as "-inf", `math.inf` or `NEG_INF`."""
+    """Returns whether the constant is an infinite number, or a string or name such as `math.inf` or `NEG_INF`."""
     if isinstance(constant, tuple):
         return any(map(_is_infinity, constant))
     if isinstance(constant, str):

@@ -17,7 +17,7 @@ _NOTABLE = Flag.MAY_BE_BAD | Flag.TESTED | Flag.UNKNOWN
 
 
 def examine(lineage: Lineage, ops: list[Invocation | Deferred]) -> None:
-    """It stops for the checks once a NaN has gone far enough, since what follows may then need none."""
+    """Examines the ops. It runs the checks early once a NaN has spread, because later ops may then need none."""
     notable: list[Invocation] = []
     start, with_nans, enough = 0, 0, 2 * PATIENCE
     for at, each in enumerate(ops):
@@ -36,7 +36,7 @@ def examine(lineage: Lineage, ops: list[Invocation | Deferred]) -> None:
 
 
 def _needs_no_check(deferred: Deferred, floor: float) -> bool:
-    """What the shortcut does at once on a CPU."""
+    """Returns whether a deferred op needs no check. The shortcut decides this at once on a CPU."""
     op, values, value, reading, incoming = deferred.op, deferred.values, deferred.value, deferred.value.reading, 0
     assert reading is not None and value.writer is not None
     for operand in values:
@@ -83,7 +83,7 @@ def _pass_underflow_on(ops: list[Invocation | Deferred]) -> None:
 
 
 def _explaining_tasks(lineage: Lineage, with_bad_values: list[Invocation]) -> list[Task]:
-    """Each waits for those that explain its operands."""
+    """Returns a task for each op with bad values. Each waits for the tasks that explain its operands."""
     tasks: list[Task] = []
     writers: dict[int, Task] = {}
     for each in with_bad_values:
@@ -114,7 +114,10 @@ def _written(invocation: Invocation) -> list[Value]:
 
 
 def _explain_outputs(lineage: Lineage, invocation: Invocation, earlier: list[Task]) -> Asking[None]:
-    """An op's events link to its operands', so it waits for the ops that wrote them."""
+    """Explains an op's outputs.
+
+    It first waits for the ops that wrote its operands, because its events link to theirs.
+    """
     yield from (task for task in earlier if not task.done)
     for value, sent in invocation.handovers:
         value.bad_parts = tuple(dict.fromkeys((event, None) for other in sent for event, _ in other.bad_parts))

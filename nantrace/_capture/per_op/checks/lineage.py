@@ -1,4 +1,4 @@
-"""What the checks remember about earlier events, and how they read an operand that nobody has measured."""
+"""Holds what the checks remember about earlier events, and reads operands that have not been measured."""
 
 from collections.abc import Iterable
 from math import inf
@@ -24,7 +24,7 @@ PATIENCE, _PATIENCE_WHILE_HARMLESS = 24, 512
 
 
 class Labels(NamedTuple):
-    """Of a loss that picks classes."""
+    """The labels of a classification loss."""
 
     target: Operand
     ignore_index: int
@@ -74,7 +74,7 @@ class Lineage:
     def events_behind(
         self, value: Value, reading: Reading, span: Span | None, found_at: Location | None = None
     ) -> tuple[int, ...]:
-        """The events that explain a non-finite view of `value`. If none does, the view is a source."""
+        """Returns the events that explain a non-finite view of `value`. If none does, the view is a source."""
         if events := value.events(span):
             if self._last_finite and found_at and found_at.call:
                 self._narrow_down(events, found_at)
@@ -103,7 +103,10 @@ class Lineage:
         return index
 
     def add_measured_too_late(self, location: Location, seen: Event, samples: tuple[int, ...] | None) -> int:
-        """The result of the op at that location. The first op to read it will narrow down who overwrote it."""
+        """Adds an event for a result that was overwritten before it was measured.
+
+        Its first reader narrows down by what.
+        """
         event = _overwriting(blame(self.context.log, location, None), seen.stats, (location.module,))
         self._last_finite[index := self.add(event._replace(samples=samples, or_made_by=seen.site.op))] = location
         return index
@@ -133,14 +136,14 @@ class Lineage:
         return self.add(event)
 
     def coming_back(self, event: Event, left_at: Exit) -> Event:
-        """Out there, any kind may have turned into any other."""
+        """Links the event to the value that left torch. Outside torch, any kind may have turned into any other."""
         seen = left_at.seen
         links = (Link(e, (NAN | INF,) * 3) for e in self.events_behind(seen.value, seen.reading, seen.span))
         where = Location("forward", left_at.order, call_stack=left_at.call_stack).site()
         return event._replace(source=None, kernel=event.kernel or "copy", links=(*event.links, *links), left_at=where)
 
     def spread_if_old(self, invocation: Invocation, events: list[int]) -> bool:
-        """Whether these NaNs have gone so far that they will do harm, whatever else is born beside them."""
+        """Returns whether these NaNs have spread so far that they will do harm, whatever else is born beside them."""
         with_nans = [index for index in events if self.events[index].stats.nans]
         if _spoils_a_gradient(invocation):
             self._doomed.update(with_nans)
@@ -174,7 +177,7 @@ class Lineage:
         return operand.known()
 
     def read(self, operands: Iterable[Operand], again: bool = False) -> Asking[None]:
-        """Give each an exact reading, if its values are still there."""
+        """Gives each operand an exact reading, if its values are still there."""
         meter, doubtful, counted, needs_fetch = self.context.meter, [], set(), False
         for operand in operands:
             known = None if again else operand.known()

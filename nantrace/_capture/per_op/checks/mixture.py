@@ -1,7 +1,7 @@
-"""Which elements belong to which origin, where unrelated non-finite values share one tensor?
+"""Finds which elements belong to which origin, when unrelated non-finite values share one tensor.
 
-A target's harmless log(0) and a prediction's overflow meet in their difference, and a mask then drops the first.
-Flags on the whole tensor could not tell which of the two went on to the loss.
+A target's harmless log(0) and a prediction's overflow meet in their difference, and a mask then drops the first. Flags
+on the whole tensor could not tell which of the two went on to the loss.
 """
 
 import torch
@@ -28,7 +28,7 @@ def _mask_in(lineage: Lineage, operand: Operand, event: int) -> Tensor | None:
 
 
 def events_in(lineage: Lineage, operand: Operand, events: tuple[int, ...]) -> Asking[tuple[int, ...]]:
-    """Those of a storage's events that this view of it contains."""
+    """Returns the events of a storage that this view of it contains."""
     masks = {e: mask for e in events if operand.span and (mask := _mask_in(lineage, operand, e)) is not None}
     present = dict(zip(masks, (yield [mask.any() for mask in masks.values()]))) if masks else {}
     return tuple(event for event in events if present.get(event, True)) or events
@@ -37,7 +37,7 @@ def events_in(lineage: Lineage, operand: Operand, events: tuple[int, ...]) -> As
 def add_by_origin(
     lineage: Lineage, invocation: Invocation, output: Operand, event: Event, fresh: Tensor | None
 ) -> Asking[list[int]]:
-    """Record an op's event: as it is, or as one event for each origin that still shows in the output."""
+    """Records an op's event, either whole or as one event for each origin that still shows in the output."""
     is_mask = bool(event.made and invocation.incoming & Flag.EXTREME)
     try:
         parts = yield from _separate(lineage, invocation, output, event, fresh)
@@ -60,7 +60,7 @@ def add_by_origin(
 def _separate(
     lineage: Lineage, invocation: Invocation, output: Operand, event: Event, fresh: Tensor | None
 ) -> Asking[list[tuple[Event, Tensor]] | None]:
-    """Each origin's event and its elements. Empty if there is nothing to tell apart; None if that cannot be done."""
+    """Returns each origin's event and its elements: an empty list if there is only one, and None if it cannot tell."""
     groups = _links_by_origin(lineage, event)
     own = fresh if event.made else None  # where the op itself is an origin
     count = len(groups) if own is None else len(groups) + 1
@@ -85,7 +85,7 @@ def _separate(
 
 
 def _links_by_origin(lineage: Lineage, event: Event) -> list[list[Link]]:
-    """Links that have an origin in common go together. Those to a deliberate infinity are left out."""
+    """Groups the links that have an origin in common. It omits those to a deliberate infinity."""
     groups: list[tuple[frozenset[int], list[Link]]] = []
     for link in event.links:
         roots, links, others = lineage.roots[link.event], [link], []
@@ -101,7 +101,7 @@ def _links_by_origin(lineage: Lineage, event: Event) -> list[list[Link]]:
 
 
 def _can_afford(lineage: Lineage, output: Operand, count: int) -> bool:
-    """So many masks over this output. They are charged to the step's budget."""
+    """Returns whether `count` masks over this output fit in the step's budget, and charges them to it."""
     size = output.view.numel()
     if count > _MOST or size > min(_LARGEST, lineage.context.meter.room // (16 * max(count, 4))):
         return False
@@ -112,7 +112,7 @@ def _can_afford(lineage: Lineage, output: Operand, count: int) -> bool:
 
 
 def _count_each(event: Event, kinds: Tensor, masks: list[Tensor]) -> Asking[list[Stats]]:
-    """The counts under each mask. None at all if the masks tell nothing apart."""
+    """Returns the counts under each mask, or an empty list if the masks separate nothing."""
     counts = [count_true((kinds & mask).reshape(3, -1), 1) for mask in masks]
     covered, *flat = yield [count_true(torch.stack(masks).any(0)), *counts]
     stats = [
@@ -125,7 +125,7 @@ def _count_each(event: Event, kinds: Tensor, masks: list[Tensor]) -> Asking[list
 
 
 def _reach(lineage: Lineage, invocation: Invocation, output: Operand, mine: set[int], event: Event) -> Tensor | None:
-    """Where the output would be non-finite if the other origins' values were ordinary numbers."""
+    """Returns where the output would be non-finite if the other origins' values were ordinary numbers."""
     others = {link.event for link in event.links if link.event not in mine and lineage.roots[link.event]}
 
     def tame(operand: Operand, tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Did this op make its infs and NaNs, or pass them on? The answer is an Event."""
+"""Finds whether an op made its infs and NaNs or passed them on, and records the answer as an Event."""
 
 from contextlib import suppress
 from math import inf, nan
@@ -30,7 +30,7 @@ _MOST_SPANS = 64  # of one storage, each with events of its own
 
 
 def read_what_explains(lineage: Lineage, invocations: list[Invocation]) -> Asking[None]:
-    """In one fetch, the readings that `explain` would otherwise ask for op after op."""
+    """Reads in one fetch what `explain` would otherwise ask for op by op."""
     wanted = []
     for invocation in invocations:
         if invocation.incoming & Flag.SPREAD:
@@ -102,7 +102,7 @@ def _was_measured_too_late(lineage: Lineage, invocation: Invocation, output: Ope
 def _with_links(
     lineage: Lineage, event: Event, bad_operands: dict[Operand, Reading], routes: Routes, location: Location
 ) -> Asking[Event]:
-    """To the events of the operands whose infs and NaNs reached the output."""
+    """Links the event to the events of the operands whose infs and NaNs reached the output."""
     links = list(event.links)
     for operand, reading in bad_operands.items():
         if any(routes[operand]):
@@ -132,7 +132,7 @@ def _drops_unsorted(lineage: Lineage, event: Event, bad_operands: dict[Operand, 
 
 
 def _moved(operand: Operand) -> bool:
-    """Whether a second reading of it differs from the first, so that a rerun would not see what the op saw."""
+    """Returns whether the operand changed between two readings, so that a rerun would not see what the op saw."""
     first, second = operand.value.reading, operand.reading
     if first is None or second is None or first.missing or second.missing or first.dtype is not second.dtype:
         return False
@@ -154,7 +154,7 @@ def _events_behind(lineage: Lineage, operand: Operand, reading: Reading, locatio
 
 
 def _with_number(lineage: Lineage, invocation: Invocation, event: Event, kinds: int) -> Event:
-    """One of the op's own arguments is an inf or NaN."""
+    """Explains an event in which one of the op's scalar arguments is an inf or NaN."""
     entry = enter_number(lineage.context.log, invocation, kinds)
     if entry.left_at:
         return lineage.coming_back(event, entry.left_at)
@@ -190,7 +190,7 @@ def _described(invocation: Invocation, operand: Operand, reading: Reading) -> Ar
 
 
 def note_taint(lineage: Lineage, invocation: Invocation, output: Operand) -> Asking[None]:
-    """A check that raises reads such an output, and the blame goes to the floats behind it."""
+    """Records the non-finite floats behind a discrete output, so that they are blamed if a check of it raises."""
     bad_operands = [
         operand for operand in invocation.inputs if operand.floating and operand.value.flags & Flag.MAY_BE_BAD
     ]
@@ -215,7 +215,7 @@ def _look_closely(
     bad_operands: dict[Operand, Reading],
     literal: int,
 ) -> Asking[tuple[Event, Routes, Tensor | None]]:
-    """The event with what the op made and why; the routes; and where it made that, if one look covered it all."""
+    """Returns the event with what the op made and why, the routes, and the new positions if they are all known."""
     change = without_infinities(invocation) if bad_operands and not invocation.op.pointwise else None
 
     def look(part: Part) -> Asking[tuple[Propagation, Event]]:
@@ -245,7 +245,7 @@ def _look_closely(
 
 
 def _worse(*both: Evidence | None) -> Evidence | None:
-    """A fault that no wider dtype cures; else the larger overflow."""
+    """Returns the worse evidence: a fault that no wider dtype fixes, or else the larger overflow."""
     return max(filter(None, both), key=lambda each: (each.wider != "finite", each.magnitude or 0.0), default=None)
 
 

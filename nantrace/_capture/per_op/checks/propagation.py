@@ -1,4 +1,4 @@
-"""Which operand's infs and NaNs led to which in the output, and did the op make any beside them?"""
+"""Finds which operand's infs and NaNs led to which in the output, and whether the op made any new ones."""
 
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ class Propagation(NamedTuple):
 
 
 def coarse_routes(invocation: Invocation, bad_operands: dict[Operand, Reading]) -> Routes:
-    """What each operand may have caused, without looking at positions."""
+    """Returns what each operand may have caused, without looking at positions."""
     op, only_masks = invocation.op, all(reading.kinds == NEG for reading in bad_operands.values())
 
     def routes(kinds: int) -> tuple[int, ...]:
@@ -38,7 +38,7 @@ def coarse_routes(invocation: Invocation, bad_operands: dict[Operand, Reading]) 
 
 
 def only_passes_on(invocation: Invocation, stats: Stats, bad_operands: dict[Operand, Reading], literal: int) -> bool:
-    """Whether the counts alone show that the op made nothing new, or no closer look could show that it did."""
+    """Returns whether the counts alone show that the op made nothing new, or no closer look could show that it did."""
     op, present = invocation.op, {reading.kinds for reading in bad_operands.values()}
     if op.opaque and set(bad_operands) <= {target for target, _ in invocation.targets}:
         return False  # they may be garbage in its destination
@@ -52,7 +52,7 @@ def only_passes_on(invocation: Invocation, stats: Stats, bad_operands: dict[Oper
 
 
 def _has_the_same_share(stats: Stats, bad_operands: dict[Operand, Reading]) -> bool:
-    """Of bad values as an operand, where those are all of one kind."""
+    """Returns whether the output has the same share of bad values as an operand, when those are all of one kind."""
     present = {reading.kinds for reading in bad_operands.values()}
     is_one_kind = present == {NAN} or (len(bad_operands) == 1 and present <= set(KINDS))
     return is_one_kind and any(
@@ -85,7 +85,7 @@ def _all_its_own(bad_operands: dict[Operand, Reading], made: int) -> Propagation
 
 
 def _through_attention(part: Part, stats: Stats, bad_operands: dict[Operand, Reading]) -> Asking[Propagation]:
-    """A mask's -inf explains a NaN only where it fills a row."""
+    """Finds the routes through attention. A mask's -inf explains a NaN only where it fills a row."""
     mask = mask_of(part.invocation)
     if all(part.twins[operand] is mask and seen.kinds == NEG for operand, seen in bad_operands.items()):
         inside = yield from look_inside(part.invocation, part.output)
@@ -105,7 +105,10 @@ def _through_a_kernel(part: Part, stats: Stats, bad_operands: dict[Operand, Read
 
 
 def _element_by_element(kinds: Tensor, operands: dict[Operand, Tensor], literal: int) -> Asking[Propagation]:
-    """`kinds` are the output's masks, and the operands have its shape."""
+    """Compares the output and the operands element by element.
+
+    `kinds` are the output's masks, and the operands have its shape.
+    """
     masks = [kind_masks(tensor).reshape(len(KINDS), -1) for tensor in operands.values()]
     asked = [(kinds[:, None] & mask).any(2).flatten() for mask in masks]
     fresh = None
@@ -121,7 +124,7 @@ def _element_by_element(kinds: Tensor, operands: dict[Operand, Tensor], literal:
 def _with_tame_operands(
     part: Part, kinds: Tensor, stats: Stats, bad_operands: dict[Operand, Reading]
 ) -> Asking[Propagation]:
-    """Would it overflow even if its infinite operands were ordinary numbers?"""
+    """Checks whether the op would overflow even if its infinite operands were ordinary numbers."""
     invocation, output = part.invocation, part.output
     routes = coarse_routes(invocation, bad_operands)
     if any(reading.kinds & NAN for reading in bad_operands.values()):

@@ -1,4 +1,4 @@
-"""Is an output non-finite, or near the limit? And if it is large, is that on purpose?"""
+"""Checks whether an output is non-finite or near the limit, and whether a large one is deliberate."""
 
 from math import inf
 
@@ -14,7 +14,7 @@ from .lineage import Lineage
 
 
 def take_in(value: Value, reading: Reading, floor: float) -> None:
-    """The first reading of a whole storage."""
+    """Sets a value's peak and flags from the first reading of its whole storage."""
     value.peak = inf if reading.missing else reading.peak
     if reading.peak >= floor:
         value.flags |= Flag.LARGE
@@ -55,7 +55,7 @@ def _flags_of_operands(invocation: Invocation, floor: float) -> int:
 
 
 def _flags_of_discrete(invocation: Invocation, output: Operand) -> int:
-    """Of integers or booleans."""
+    """Returns the flags of an integer or boolean output."""
     incoming, flags = invocation.incoming, 0
     if incoming & (Flag.MAY_BE_BAD | Flag.TAINTED):
         flags |= Flag.TAINTED
@@ -88,7 +88,7 @@ def _note_range(lineage: Lineage, invocation: Invocation, output: Operand) -> No
 
 
 def _is_deliberate(lineage: Lineage, invocation: Invocation) -> bool:
-    """Whether a large output is a mask, or something that a mask went into."""
+    """Returns whether a large output is a mask, or something that a mask went into."""
     op, inputs, numbers = invocation.op, invocation.inputs, invocation.numbers
     if op.base in ops.CLAMPS and inputs:
         return bool(inputs[0].value.flags & (Flag.EXTREME | Flag.MAY_BE_BAD))
@@ -103,7 +103,7 @@ def _is_deliberate(lineage: Lineage, invocation: Invocation) -> bool:
 
 
 def note_operand_peaks(lineage: Lineage, invocation: Invocation) -> Asking[None]:
-    """Autocast would cast the operands of some ops down, so they have to fit too."""
+    """Records the operands' peaks. Autocast would cast the operands of some ops down, so they have to fit too."""
     operands = [o for o in invocation.inputs if o.floating and not o.value.flags & Flag.EXTREME]
     yield from lineage.read(operands)
     for reading in filter(None, (operand.known() for operand in operands)):

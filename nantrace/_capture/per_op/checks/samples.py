@@ -1,4 +1,4 @@
-"""In which rows of the batch did the values go wrong?"""
+"""Finds the rows of the batch in which the values are not finite."""
 
 from contextlib import suppress
 
@@ -11,7 +11,7 @@ from ..rows import find_rows
 
 
 def find_samples(operand: Operand, only_nans: bool, fresh: Tensor | None = None) -> Asking[tuple[int, ...] | None]:
-    """None if it is all of them, or cannot be told. With `fresh`, those in which that mask is set."""
+    """Returns the bad rows, or None if all are bad or it cannot tell. With `fresh`, it uses that mask instead."""
     rows, tensor = operand.value.rows, operand.get()
     place = find_rows(operand.view, rows)
     if rows is None or place is None or tensor is None or tensor.is_complex() or tensor.element_size() == 1:

@@ -1,4 +1,4 @@
-"""Is a zero the dtype's doing?"""
+"""Checks whether a zero came from rounding."""
 
 import torch
 
@@ -15,7 +15,7 @@ from .lineage import Lineage
 
 
 def inherit_underflow(invocation: Invocation) -> None:
-    """What follows from the op and from its operands' own zeros, with no look at the values."""
+    """Marks possible underflow from the op and its operands' own zeros, without reading the values."""
     for output in invocation.outputs:
         value = output.value
         if invocation.phase == "backward":
@@ -42,7 +42,7 @@ def _rounding_of(invocation: Invocation, output: Operand) -> RoundedZero | None:
 
 
 def is_near_zero(op: OpInfo, phase: str, reading: Reading) -> bool:
-    """Whether the range hints at zeros that rounding made."""
+    """Returns whether the range hints at zeros that rounding made."""
     if reading.dtype is not torch.float16 or reading.counts or op.copies:
         return False
     if phase == "backward":
@@ -65,7 +65,7 @@ def find_underflow(lineage: Lineage, invocation: Invocation, output: Operand) ->
 
 
 def _count_non_zeros(part: Part) -> Asking[list[float]]:
-    """In fp32, and as the op left them."""
+    """Counts the non-zero results in fp32, and as the op left them."""
     result, wider = part.output.get(), rerun(part.invocation, part.output, torch.float32)
     if result is None or wider is None:
         return [0, 0]

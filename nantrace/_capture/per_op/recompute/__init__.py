@@ -1,4 +1,4 @@
-"""Works one op out again for the checks: in a wider dtype, on a slice, or by hand."""
+"""Recomputes one op for the checks: in a wider dtype, on a slice, or by hand."""
 
 from .attention import look_inside, mask_of
 from .parts import Part, in_parts

@@ -1,4 +1,4 @@
-"""What overflowed inside a fused attention kernel? It has no wider form, so its guilty heads are worked out by hand."""
+"""Finds what overflowed inside a fused attention kernel. It has no wider form, so its bad heads are recomputed."""
 
 from math import inf
 from typing import Any, NamedTuple
@@ -45,7 +45,7 @@ def look_inside(invocation: Invocation, output: Operand) -> Asking[Inside | None
 
 
 class _Peaks(NamedTuple):
-    """One for each block of rows."""
+    """The peaks inside attention, one for each block of rows."""
 
     results: dict[int | str, list[Tensor]]  # by the position of the kernel's output
     slopes: list[Tensor]  # the gradient of the scores
@@ -54,7 +54,7 @@ class _Peaks(NamedTuple):
 
 
 class _Heads:
-    """Those in which the result is not finite, as many as are cheap to work out."""
+    """The heads in which the result is not finite, as many as are cheap to recompute."""
 
     def __init__(self, query: Any, key: Any, value: Any, gradient: Any, mask: Any, result: Any) -> None:
         batch, heads, length, _ = query.shape
@@ -69,7 +69,7 @@ class _Heads:
         self.operands = [self._pick(each).to(widest_float(query.device)) for each in (query, key, value, gradient)]
 
     def _pick(self, tensor: Tensor) -> Tensor:
-        """(group, head in it, row, column)"""
+        """Returns the chosen heads, with the dimensions (group, head in the group, row, column)."""
         return tensor.unflatten(1, (self.groups, -1))[self.chosen // self.groups, self.chosen % self.groups]
 
     def _masked(self, scores: Tensor, rows: slice, is_causal: bool) -> Tensor:

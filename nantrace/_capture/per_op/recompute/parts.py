@@ -1,6 +1,6 @@
-"""Asks a question of an op that is too large to run again whole: on its guilty slices.
+"""Runs a check on the bad slices of an op that is too large to run again whole.
 
-That is done on the host where the device is full, or has no fp64.
+It does that on the host if the device is full, or has no fp64.
 """
 
 import math
@@ -34,7 +34,7 @@ class Part(NamedTuple):
 def in_parts(
     meter: Meter, invocation: Invocation, output: Operand, check: Callable[[Part], Asking[T]], guide: Operand | None
 ) -> Asking[list[T]]:
-    """The answers for the slices in which `guide` is not finite; with no guide, for the first slice."""
+    """Runs the check on the slices in which `guide` is not finite, or with no guide on the first slice."""
     room = meter.room
     size = output.view.numel() + sum(operand.view.numel() for operand in invocation.inputs if operand.floating)
     parts = _cut(invocation, output, math.ceil(size / max(room // _BYTES_PER_ELEMENT, _LEAST)))
@@ -88,7 +88,7 @@ def _changed(part: Part, change: Callable[[Operand, Tensor], Tensor], cut: tuple
 
 
 def _guilty(parts: list[Part], guide: Operand) -> Asking[list[Part]]:
-    """Those with infinities first, since a NaN hides the size of what overflowed."""
+    """Returns the non-finite parts. Those with infinities come first, because a NaN hides the size of an overflow."""
     tensors = [part.twins[guide].get() for part in parts]
     if any(tensor is None or not is_float(tensor) or tensor.element_size() == 1 for tensor in tensors):
         return parts[:_MOST_PARTS]

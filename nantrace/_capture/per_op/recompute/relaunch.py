@@ -9,7 +9,7 @@ from .wider import Change
 
 
 def relaunch(invocation: Invocation, output: Operand, change: Change) -> Tensor | None:
-    """That output, with its float inputs changed. None if the kernel cannot safely be launched again."""
+    """Returns the output from changed float inputs, or None if the kernel cannot safely be launched again."""
     again, copies = invocation.kwargs.get("again"), {}
     if again is None or not invocation.is_rerunnable or output.replaces is None:
         return None

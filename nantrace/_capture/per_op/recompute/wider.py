@@ -27,9 +27,9 @@ def wider_dtypes(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
 def rerun(
     invocation: Invocation, output: Operand, dtype: torch.dtype | None, change: Change | None = None
 ) -> Tensor | None:
-    """That output of the op, from copies of its operands in `dtype`, or with None in their own.
+    """Recomputes one output from copies of the operands in `dtype`, or in their own dtypes if that is None.
 
-    None if it cannot safely be run again.
+    Returns None if the op cannot safely be run again.
     """
     op = invocation.op
     if not _can_be_run_again(invocation, dtype):
@@ -73,7 +73,7 @@ def _is_workspace(op: OpInfo, operand: Operand) -> bool:
 
 
 def _forms_of(invocation: Invocation, dtype: torch.dtype | None) -> Iterator[tuple[Callable[..., Any], bool]]:
-    """Each is a function, and whether it is given its fp8 operands as they are."""
+    """Yields each function that can recompute the op, and whether it takes its fp8 operands unchanged."""
     func = invocation.op.func
     yield func, False
     if dtype is None:
@@ -89,7 +89,7 @@ def _is_fp8(tensor: Tensor) -> bool:
 
 
 class _Arguments:
-    """Of a second run, which must write to nothing of the user's."""
+    """The arguments of a second run, which must not write to any of the user's tensors."""
 
     def __init__(
         self, invocation: Invocation, output: Operand, dtype: torch.dtype | None, keeps_fp8: bool, change: Change | None
@@ -131,13 +131,13 @@ class _Arguments:
 
 
 def comparable(operand: Operand) -> Tensor | None:
-    """Its values, in a dtype that has kernels, which fp8 does not."""
+    """Returns the operand's values in a dtype that has kernels, which fp8 does not."""
     tensor = operand.get()
     return tensor.float() if tensor is not None and operand.floating and tensor.element_size() == 1 else tensor
 
 
 def aligned(invocation: Invocation, output: Operand) -> dict[Operand, Tensor] | None:
-    """Each float operand of a pointwise op at the output's shape, with 0 where the op does not select it."""
+    """Returns each float operand of a pointwise op at the output's shape, with 0 where the op does not select it."""
     if not invocation.op.pointwise or not invocation.is_rerunnable:
         return None
     base, tensors = invocation.op.base, {}
