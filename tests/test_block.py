@@ -184,3 +184,19 @@ def test_a_tensor_that_was_never_filled_is_named_when_it_is_read(name, mode, cap
         with mode():
             model(torch.ones(2, 8))
     assert ("reads gain, which was allocated but" in caplog.text) == ("never initialized" in repr(run)) == is_named
+
+
+def test_a_tensor_that_the_script_fills_between_two_calls_is_not_named():
+    with nantrace.run() as run:
+        model, rows = Scaled(lambda: torch.empty(64)), torch.ones(2, 8)
+        model.line(rows)
+        model.gain.data.fill_(1.0)
+        model(rows)
+    assert "never filled" not in repr(run)
+
+
+def test_weights_that_are_corrupted_after_the_last_step_raise_when_the_block_ends():
+    model = network()
+    with pytest.raises(nantrace.NonFiniteError), nantrace.run():
+        train(model)
+        model[0].weight.data[0] = torch.nan

@@ -57,6 +57,16 @@ def test_a_sample_that_the_script_wrote_to_is_left_out_of_the_rerun(tmp_path):
     assert "A rerun without row 2, with another row in its place, was finite." in verdict(report)
 
 
+def test_a_floor_is_low_enough_to_leave_small_values_alone():
+    model, sizes = nn.Linear(1, 1), torch.tensor([[0.0], [1e-8], [1.0]])
+
+    def compute_loss():
+        return model(sizes / sizes.abs()).mean()
+
+    (edit,) = nantrace.find_fix(compute_loss, model).edits
+    assert "sizes.abs().clamp(min=1e-12)" in edit.new
+
+
 def test_find_fix_gives_the_edit_and_a_report_keeps_its_environment(tmp_path):
     model = nn.Linear(4, 4, bias=False)
 

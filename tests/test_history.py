@@ -172,7 +172,7 @@ def test_a_rescues_fix_that_is_missing_after_a_resume_is_pointed_out(tmp_path, c
     assert "kept modules in fp32, but this job does not" in caplog.text and "'0'" in caplog.text
 
 
-def test_a_long_run_keeps_fewer_steps_but_every_skip_and_can_resume_from_any(tmp_path, monkeypatch):
+def test_a_long_run_keeps_fewer_steps_and_can_resume_from_any(tmp_path, monkeypatch):
     monkeypatch.setattr("nantrace._store.history._ALL_STEPS", 10)
     saved = night(tmp_path / "reference", range(83))
     night(tmp_path, range(100))
@@ -180,6 +180,13 @@ def test_a_long_run_keeps_fewer_steps_but_every_skip_and_can_resume_from_any(tmp
     assert kept[:10] == list(range(10)) and kept[-1] == 99 and len(kept) < 45 and 83 not in kept
     night(tmp_path, range(83, 85), saved)
     assert numbers(tmp_path)[-1] == 84
+    assert all(row.step < 85 for row in nantrace.load_run(tmp_path).layers["0"])
+
+
+def test_a_long_run_keeps_each_spike(tmp_path, monkeypatch):
+    monkeypatch.setattr("nantrace._store.history._ALL_STEPS", 10)
+    night(tmp_path, range(100), rate=1e-6, gain=lambda step: 100.0 if step in (83, 90) else 1.0)
+    assert {83, 90} < set(numbers(tmp_path))
 
 
 def test_a_line_that_was_cut_off_is_dropped_and_a_resume_writes_over_it(tmp_path):
@@ -269,6 +276,11 @@ def test_the_step_that_stopped_a_run_loads_again_with_its_labels_and_its_dropout
 def test_the_options_say_when_the_weights_are_saved(script, tmp_path, options, count):
     assert script(STOPS, *options, "train.py").reports
     assert len(list(tmp_path.glob("nan-reports/*.snapshot.pt"))) == count
+
+
+def test_weights_that_are_corrupted_already_are_not_saved(script, tmp_path):
+    done = script("train(3)\nmodel.head.weight.data.fill_(torch.nan)\ntrain(1)")
+    assert done.returncode == 1 and done.reports and not list(tmp_path.glob("nan-reports/*.snapshot.pt"))
 
 
 def test_weights_that_are_too_large_are_left_out_and_that_is_said(script, tmp_path):

@@ -1,5 +1,6 @@
 """A script that only predicts, and `--fix`, which needs no edit."""
 
+import json
 from functools import partial
 
 import pytest
@@ -50,6 +51,25 @@ def test_a_fix_that_matches_no_module_is_said(run):
     run(PREDICTS)
     done = run(PREDICTS.replace("night", "dusk"), "--fix", "nan-reports", "train.py")
     assert "which no model in this run has" in done.said and "night" in done.said.partition("--fix names")[2]
+
+
+def test_a_fix_leaves_a_module_of_the_same_name_and_another_class_alone(run):
+    run(PREDICTS)
+    other = PREDICTS.replace(
+        "def block():",
+        "class Line(nn.Linear): pass\nclass Norm(nn.LayerNorm): pass\nclass Chain(nn.Sequential): pass\ndef block():",
+    )
+    other = other.replace("nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8))", "Chain(Line(8, 8), Norm(8))")
+    assert run(other, "--fix", "nan-reports", "train.py").stdout == "10 of 12\n"
+
+
+def test_a_fix_that_no_rerun_has_verified_is_not_applied(run, tmp_path):
+    run(PREDICTS)
+    report = json.loads(min(tmp_path.glob("nan-reports/*.json")).read_text())
+    assert report["fix"]["fp32_modules"]
+    report["fix"]["verified"] = False
+    (tmp_path / "guess.json").write_text(json.dumps(report))
+    assert run(PREDICTS, "--fix", "guess.json", "train.py").returncode == 2
 
 
 @pytest.mark.parametrize(("path", "message"), [("no.json", "no file"), ("train.py", "not JSON"), (".", "no verified")])
