@@ -15,7 +15,7 @@ from ._report import Report, load, save_by_suffix
 from ._store import read_histories, report_files
 
 
-class Contents(NamedTuple):
+class RunContents(NamedTuple):
     histories: list[RunHistory]  # one for each rank
     reports: list[Report]
 
@@ -39,7 +39,7 @@ class Run:
     """
 
     def __init__(self) -> None:
-        self._contents: Callable[[], Contents] = lambda: Contents([], [])
+        self._contents: Callable[[], RunContents] = lambda: RunContents([], [])
 
     @property
     def _first(self) -> RunHistory:
@@ -93,7 +93,7 @@ class Run:
         return {"text/plain": repr(self), **run_to_mimebundle(self._contents().histories)}
 
 
-def run_of(contents: Callable[[], Contents]) -> Run:
+def run_of(contents: Callable[[], RunContents]) -> Run:
     run = Run()
     run._contents = contents
     return run
@@ -128,5 +128,5 @@ def load_run(folder: str | os.PathLike[str]) -> Run:
         raise FileNotFoundError(
             f"There is no run.jsonl in {str(path)!r}. Give the folder of a run that has made at least one step."
         )
-    contents = Contents(histories, [load(file) for file in report_files(path)])
+    contents = RunContents(histories, [load(file) for file in report_files(path)])
     return run_of(lambda: contents)

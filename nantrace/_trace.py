@@ -51,10 +51,10 @@ def trace(
         >>> report.origin.module, report.origin.op, report.origin.cause
         ('0', 'addmm', 'overflow')
     """
-    return _Block(Capture(Finder() if model is None else model, scaler, dtype, ops, compiled=compiled))
+    return _TraceBlock(Capture(Finder() if model is None else model, scaler, dtype, ops, compiled=compiled))
 
 
-class _Block(AbstractContextManager[Report]):
+class _TraceBlock(AbstractContextManager[Report]):
     def __init__(self, capture: Capture) -> None:
         self._capture: Capture | None = capture
         self._report: Report | None = None

@@ -58,7 +58,7 @@ class NanTraceCallback(WatchCallback, Callback):
         training_step = strategy.training_step  # the strategy's, which adds autocast and goes through DDP
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         watched = self._watch(training_step, strategy.model, scaler, trainer.global_step)
-        watched.archive.note_trainer("lightning", trainer.precision_plugin.forward_context())
+        watched.archive.record_trainer("lightning", trainer.precision_plugin.forward_context())
         watched.listeners += [partial(_tell, logger) for logger in trainer.loggers]
         self._patch("a Lightning strategy", strategy, lambda original, /, *args, **kwargs: watched(*args, **kwargs))
 

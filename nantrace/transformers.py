@@ -56,7 +56,7 @@ class NanTraceCallback(WatchCallback, TrainerCallback):
             return original(model, inputs, **options)
 
         watched = self._watch(compute_loss, model, trainer.accelerator.scaler, state.global_step)
-        watched.archive.note_trainer(_style_of(trainer), trainer.accelerator.autocast())
+        watched.archive.record_trainer(_style_of(trainer), trainer.accelerator.autocast())
         for callback in trainer.callback_handler.callbacks:  # `trainer.log` would also add a row to its history
             if any(kind.__module__.startswith("transformers.integrations") for kind in type(callback).__mro__):
                 watched.listeners.append(partial(_tell, trainer, callback))

@@ -13,7 +13,7 @@ from torch.distributed.fsdp import FSDPModule
 from nantrace._torch import private
 
 
-class Log(private.Mode):
+class Log(private.DispatchMode):
     def __init__(self, run=lambda func, args, kwargs: private.kernel_of(func)(*args, **kwargs)):
         super().__init__()
         self.seen, self.run = [], run

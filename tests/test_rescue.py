@@ -140,7 +140,9 @@ def test_a_rescue_applies_the_fix_drops_a_bad_batch_and_sums_up(run):
         "kept 1 module in fp32 and dropped 5 steps (6, 7, 8, 9, 20)" in done.said and "scaler skipped" not in done.said
     )
     assert "left non-finite" not in str(done.reports[0])
-    assert done.stderr.endswith("    import nantrace\n    nantrace.keep_fp32(model, ['one'])\n")
+    assert (
+        "    import nantrace\n    nantrace.keep_fp32(model, ['one'])\n" in done.stderr.partition("The rescue kept")[2]
+    )
 
 
 def test_a_dropped_step_leaves_the_run_as_if_its_batch_had_never_come(run, tmp_path):

@@ -8,14 +8,14 @@ import math
 from collections.abc import Iterable, Iterator
 
 from .._data.findings import SafeScale, Underflow
-from .._data.record import Record, Tally
+from .._data.record import Record, UnderflowCounts
 
 _NOTICEABLE, _SEVERE = 0.3, 0.95
-_ROOM_TO_GROW = 32
+_HEADROOM = 32
 _ENOUGH = 16  # values near zero, to fit a slope to
 
 
-def _lost(tally: Tally) -> float:
+def _lost(tally: UnderflowCounts) -> float:
     """Returns the estimated number of values in the sample that underflowed."""
     near_zero, kept = tally.ones + tally.two_to_eight, tally.sampled - tally.zeros
     if not tally.ones or near_zero < _ENOUGH:
@@ -29,7 +29,7 @@ def _lost(tally: Tally) -> float:
     return min(tally.zeros, tally.ones / (3**slope - 1) if slope else 100 * tally.ones)
 
 
-def _share(tallies: Iterable[Tally]) -> float | None:
+def _share(tallies: Iterable[UnderflowCounts]) -> float | None:
     """Returns the share that is lost among the values that should not be zero."""
     lost = total = 0.0
     for tally in tallies:
@@ -38,7 +38,7 @@ def _share(tallies: Iterable[Tally]) -> float | None:
     return lost / total if total else None
 
 
-def _tallies_that_matter(record: Record) -> dict[str, list[Tally]]:
+def _tallies_that_matter(record: Record) -> dict[str, list[UnderflowCounts]]:
     """Returns the tallies of the weights' gradients, which drive training, or of the outputs' if there are none."""
     of_weights = any(tally.of_parameter for layer in record.layers for tally in layer.tallies)
     return {layer.name: [t for t in layer.tallies if t.of_parameter == of_weights] for layer in record.layers}
@@ -50,7 +50,7 @@ def find_underflow(record: Record, scale: SafeScale | None) -> Iterator[Underflo
     losing = sorted(shares, key=lambda name: -shares[name])
     # A wide softmax always has gradients too small for fp16. That matters if a far larger scale would fit.
     used, largest = record.scale_used or 1.0, scale.largest if scale else math.inf
-    if not losing or (largest < _ROOM_TO_GROW * used and shares[losing[0]] < _SEVERE):
+    if not losing or (largest < _HEADROOM * used and shares[losing[0]] < _SEVERE):
         return
     total = _share(tally for own in tallies.values() for tally in own)
     yield Underflow(total or 0.0, {name: shares[name] for name in losing}, used, scale.largest if scale else None)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._data.formats import FP16
-from .._data.record import BadTensor, LayerRecord, Pass, Record, Scaler, Stats, Tally
+from .._data.record import BadTensor, LayerRecord, Pass, Record, Scaler, Stats, UnderflowCounts
 from .._measure import Reading, merge
 from .._torch.devices import environment
 from .._torch.distributed import rank
@@ -30,10 +30,10 @@ def collect(
     cut_short = log.stopped or (f"the block raised {type(error).__name__}" if raised else None)
     readings = (seen.reading for layer in log.layers.values() for seen in layer.activations)
     if context.meter.blind and any(r.size and r.low > r.high and not r.counts for r in readings):
-        context.guard.note("meta tensors hold no values to check")
+        context.guard.add_note("meta tensors hold no values to check")
     # Whatever that thread did to this step shows in its loss or its gradients.
     if context.position.other_threads and (not log.passes or any(seen.reading.counts for _, seen, _ in log.watched)):
-        context.guard.note("the model also ran on another thread, which is not traced")
+        context.guard.add_note("the model also ran on another thread, which is not traced")
 
     def build() -> Record:
         bad_tensors = tuple(
@@ -86,7 +86,7 @@ def _layer(context: Context, tracker: Tracker, name: str, kind: str) -> LayerRec
         layer.matmul_peak,
         layer.any_peak,
         tuple(event for seen in layer.activations if seen.reading.counts for event in tracker.events(seen)),
-        tuple(Tally(*counts, seen.was_flushed()) for *counts, seen in tallies),  # type: ignore[call-arg]
+        tuple(UnderflowCounts(*counts, seen.was_flushed()) for *counts, seen in tallies),  # type: ignore[call-arg]
     )
 
 

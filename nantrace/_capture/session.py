@@ -143,7 +143,7 @@ class Capture:
         if self.finder:
             self.modules.adopt = self.adopt
             for scaler_type in scaler_types("scale"):
-                patch_unseen(undo, scaler_type, "scale", self._note_scaler)
+                patch_unseen(undo, scaler_type, "scale", self._record_scaler)
         patch(undo, torch.nn.DataParallel, "parallel_apply", self.modules.apply_replicas)
         # A rerun has no optimizer, and may itself be running inside one of these hooks.
         if not (supervisor or self.hosted):
@@ -199,7 +199,7 @@ class Capture:
                 if (owner := self.finder.owner_of(tensor)) is not None:
                     self.adopt(owner, True)
 
-    def _note_scaler(self, scale: Callable[..., Any], scaler: Any, *args: Any, **kwargs: Any) -> Any:
+    def _record_scaler(self, scale: Callable[..., Any], scaler: Any, *args: Any, **kwargs: Any) -> Any:
         if self.context.position.on_our_thread() and scaler.is_enabled():
             self.scaler = self._backward.scaler = scaler
         return scale(scaler, *args, **kwargs)
@@ -247,9 +247,9 @@ class Capture:
             if self.exits:
                 self.exits.close(error)
                 if error is None and not self.hosted:  # a monitor follows those beyond the end of a trace
-                    self.exits.note_skipped_losses()
+                    self.exits.record_skipped_losses()
         if context.meter.missed and not context.log.stopped:
-            context.guard.note(f"{context.meter.missed:,} of the tensors could not be measured")
+            context.guard.add_note(f"{context.meter.missed:,} of the tensors could not be measured")
         context.meter.abandon()
         eager = not self.regions and (context.index.compiled or self.modules.ran_compiled)
         amend = self.adapters.finish(eager)

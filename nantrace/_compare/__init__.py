@@ -38,7 +38,7 @@ def compare(compute_loss: Callable[[], Any], model: Model, *, scaler: Any = None
 
     Returns:
         A report with the gradient's `error`. Its status is "imprecise" if rounding does harm, and then `origin` says
-        where, and `fix` holds a remedy if a rerun has proven one.
+        where, and `fix` holds a fix if a rerun has verified one.
 
     Raises:
         TypeError: `compute_loss` is no function or returns no tensor, or `optimizer` is no optimizer.

@@ -6,7 +6,7 @@ Their true values are gone. So each is moved within its rounding error, to see w
 import torch
 from torch import Tensor
 
-from .._data.comparison import CURE, WHOLE, RoundedBuffer
+from .._data.comparison import FIX_FACTOR, WHOLE, RoundedBuffer
 from .._data.record import Label
 from .._torch.tensors import dtype_name
 from .gradient import Gradient
@@ -28,7 +28,7 @@ def find_rounded_buffer(recording: Recording, gradient: Gradient) -> RoundedBuff
     if not suspects or (effect := effect_of(suspects)) <= WHOLE:
         return None
     dtype = dtype_name(suspects[0][1].dtype)
-    if effect < CURE * gradient.with_rounded_weights(dtype):  # a tiny true gradient is as sensitive to everything
+    if effect < FIX_FACTOR * gradient.with_rounded_weights(dtype):  # a tiny true gradient is as sensitive to everything
         return None
     count = len(suspects)
     while len(suspects) > 1:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._analysis import build_graph
-from .._data.comparison import CURE, Comparison, Cure, RoundingCause, Symptom
+from .._data.comparison import FIX_FACTOR, Comparison, PrecisionFix, RoundingCause, Symptom
 from .._data.failures import Guard, is_out_of_memory
 from .._data.findings import MAX_SCALE, AbsorbedOverflow, Findings
 from .._fix import names_to_paste, outermost, scaler_device
@@ -15,7 +15,7 @@ from .._torch.model import ModelIndex, NamedRoots, is_within
 from .._torch.tensors import dtype_name
 from .constants import find_rounded_buffer
 from .gradient import Gradient
-from .search import Search
+from .search import RoundingSearch
 from .step import Recording, parameters_in, record_step
 from .tape import HALF
 from .updates import Move, UpdateTrial, moves_in, pooled
@@ -24,7 +24,7 @@ _TRIES = 3  # of a remedy
 NO_MEMORY = "it ran out of memory. compare needs up to 2.5 times the memory of a normal step: try a smaller batch"
 
 
-class _Guard(Guard):
+class _CompareGuard(Guard):
     """A guard for which running out of memory, or an optimizer that cannot step by itself, is not an internal error."""
 
     strict = True
@@ -40,7 +40,7 @@ class Inquiry:
     def __init__(self, step: Rerunnable, scaler: Any, optimizer: Any) -> None:
         self.step, self.scaler, self.optimizer = step, scaler, optimizer
         self.scale: float | None = scaler.get_scale() if scaler else None
-        self.guard, self.progress, self.stage = _Guard(), Progress("nantrace.compare"), "measuring"
+        self.guard, self.progress, self.stage = _CompareGuard(), Progress("nantrace.compare"), "measuring"
 
     def tick(self) -> None:
         self.progress.tick(self.stage)
@@ -64,7 +64,7 @@ class Inquiry:
         del gradient
         self.stage = "trying a fix"
         with self.guard("try a fix"):
-            self.result = self.result._replace(cure=self._cure())
+            self.result = self.result._replace(precision_fix=self._find_a_fix())
         return self.result._replace(gaps=(*self.result.gaps, *self.guard.notes))
 
     def _moves_of_the_optimizer(self, passes: Recording) -> list[Move] | Findings:
@@ -140,21 +140,23 @@ class Inquiry:
     def _blame(self, gradient: Gradient, symptom: Symptom) -> None:
         self.result = self.result._replace(symptom=symptom)
         classes: dict[str | None, str] = {module.name: module.type for module in self.result.found.modules}
-        blame = Search(gradient.gauge(symptom), symptom, classes).blame()
+        blame = RoundingSearch(gradient.gauge(symptom), symptom, classes).blame()
         if blame is not None and blame.cause == "underflow" and _has_overflowed(blame, self.result.found):
             blame = blame._replace(cause="overflow", phase="forward", values=None)
         self.result = self.result._replace(blame=blame, unexplained=blame is None)
 
-    def _cure(self) -> Cure | None:
+    def _find_a_fix(self) -> PrecisionFix | None:
         result = self.result
         if result.is_off and result.blame:
-            cure = self._cure_by_scale(result.blame)
-            return cure or next(filter(None, (self._try(names, self.scale)[0] for names in self._to_widen())), None)
+            precision_fix = self._fix_by_scale(result.blame)
+            return precision_fix or next(
+                filter(None, (self._try(names, self.scale)[0] for names in self._to_widen())), None
+            )
         if result.lost and not result.is_off and all(lost.label.role == "buffer" for lost in result.lost):
             return self._try([lost.label.module or "" for lost in result.lost], self.scale)[0]
         return None
 
-    def _cure_by_scale(self, blame: RoundingCause) -> Cure | None:
+    def _fix_by_scale(self, blame: RoundingCause) -> PrecisionFix | None:
         """Tries a loss scale as the fix. A quarter of the largest that fits leaves a margin for the next batch."""
         found: Findings = self.result.found
         scale = MAX_SCALE * 2
@@ -162,9 +164,9 @@ class Inquiry:
             scale = min(found.safe_scale.largest / 4 if found.safe_scale else scale / 256, scale / 2)
             if scale <= (self.scale or 1):
                 break
-            cure, found = self._try([], scale)
+            precision_fix, found = self._try([], scale)
             if found.origin is None:
-                return cure
+                return precision_fix
         return None
 
     def _to_widen(self) -> Iterator[list[str]]:
@@ -184,7 +186,7 @@ class Inquiry:
         if all(parents[name] for name in names):
             yield list(dict.fromkeys(parents[name] or "" for name in names))
 
-    def _try(self, names: list[str], scale: float | None) -> tuple[Cure | None, Findings]:
+    def _try(self, names: list[str], scale: float | None) -> tuple[PrecisionFix | None, Findings]:
         names = outermost(names)
         self.tick()
         recording = record_step(self.step, names, scale)
@@ -194,12 +196,12 @@ class Inquiry:
         if gradient is None:
             return None, recording.found
         left = gradient.size_of(before.symptom) if before.symptom else 0.0
-        if not _is_cured(before, after, left):
+        if not _is_fixed(before, after, left):
             return None, recording.found
         model = self.step.model
         device = scaler_device(ModelIndex(model))
         pasted = names_to_paste(model, names) if isinstance(model, NamedRoots) else {"model": names}
-        return Cure(names, pasted, scale if scale != self.scale else None, left, device), recording.found
+        return PrecisionFix(names, pasted, scale if scale != self.scale else None, left, device), recording.found
 
 
 def _has_overflowed(blame: RoundingCause, found: Findings) -> bool:
@@ -218,7 +220,7 @@ def _feeders_of(names: list[str], found: Findings) -> list[str]:
     return list(dict.fromkeys(feeder for feeder in feeders if feeder not in inside))
 
 
-def _is_cured(before: Comparison, after: Comparison, left: float) -> bool:
+def _is_fixed(before: Comparison, after: Comparison, left: float) -> bool:
     """Returns whether a fix worked. `left` is the size that the first symptom has afterwards."""
     if after.error is None or before.error is None:
         return False
@@ -226,4 +228,4 @@ def _is_cured(before: Comparison, after: Comparison, left: float) -> bool:
         return True
     if not (before.is_off and before.symptom):
         return False
-    return after.error < before.error / CURE and left < before.symptom.size / CURE
+    return after.error < before.error / FIX_FACTOR and left < before.symptom.size / FIX_FACTOR

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._data import ops
-from .._data.comparison import CURE, MOST_SITES, RoundingCause, Symptom, Values
+from .._data.comparison import FIX_FACTOR, MOST_SITES, RoundingCause, Symptom, Values
 from .._data.formats import format_of
 from .._data.record import Site
 from .._torch.tensors import dtype_name
@@ -20,7 +20,7 @@ _LARGE_OFFSET = 8
 _ROWS, _COLUMNS, _SHORT_ROW = 256, 1024, 8
 
 
-class Search:
+class RoundingSearch:
     """Searches for the rounding that causes a symptom.
 
     Errors from separate places add as squares, so a half that was not played is the whole minus the other half.
@@ -38,11 +38,11 @@ class Search:
         """Returns the cause, or None if the tape's rounding does not explain the symptom."""
         if self._size_with(self.everything) < self.size / 2:
             self.how, self._known = Rounding(in_kernels=True), {frozenset(): 0.0}
-            if self._size_with(self.everything) < self.size / CURE:
+            if self._size_with(self.everything) < self.size / FIX_FACTOR:
                 return None
         self.size = self._size_with(self.everything)
         in_fp16 = any(view.dtype is torch.float16 for op in self.ops for view in op.outputs)
-        underflows = in_fp16 and self._cures(self._play(lambda op: True, lambda op: True))
+        underflows = in_fp16 and self._fixes(self._play(lambda op: True, lambda op: True))
         sites = self._fewest()
         left = self._size_with(self.everything - set(sites)) if sites else None
         if not (sites or underflows):
@@ -64,21 +64,21 @@ class Search:
             self._known[rounding] = self._play(lambda op: op.site in rounding)
         return self._known[rounding]
 
-    def _cures(self, left: float) -> bool:
-        return left <= self.size / CURE
+    def _fixes(self, left: float) -> bool:
+        return left <= self.size / FIX_FACTOR
 
     def _fewest(self) -> list[Site]:
         """Returns the fewest sites.
 
         It searches lines of code, which all layers of a class share, then the sites on them.
         """
-        lines, cured = self._pick(_grouped(self.sites, lambda s: (self.classes.get(s.module), s.file, s.line)))
-        if not cured:
+        lines, is_fixed = self._pick(_grouped(self.sites, lambda s: (self.classes.get(s.module), s.file, s.line)))
+        if not is_fixed:
             return []
         on_lines = [site for site in self.sites if any(site in line for line in lines)]
-        picks, cured = self._pick([frozenset({site}) for site in on_lines])
+        picks, is_fixed = self._pick([frozenset({site}) for site in on_lines])
         sites = [site for pick in picks for site in pick]
-        if cured:
+        if is_fixed:
             return sites
         heavy = {op.site for op in self.ops if op.info.base in _HEAVY}
         # The line that every matmul goes through is the whole model.
@@ -92,7 +92,7 @@ class Search:
         Also returns whether running them in fp32 fixes the symptom.
         """
         picks: list[Sites] = []
-        left, goal = self.size, min(self.size / CURE, self.limit)
+        left, goal = self.size, min(self.size / FIX_FACTOR, self.limit)
         while len(picks) < min(MOST_SITES, len(units)) and left > goal:
             unit, inferred = self._heaviest(units, picks, left**2)
             if (weight := self._size_with(unit) ** 2) < inferred / 4:  # they do not add, so every half is played
@@ -101,11 +101,13 @@ class Search:
                 break
             picks.append(unit)
             left = self._size_with(self.everything - _union(picks))
-        if not self._cures(left):
+        if not self._fixes(left):
             return picks, False
         for pick in picks[::-1]:
             rest = [other for other in picks if other is not pick]
-            if rest and self._size_with(self.everything - _union(rest)) <= max(goal, min(1.5 * left, self.size / CURE)):
+            if rest and self._size_with(self.everything - _union(rest)) <= max(
+                goal, min(1.5 * left, self.size / FIX_FACTOR)
+            ):
                 picks = rest
         return picks, True
 
@@ -147,7 +149,7 @@ class Search:
 
         self.how = self.how._replace(witness=witness)
         forward = self._play(partial(is_in, False))
-        backward = forward < self.size / CURE and self._play(partial(is_in, True)) > forward
+        backward = forward < self.size / FIX_FACTOR and self._play(partial(is_in, True)) > forward
         worst = max(
             seen[backward],
             key=lambda entry: entry[1].faint + entry[1].flushed if underflows else entry[0],

@@ -73,7 +73,7 @@ def _half_weights_and_buffers(index: ModelIndex) -> list[tuple[Label, Tensor]]:
 def record_step(step: Rerunnable, fp32_modules: list[str], scale: float | None, scaler: Any = None) -> Recording:
     """Records the forward and backward passes."""
     recording = Recording()
-    with trial_of(step, fp32_modules, scale) as trial, _noting_outputs(trial.rerun.index) as of_the_model:
+    with trial_of(step, fp32_modules, scale) as trial, _collecting_outputs(trial.rerun.index) as of_the_model:
         recording.record(trial.rerun, partial(trial.trace, scaler=scaler), _half_weights_and_buffers)
         if recording.found.origin is not None:
             return recording
@@ -103,16 +103,16 @@ def _tape_gradients(recording: Recording, index: ModelIndex) -> None:
 
 
 @contextmanager
-def _noting_outputs(index: ModelIndex) -> Iterator[list[Tensor]]:
+def _collecting_outputs(index: ModelIndex) -> Iterator[list[Tensor]]:
     """Collects the first float output of each of the model's first calls."""
     outputs: list[Tensor] = []
 
-    def note(module: nn.Module, args: Any, result: Any) -> None:
+    def record(module: nn.Module, args: Any, result: Any) -> None:
         if len(outputs) < _MOST_CALLS:
             outputs.extend([tensor for tensor in tensors_in(result) if tensor.is_floating_point()][:1])
 
     with ExitStack() as undo:
         for root in index.roots().values():
             if not isinstance(root, torch.jit.ScriptModule):
-                undo.enter_context(root.register_forward_hook(note))
+                undo.enter_context(root.register_forward_hook(record))
         yield outputs

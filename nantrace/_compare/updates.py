@@ -18,7 +18,7 @@ from .step import Recording, parameters_in
 from .tape import HALF, Plan, Rounding, TapePlayer, View
 
 _PARTS, _SMALLEST_PART = 8, 1 << 20  # the optimizer steps a part at a time, to spare memory
-_STRETCH = 1.25
+_PERTURBATION = 1.25
 
 
 class Move(NamedTuple):
@@ -111,8 +111,8 @@ def _blame_overshoot(moves: dict[Label, Move]) -> None:
     for label, move in list(moves.items()):
         own = [other for other in moves if _is_state_of(other, label) and moves[other].stuck]
         if own and move.made > OVERSHOOT * move.whole > 0:
-            worst = moves[guilty := max(own, key=lambda other: moves[other].stuck)]
-            moves[guilty] = worst._replace(update=worst.update._replace(overshoot=move.made / move.whole))
+            worst = moves[culprit := max(own, key=lambda other: moves[other].stuck)]
+            moves[culprit] = worst._replace(update=worst.update._replace(overshoot=move.made / move.whole))
 
 
 def _is_state_of(state: Label, weight: Label) -> bool:
@@ -146,12 +146,12 @@ def _soon_forgotten(recording: Recording, suspects: list[Label], truth: dict[Lab
 
 def _rates_of_forgetting(recording: Recording, labels: list[Label], truth: dict[Label, Tensor]) -> dict[Label, float]:
     """Returns, for each tensor, the share of a change to its earlier values that is gone after one step."""
-    altered = {recording.before[label].memory: partial(Tensor.mul_, other=_STRETCH) for label in labels}
+    altered = {recording.before[label].memory: partial(Tensor.mul_, other=_PERTURBATION) for label in labels}
     rates = {}
 
-    def judge(label: Label, stretched: Tensor) -> None:
-        push = _size_of(_content(recording.before[label])) * (_STRETCH - 1)
-        rates[label] = 1 - _size_of(stretched - truth[label]) / push if push else 0.0
+    def judge(label: Label, perturbed: Tensor) -> None:
+        push = _size_of(_content(recording.before[label])) * (_PERTURBATION - 1)
+        rates[label] = 1 - _size_of(perturbed - truth[label]) / push if push else 0.0
 
     plan = Plan(recording.recorder.tape, {label: recording.after[label].view for label in labels})
     TapePlayer(Rounding(), altered).play(plan, judge)

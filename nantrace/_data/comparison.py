@@ -11,7 +11,7 @@ FLIPS, TIE = 0.10, 0.05  # the share of choices that flip; and the gap, in stand
 LOST, STALL = 0.5, 0.10  # the share of an update that is lost; and how far from its target an average may stall
 WRONG, VISIBLE, OFF = 0.25, 0.002, 0.05  # a buffer's error: over its update, its size, and the part that is renewed
 OVERSHOOT = 3.0  # rounding a weight up can at most double its move
-CURE, MOST_SITES = 3, 4  # widening so many sites must cut the error by this factor
+FIX_FACTOR, MOST_SITES = 3, 4  # widening so many sites must cut the error by this factor
 INEVITABLE = 0.1  # near convergence, merely rounding the weights gives this share of the error
 NUDGE, GROWTH = 0.2, 2.0  # and shrinking and moving the weights by this share makes it grow so much
 
@@ -97,7 +97,7 @@ class Convergence(NamedTuple):
     error: float
 
 
-class Cure(NamedTuple):
+class PrecisionFix(NamedTuple):
     """A fix that a rerun has verified, and the error that remains with it."""
 
     modules: list[str]
@@ -121,7 +121,7 @@ class Comparison(NamedTuple):
     lost: tuple[LostUpdate, ...] = ()  # the worst first
     rounded: RoundedBuffer | None = None
     untried_update: bool = False  # there are half-precision weights, and no optimizer was given
-    cure: Cure | None = None
+    precision_fix: PrecisionFix | None = None
     of_outputs: bool = False  # the step has no loss, so its outputs were measured in place of the gradient
     dropped_dropout: bool = False
     gaps: tuple[str, ...] = ()

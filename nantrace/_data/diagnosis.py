@@ -7,7 +7,7 @@ from .history import LayerHistory
 from .record import Flow
 from .verdict import Row, Text
 
-# The causes of a result that is undefined in any format. A guard may cure these.
+# The causes of a result that is undefined in any format. A guard may fix these.
 UNDEFINED = ("division_by_zero", "domain", "empty_reduction", "inf_arithmetic", "masked_row")
 
 
@@ -174,8 +174,8 @@ class Fix:
     Attributes:
         fp32_modules: The modules to give to `keep_fp32`.
         loss_scale: A safe power of two, for an overflow the largest; None if the gradients need no scaling.
-        fails_in_fp32: The step has a bug that no precision cures.
-        verified: Reruns with exactly this remedy showed the cure. For an overflow that is a finite step with no hidden
+        fails_in_fp32: The step has a bug that no change of precision fixes.
+        verified: Reruns with exactly this fix confirmed it. For an overflow that is a finite step with no hidden
             overflow: in one rerun, or in one for each of 16 draws if the step uses random numbers.
         edits: For a bug, lines of your code with a guard written in. They make the step finite, which does not show
             that they are right for your model.
@@ -216,7 +216,7 @@ class Module:
     _: KW_ONLY
     note: str | None = None  # why its risk is not what its ranges suggest
     gradient_peak: float | None = None  # its largest gradient that was held in the narrow format, as scaled
-    harmed_from: int | None = None  # if its first call was sound: the entry of the flow for the first that was not
+    harmed_from: int | None = None  # if its first call was finite: the entry of the flow for the first that was not
 
     @property
     def highest(self) -> float | None:

@@ -35,7 +35,7 @@ class Refuted(NamedTuple):
     maker: Maker | None = None
 
 
-class Operand(NamedTuple):
+class OperandRange(NamedTuple):
     """An operand of the origin's call, as the script passed it."""
 
     name: str
@@ -69,6 +69,6 @@ class Repeats(NamedTuple):
 
 class Experiments(NamedTuple):
     guard: Guarded | Refuted | None = None
-    operand: Operand | None = None
+    operand: OperandRange | None = None
     samples: WithoutSamples | None = None
     kernel: OtherKernel | None = None

@@ -12,7 +12,7 @@ from pathlib import Path
 from .signals import end_interrupted_blocks, was_raised_by_a_handler
 
 OURS = str(Path(__file__).parents[1]) + os.sep  # the start of each of our files' paths
-_SLIPS = (AttributeError, NameError, KeyError, AssertionError, ZeroDivisionError)  # torch's kernels raise others
+_BUGS = (AttributeError, NameError, KeyError, AssertionError, ZeroDivisionError)  # torch's kernels raise others
 _MOST_NOTES = 20
 
 
@@ -67,21 +67,21 @@ class Attempt:
         return True
 
     def _record(self, error: Exception) -> None:
-        if is_strict() and self.is_a_slip(error):
+        if is_strict() and self.is_a_bug(error):
             raise InternalError("nantrace failed in its own code") from error
         self.lacks_memory = is_out_of_memory(error)
         self.kind, self.reason = type(error), f"{type(error).__name__}: {str(error).partition(chr(10))[0][:160]}"
 
-    def is_a_slip(self, error: Exception) -> bool:
+    def is_a_bug(self, error: Exception) -> bool:
         *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
-        return isinstance(error, _SLIPS) and innermost.f_code.co_filename.startswith(OURS)
+        return isinstance(error, _BUGS) and innermost.f_code.co_filename.startswith(OURS)
 
 
 class Fitting(Attempt):
     """An attempt to patch another library. A missing attribute there only means a different version of it."""
 
-    def is_a_slip(self, error: Exception) -> bool:
-        return not isinstance(error, AttributeError) and super().is_a_slip(error)
+    def is_a_bug(self, error: Exception) -> bool:
+        return not isinstance(error, AttributeError) and super().is_a_bug(error)
 
 
 class Guard:
@@ -96,7 +96,7 @@ class Guard:
         self.lock, self._tell = threading.RLock(), tell
 
     def __call__(self, what: str) -> Attempt:
-        return _Guarded(self, what)
+        return _GuardedAttempt(self, what)
 
     def is_ours(self, error: Exception) -> bool:
         return True
@@ -105,13 +105,13 @@ class Guard:
         """Returns a reason to show in place of the error's own message, or None."""
         return None
 
-    def note(self, text: str) -> None:
+    def add_note(self, text: str) -> None:
         if text not in self.notes and len(self.notes) < _MOST_NOTES:
             self.notes.append(text)
             self._tell(text)
 
 
-class _Guarded(Attempt):
+class _GuardedAttempt(Attempt):
     def __init__(self, guard: Guard, what: str) -> None:
         self.guard, self.what, self.lock = guard, what, guard.lock
 
@@ -127,4 +127,4 @@ class _Guarded(Attempt):
         if self.guard.is_ours(error) and is_strict():
             raise InternalError(f"nantrace could not {self.what}") from error
         super()._record(error)
-        self.guard.note(f"could not {self.what} ({self.guard.reason_for(error) or self.reason})")
+        self.guard.add_note(f"could not {self.what} ({self.guard.reason_for(error) or self.reason})")

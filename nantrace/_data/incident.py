@@ -128,7 +128,7 @@ class MicroBatch(NamedTuple):
     total: int | None  # None if the step was not over
 
 
-class GuiltySamples(NamedTuple):
+class FailingSamples(NamedTuple):
     rows: tuple[int, ...]
     items: Items
 
@@ -173,7 +173,7 @@ class Incident:
     stage: int | None = None  # of a pipeline
     call: int | None = None  # of the model, in a script that only predicts
     micro_batch: MicroBatch | None = None
-    samples: GuiltySamples | None = None
+    samples: FailingSamples | None = None
     began: Began | None = None
     stall: Stall | None = None
     history: tuple[Moment, ...] = ()

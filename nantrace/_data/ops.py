@@ -111,7 +111,7 @@ NORMALISES_ROWS = SOFTMAXES | ATTENTION | _PACKED_ATTENTION | WHOLE_ATTENTION
 TAKES_MASK = NORMALISES_ROWS | ATTENTION_BACKWARD | _names("_log_softmax_backward_data _ctc_loss_backward")
 # Their outputs after the first are notes for their own backward pass, with infinities and unwritten padding in them.
 LEAVES_NOTES = ATTENTION | _PACKED_ATTENTION | CTC
-NOTE_ARGUMENTS = _names("logsumexp log_alpha")
+AUXILIARY_ARGUMENTS = _names("logsumexp log_alpha")
 FUSED_OPTIMIZERS = _names("_fused_adam _fused_adamw _fused_adagrad _fused_sgd")
 # On a GPU these assert on their operands' values, and a failed assert takes the device down.
 ASSERTS = _names("binary_cross_entropy multinomial _assert_async poisson bernoulli normal")

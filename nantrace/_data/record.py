@@ -191,7 +191,7 @@ class Pass(NamedTuple):
     end: float = 0  # the order of its last op
 
 
-class Tally(NamedTuple):
+class UnderflowCounts(NamedTuple):
     """An even sample of a gradient that was computed in fp16, counted in units of fp16's smallest value."""
 
     size: int
@@ -218,7 +218,7 @@ class LayerRecord(NamedTuple):
     matmul_peak: float
     any_peak: float  # and of all of them
     activation_events: tuple[int, ...] = ()
-    tallies: tuple[Tally, ...] = ()
+    tallies: tuple[UnderflowCounts, ...] = ()
 
 
 class Scaler(NamedTuple):

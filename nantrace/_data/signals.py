@@ -90,20 +90,20 @@ def reraise_if_from_a_handler(error: BaseException) -> None:
         raise error
 
 
-class Block:
+class StateBlock:
     """A context manager that changes the thread's state, and whose `__exit__` may safely be called again."""
 
     __slots__ = ()
     codes: ClassVar[set[CodeType]] = set()
 
     def __init_subclass__(cls) -> None:
-        Block.codes.update(vars(cls)[name].__code__ for name in ("__enter__", "__exit__"))
+        StateBlock.codes.update(vars(cls)[name].__code__ for name in ("__enter__", "__exit__"))
 
 
 def end_interrupted_blocks(error: BaseException) -> None:
-    """Ends each `Block` that a handler's exception struck while it was being entered or left."""
+    """Ends each `StateBlock` that a handler's exception struck while it was being entered or left."""
     for frame, _ in traceback.walk_tb(error.__traceback__):
-        if frame.f_code in Block.codes:  # to read any other frame's variables would keep them alive for longer
+        if frame.f_code in StateBlock.codes:  # to read any other frame's variables would keep them alive for longer
             if (block := frame.f_locals.get("self")) is not None:
                 block.__exit__(None, None, None)
 

@@ -51,7 +51,7 @@ def op_named(name: str) -> str:
     return _OPS.get(name, name)
 
 
-class Place(NamedTuple):
+class SourceCall(NamedTuple):
     """One call in the source. `end` is its last line and end column in bytes, which Python 3.10 does not give."""
 
     file: str
@@ -60,14 +60,14 @@ class Place(NamedTuple):
     op: str
 
 
-class Guard(NamedTuple):
+class OperandGuard(NamedTuple):
     """An eps or a clamp on one operand of a call.
 
     The same `template` is evaluated in the trial and written into the source, so the trial verifies the edit itself.
     `tighter` is the same template with a constant 100 times nearer to the bad point.
     """
 
-    place: Place
+    place: SourceCall
     operand: int
     template: str  # "{0}" stands for the operand
     tighter: str
@@ -76,7 +76,7 @@ class Guard(NamedTuple):
         return eval(self.template.format("operand"), {"operand": value})
 
 
-class Call(NamedTuple):
+class ObservedCall(NamedTuple):
     """One execution of a call in the source."""
 
     operands: list[Any]  # before any guard
@@ -88,13 +88,13 @@ class Call(NamedTuple):
 class CallWatcher(TorchFunctionMode):
     """Records the calls at `line`, and those that have a guard."""
 
-    def __init__(self, guards: list[Guard], line: Line | None) -> None:
+    def __init__(self, guards: list[OperandGuard], line: Line | None) -> None:
         super().__init__()
-        self.calls: dict[Place, list[Call]] = {}
+        self.calls: dict[SourceCall, list[ObservedCall]] = {}
         self._guards = {guard.place: guard for guard in guards}
         self._lines = {line, *((place.file, place.line) for place in self._guards)}
         self._positions: dict[tuple[CodeType, int], tuple[int, tuple[int, int] | None]] = {}
-        self._makers: WeakMap[Tensor, Place] = WeakMap()
+        self._makers: WeakMap[Tensor, SourceCall] = WeakMap()
         self._trial: Trial | None = None
 
     @contextmanager
@@ -131,21 +131,21 @@ class CallWatcher(TorchFunctionMode):
                 self._makers[result] = maker
         return result
 
-    def _maker_of(self, value: Any) -> Place | None:
+    def _maker_of(self, value: Any) -> SourceCall | None:
         """Returns the call that made a tensor, or that made all of several tensors."""
         makers = set(map(self._makers.get, value if isinstance(value, (list, tuple)) else [value]))
         return makers.pop() if len(makers) == 1 else None
 
-    def _place_of(self, op: str) -> Place | None:
+    def _place_of(self, op: str) -> SourceCall | None:
         stack = None if self._trial is None else self._trial.call_stack()
         if stack is None:
             return None
         code, offset, _ = stack
         if (code, offset) not in self._positions:
             self._positions[code, offset] = _position_of(code, offset)
-        return Place(code.co_filename, *self._positions[code, offset], op)
+        return SourceCall(code.co_filename, *self._positions[code, offset], op)
 
-    def _call_and_keep(self, place: Place, function: Any, args: Any, kwargs: Any, is_reversed: bool) -> Any:
+    def _call_and_keep(self, place: SourceCall, function: Any, args: Any, kwargs: Any, is_reversed: bool) -> Any:
         def call(operands: list[Any]) -> Any:
             return function(*(operands[::-1] if is_reversed else operands), **kwargs)
 
@@ -160,7 +160,7 @@ class CallWatcher(TorchFunctionMode):
                 kept = self.calls.setdefault(place, [])
                 plain = result if guard is None else call(list(map(_copy_of, before)))
                 if len(kept) < _MOST_CALLS or (len(kept) < 2 * _MOST_CALLS and not plain.isfinite().all()):
-                    kept.append(Call(before, _copy_of(plain), _copy_of(result), makers))
+                    kept.append(ObservedCall(before, _copy_of(plain), _copy_of(result), makers))
         return result
 
 
@@ -179,7 +179,7 @@ def _copy_of(value: Any) -> Any:
         return value.detach().clone()
 
 
-def _as_maker(place: Place | None) -> Maker | None:
+def _as_maker(place: SourceCall | None) -> Maker | None:
     if place is None:
         return None
     return Maker(place.op.strip("_"), place.file, place.line, linecache.getline(place.file, place.line).strip())

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._data.diagnosis import Edit
 from .._data.formats import LONGEST_CODE
-from .calls import Guard, Place, op_named
+from .calls import OperandGuard, SourceCall, op_named
 
 _OPERATORS = {ast.Div: "div", ast.Pow: "pow", ast.Mult: "mul", ast.Sub: "sub"}
 _Insertion = tuple[int, int, str]  # a line, an offset in its UTF-8 bytes, and the text to put there
@@ -18,9 +18,9 @@ class _CannotWrite(Exception):
     pass
 
 
-def edits_for(guards: list[Guard]) -> tuple[Edit, ...]:
+def edits_for(guards: list[OperandGuard]) -> tuple[Edit, ...]:
     """Returns an edit for each line that changes, or none unless each guard has exactly one place in the source."""
-    by_file: dict[str, list[Guard]] = defaultdict(list)
+    by_file: dict[str, list[OperandGuard]] = defaultdict(list)
     for guard in guards:
         by_file[guard.place.file].append(guard)
     try:
@@ -29,7 +29,7 @@ def edits_for(guards: list[Guard]) -> tuple[Edit, ...]:
         return ()
 
 
-def _edits_in(file: str, guards: list[Guard]) -> list[Edit]:
+def _edits_in(file: str, guards: list[OperandGuard]) -> list[Edit]:
     lines = linecache.getlines(file)
     tree, changed = ast.parse("".join(lines)), dict[int, bytes]()
     insertions = [insertion for guard in guards for insertion in _insertions(guard, tree, lines)]
@@ -42,7 +42,7 @@ def _edits_in(file: str, guards: list[Guard]) -> list[Edit]:
     return [edit for edit in edits if edit.new != edit.old]
 
 
-def _insertions(guard: Guard, tree: ast.AST, lines: list[str]) -> list[_Insertion]:
+def _insertions(guard: OperandGuard, tree: ast.AST, lines: list[str]) -> list[_Insertion]:
     nodes = [node for node in ast.walk(tree) if _is_at(node, guard.place)]
     operands = _operands_of(nodes[0]) if len(nodes) == 1 else []
     if guard.operand >= len(operands) or (operand := operands[guard.operand]) is None:
@@ -59,7 +59,7 @@ def _insertions(guard: Guard, tree: ast.AST, lines: list[str]) -> list[_Insertio
     return [(*start, before + "(" * needs_brackets), (*end, ")" * needs_brackets + after.format(again))]
 
 
-def _is_at(node: ast.AST, place: Place) -> bool:
+def _is_at(node: ast.AST, place: SourceCall) -> bool:
     if isinstance(node, (ast.BinOp, ast.AugAssign)):
         op = _OPERATORS.get(type(node.op))
     elif isinstance(node, ast.Call):

@@ -26,7 +26,7 @@ _SWITCHES = {
 _FROM_A_LIBRARY = ops.CONVOLUTIONS | ops.RECURRENT | ops.BATCH_NORMS | ops.CTC
 
 
-def try_cures(step: Rerunnable, progress: Progress, first: Outcome) -> Experiments:
+def try_fixes(step: Rerunnable, progress: Progress, first: Outcome) -> Experiments:
     """Tries other kernels and guards on the step. `first` is a trial of the unchanged step."""
     origin = first.found.origin
     if origin is None:

@@ -9,7 +9,7 @@ from .._data.findings import NoFix
 from .._rerun import FunctionStep, Progress
 from .._torch.model import Model, ModelIndex, active_scaler
 from .._wording import describe_search
-from .experiments import try_cures
+from .experiments import try_fixes
 from .search import FixSearch
 
 _DISTRIBUTED = (
@@ -59,7 +59,7 @@ def find_fix(compute_loss: Callable[[], Any], model: Model, *, scaler: Any = Non
     try:
         result = search.run()
         if isinstance(result, NoFix):
-            return describe_search(result, try_cures(step, search.progress, search.as_it_is()))
+            return describe_search(result, try_fixes(step, search.progress, search.as_it_is()))
         return describe_search(result)
     except Refused as refusal:
         raise RuntimeError(_DISTRIBUTED.format(why=refusal)) from None

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from .._data import ops
 from .._data.diagnosis import UNDEFINED, Origin
-from .._data.experiments import Guarded, Operand, Refuted
+from .._data.experiments import Guarded, OperandRange, Refuted
 from .._rerun import Progress, Rerunnable
 from .._torch.tensors import PLAIN, dtype_name
-from .calls import MEET_A_MASK, Call, CallWatcher, Guard, Line, Place
+from .calls import MEET_A_MASK, CallWatcher, Line, ObservedCall, OperandGuard, SourceCall
 from .edits import edits_for
 from .trials import Outcome, experiment
 
@@ -33,17 +33,19 @@ class GuardSearch:
         self._step, self._progress, self._first = step, progress, first
         had_a_loss = first.loss is not None and math.isfinite(first.loss) and not first.found.raised_on_it
         self._loss_before = first.loss if had_a_loss else None
-        self.operand: Operand | None = None  # of the first call that could be to blame
+        self.operand: OperandRange | None = None  # of the first call that could be to blame
 
     def run(self) -> Guarded | Refuted | None:
         """Returns None if no guard is known for that call."""
         return self._add_a_guard([], self._first)
 
-    def _try(self, guards: list[Guard], line: Line | None = None) -> tuple[Outcome, dict[Place, list[Call]]]:
+    def _try(
+        self, guards: list[OperandGuard], line: Line | None = None
+    ) -> tuple[Outcome, dict[SourceCall, list[ObservedCall]]]:
         watcher = CallWatcher(guards, line)
         return experiment(self._step, self._progress, "with a guard", watcher.during), watcher.calls
 
-    def _add_a_guard(self, guards: list[Guard], outcome: Outcome) -> Guarded | Refuted | None:
+    def _add_a_guard(self, guards: list[OperandGuard], outcome: Outcome) -> Guarded | Refuted | None:
         """Tries one more guard at the outcome's origin. If several are refuted, it returns the first refutation."""
         origin, refuted = outcome.found.origin, None
         if origin is None or origin.cause not in UNDEFINED or not (origin.file and origin.line):
@@ -64,7 +66,7 @@ class GuardSearch:
                 refuted = refuted or result._replace(maker=result.maker or call.makers[guard.operand])
         return refuted
 
-    def _judge(self, guards: list[Guard]) -> Guarded | Refuted:
+    def _judge(self, guards: list[OperandGuard]) -> Guarded | Refuted:
         outcome, calls = self._try(guards)
         if not outcome.is_finite:
             return (len(guards) < _MOST_GUARDS and self._add_a_guard(guards, outcome)) or Refuted("fails")
@@ -79,7 +81,7 @@ class GuardSearch:
         edits = edits_for(guards)
         return Guarded(edits, outcome.loss, before) if edits else Refuted("unwritten")
 
-    def _follows_the_constant(self, guards: list[Guard], outcome: Outcome) -> bool:
+    def _follows_the_constant(self, guards: list[OperandGuard], outcome: Outcome) -> bool:
         if all(guard.tighter == guard.template for guard in guards):
             return False
         twin, _ = self._try([guard._replace(template=guard.tighter) for guard in guards])
@@ -104,7 +106,7 @@ def _is_float(value: Any) -> bool:
     return type(value) in PLAIN and value.is_floating_point() and value.layout is torch.strided and value.numel() > 0
 
 
-def _is_suspect(op: str, call: Call, origin: Origin) -> bool:
+def _is_suspect(op: str, call: ObservedCall, origin: Origin) -> bool:
     """Returns whether this call may be the origin. A line may have harmless calls of the same op."""
     if origin.cause in ("inf_arithmetic", "masked_row"):
         return op in MEET_A_MASK and any(_is_float(each) and each.isneginf().any() for each in call.operands[:2])
@@ -121,12 +123,12 @@ def _is_suspect(op: str, call: Call, origin: Origin) -> bool:
     return is_at_the_edge if origin.phase == "backward" else not call.plain.isfinite().all()
 
 
-def _candidates(place: Place, call: Call, origin: Origin) -> list[Guard]:
+def _candidates(place: SourceCall, call: ObservedCall, origin: Origin) -> list[OperandGuard]:
     """Returns the guards to try, the most common first."""
     if origin.cause in ("inf_arithmetic", "masked_row"):
         at = next(at for at, each in enumerate(call.operands) if _is_float(each) and each.isneginf().any())
         floors = ("-3e2", "-3e4") if call.operands[at].dtype is torch.float16 else ("-1e9", "-1e11")
-        return [Guard(place, at, *(f"{{0}}.clamp(min={floor})" for floor in floors))]
+        return [OperandGuard(place, at, *(f"{{0}}.clamp(min={floor})" for floor in floors))]
     at = _position_in(place.op)
     operand, divides_nothing = call.operands[at], not call.plain.isinf().any()
     if not _is_float(operand):  # a count
@@ -134,19 +136,19 @@ def _candidates(place: Place, call: Call, origin: Origin) -> list[Guard]:
         is_a_count = divides_nothing and (
             isinstance(operand, int) or isinstance(operand, Tensor) and operand.min() >= 0
         )
-        return [Guard(place, at, template, template)] if is_a_count else []
+        return [OperandGuard(place, at, template, template)] if is_a_count else []
     low, high = _DOMAINS.get(place.op, _POSITIVE)
     if (low, high) != _POSITIVE:
         upper = "" if high == math.inf else f", {high:g} - {{margin:g}}"
         forms = (f"{{{{0}}}}.clamp({low:g} + {{margin:g}}{upper})".format(margin=each) for each in _margins(operand))
-        return [Guard(place, at, *forms)]
+        return [OperandGuard(place, at, *forms)]
     floors_ = _FLOORS_IN_FP16 if operand.dtype is torch.float16 else _FLOORS[_takes_a_root(place.op) :]
-    guards = [Guard(place, at, *(f"{{0}}.clamp(min={each:g})" for each in pair)) for pair in floors_]
+    guards = [OperandGuard(place, at, *(f"{{0}}.clamp(min={each:g})" for each in pair)) for pair in floors_]
     if place.op != "div" or not divides_nothing:
         return guards
     # A floor would turn a negative divisor into a tiny positive one, and a divisor that is all 0 shows no sign.
     is_positive = bool((operand > 0).any() and (operand >= 0).all())
-    return [*(guards if is_positive else ()), Guard(place, at, _KEEPS_THE_SIGN, _KEEPS_THE_SIGN)]
+    return [*(guards if is_positive else ()), OperandGuard(place, at, _KEEPS_THE_SIGN, _KEEPS_THE_SIGN)]
 
 
 def _margins(operand: Tensor) -> tuple[float, float]:
@@ -161,7 +163,7 @@ def _takes_a_root(op: str) -> bool:
     return op in ("sqrt", "pow")
 
 
-def _far_outside(guard: Guard, calls: list[Call]) -> Refuted | None:
+def _far_outside(guard: OperandGuard, calls: list[ObservedCall]) -> Refuted | None:
     """Refutes the guard if the operand is too far outside the domain for rounding to be the cause."""
     if guard.place.op not in ops.DOMAINS:
         return None
@@ -174,7 +176,7 @@ def _far_outside(guard: Guard, calls: list[Call]) -> Refuted | None:
     return None
 
 
-def _moves_what_was_fine(guard: Guard, call: Call) -> bool:
+def _moves_what_was_fine(guard: OperandGuard, call: ObservedCall) -> bool:
     operand, is_fine = call.operands[guard.operand], call.plain.isfinite()
     if guard.place.op in ops.DOMAINS and _is_float(operand) and operand.shape == is_fine.shape:
         low, high = ops.DOMAINS[guard.place.op]
@@ -183,9 +185,11 @@ def _moves_what_was_fine(guard: Guard, call: Call) -> bool:
     return bool(plain.numel()) and not (guarded - plain).abs().max() <= _CLOSE * plain.abs().max()
 
 
-def _described(guard: Guard, call: Call) -> Operand | None:
+def _described(guard: OperandGuard, call: ObservedCall) -> OperandRange | None:
     operand = call.operands[guard.operand]
     if not _is_float(operand) or not operand.isfinite().all():
         return None
     name = "divisor" if guard.place.op == "div" else "input"
-    return Operand(name, tuple(operand.shape), float(operand.min()), float(operand.max()), dtype_name(operand.dtype))
+    return OperandRange(
+        name, tuple(operand.shape), float(operand.min()), float(operand.max()), dtype_name(operand.dtype)
+    )

@@ -15,7 +15,7 @@ from .._torch import private
 from .._torch.tensors import local_float
 
 _OUTPUT_SAMPLE = 1 << 16  # values of each output that are kept, to hold against fp32's
-Change = Callable[[Trial], AbstractContextManager[Any]]  # what an experiment does around the step
+TrialChange = Callable[[Trial], AbstractContextManager[Any]]  # what an experiment does around the step
 
 
 @dataclass
@@ -55,7 +55,7 @@ class Outcome:
 
 
 def try_step(
-    step: Rerunnable, fp32_modules: list[str] | None, scale: float, draw: int = 0, change: Change | None = None
+    step: Rerunnable, fp32_modules: list[str] | None, scale: float, draw: int = 0, change: TrialChange | None = None
 ) -> Outcome:
     with trial_of(step, fp32_modules, scale, draw) as trial:
         found = trial.trace(around=nullcontext if change is None else lambda: change(trial))
@@ -65,7 +65,7 @@ def try_step(
     return Outcome(found, trial.results.loss(), list(map(_sample_of, outputs)), are_finite, trial.rerun.drew, norm)
 
 
-def experiment(step: Rerunnable, progress: Progress, what: str, change: Change, scale: float = 1.0) -> Outcome:
+def experiment(step: Rerunnable, progress: Progress, what: str, change: TrialChange, scale: float = 1.0) -> Outcome:
     """Tries the step in its own precision, with one change."""
     progress.tick(what)
     return try_step(step, [], scale, change=change)

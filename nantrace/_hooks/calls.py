@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from .._torch import private
 from .._torch.patching import Shared, unpatched
 from . import compiler, table, warnings
-from .events import CallRecorder, in_rerun, leave_out, recorder_between_units, tell, this_thread
+from .events import CallRecorder, call_unrecorded, in_rerun, recorder_between_units, tell, this_thread
 
 Observer = Callable[..., Any]  # called like a patch's handler
 _ABSENT: Any = object()
@@ -138,7 +138,7 @@ def call_script_function(original: Callable[..., Any], function: Any, /, *args: 
 
 def call_unpatched(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with unpatched():
-        return leave_out(original, *args, **kwargs)
+        return call_unrecorded(original, *args, **kwargs)
 
 
 def swap_tensors(original: Callable[..., Any], /, *args: Tensor, **kwargs: Tensor) -> Any:
@@ -146,7 +146,7 @@ def swap_tensors(original: Callable[..., Any], /, *args: Tensor, **kwargs: Tenso
         if (recorder := reference()) is not None:
             for tensor in (*args, *kwargs.values()):
                 recorder.before_swapping(tensor)
-    return leave_out(original, *args, **kwargs)
+    return call_unrecorded(original, *args, **kwargs)
 
 
 def receive(original: Callable[..., Any], group: Any, tensors: list[Tensor], /, *args: Any, **kwargs: Any) -> Any:
@@ -168,8 +168,8 @@ def run_backward(original: Callable[..., Any], roots: Any, /, *args: Any, **kwar
     if this_thread.recorder is None and is_outermost:
         tell("on_a_new_thread")
     if not (is_outermost and kwargs.get("accumulate_grad")):
-        return leave_out(_observed, _backward_observers, original, roots, *args, **kwargs)
-    return leave_out(_accumulate, original, roots, *args, **kwargs)
+        return call_unrecorded(_observed, _backward_observers, original, roots, *args, **kwargs)
+    return call_unrecorded(_accumulate, original, roots, *args, **kwargs)
 
 
 def _accumulate(original: Callable[..., Any], roots: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -34,13 +34,13 @@ class RegionListener(Protocol):
     def leave_region(self, frame: FrameType) -> None: ...
 
 
-class _Thread(threading.local):
+class _CompilerThread(threading.local):
     def __init__(self) -> None:
         self.frames: list[FrameType] = []
         self.lifted = ExitStack()
 
 
-_thread = _Thread()
+_thread = _CompilerThread()
 _listeners: list[RegionListener] = []
 
 

@@ -18,7 +18,7 @@ class CallRecorder(Protocol):
 
     inside: bool  # a unit is running, or code that is left out
 
-    def left_out(self) -> AbstractContextManager[Any]:
+    def suspended(self) -> AbstractContextManager[Any]:
         """Suspends recording. What the block makes is data."""
 
     def call_module(self, run: Any, play: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -117,12 +117,12 @@ class Listener:
         """Called before the script frees memory, perhaps because it has dropped a model."""
 
 
-class _Thread(threading.local):
+class _EventThread(threading.local):
     recorder: CallRecorder | None = None
     rerun: Any = None
 
 
-this_thread = _Thread()
+this_thread = _EventThread()
 running_reruns: list[Any] = []  # of every thread
 _listeners: list[weakref.ref[Listener]] = []  # weak, so that a watcher that was never closed releases its model
 
@@ -150,9 +150,9 @@ def recorder_between_units() -> CallRecorder | None:
     return None if recorder is None or recorder.inside else recorder
 
 
-def leave_out(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def call_unrecorded(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Calls code that a replay must not run again. What it returns is data."""
     if (recorder := recorder_between_units()) is None:
         return original(*args, **kwargs)
-    with recorder.left_out():
+    with recorder.suspended():
         return original(*args, **kwargs)

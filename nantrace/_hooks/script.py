@@ -20,7 +20,7 @@ from .._torch import private
 from .._torch.model import gradients_of
 from .._torch.unwritten import mark_as_unwritten
 from . import table
-from .events import in_rerun, leave_out, recorder_between_units, tell
+from .events import call_unrecorded, in_rerun, recorder_between_units, tell
 
 _SAVED_DEPTH = 3  # of the containers in which `torch.save` is searched for modules and tensors
 _SAVED_ITEMS = 1000  # of each of those
@@ -36,12 +36,12 @@ def hook_script(undo: ExitStack) -> None:
 def _tell_between_units(event: str, *args: Any) -> None:
     """Sends an event, except from a module's own code or from torch's recursion into submodules."""
     if recorder_between_units() is not None:
-        leave_out(tell, event, *args)
+        call_unrecorded(tell, event, *args)
 
 
 def make_optimizer(original: Callable[..., Any], optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
     tell("on_optimizer", optimizer)
-    return leave_out(original, optimizer, *args, **kwargs)
+    return call_unrecorded(original, optimizer, *args, **kwargs)
 
 
 def zero_grad(original: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -97,14 +97,14 @@ def copy_module(original: Callable[..., Any], module: nn.Module, state: Any) -> 
 
 def state_dict(original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     _tell_between_units("before_saving", [module], True)
-    return leave_out(original, module, *args, **kwargs)
+    return call_unrecorded(original, module, *args, **kwargs)
 
 
 def save(original: Callable[..., Any], /, obj: Any, *args: Any, **kwargs: Any) -> Any:
     """Checks the models before `torch.save` runs, because it empties the file before it pickles anything."""
     if recorder_between_units() is not None:
         _tell_between_units("before_saving", _saved_in(obj, _SAVED_DEPTH), True)
-    return leave_out(original, obj, *args, **kwargs)
+    return call_unrecorded(original, obj, *args, **kwargs)
 
 
 def _saved_in(value: Any, depth: int) -> list[nn.Module | Tensor]:
@@ -125,7 +125,7 @@ def pickle_module(original: Callable[..., Any], module: nn.Module, /) -> Any:
 
 def load_state_dict(original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     _tell_between_units("before_replacing", module)
-    return leave_out(original, module, *args, **kwargs)
+    return call_unrecorded(original, module, *args, **kwargs)
 
 
 def convert(original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -133,7 +133,7 @@ def convert(original: Callable[..., Any], module: nn.Module, /, *args: Any, **kw
     before = dict(module.named_buffers(recurse=False))
     result = load_state_dict(original, module, *args, **kwargs)
     if before and not in_rerun():
-        leave_out(tell, "after_cast", module, before)
+        call_unrecorded(tell, "after_cast", module, before)
     return result
 
 
@@ -142,7 +142,7 @@ def to_empty(original: Callable[..., Any], module: nn.Module, /, *args: Any, **k
     if recorder_between_units() is not None:
         recurse = kwargs.get("recurse", True)
         for tensor in (*module.parameters(recurse), *module.buffers(recurse=recurse)):
-            leave_out(mark_as_unwritten, tensor)
+            call_unrecorded(mark_as_unwritten, tensor)
     return result
 
 
@@ -150,7 +150,7 @@ def make_tensor(original: Callable[..., Any], tensor: Tensor, /, *args: Any, **k
     """Records an allocation by `torch.Tensor(3, 4)`, which no torch function mode sees. `original` does nothing."""
     is_given_a_shape = bool(args) and all(type(arg) in (int, torch.Size) for arg in args)
     if is_given_a_shape and type(tensor) is Tensor and (recorder := recorder_between_units()) is not None:
-        leave_out(recorder.on_allocation, tensor)
+        call_unrecorded(recorder.on_allocation, tensor)
 
 
 def free_memory(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

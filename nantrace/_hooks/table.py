@@ -55,8 +55,8 @@ TABLE: dict[str, list[Patch]] = {
         Patch("torch:export.export", "call_unpatched", _READS_CODE, False),
         Patch("torch:distributed.ProcessGroup.recv", "receive", _RECEIVES, is_optional=True),
         Patch("torch:distributed.ProcessGroup.recv_anysource", "receive", _RECEIVES, is_optional=True),
-        Patch("torch.utils.data:DataLoader._get_iterator", "leave_out", _DATA),
-        Patch("torch.utils.data:_utils.worker._worker_loop", "leave_out", _DATA),
+        Patch("torch.utils.data:DataLoader._get_iterator", "call_unrecorded", _DATA),
+        Patch("torch.utils.data:_utils.worker._worker_loop", "call_unrecorded", _DATA),
     ],
     "loaders": [
         Patch(_ITERATOR + "._next_index", "next_index", _INDICES),
@@ -79,7 +79,7 @@ TABLE: dict[str, list[Patch]] = {
     "a DeepSpeed engine": [
         Patch("._take_model_step", "step_engine", _SKIPS, False),
         Patch(".backward", "engine_backward", _BOOKKEEPING, False, is_optional=True),
-        Patch(".step", "leave_out", _BOOKKEEPING, False),
+        Patch(".step", "call_unrecorded", _BOOKKEEPING, False),
     ],
     "a Lightning strategy": [Patch(".training_step", "call", "It is the function to watch", False)],
     "a Trainer": [Patch(".compute_loss", "call", "It is the function to watch", False)],

@@ -20,19 +20,19 @@ from .._torch.deepspeed import Engine
 from .._torch.model import gradients_of, scaler_types
 from .._torch.patching import Shared
 from . import compiler, table
-from .events import in_rerun, leave_out, recorder_between_units, tell
+from .events import call_unrecorded, in_rerun, recorder_between_units, tell
 
 
 class UpdateReached(Refused):
     """Raised to end a rerun when it reaches an optimizer's step."""
 
 
-class _Thread(threading.local):
+class _UpdateThread(threading.local):
     is_announced = False  # a scaler or an engine is making the update, and may step an optimizer for it
     depth = 0  # of the optimizers' steps that are running, one inside another
 
 
-_thread = _Thread()
+_thread = _UpdateThread()
 _dropped: WeakSet[Any] = WeakSet()  # scalers that have had a step taken away since their last update
 
 
@@ -175,7 +175,7 @@ class _Scalers:
     def update_scaler(self, original: Callable[..., Any], scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
         was_dropped = scaler in _dropped and not private.optimizers_of(scaler)
         _dropped.discard(scaler)
-        return None if was_dropped else leave_out(original, scaler, *args, **kwargs)
+        return None if was_dropped else call_unrecorded(original, scaler, *args, **kwargs)
 
 
 _scalers = _Scalers()
@@ -211,5 +211,7 @@ def hook_engine(undo: ExitStack, engine: Engine) -> None:
         run, recorder = partial(original, loss, *args, **kwargs), recorder_between_units()
         return run() if recorder is None else recorder.call_backward(loss, run)
 
-    handlers = SimpleNamespace(step_engine=step_engine, engine_backward=engine_backward, leave_out=leave_out)
+    handlers = SimpleNamespace(
+        step_engine=step_engine, engine_backward=engine_backward, call_unrecorded=call_unrecorded
+    )
     table.install(undo, "a DeepSpeed engine", handlers, engine.engine)

@@ -11,22 +11,22 @@ from .._torch.tensors import REDUCIBLE, in_storage_order, real
 _EXACT = 1 << 24  # the largest count that fp32 holds exactly
 
 
-def pieces(tensor: Tensor, room: int) -> Iterator[Tensor]:
+def pieces(tensor: Tensor, spare_bytes: int) -> Iterator[Tensor]:
     """Yields views that cover the tensor, each small enough for a few fp32 temporaries to fit in `spare_bytes`."""
-    most = max(1, min(_EXACT, room // 16))
+    most = max(1, min(_EXACT, spare_bytes // 16))
     if tensor.numel() <= most:
         yield tensor
         return
     tensor = in_storage_order(tensor)
     dim = next(dim for dim, size in enumerate(tensor.shape) if size > 1)
     for piece in tensor.split(max(1, most * tensor.size(dim) // tensor.numel()), dim):
-        yield from pieces(piece, room)
+        yield from pieces(piece, spare_bytes)
 
 
-def ends(tensor: Tensor, room: int) -> list[Tensor]:
+def ends(tensor: Tensor, spare_bytes: int) -> list[Tensor]:
     """Returns the minimum and the maximum, of the whole tensor or of each of its pieces in turn."""
     if tensor.dtype not in REDUCIBLE:
-        return [end for piece in pieces(tensor, room) for end in ends(real(piece), room)]
+        return [end for piece in pieces(tensor, spare_bytes) for end in ends(real(piece), spare_bytes)]
     tensor = tensor if tensor.is_contiguous() else in_storage_order(tensor)
     return list(torch.aminmax(tensor)) if tensor.is_contiguous() else [tensor.amin(), tensor.amax()]  # no copy
 
@@ -43,10 +43,10 @@ def census(tensor: Tensor, dim: int | tuple[()] = ()) -> list[Tensor]:
     ]
 
 
-def census_on_host(tensor: Tensor, room: int) -> list[float]:
+def census_on_host(tensor: Tensor, spare_bytes: int) -> list[float]:
     """Returns the census of each piece in turn. It needs no memory on the tensor's device."""
     figures: list[float] = []
-    for piece in pieces(tensor, room):
+    for piece in pieces(tensor, spare_bytes):
         piece = real(piece.cpu())
         scratch = torch.empty_like(piece)
         nans = torch.ne(piece, piece, out=scratch).sum(dtype=torch.float32).item()

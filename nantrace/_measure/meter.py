@@ -19,9 +19,9 @@ from .transfer import Streams, to_host
 
 # Tests turn this on to run an accelerator's code path without one.
 DEFER_ON_CPU = False
-MOST_ROOM = 4 << 30
+MAX_SPARE_BYTES = 4 << 30
 _SHARE = 4  # we take at most one part in this many of a device's free memory
-_HOST_ROOM = 64 << 20
+_HOST_SPARE_BYTES = 64 << 20
 _SMALL = 4 << 20  # bytes. Copying such tensors side by side costs less than a kernel for each.
 _BATCH = 64 << 20
 _NANS_COUNTED_UNASKED = 64  # in one fetch. The first few are near a birth; the rest only passed it on.
@@ -37,7 +37,7 @@ class Meter:
         self.defer_all = DEFER_ON_CPU
         self.devices: set[torch.device] = set()
         self.streams = Streams()
-        self.room = MOST_ROOM  # bytes that we may use on a device
+        self.spare_bytes = MAX_SPARE_BYTES  # bytes that we may use on a device
         self.scratch = 0  # bytes of it that checks hold while they wait for a fetch
         self.blind = False  # a tensor had no values to read
         self.missed = 0  # readings whose figures have not arrived
@@ -56,10 +56,10 @@ class Meter:
         if device not in self.devices:
             self.devices.add(device)
             self.survey()
-        self.streams.note(device)
+        self.streams.record(device)
 
     def survey(self) -> None:
-        self.room = min([MOST_ROOM, *(private.free_memory(device) // _SHARE for device in self.devices)])
+        self.spare_bytes = min([MAX_SPARE_BYTES, *(private.free_memory(device) // _SHARE for device in self.devices)])
 
     def take(self, tensor: Tensor, source: Refetch | None = None, wanted: bool = True) -> Reading:
         """Measures the tensor as it is now.
@@ -84,16 +84,16 @@ class Meter:
             reading.set_ends([low, high])
         else:
             reading = Reading(inf, -inf, size, dtype)
-            reading.set_ends([end.item() for end in kernels.ends(tensor, _HOST_ROOM)])
+            reading.set_ends([end.item() for end in kernels.ends(tensor, _HOST_SPARE_BYTES)])
         if wanted and not reading.exact:
-            reading.set_census(kernels.census_on_host(tensor, _HOST_ROOM))
+            reading.set_census(kernels.census_on_host(tensor, _HOST_SPARE_BYTES))
         return reading
 
     def take_census(self, tensor: Tensor) -> Reading:
         """Measures a CPU tensor that is expected not to be finite."""
         reading = Reading(inf, -inf, tensor.numel(), tensor.dtype)
         if reading.size:
-            reading.set_census(kernels.census_on_host(tensor, _HOST_ROOM))
+            reading.set_census(kernels.census_on_host(tensor, _HOST_SPARE_BYTES))
         return reading
 
     def _make_ends(self, like: Tensor) -> Any:
@@ -136,27 +136,29 @@ class Meter:
         self._start([pair for pair in pairs if self.defers(pair[1])], counts=True)
         for reading, tensor in pairs:
             if not self.defers(tensor):
-                reading.set_census(kernels.census_on_host(tensor, _HOST_ROOM))
+                reading.set_census(kernels.census_on_host(tensor, _HOST_SPARE_BYTES))
         return any(self.defers(tensor) for _, tensor in pairs)
 
     def _start(self, pairs: Pairs, counts: bool) -> None:
         for batch in self.batches(pairs):
             readings, first = [reading for reading, _ in batch], batch[0][1]
-            self.streams.note(first.device)
+            self.streams.record(first.device)
             try:
                 if len(batch) > 1:
                     rows = torch.stack([tensor for _, tensor in batch]).reshape(len(batch), -1)
                     figures = kernels.census(rows, 1) if counts else list(torch.aminmax(rows, dim=1))
                     del rows
                 elif counts:
-                    figures = [f for piece in kernels.pieces(first, self.room) for f in kernels.census(real(piece))]
+                    figures = [
+                        f for piece in kernels.pieces(first, self.spare_bytes) for f in kernels.census(real(piece))
+                    ]
                 else:
-                    figures = kernels.ends(first, self.room)
+                    figures = kernels.ends(first, self.spare_bytes)
                 self._pending.append((figures, partial(self._deliver, readings, counts)))
             except torch.OutOfMemoryError:
                 for reading, tensor in batch:
                     with suppress(torch.OutOfMemoryError):  # then it stays missed
-                        reading.set_census(kernels.census_on_host(tensor, _HOST_ROOM))
+                        reading.set_census(kernels.census_on_host(tensor, _HOST_SPARE_BYTES))
                         self.missed -= not counts
 
     def batches(self, pairs: list[tuple[Any, Tensor]]) -> Iterator[list[tuple[Any, Tensor]]]:
@@ -169,7 +171,7 @@ class Meter:
             else:
                 yield [(note, tensor)]
         for group in alike.values():
-            count = max(1, min(_BATCH, self.room // 4) // group[0][1].nbytes)
+            count = max(1, min(_BATCH, self.spare_bytes // 4) // group[0][1].nbytes)
             yield from (group[start : start + count] for start in range(0, len(group), count))
 
     def _deliver(self, readings: list[Reading], counts: bool, figures: list[float]) -> None:

@@ -41,7 +41,7 @@ class Tallier:
                 sample = ordered.take(torch.arange(0, size, step, device=tensor.device))
             self._samples.append(((into, (size, sample.numel()), notes), sample))
             self._bytes += sample.nbytes
-        if not self.meter.defers(tensor) or self._bytes > min(_MOST_KEPT, self.meter.room // 16):
+        if not self.meter.defers(tensor) or self._bytes > min(_MOST_KEPT, self.meter.spare_bytes // 16):
             self.launch()
 
     def launch(self) -> None:

@@ -16,7 +16,7 @@ class Streams:
     def __init__(self) -> None:
         self._used: set[Any] = set()
 
-    def note(self, device: torch.device) -> None:
+    def record(self, device: torch.device) -> None:
         self._used.add(current_stream(device))
 
     def wait(self) -> None:

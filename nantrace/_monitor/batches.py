@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._data.incident import GuiltySamples, MicroBatch
+from .._data.incident import FailingSamples, MicroBatch
 from .._replay import Outline, Tensors, batch_of, micro_batch_at, save_batch
 from .._store import Attachments, Snapshot
 from .diagnosis import Explanation
@@ -15,20 +15,20 @@ from .snapshots import snapshot_of
 from .step import Phase, Step, WatchedCall
 
 
-class GuiltyBatch(NamedTuple):
+class FailingBatch(NamedTuple):
     micro_batch: MicroBatch | None = None
-    samples: GuiltySamples | None = None
+    samples: FailingSamples | None = None
     attachments: Attachments = Attachments()
 
 
-def guilty_batch(step: Step, outline: Outline, explanation: Explanation, names: Names) -> GuiltyBatch:
+def failing_batch(step: Step, outline: Outline, explanation: Explanation, names: Names) -> FailingBatch:
     if step.call_count:
         return _among_calls(step, explanation.order)
     with torch.inference_mode(False):
         return _in_the_outline(step, outline, explanation, names)
 
 
-def _in_the_outline(step: Step, outline: Outline, explanation: Explanation, names: Names) -> GuiltyBatch:
+def _in_the_outline(step: Step, outline: Outline, explanation: Explanation, names: Names) -> FailingBatch:
     origin, order = explanation.origin, explanation.order
     micro_batch = samples = None
     if order is not None and step.passes > 1:
@@ -40,27 +40,27 @@ def _in_the_outline(step: Step, outline: Outline, explanation: Explanation, name
     if batch.items is not None:
         more["indices"] = list(batch.items.indices)
         if origin is not None and (rows := batch.rows_of(origin)):
-            samples = GuiltySamples(rows, batch.items)
+            samples = FailingSamples(rows, batch.items)
     if not (batch.args or batch.kwargs or batch.others):
-        return GuiltyBatch(micro_batch, samples)
+        return FailingBatch(micro_batch, samples)
     is_in_the_call = origin is not None and origin.phase in ("input", "forward") and origin.module is not None
     snapshot = snapshot_of(outline, batch.first, names.model_of(outline.entries), not is_in_the_call)
     files = Attachments(partial(save_batch, (batch.args, batch.kwargs), more), None if outline.obstacle else snapshot)
-    return GuiltyBatch(micro_batch, samples, files)
+    return FailingBatch(micro_batch, samples, files)
 
 
-def _among_calls(step: Step, order: int | None) -> GuiltyBatch:
+def _among_calls(step: Step, order: int | None) -> FailingBatch:
     if not step.calls:
-        return GuiltyBatch()
+        return FailingBatch()
     call = _call_at(step.calls, order)
     micro_batch = None
     if order is not None and step.call_count > 1:
         micro_batch = MicroBatch(call.number, step.call_count if step.phase is Phase.CHECKING else None)
     if call.state is None:
-        return GuiltyBatch(micro_batch, None, batch_file_of(call))
+        return FailingBatch(micro_batch, None, batch_file_of(call))
     snapshot = Snapshot(call.state.save_snapshot, function=None if call.state.archive.trainer else "compute_loss")
     files = Attachments(partial(_save_arguments, call), snapshot)
-    return GuiltyBatch(micro_batch, None, files)
+    return FailingBatch(micro_batch, None, files)
 
 
 def _call_at(calls: list[WatchedCall], order: int | None) -> WatchedCall:

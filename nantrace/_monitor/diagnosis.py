@@ -309,7 +309,7 @@ def _doubt_about(explanation: Explanation, player: Player, request: Request) -> 
     culprit = found.culprits[0]
     if doubt := _doubt_about_a_source(culprit.event, player, outline):
         return doubt
-    if culprit.origin.phase == "parameter" and player.writes_a_spoilt_weight:
+    if culprit.origin.phase == "parameter" and player.writes_a_bad_weight:
         return (
             "the replay found it in a weight that the step writes to, so the step itself may have corrupted that weight"
         )

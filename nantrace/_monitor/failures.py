@@ -18,7 +18,7 @@ from .._torch.devices import environment
 from .._torch.distributed import rank, stage_that_runs, world_size
 from .._torch.model import ModelIndex
 from .._wording import runs
-from .batches import GuiltyBatch, guilty_batch
+from .batches import FailingBatch, failing_batch
 from .debugger import open_debugger
 from .diagnosis import Explanation, Replayer, Request, obstacle_to
 from .health import Checker
@@ -196,9 +196,9 @@ class Investigator:
     def incident_in_its_batch(
         self, step: Step, request: Request, explanation: Explanation
     ) -> tuple[Incident, Attachments]:
-        incident, batch = self.incident(request.step, explanation.evidence), GuiltyBatch()
+        incident, batch = self.incident(request.step, explanation.evidence), FailingBatch()
         with self._guard("keep the batch"):
-            batch = guilty_batch(step, request.outline, explanation, self._session.names)
+            batch = failing_batch(step, request.outline, explanation, self._session.names)
         incident.micro_batch, incident.samples = batch.micro_batch, batch.samples
         if self._session.tally.only_predicts:
             incident.call = self._number_of_the_call(request, explanation.order)
@@ -252,7 +252,7 @@ class Investigator:
         if wanted or fits(snapshot, reports.folder.path):
             reports.add_snapshot(incident, snapshot)
         else:
-            self._session.log.warning("nantrace: %s", runs.snapshot_left_out(snapshot.nbytes))
+            self._session.log.warning("nantrace: %s", runs.snapshot_not_saved(snapshot.nbytes))
 
     def report_a_bad_update(self, step: int, evidence: Evidence, attachments: Attachments, is_last: bool) -> Incident:
         self._count_failure(step)

@@ -67,11 +67,11 @@ class Monitor:
         on_a_healthy_step: Callable[[Step, Outline, Updater, Health], None] | None = None,
     ) -> None:
         self.session, self._stop, self._on_a_healthy_step = session, stop, on_a_healthy_step
-        self.guard = Guard(session.guard.note)
+        self.guard = Guard(session.guard.add_note)
         self.outline = Outline(session.names.model_around)
         self.recorder = Recorder(self.outline, self, self.guard)
         self.step = Step()
-        self.groups = Groups(self.guard.note)
+        self.groups = Groups(self.guard.add_note)
         self._group = Group()  # of the last update
         self.scaler: Any = None
         self.engine: Engine | None = None
@@ -273,7 +273,7 @@ class Monitor:
         record = self.live.finish()
         if pending is not None and is_due:
             if pending.judgement is None and (record is not None or pending.outline is not None):
-                with self.recorder.left_out(), self.guard("evaluate an update"):
+                with self.recorder.suspended(), self.guard("evaluate an update"):
                     pending.traced = self._retrace(pending) if record is None else harm_of_a_traced_update(record)
                 self._report_traced_state(pending)
             pending.outline = None
@@ -305,7 +305,7 @@ class Monitor:
         pending, is_bad = self._pending, False
         if pending is None or (pending.probes is None and not pending.is_hand_written):
             return
-        with self.recorder.left_out(), self.guard("check an update"):
+        with self.recorder.suspended(), self.guard("check an update"):
             is_bad = pending.has_corrupted_the_weights()
         if is_bad or not pending.is_hand_written:
             self._pending = None
@@ -339,7 +339,7 @@ class Monitor:
         """Checks the step and responds to a failure. If `updater` is None, the step is not over."""
         tally, was_touched, health = self.session.tally, self.step.untouched is not None, None
         tally.unfinished_checks += 1
-        with self.recorder.left_out(), self.guard("check a step"):
+        with self.recorder.suspended(), self.guard("check a step"):
             self.step.group.add(self.groups.of(self.outline.trained.values()))
             health, meeting = (self._check_segment(), Meeting()) if updater is None else self._check_step(updater, mode)
             if updater is not None and not health.flags:
@@ -459,7 +459,7 @@ class Monitor:
         """
         stop = None
         with signals.held_back():
-            with self.recorder.left_out(), self.guard("report a failure"), posting_a_failure():
+            with self.recorder.suspended(), self.guard("report a failure"), posting_a_failure():
                 try:
                     stop = respond(*args)
                 finally:
@@ -526,7 +526,7 @@ class Monitor:
         request = Request(
             self.outline, self.session.tally.steps, Meeting(), self.scaler, in_training=False, error=error
         )
-        with signals.held_back(), self.recorder.left_out(), self.guard("explain an exception"):
+        with signals.held_back(), self.recorder.suspended(), self.guard("explain an exception"):
             if (incident := self._investigator.judge_error(self.step, request)) is not None:
                 self.session.reports.flush()
                 if restores_state:
@@ -539,7 +539,7 @@ class Monitor:
 
         A script can raise it when it computes a perplexity, for example.
         """
-        with self.recorder.left_out(), self.guard("find why the script failed"):
+        with self.recorder.suspended(), self.guard("find why the script failed"):
             self._investigator.report_divergence(self.session.tally.last_step, after_an_overflow_error=True)
         return self.metrics.track.history.episode is not None
 
@@ -549,7 +549,7 @@ class Monitor:
         """Checks the models before they are saved, so that a corrupted one does not overwrite a good checkpoint."""
         self.check_last_update(can_raise, mode=mode)
         if self.step.phase not in (Phase.CHECKING, Phase.UPDATING):
-            with self.recorder.left_out(), self.guard("write the history"):
+            with self.recorder.suspended(), self.guard("write the history"):
                 self.metrics.record_a_checkpoint()
         for model in saved:
             evidence = self._harm_to(model)
@@ -561,7 +561,7 @@ class Monitor:
                 self._respond_by(respond, evidence, mode or self.session.settings.mode, can_raise=can_raise)
 
     def _harm_to(self, model: nn.Module | Tensor) -> Evidence | None:
-        with self.recorder.left_out(), self.guard("check a model"):
+        with self.recorder.suspended(), self.guard("check a model"):
             if isinstance(model, Tensor):
                 return self.session.saved_models.check_tensor(model)
             return self.session.saved_models.check(model, has_trained=self.session.tally.has_run_backward)

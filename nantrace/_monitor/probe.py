@@ -94,7 +94,7 @@ class LayerProbe:
         scores: Any = args[0] if args else None
         if self._running and self._can_read(weights) and _looks_like_attention(weights) and self._can_read(scores):
             with self.guard("measure the attention logits"), private.Quiet():
-                self._note_attention(scores[0], weights[0])
+                self._record_attention(scores[0], weights[0])
         return weights
 
     def _fused_attention(self, original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
@@ -104,10 +104,10 @@ class LayerProbe:
         if self._running and self._can_read(query) and self._can_read(key) and query.dim() == key.dim() == 4:
             with self.guard("measure the attention logits"), private.Quiet():
                 scores = _some_logits(query, key, given.get("scale"))
-                self._note_attention(scores, torch.special.softmax(scores, -1))
+                self._record_attention(scores, torch.special.softmax(scores, -1))
         return result
 
-    def _note_attention(self, scores: Tensor, weights: Tensor) -> None:
+    def _record_attention(self, scores: Tensor, weights: Tensor) -> None:
         self.attention.append((self._running[-1], scores.amax(), weights.amax(-1).float().mean()))
 
 

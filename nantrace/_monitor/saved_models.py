@@ -16,14 +16,14 @@ from .._torch.model import ModelIndex
 from .updaters import with_nan
 
 
-class _Place(NamedTuple):
+class _StateEntry(NamedTuple):
     path: str  # of the module
     module: nn.Module
     name: str
     tensor: Tensor
 
 
-class _Suspect(NamedTuple):
+class _SuspectTensor(NamedTuple):
     module: weakref.ref[nn.Module]
     name: str
     evidence: BadWeights
@@ -39,7 +39,7 @@ class SavedModels:
     def __init__(self) -> None:
         self._known: WeakMap[nn.Module, frozenset[str]] = WeakMap()  # with the names that held a NaN from the start
         self._corrupted: dict[int, torch.Size] = {}  # by id, the weights that a run was stopped for
-        self._suspects: list[_Suspect] = []
+        self._suspects: list[_SuspectTensor] = []
 
     def after_a_healthy_step(self, models: list[nn.Module]) -> None:
         """Looks at each of the step's models that it has not seen before."""
@@ -50,7 +50,7 @@ class SavedModels:
                 places = _places_in(root)
                 self._remember(root, places, with_nan([place.tensor for place in places]))
 
-    def _remember(self, root: nn.Module, places: list[_Place], exempt: list[Tensor]) -> None:
+    def _remember(self, root: nn.Module, places: list[_StateEntry], exempt: list[Tensor]) -> None:
         ids = set(map(id, exempt))
         for module in root.modules():
             self._known[module] = frozenset()
@@ -80,7 +80,7 @@ class SavedModels:
                 self._known[module] = self._known.get(module) or frozenset()
         elif has_trained and not any(suspect.module() is found[0].module for suspect in self._suspects):
             evidence = _evidence(found, type(root).__name__, was_finite=False)
-            self._suspects.append(_Suspect(weakref.ref(found[0].module), found[0].name, evidence))
+            self._suspects.append(_SuspectTensor(weakref.ref(found[0].module), found[0].name, evidence))
         return None
 
     def check_tensor(self, tensor: Tensor) -> BadWeights | None:
@@ -104,17 +104,17 @@ def _has_nan(module: nn.Module, name: str) -> bool:
     return isinstance(tensor, Tensor) and bool(with_nan([tensor]))
 
 
-def _places_in(root: nn.Module) -> list[_Place]:
+def _places_in(root: nn.Module) -> list[_StateEntry]:
     """Returns the tensors that `state_dict()` lists, with their modules and names."""
     places = []
     for path, module in ModelIndex(root).modules.items():
         unsaved = private.unsaved_buffers_of(module)
         for name, tensor in (*private.parameters_of(module).items(), *private.buffers_of(module).items()):
             if tensor is not None and name not in unsaved and not nn.parameter.is_lazy(tensor):
-                places.append(_Place(path, module, name, tensor))
+                places.append(_StateEntry(path, module, name, tensor))
     return places
 
 
-def _evidence(places: list[_Place], prefix: str, was_finite: bool) -> BadWeights:
+def _evidence(places: list[_StateEntry], prefix: str, was_finite: bool) -> BadWeights:
     path = ".".join(filter(None, (prefix, places[0].path)))
     return BadWeights(Origin("parameter", path, None, "unknown", places[0].name), len(places), was_finite)

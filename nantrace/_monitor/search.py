@@ -11,7 +11,7 @@ from .._data.failures import Attempt
 from .._data.findings import NoFix, Proof, Unproven
 from .._data.incident import Search
 from .._data.signals import SignalArrived
-from .._fix import FixSearch, Remedy, SharedSearch, experiment, names_to_paste, repeat, try_cures
+from .._fix import FixSearch, Remedy, SharedSearch, experiment, names_to_paste, repeat, try_fixes
 from .._replay import OutlineStep, Slot, batch_of
 from .._rerun import OutOfTime, Progress
 from .._torch import private
@@ -59,12 +59,12 @@ def search_for_a_fix(
         earlier = None  # it is another model's
     tried = Experiments()
     if not is_shared:
-        batch = _guilty_rows(request, explanation)
+        batch = _failing_rows(request, explanation)
         alone = FixSearch(step, current_scale, progress)
         result = _within_the_time_limit(alone, earlier)
         if isinstance(result, NoFix):
             with Attempt(), replay_lock:
-                tried = try_cures(step, progress, alone.as_it_is())
+                tried = try_fixes(step, progress, alone.as_it_is())
         if batch is not None and not isinstance(result, Unproven):
             with Attempt(), replay_lock:
                 outcome = experiment(step.without_rows(*batch), progress, "without the bad samples", _unchanged)
@@ -82,7 +82,7 @@ def search_for_a_fix(
     return Search(result, names_to_paste(model, [] if isinstance(result, NoFix) else result.modules), tried)
 
 
-def _guilty_rows(request: Request, explanation: Explanation) -> tuple[list[Slot], int, tuple[int, ...]] | None:
+def _failing_rows(request: Request, explanation: Explanation) -> tuple[list[Slot], int, tuple[int, ...]] | None:
     """Returns the batch's tensors, its size and the bad rows, if only some rows are bad.
 
     Call it before any other rerun.

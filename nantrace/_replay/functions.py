@@ -24,8 +24,14 @@ _PICKS = {"__getitem__", "index_select", "narrow", "select", "split", "chunk", "
 _CASTS = {"float", "half", "bfloat16", "double", "long", "int", "bool", "type", "type_as"}
 _REDUCTIONS = {"amax", "amin", "max", "min", "mean", "norm", "normalize", "std", "sum", "var"}
 _OPERATORS = {f"__{name}__" for name in "rsub rdiv rtruediv pow rpow".split()}
-_NOT_NOTED = {"share_memory_", "record_stream", "__deepcopy__", "__reduce_ex__", "register_post_accumulate_grad_hook"}
-_NOT_NOTED |= {"_set_grad_enabled"}
+_NOT_RECORDED = {
+    "share_memory_",
+    "record_stream",
+    "__deepcopy__",
+    "__reduce_ex__",
+    "register_post_accumulate_grad_hook",
+}
+_NOT_RECORDED |= {"_set_grad_enabled"}
 _POINT_TO_POINT = {"send", "isend", "recv", "irecv"}  # A send changes nothing, and a patch tells of a receive.
 _BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad, private.start_backward)
 
@@ -94,7 +100,7 @@ def _is_a_random_op(name: str) -> bool:
 
 
 def _role_of(function: Callable[..., Any], name: str) -> Role | None:
-    if name in _NOT_NOTED:
+    if name in _NOT_RECORDED:
         return None
     if function in _BACKWARD:
         return Role.BACKWARD

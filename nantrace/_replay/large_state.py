@@ -65,12 +65,12 @@ class LargeState:
 
     def _meet(self, places: list[Place]) -> None:
         earlier = {known.place.key: known for known in self._known}
-        self._places, self._known, room = places, [], _FIRST_COPY_BYTES
+        self._places, self._known, spare_bytes = places, [], _FIRST_COPY_BYTES
         for place in places:
             if (known := earlier.get(place.key)) is None:
                 tensor = place.tensor
-                room -= tensor.nbytes
-                known = _Known(place, is_rewritten=room >= 0, version=private.version_of(tensor))
+                spare_bytes -= tensor.nbytes
+                known = _Known(place, is_rewritten=spare_bytes >= 0, version=private.version_of(tensor))
                 self._budget = Budget()
             self._known.append(known)
         self._rewritten = [known for known in self._known if known.is_rewritten]
@@ -91,7 +91,7 @@ class LargeState:
 
     def sweep(self) -> None:
         """Learns how each tensor is written. Call it at the end of a healthy step. It syncs."""
-        self.is_swept, room, cost = False, MAX_COPY_BYTES, 0.0
+        self.is_swept, spare_bytes, cost = False, MAX_COPY_BYTES, 0.0
         for known in self._known:
             if (tensor := known.tensor) is None or known.sample is None:
                 continue
@@ -101,14 +101,14 @@ class LargeState:
             total = float(tensor.sum(dtype=torch.float32)) if tensor.element_size() > 1 else 0.0
             has_changed = bool(moved) or version != known.version or known.total not in (None, total)
             is_finite = total - total == 0 or bool(tensor.isfinite().all())
-            is_kept = (has_changed or known.last_finite is not None) and is_finite and tensor.nbytes <= room
+            is_kept = (has_changed or known.last_finite is not None) and is_finite and tensor.nbytes <= spare_bytes
             known.is_rewritten = is_kept and moved >= _REWRITTEN
             if known.is_rewritten or not is_kept:
                 known.last_finite = None
             elif has_changed:
                 known.last_finite = tensor.detach().to("cpu", copy=True)
                 cost += 4 * seconds_to_read([known.last_finite])
-            room -= tensor.nbytes * is_kept
+            spare_bytes -= tensor.nbytes * is_kept
             known.version, known.total, known.sample = version, total if is_finite else None, None
         self._rewritten = [known for known in self._known if known.is_rewritten]
         self._budget.spend(cost)

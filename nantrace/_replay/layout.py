@@ -124,12 +124,12 @@ def _is_frozen(weight: Tensor | None) -> bool:
 def _by_cost(places: list[Place]) -> tuple[list[Place], list[Place]]:
     """Splits them into those that are cheap to copy at every step, and the others."""
     small: list[Place] = []
-    large, room = [], _FREE_ELEMENTS
+    large, spare_elements = [], _FREE_ELEMENTS
     for place in sorted(places, key=_size_at):
         size = _size_at(place)
-        if size <= min(room, SMALL) and len(small) < _FREE_TENSORS:
+        if size <= min(spare_elements, SMALL) and len(small) < _FREE_TENSORS:
             small.append(place)
-            room -= size
+            spare_elements -= size
         elif can_be_copied(tensor := place.table[place.name]) and tensor.is_floating_point() and is_readable(tensor):
             large.append(place)  # a large tensor of integers is a mask or a quantised weight
     return small, large

@@ -17,7 +17,7 @@ from .._data.failures import Guard
 from .._data.findings import Items
 from .._data.weak import WeakMap
 from .._hooks import table
-from .._hooks.events import leave_out, this_thread
+from .._hooks.events import call_unrecorded, this_thread
 from .._torch import private
 from .._torch.devices import is_capturing
 from .._torch.patching import Shared
@@ -69,7 +69,7 @@ def reset(original: Callable[..., Any], iterator: Any, /, *args: Any, **kwargs: 
 def next_batch(original: Callable[..., Any], iterator: Any, /) -> Any:
     if this_thread.recorder is not None:
         this_thread.recorder.before_next_batch()
-    return leave_out(_next_batch, original, iterator)
+    return call_unrecorded(_next_batch, original, iterator)
 
 
 def _next_batch(original: Callable[..., Any], iterator: Any) -> Any:

@@ -7,7 +7,7 @@ from .entries import Entry, Role
 _HEAD = 7  # items of a plain call, before its operands
 
 
-class Log:
+class CallLog:
     """The calls of one segment.
 
     Most calls are plain: they compute one tensor. Those are stored in one flat list, with no object of their own. An

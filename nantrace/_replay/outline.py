@@ -35,7 +35,7 @@ from .entries import (
 )
 from .functions import traits_of
 from .layout import Layouts
-from .log import Log
+from .log import CallLog
 from .state import ModuleState
 from .templates import CONSTANTS, template_of, tensors_within
 
@@ -66,13 +66,13 @@ class Outline:
         self.slots: dict[int, Slot] = {}  # by the tensor's id
         self.has_received = False  # tensors from another rank, in any segment
         self._last_frame = script_runner()
-        self._earlier: list[Log] = []  # of the last segments: what went into tensors that are still in use
+        self._earlier: list[CallLog] = []  # of the last segments: what went into tensors that are still in use
         self._inherited: dict[int, Slot] = {}  # those tensors, until one is used and `_earlier` is narrowed to them
         self._overwritten: dict[tuple[torch.dtype, int], int] = {}  # the most bytes, by dtype and dimensions
         self._begin()
 
     def _begin(self) -> None:
-        self.log = Log()
+        self.log = CallLog()
         self.state = ModuleState(self.layouts)
         self.called: dict[int, tuple[int, bool]] = {}  # by unit: its size, and whether it has code of the user's
         self.trained: dict[int, tuple[object, list[nn.Module]]] = {}  # the units that ran with gradients
@@ -82,7 +82,7 @@ class Outline:
         self.bad_reads: list[CallStack] = []  # where the script met a unit's number that is not finite
         self.raised_at: list[CallStack] = []  # and an exception that may have come of one
         self.output_peaks: list[Tensor] = []  # of modules that ran with no gradient
-        self.gap: str | None = None  # something that the script computed out of our sight
+        self.gap: str | None = None  # something that the script computed in untraced code
         self.obstacle: str | None = None  # why it must not be played
         self.changed_by_a_hook = False
         self.has_written_an_infinity = False  # into a weight, as a number: so it is a mask
@@ -372,7 +372,7 @@ class Outline:
         inherited, self._inherited = self._inherited, {}
         needed = behind([entry for log in self._earlier for entry in log.entries()], inherited.values())
         kept = set(playable(_as_many_as_fit(needed)))
-        self._earlier = [Log([entry for entry in log.entries() if entry in kept]) for log in self._earlier]
+        self._earlier = [CallLog([entry for entry in log.entries() if entry in kept]) for log in self._earlier]
         made = {slot for entry in kept for slot in entry.results}
         for key, slot in inherited.items():
             if (tensor := slot()) is not None and self._slot_in_the_table(tensor) is None:
@@ -384,7 +384,7 @@ class Outline:
             self._take_over_inherited()
         return [entry for log in self._earlier for entry in log.entries()]
 
-    def let_go_of(self, tensor: Tensor) -> None:
+    def release(self, tensor: Tensor) -> None:
         """Drops every weak reference to it. The entries hold those too, so all of them go."""
         if id(tensor) in self.slots or self._earlier:
             was_used = id(tensor) in self.slots
@@ -395,7 +395,7 @@ class Outline:
         """Releases the model, just after a cut. Entries that only prepare data are kept, for the next model."""
         kept = list(preparing_data(self.earlier))
         made = {slot for entry in kept for slot in entry.results}
-        self._earlier = [Log(kept)]
+        self._earlier = [CallLog(kept)]
         for tensor in self.alive():
             if self.slots[id(tensor)] not in made:
                 self.slots[id(tensor)] = Unseen(tensor)

@@ -92,7 +92,7 @@ class Player(Tensors):
         self.changes: dict[Slot, Callable[[Tensor], Tensor]] = {}  # to the data, for an experiment
         self.entries, self.rerun, self.divisor, self.rewritten = entries, rerun, divisor, rewritten
         self.error: Exception | None = None  # the last that an entry raised, as it had in the step
-        self.writes_a_spoilt_weight = False
+        self.writes_a_bad_weight = False
         self.losses: list[Tensor] = []
         self.in_data = self.in_the_unseen = self.in_received = 0  # the kinds of non-finite value that came from outside
         self.received_in = "backward"  # the earliest pass that another rank has sent one for
@@ -150,7 +150,9 @@ class Player(Tensors):
             weights = [
                 weight.detach() for _, _, weight in self.rerun.index.parameters() if type(weight) is nn.Parameter
             ]
-            spoilt = [] if self.rewritten or is_finite(weights) else [each for each in weights if not is_finite([each])]
+            bad_weights = (
+                [] if self.rewritten or is_finite(weights) else [each for each in weights if not is_finite([each])]
+            )
         try:
             self._play_all(capture)
         except Exception as error:
@@ -159,7 +161,7 @@ class Player(Tensors):
             self.cut_short_by = Attempt()
             self.cut_short_by.caught(error)
         with private.Quiet():
-            self.writes_a_spoilt_weight = any(map(self.rerun.has_written, spoilt))
+            self.writes_a_bad_weight = any(map(self.rerun.has_written, bad_weights))
 
     def _play_all(self, capture: Capture) -> None:
         modes: Modes | None = None

@@ -55,7 +55,7 @@ class SegmentListener(Protocol):
         """Returns whether a backward pass of this step has added to them."""
 
 
-class _LeftOut:
+class _Suspended:
     """A block in which recording is suspended."""
 
     __slots__ = ("recorder", "was_inside")
@@ -114,8 +114,8 @@ class Recorder(TorchFunctionMode):
             self._stacked = False
             private.remove_function_mode(self)
 
-    def left_out(self) -> _LeftOut:
-        return _LeftOut(self)
+    def suspended(self) -> _Suspended:
+        return _Suspended(self)
 
     def caught(self, error: Exception) -> None:
         self.outline.gap = "a call could not be recorded"
@@ -165,7 +165,7 @@ class Recorder(TorchFunctionMode):
         except Exception as error:
             self.caught(error)
 
-    def _note_raised(self, entry: Entry, error: Exception) -> None:
+    def _mark_as_raised(self, entry: Entry, error: Exception) -> None:
         entry.raised = True
         if is_out_of_memory(error):  # the script may try again with a smaller batch
             self.outline.log.take_back(entry)
@@ -183,7 +183,7 @@ class Recorder(TorchFunctionMode):
             if is_plain and tensor.dtype in REDUCIBLE and nbytes_of(tensor):
                 with private.Quiet():
                     peaks.append((at, tensor.amax()))
-                    self.outline.streams.note(tensor.device)
+                    self.outline.streams.record(tensor.device)
         return peaks
 
     def call_module(self, run: Any, play: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -233,14 +233,14 @@ class Recorder(TorchFunctionMode):
             return result
         except Exception as error:
             if self.unit is not None:
-                self._note_raised(self.unit, error)
+                self._mark_as_raised(self.unit, error)
             raise
         finally:
             self.step_out()
 
     def call_helper(self, run: Callable[[], Any], play: Callable[[], Any]) -> Any:
         """Runs a helper and records it as one entry, so that there is no cost for each gradient."""
-        with self.left_out():
+        with self.suspended():
             if not self.on or self._is_out_of_reach():
                 return run()
             entry = self.outline.add(Role.WRITES, play, (), {})
@@ -251,18 +251,18 @@ class Recorder(TorchFunctionMode):
             return result
 
     def clear_gradients(self, run: Callable[[], Any], play: Callable[[], Any]) -> Any:
-        with self.left_out():
+        with self.suspended():
             if not (self.on and self.listener.before_gradients_change()):  # a replay starts from clean gradients anyway
                 return run()
         return self.call_helper(run, play)
 
     def call_backward(self, loss: Tensor, run: Callable[[], Any]) -> Any:
-        with self.left_out():
+        with self.suspended():
             _expected = ExpectedBackward(self.outline, loss, lambda: None)  # for as long as the pass lasts
             return run()
 
     def before_receiving(self, tensors: list[Tensor]) -> None:
-        with self.left_out(), self.guard("record a receive"):
+        with self.suspended(), self.guard("record a receive"):
             for tensor in tensors if self.unit is None else ():
                 self.outline.before_receiving(tensor)
 
@@ -276,7 +276,7 @@ class Recorder(TorchFunctionMode):
             mark_as_unwritten(tensor)
 
     def before_swapping(self, tensor: Tensor) -> None:
-        self.outline.let_go_of(tensor)
+        self.outline.release(tensor)
 
     def before_next_batch(self) -> None:
         if self.unit is not None:
@@ -292,7 +292,7 @@ class Recorder(TorchFunctionMode):
         if self.inside or self._thread != threading.get_ident() or private.current_node():
             return
         if is_saved or outline.was_made_here(value):
-            with self.left_out(), self.guard("record an attribute"):
+            with self.suspended(), self.guard("record an attribute"):
                 outline.add(Role.SETS, setattr, (module, name, value), {})
 
     # Calls between units
@@ -334,7 +334,7 @@ class Recorder(TorchFunctionMode):
     def _record_raised(self, function: Any, args: Any, kwargs: dict[str, Any], error: Exception) -> None:
         if not self._is_out_of_reach():
             with self.guard("record a call"):
-                self._note_raised(self.outline.add(Role.COMPUTES, function, args, kwargs), error)
+                self._mark_as_raised(self.outline.add(Role.COMPUTES, function, args, kwargs), error)
 
     def _record_result(
         self, traits: Traits, function: Any, args: Any, kwargs: dict[str, Any], result: Any, random: RandomState | None
@@ -392,7 +392,7 @@ class Recorder(TorchFunctionMode):
             if is_weight and any(type(arg) is float and math.isinf(arg) for arg in (*args, *kwargs.values())):
                 outline.has_written_an_infinity = True
         try:
-            entry = self._note_change(role, traits, targets, function, args, kwargs)
+            entry = self._record_change(role, traits, targets, function, args, kwargs)
         except Exception as error:
             self.caught(error)
         result = function(*args, **kwargs)
@@ -404,7 +404,7 @@ class Recorder(TorchFunctionMode):
                 outline.name_results(entry, tensors_within(result))
         return result
 
-    def _note_change(
+    def _record_change(
         self, role: Role, traits: Traits, targets: list[Tensor], function: Any, args: Any, kwargs: dict[str, Any]
     ) -> Entry | None:
         outline = self.outline
@@ -437,26 +437,26 @@ class Recorder(TorchFunctionMode):
         tested, self._tested = self._tested, None
         try:
             if tested is not None and tensor.dtype is torch.bool:
-                self.note_number(tested, tested.item())
+                self.record_number(tested, tested.item())
             if _is_one_float(tensor) and (tensor.dim() == 0 or not hasattr(result, "__array_interface__")):
-                self.note_number(tensor, result if type(result) is float else tensor.item())
+                self.record_number(tensor, result if type(result) is float else tensor.item())
             elif self.outline.slot_of(tensor) is not None and type(result) is not str:
-                self._note_read(methodcaller(function.__name__, *args[1:], **kwargs), tensor)
+                self._record_read(methodcaller(function.__name__, *args[1:], **kwargs), tensor)
             if hasattr(result, "__array_interface__"):  # NumPy may write to it from now on
                 self.outline.forget(tensor, computed=False)
         except Exception as error:
             self.caught(error)
         return result
 
-    def note_number(self, tensor: Tensor, number: float) -> None:
+    def record_number(self, tensor: Tensor, number: float) -> None:
         if math.isfinite(number):
             return
-        entry = self._note_read(_ITEM, tensor)
+        entry = self._record_read(_ITEM, tensor)
         entry.expected = number
         if not self.outline.bad_reads and self.outline.comes_from_a_model(entry):
             self.outline.bad_reads.append(entry.call_stack)
 
-    def _note_read(self, function: Callable[..., Any], tensor: Tensor) -> Entry:
+    def _record_read(self, function: Callable[..., Any], tensor: Tensor) -> Entry:
         frame_ids: list[int] = []
         entry = self.outline.add(Role.READS, function, (tensor,), {}, frame_ids)
         entry.frame_ids = frame_ids

@@ -46,7 +46,7 @@ class Archive:
         self.called: str | None = None  # under `run`, the module that was given the batch
         self._trainer_autocast: dict[str, torch.dtype] = {}
 
-    def note_trainer(self, style: str, autocast: AbstractContextManager[Any]) -> None:
+    def record_trainer(self, style: str, autocast: AbstractContextManager[Any]) -> None:
         """Records how `replay` should call the model: as "lightning", "transformers" or "transformers with count"."""
         with autocast:
             self.trainer, self._trainer_autocast = style, current_autocast()
@@ -55,7 +55,7 @@ class Archive:
         """Saves the current weights, with the buffers, modes and random state that this call began with."""
         index, random, packer = ModelIndex(self.model), dict(call.random.states), Packer()
         state, frozen = state_of(index), {id(p) for _, _, p in index.parameters() if not p.requires_grad}
-        left_out = {
+        omitted = {
             key: list(value.shape) for key, value in state.items() if self.trainable_only and id(value) in frozen
         }
         copied = (each for each in call.models.buffers if each.name in each.table and not each.is_stale)
@@ -66,10 +66,8 @@ class Archive:
         }
         content, _ = packer.pack(
             {
-                "state_dict": {
-                    key: before.get(id(value), value) for key, value in state.items() if key not in left_out
-                },
-                "frozen": left_out,
+                "state_dict": {key: before.get(id(value), value) for key, value in state.items() if key not in omitted},
+                "frozen": omitted,
                 "buffers": {key: before.get(id(buffer), buffer) for key, buffer in others.items()},
                 "rng_state": random.pop("cpu"),
                 "python_rng_state": random.pop("python"),

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._rerun import SMALL, Contents, Rerun, Saved
+from .._rerun import SMALL, Rerun, Saved, SavedContents
 from .._torch import private
 from .._torch.randomness import RandomState, source_of
 from .._torch.tensors import is_readable
@@ -72,7 +72,7 @@ class ModuleState:
         self.copies: list[ModelCopy] = []
         self._tensors: list[SmallCopies] = []  # attributes that are no buffers
         self._attributes: dict[tuple[int, str], tuple[dict[str, Any], Any]] = {}
-        self._containers: list[Contents] = []
+        self._containers: list[SavedContents] = []
         self._generators: list[RandomState] = []
 
     @property
@@ -114,7 +114,7 @@ class ModuleState:
                     tensors.append(Place(attributes, name, False))
             elif kind in CONTAINERS:
                 if len(value) <= _MAX_ITEMS:
-                    self._containers.append(Contents(value, kind))
+                    self._containers.append(SavedContents(value, kind))
             elif (source := source_of(value)) is not None:
                 self._generators.append(RandomState({"": source}))
         if tensors:
@@ -131,7 +131,7 @@ class ModuleState:
             rerun.on_exit(_put_attribute, attributes, name, attributes.get(name, _ABSENT))
             _put_attribute(attributes, name, value)
         for before in reversed(self._containers):
-            rerun.on_exit(Contents(before.container, before.base).restore)
+            rerun.on_exit(SavedContents(before.container, before.base).restore)
             before.restore()
         for generator in reversed(self._generators):
             rerun.on_exit(RandomState(generator.sources).restore)

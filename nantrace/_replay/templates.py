@@ -35,7 +35,7 @@ class _Object(NamedTuple):
     attributes: dict[str, Any]
 
 
-class _Kept(NamedTuple):
+class _Unopened(NamedTuple):
     """A container that is not opened, because it is too long, is nested too deeply, or contains itself."""
 
     value: Any
@@ -46,11 +46,11 @@ class _TooLarge(Exception):
 
 
 class _Opener:
-    __slots__ = ("replace", "room", "within")
+    __slots__ = ("replace", "items_left", "within")
 
     def __init__(self, replace: Callable[[Any], Any]) -> None:
         self.replace = replace
-        self.room: int | None = None  # inside an object, how many more items it may have
+        self.items_left: int | None = None  # inside an object, how many more items it may have
         self.within: list[int] = []  # the ids of the containers around the value
 
     def open(self, value: Any) -> Any:
@@ -60,14 +60,14 @@ class _Opener:
         if issubclass(kind, Tensor):
             return self.replace(value)
         if len(self.within) > _MAX_DEPTH or id(value) in self.within:
-            return _Kept(value)
+            return _Unopened(value)
         if kind is tuple or kind is list or kind is dict:
             return self._open_container(value, kind)
         if not _can_be_rebuilt(kind) or _length_of(value) > _MAX_ITEMS:
             return self.replace(value)
-        if self.room is not None:
+        if self.items_left is not None:
             return self._open_object(value, kind)
-        depth, self.room = len(self.within), _MAX_ITEMS
+        depth, self.items_left = len(self.within), _MAX_ITEMS
         try:
             # Even one with no tensor is opened, since a cache that the unit fills begins empty.
             return self._open_object(value, kind)
@@ -76,7 +76,7 @@ class _Opener:
             return self.replace(value)
         finally:
             del self.within[depth:]
-            self.room = None
+            self.items_left = None
 
     def _open_object(self, value: Any, kind: type) -> Any:
         if kind in _too_large:
@@ -87,12 +87,12 @@ class _Opener:
         return template
 
     def _open_container(self, value: Any, kind: type) -> Any:
-        if len(value) > _LONG and (self.room is not None or not _begins_with_tensors(value)):
-            is_copied = self.room is None and kind is not dict and len(value) <= _MAX_NUMBERS
-            return _Kept(value[:] if is_copied else value)
-        if self.room is not None:
-            self.room -= len(value)
-            if self.room < 0:
+        if len(value) > _LONG and (self.items_left is not None or not _begins_with_tensors(value)):
+            is_copied = self.items_left is None and kind is not dict and len(value) <= _MAX_NUMBERS
+            return _Unopened(value[:] if is_copied else value)
+        if self.items_left is not None:
+            self.items_left -= len(value)
+            if self.items_left < 0:
                 raise _TooLarge
         self.within.append(id(value))
         template: Any
@@ -131,7 +131,7 @@ def filled(template: Any, resolve: Callable[[Any], Any]) -> Any:
         return {key: filled(item, resolve) for key, item in template.items()}
     if kind is _Object:
         return built(template.kind, filled(template.items, resolve), filled(template.attributes, resolve))
-    return template.value if kind is _Kept else resolve(template)
+    return template.value if kind is _Unopened else resolve(template)
 
 
 def leaves_of(template: Any) -> list[Any]:
@@ -139,7 +139,7 @@ def leaves_of(template: Any) -> list[Any]:
     kind = type(template)
     if kind in CONSTANTS:
         return []
-    if kind is _Kept:
+    if kind is _Unopened:
         return [template.value]
     if kind is _Object:
         return leaves_of((template.items, template.attributes))

@@ -2,13 +2,12 @@
 
 from .fp32 import find_module, inside_wrappers, is_kept_in_fp32, keep_fp32
 from .isolation import SMALL, Rerun
-from .reachable import Contents, PythonState, modules_within_reach
+from .reachable import PythonState, SavedContents, modules_within_reach
 from .start import Modes, Saved, current_autocast, drawing_from
 from .trial import FunctionStep, OutOfTime, Progress, Rerunnable, Results, Trial, loss_in, trial_of
 
 __all__ = [
     "SMALL",
-    "Contents",
     "FunctionStep",
     "Modes",
     "OutOfTime",
@@ -18,6 +17,7 @@ __all__ = [
     "Rerunnable",
     "Results",
     "Saved",
+    "SavedContents",
     "Trial",
     "current_autocast",
     "drawing_from",

@@ -13,7 +13,7 @@ _MATMULS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 _LARGE = 1 << 18  # elements of a weight. Below that, the mode costs more than it saves.
 
 
-class _ThroughFp32(private.Mode):
+class _ThroughFp32(private.DispatchMode):
     """Computes matmuls in fp32.
 
     The half kernels also sum in fp32 and round once, so only the order of the sum differs.

@@ -10,7 +10,7 @@ from .._torch import private
 from .._torch.tensors import covers_storage, is_readable, local
 
 
-def make_room(undo: ExitStack, gradients: list[Tensor | None]) -> list[Tensor | None]:
+def offload_gradients(undo: ExitStack, gradients: list[Tensor | None]) -> list[Tensor | None]:
     """Keeps the step's gradients on the host until `undo` closes, if device memory is short.
 
     A gradient that owns its memory releases it. One that is a view of a persistent buffer, as DDP's can be, is zeroed,

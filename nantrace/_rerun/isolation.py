@@ -25,7 +25,7 @@ from .._torch.opinfo import OpInfo
 from .._torch.patching import patch
 from .._torch.randomness import RandomState, devices_of, global_sources, reseed_recurrent_layers, source_of
 from .._torch.tensors import autograd_nodes, is_readable, local
-from .gradients import make_room
+from .gradients import offload_gradients
 from .reachable import PythonState
 
 SMALL = 1 << 16  # elements
@@ -62,7 +62,7 @@ class Rerun:
             gradients = list(map(gradient_of, weights))
             for weight in weights:
                 self.set_gradient_aside(weight)
-            reused_gradients = make_room(undo, gradients)
+            reused_gradients = offload_gradients(undo, gradients)
             for weight in weights:  # the rerun's own gradients go before the step's come back
                 undo.callback(_drop_gradient, weight)
             modules, sharded = list(self.index.modules.values()), self.index.is_sharded()
@@ -248,13 +248,13 @@ class Rerun:
             with private.Quiet():
                 self._keep_random(RandomState({"": source}))
         for tensor in older:
-            self._note_written(tensor)
+            self._record_written(tensor)
             if op.view:
                 self._before_rebinding(tensor)
             else:
                 self.keep(tensor, whole_storage=bool(op.opaque))  # a kernel has only a pointer
 
-    def _note_written(self, tensor: Tensor) -> None:
+    def _record_written(self, tensor: Tensor) -> None:
         with private.Quiet():
             if (inner := local(tensor)) is not None:
                 self._is_new("written", inner.untyped_storage())
@@ -264,7 +264,7 @@ class Rerun:
 
     def _before_rebinding_here(self, tensor: Tensor) -> None:
         if in_rerun() and running_reruns[-1] is self and not torch.nn.parameter.is_lazy(tensor):
-            self._note_written(tensor)
+            self._record_written(tensor)
             self._before_rebinding(tensor)
 
     def _before_rebinding(self, tensor: Tensor) -> None:

@@ -38,7 +38,7 @@ _NOT_ENTERED = (io.IOBase, ModuleType, torch.utils.data.DataLoader, torch.jit.Sc
 _ITERATORS = (type(iter([0])), type(iter((0,))), type(iter(range(0))), itertools.count)
 
 
-class Contents:
+class SavedContents:
     """The saved contents of a container. They are accessed through `base`, because a subclass may override methods."""
 
     def __init__(self, container: Any, base: Any) -> None:
@@ -84,54 +84,54 @@ class PythonState:
             if id(value) not in self._seen:
                 self._seen[id(value)] = value
                 depth = MAX_DEPTH if issubclass(type(value), nn.Module) else depth
-                children = self._note(value)
+                children = self._save(value)
                 pending.extend((child, depth - 1) for child in children if depth and type(child) not in ATOMS)
 
     def restore(self) -> None:
         while self._restorers:
             self._restorers.pop()()
 
-    def _note(self, value: Any) -> list[Any]:
+    def _save(self, value: Any) -> list[Any]:
         """Saves a value's state and returns its children.
 
         It uses only `type`, as `isinstance` would run a proxy's code.
         """
         kind = type(value)
         if kind is FunctionType:
-            return [*(value.__closure__ or ()), value.__defaults__, vars(value), *self._note_globals(value)]
+            return [*(value.__closure__ or ()), value.__defaults__, vars(value), *self._save_globals(value)]
         if kind is CellType:
-            return self._note_name(value, "cell_contents", _contents(value))
+            return self._save_name(value, "cell_contents", _contents(value))
         if kind in (MethodType, type([].append), staticmethod, classmethod):
             return [getattr(value, "__self__", None), getattr(value, "__func__", None)]
         if issubclass(kind, functools.partial):
             return [value.func, value.args, value.keywords]
         if issubclass(kind, type):
-            return self._note_class(value)
+            return self._save_class(value)
         if issubclass(kind, Tensor):
-            return self._note_tensor(value)
+            return self._save_tensor(value)
         if (source := source_of(value)) is not None:
             self.generators.append(source)
             return []
         if (numpy := sys.modules.get("numpy")) and kind is numpy.ndarray:
-            return self._note_array(value)
+            return self._save_array(value)
         if issubclass(kind, _NOT_ENTERED) or _is_left_alone(kind) and not issubclass(kind, nn.Module):
             return []
-        return self._note_object(value, kind)
+        return self._save_object(value, kind)
 
-    def _note_class(self, kind: type) -> list[Any]:
+    def _save_class(self, kind: type) -> list[Any]:
         children: list[Any] = list(kind.__bases__)
         if _is_users(kind):
             for name, item in list(vars(kind).items()):
-                children += self._note_name(kind, name, item)
+                children += self._save_name(kind, name, item)
         return children
 
-    def _note_tensor(self, tensor: Tensor) -> list[Any]:
+    def _save_tensor(self, tensor: Tensor) -> list[Any]:
         self.tensors.append(tensor)
-        return self._note_items(vars(tensor), dict) if _has_notes(tensor) else []
+        return self._save_items(vars(tensor), dict) if _has_notes(tensor) else []
 
-    def _note_object(self, value: Any, kind: type) -> list[Any]:
+    def _save_object(self, value: Any, kind: type) -> list[Any]:
         if kind in (dict, OrderedDict, list, tuple, set, deque) and not (kind is OrderedDict and vars(value)):
-            return self._note_items(value, kind)
+            return self._save_items(value, kind)
         attributes = attributes_of(value)
         if issubclass(kind, nn.Module):
             self.modules.append(value)
@@ -140,18 +140,18 @@ class PythonState:
         elif any(issubclass(type(item), _SHARED) for item in attributes.values()):
             return []
         children, table = [kind], _table_of(value)
-        children += [] if table is None else self._note_items(table, dict)
+        children += [] if table is None else self._save_items(table, dict)
         for name in attributes.keys() - (table or {}).keys():
-            children += self._note_name(value, name, attributes[name])
-        return children + self._note_items(value, kind)
+            children += self._save_name(value, name, attributes[name])
+        return children + self._save_items(value, kind)
 
-    def _note_items(self, container: Any, kind: type) -> list[Any]:
+    def _save_items(self, container: Any, kind: type) -> list[Any]:
         base: Any = next(
             (b for b in (OrderedDict, dict, list, deque, set, bytearray, tuple) if issubclass(kind, b)), None
         )
         if base is None or base.__len__(container) > MAX_COPIED:
             return []
-        contents = Contents(container, base)
+        contents = SavedContents(container, base)
         before = contents.items
         if base is not tuple:
             self._restorers.append(contents.restore)
@@ -163,7 +163,7 @@ class PythonState:
                     base.__setitem__(container, key, self._stand_in(item))
         return before
 
-    def _note_name(self, owner: Any, name: str, value: Any) -> list[Any]:
+    def _save_name(self, owner: Any, name: str, value: Any) -> list[Any]:
         """Saves a global, a cell, a slot or a class's attribute."""
         if (id(owner), name) in self._names or (name.startswith("__") and type(value) is not FunctionType):
             return []
@@ -179,16 +179,16 @@ class PythonState:
             return self._stand_ins.setdefault(id(iterator), _copy_of_iterator(iterator))
         return iterator
 
-    def _note_globals(self, function: FunctionType) -> Iterator[Any]:
+    def _save_globals(self, function: FunctionType) -> Iterator[Any]:
         if is_library(function.__code__.co_filename) or _is_left_alone(function):
             return
         names, tables = _names_in(function.__code__), [function.__globals__]
         tables += [vars(m) for m in map(tables[0].get, names) if type(m) is ModuleType and _is_users(m)]
         for table, name in itertools.product(tables, names):
             if name in table:
-                yield from self._note_name(table, name, table[name])
+                yield from self._save_name(table, name, table[name])
 
-    def _note_array(self, array: Any) -> list[Any]:
+    def _save_array(self, array: Any) -> list[Any]:
         if array.flags.writeable and self._array_bytes + array.nbytes <= MAX_ARRAY_BYTES:
             self._array_bytes += array.nbytes
             self._restorers.append(functools.partial(_put_array, array, array.copy()))

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from .._capture import is_tracing, step_in
-from .._history import Contents, Run, run_of
+from .._history import Run, RunContents, run_of
 from .._report import NonFiniteError, Report
 from .._store import Folder, StatusFile
 from .follower import Follower, Host
@@ -32,7 +32,7 @@ def run(
     Args:
         directory: Where to write the history, its page and the reports. With None, nothing is written.
         strict: Raise at the first inf or NaN that gets a report, even if it does no lasting harm.
-        rescue: Drop a bad step and go on. If an overflow recurs, apply its proven fix.
+        rescue: Drop a bad step and go on. If an overflow recurs, apply its verified fix.
         keep_going: Report failures, but never raise.
 
     Returns:
@@ -76,14 +76,14 @@ def run(
         step_in()
         if folder is not None:
             folder.begin_run(_log)
-        yield from _Block(RunOptions("", keep_going=keep_going, rescue=rescue, strict=strict), folder).follow()
+        yield from _RunBlock(RunOptions("", keep_going=keep_going, rescue=rescue, strict=strict), folder).follow()
     finally:
         if folder is not None:
             folder.end_run()
         _running.release()
 
 
-class _Block:
+class _RunBlock:
     def __init__(self, options: RunOptions, folder: Folder | None) -> None:
         self._options, self._has_raised = options, False
         self._follower = Follower(options, StatusFile(), Host(folder, _log, self._raise))
@@ -92,9 +92,9 @@ class _Block:
         self._has_raised = True
         raise NonFiniteError(report)
 
-    def _contents(self) -> Contents:
+    def _contents(self) -> RunContents:
         session = self._follower.session
-        return Contents(session.history.histories(), session.reports.all)
+        return RunContents(session.history.histories(), session.reports.all)
 
     def follow(self) -> Iterator[Run]:
         shown = run_of(self._contents)

@@ -18,7 +18,7 @@ from .._data.failures import is_out_of_memory
 from .._data.health import Health
 from .._data.weak import WeakMap, WeakSet
 from .._hooks import calls, compiler, events, script, updates
-from .._hooks.events import Listener, leave_out, running_reruns, this_thread
+from .._hooks.events import Listener, call_unrecorded, running_reruns, this_thread
 from .._monitor import Monitor, Phase, Session, Settings, Step, Stop, Updater, wait_before_ending
 from .._policy import Mode
 from .._replay import Outline, Role
@@ -51,7 +51,7 @@ class Host(NamedTuple):
         return self.raise_in_the_block is not None
 
 
-class _Thread(threading.local):
+class _FollowerThread(threading.local):
     monitor: Monitor | None = None
     has_ended = False
 
@@ -85,9 +85,9 @@ class Follower(Listener):
     def _find_what_exists(self) -> None:
         for found in gc.get_objects():
             if issubclass(type(found), nn.Module) and private.is_built(found):
-                self._finder.note(found)
+                self._finder.add(found)
                 for child in private.children_of(found).values():
-                    self._finder.note_child(found, child)
+                    self._finder.add_child(found, child)
             elif issubclass(type(found), torch.optim.Optimizer) and "param_groups" in vars(found):
                 self._older_optimizers.add(found)
 
@@ -115,7 +115,7 @@ class Follower(Listener):
             keeps_history=self._host.is_a_block,
         )
         self.session = Session(settings, self._finder, self._host.folder, self._host.log)
-        self._thread = _Thread()
+        self._thread = _FollowerThread()
         self._monitors: list[Monitor] = []
         self._within_units: WeakSet[threading.Thread] = WeakSet()
         self._stopped: WeakMap[Any, Report] = WeakMap()  # by optimizer; or by monitor, for its hand-written updates
@@ -125,7 +125,7 @@ class Follower(Listener):
     def _importing_the_compiler(self) -> Iterator[None]:
         with unpatched(), ExitStack() as stack:
             if (monitor := self._thread.monitor) is not None:
-                stack.enter_context(monitor.recorder.left_out())
+                stack.enter_context(monitor.recorder.suspended())
             yield
 
     def _hook_the_compiler(self) -> None:
@@ -251,14 +251,14 @@ class Follower(Listener):
             monitor.scaler = scaler
 
     def on_child(self, owner: nn.Module, child: nn.Module | None) -> None:
-        self._finder.note_child(owner, child)
+        self._finder.add_child(owner, child)
 
     def on_module(self, module: nn.Module) -> None:
-        self._finder.note(module)
+        self._finder.add(module)
         self.session.saved_models.forget([module])
         if (monitor := self._between_units()) is not None and id(module) not in monitor.outline.state.modules:
             self._stopped.discard(monitor)
-            leave_out(monitor.release, of_the_model=True)
+            call_unrecorded(monitor.release, of_the_model=True)
 
     def before_replacing(self, module: nn.Module) -> None:
         if (monitor := self._thread.monitor) is not None:
@@ -314,7 +314,7 @@ class Follower(Listener):
         if self._host.is_a_block:
             self.on_optimizer(optimizer)
         if is_capturing():
-            monitor.guard.note("cannot check the steps that a CUDA graph replays")
+            monitor.guard.add_note("cannot check the steps that a CUDA graph replays")
             return
         if monitor.step.phase is Phase.BACKWARD and private.current_node() is not None:
             monitor.update_in_backward(optimizer)
@@ -353,7 +353,7 @@ class Follower(Listener):
 
     def after_refusal(self, optimizer: Any) -> None:
         with self.session.guard("find why the scaler raised"):
-            leave_out(self.session.warnings.explain_a_refusal, weights_of(optimizer))
+            call_unrecorded(self.session.warnings.explain_a_refusal, weights_of(optimizer))
 
     # Stops
 

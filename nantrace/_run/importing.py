@@ -11,7 +11,7 @@ def after_import(
     name: str, then: Callable[[], None], meanwhile: Callable[[], AbstractContextManager[Any]] = nullcontext
 ) -> Callable[[], None]:
     """Returns a function that ends the wait."""
-    finder = _Finder(name, then, meanwhile)
+    finder = _ImportHook(name, then, meanwhile)
     if name in sys.modules:
         then()
     else:
@@ -19,7 +19,7 @@ def after_import(
     return lambda: sys.meta_path.remove(finder) if finder in sys.meta_path else None
 
 
-class _Finder:
+class _ImportHook:
     """An import hook that calls `then` after the module has been imported. It finds no modules itself."""
 
     def __init__(self, name: str, then: Callable[[], None], meanwhile: Callable[[], Any]) -> None:

@@ -64,7 +64,7 @@ class HistoryWriter:
         self._lines: list[str] = []  # that are not in a file
         self._lock = threading.RLock()
         self._steps: list[StepMetrics] = []  # that have no line yet
-        self._left_out: StepMetrics | None = None  # the last step, if it has got no line
+        self._without_a_line: StepMetrics | None = None  # the last step, if it has got no line
         self._checksums: list[str] = []  # of the steps since the last line
         self._last_loss = 0.0
         self._modules: dict[ModuleKey, int] = {}
@@ -127,8 +127,8 @@ class HistoryWriter:
         """Writes all that a job needs to resume from the weights as they are now. `checksums` are by optimizer."""
         with self._lock:
             self._take_steps()
-            if self._left_out is not None:
-                self._add_line(self._left_out)
+            if self._without_a_line is not None:
+                self._add_line(self._without_a_line)
             if checksums:
                 texts = [(optimizer, checksum_text(checksum)) for optimizer, checksum in checksums.items()]
                 self._lines.append(line_of(weights=next_step, checksums=texts))
@@ -142,13 +142,13 @@ class HistoryWriter:
             if len(self._checksums) > step.step // _ALL_STEPS or is_notable:
                 self._add_line(step)
             else:
-                self._left_out = step
+                self._without_a_line = step
             if self.board is not None:
                 self.board.add_step(step)
 
     def _add_line(self, step: StepMetrics) -> None:
         self._lines.append(step_line(step, "".join(self._checksums)))
-        self._checksums, self._left_out = [], None
+        self._checksums, self._without_a_line = [], None
         self._last_loss = abs(step.loss) if math.isfinite(step.loss) else self._last_loss
 
     def _write(self) -> None:

@@ -26,7 +26,7 @@ class StoredStep(NamedTuple):
     with_state: int  # how many parameters it has state for
 
 
-class Place(NamedTuple):
+class ResumePoint(NamedTuple):
     """A step that began with certain weights, and the optimizer that holds them."""
 
     step: int
@@ -82,7 +82,7 @@ class HistoryReader:
         self.rank: int | None = None
         self.steps: list[StoredStep] = []
         self.applied: list[str] = []  # the modules that a rescue has kept in fp32
-        self._checksums: list[tuple[Place, str]] = []  # of the steps up to that place
+        self._checksums: list[tuple[ResumePoint, str]] = []  # of the steps up to that place
         self._modules: list[ModuleKey] = []
         self._layers: dict[str, tuple[ModuleKey, list[LayerRow]]] = {}
         self._flow: Flow = ()
@@ -109,7 +109,9 @@ class HistoryReader:
             self._take_peaks(int(record["peaks"]), record["activations"], record["gradients"])
         elif "weights" in record:
             step = int(record["weights"])
-            self._checksums += [(Place(step, int(optimizer)), str(text)) for optimizer, text in record["checksums"]]
+            self._checksums += [
+                (ResumePoint(step, int(optimizer)), str(text)) for optimizer, text in record["checksums"]
+            ]
         elif "flow" in record:
             self._take_flow(record["flow"])
         elif "mark" in record:
@@ -121,7 +123,7 @@ class HistoryReader:
         loss, rate, scale, skipped, optimizer, with_state, checksums = values
         row = StepRow(int(step), _finite(loss), _finite(rate), _finite(scale), bool(skipped))
         self.steps.append(StoredStep(row, int(optimizer), int(with_state)))
-        self._checksums.append((Place(row.step, int(optimizer)), str(checksums)))
+        self._checksums.append((ResumePoint(row.step, int(optimizer)), str(checksums)))
 
     def _take_peaks(self, step: int, activations: list[Any], gradients: list[Any]) -> None:
         for key, activation, gradient in zip(self._modules, activations, gradients, strict=True):
@@ -152,7 +154,7 @@ class HistoryReader:
             rows[:] = [row for row in rows if row.step < step]
         self._modules, self._summary = [], ""
 
-    def places_of(self, checksum: int) -> list[Place]:
+    def places_of(self, checksum: int) -> list[ResumePoint]:
         """Returns the steps that began with these weights, in the order in which they were run."""
         wanted, places = checksum_text(checksum), []
         for last, text in self._checksums:

@@ -40,7 +40,7 @@ class Attachments(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Kept:
+class _Published:
     incident: Incident
     report: Report
     stem: Path | None  # of its files
@@ -57,7 +57,7 @@ class Reports:
     def __init__(self, folder: Folder | None, log: logging.Logger, command: str | None, history: HistoryWriter) -> None:
         self.folder, self.log, self.command, self._history = folder, log, command, history
         self.latest: Incident | None = None  # of an inf or NaN: the last that was reported or repeated
-        self._kept: dict[Incident, _Kept] = {}
+        self._kept: dict[Incident, _Published] = {}
         self._first_of_kind: dict[Any, Incident] = {}
         self._news: list[Report] = []
         self._repeats: Counter[int | None] = Counter()  # by the step of the report that they repeat
@@ -93,11 +93,11 @@ class Reports:
         known = self._first_of_kind.get(kind)
         if is_last and known is not None and known.step == incident.step:
             return known
-        if not is_last and not (known is None and self._has_room_for(diagnosis)):
+        if not is_last and not (known is None and self._has_space_for(diagnosis)):
             self.latest = known or self.latest
             self.count_repeat()
             return incident
-        kept = self._kept[incident] = _Kept(incident, report_of(diagnosis), self._reserve(incident))
+        kept = self._kept[incident] = _Published(incident, report_of(diagnosis), self._reserve(incident))
         self._first_of_kind[kind] = incident
         self._publish(kept, attachments, awaits_a_fix)
         if diagnosis.status == "non_finite":
@@ -106,11 +106,11 @@ class Reports:
         self._news.append(kept.report)
         return incident
 
-    def _has_room_for(self, diagnosis: Diagnosis) -> bool:
+    def _has_space_for(self, diagnosis: Diagnosis) -> bool:
         is_consequence = diagnosis.origin is not None and diagnosis.origin.phase == "parameter" and bool(self.failures)
         return not is_consequence and sum(report.status == diagnosis.status for report in self.all) < MAX_REPORTS
 
-    def _publish(self, kept: _Kept, attachments: Attachments, awaits_a_fix: bool) -> None:
+    def _publish(self, kept: _Published, attachments: Attachments, awaits_a_fix: bool) -> None:
         if kept.stem is not None:
             kept.attached += self._write(kept.stem, ".batch.pt", attachments.batch)
         diagnosis = kept.report._diagnosis
@@ -140,7 +140,7 @@ class Reports:
             kept.replay_line = replay_line(f"{kept.stem}.json", snapshot.function, snapshot.models)
             self.reword(incident)
 
-    def _replace_the_warning_of(self, failure: _Kept) -> None:
+    def _replace_the_warning_of(self, failure: _Published) -> None:
         """Removes the episode's "diverging" report, if the failure's report has a chart that goes back as far."""
         began, history = failure.report.onset, failure.incident.history
         if began is None or not history or history[0].step > began.step:
@@ -163,7 +163,7 @@ class Reports:
             opening = f"Step {at_step}, an update to the report on step {incident.step}:\n" if is_later else ""
             self.log.error("%s%s", opening, for_the_console(rows_as_text(news)))
 
-    def _word(self, kept: _Kept) -> None:
+    def _word(self, kept: _Published) -> None:
         kept.report._source = describe_incident(kept.incident, self.command, kept.replay_line)
         vars(kept.report).pop("_drawing", None)
         kept.is_written = False
@@ -199,7 +199,7 @@ class Reports:
                 kept.is_written = True
                 self._write_all(kept, kept.stem)
 
-    def _write_all(self, kept: _Kept, stem: Path) -> None:
+    def _write_all(self, kept: _Published, stem: Path) -> None:
         written = [each for suffix in _SUFFIXES for each in self._write(stem, suffix, kept.report.save)]
         json = _file(stem, ".json")
         if ".json" not in written and json.is_file() and not json.stat().st_size:

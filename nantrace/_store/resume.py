@@ -5,7 +5,7 @@ from typing import IO, NamedTuple
 
 from .._data.failures import Attempt
 from .folder import Folder, open_history
-from .history_format import FILE_NAME, MAX_BYTES, Place, StoredStep, checksum_text, history_files, read_history
+from .history_format import FILE_NAME, MAX_BYTES, ResumePoint, StoredStep, checksum_text, history_files, read_history
 
 _EARLIER_RUNS = 16  # that are looked at, the latest first
 
@@ -44,7 +44,7 @@ def _candidates(folder: Folder, rank: int | None) -> list[Path]:
     return [path for path in found if (match := FILE_NAME.fullmatch(path.name)) and match[1] == wanted]
 
 
-def _choose(places: list[Place], trainers_step: int | None) -> Place | None:
+def _choose(places: list[ResumePoint], trainers_step: int | None) -> ResumePoint | None:
     """Returns the step to resume from, or None for a fresh start. Skipped steps share weights, so several may match."""
     for place in places:
         if place.step and place.step == trainers_step:

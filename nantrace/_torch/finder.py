@@ -35,11 +35,11 @@ class Finder:
         self._wrapped: dict[int, tuple[int, str]] = {}  # former roots: the root that holds each now, and where
         self._count, self._is_told_of_all, self._searched = 0, is_told_of_all, False
 
-    def note(self, module: nn.Module) -> None:
+    def add(self, module: nn.Module) -> None:
         self._modules.add(module)
 
-    def note_child(self, owner: nn.Module, child: nn.Module | None) -> None:
-        self.note(owner)
+    def add_child(self, owner: nn.Module, child: nn.Module | None) -> None:
+        self.add(owner)
         if child is not None and self._first_owner_of(child) is None:
             self._owners[child] = weakref.ref(owner)
 
@@ -62,7 +62,7 @@ class Finder:
         # A module does not know its owners. The search is slow, so a loss that is built on the fly is spared it.
         if not self._searched or (module not in self._modules and _size(module) and not self._is_owned(module)):
             self._search()
-        self.note(module)
+        self.add(module)
         owners = defaultdict(list)
         for owner in self._modules.keys():
             for child in private.children_of(owner).values():
@@ -92,7 +92,7 @@ class Finder:
             return
         for found in gc.get_objects():
             if issubclass(type(found), nn.Module) and private.is_built(found):
-                self.note(found)
+                self.add(found)
 
     def _is_owned(self, module: nn.Module) -> bool:
         return any(child is module for owner in self._modules.keys() for child in private.children_of(owner).values())

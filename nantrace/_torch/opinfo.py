@@ -98,7 +98,7 @@ class OpInfo:
             is_written = argument.alias_info is not None and argument.alias_info.is_write
             if is_written:
                 self.writes |= keys
-            if (is_written and argument.kwarg_only) or (self.aten and argument.name in ops.NOTE_ARGUMENTS):
+            if (is_written and argument.kwarg_only) or (self.aten and argument.name in ops.AUXILIARY_ARGUMENTS):
                 self.ignored |= keys
             if any(word in str(argument.type) for word in ("Tensor", "number", "float")):
                 self.numbers |= keys

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import _device, _python_dispatch, _pytree
 
-from .._data.signals import Block, end_interrupted_blocks, reraise_if_from_a_handler
+from .._data.signals import StateBlock, end_interrupted_blocks, reraise_if_from_a_handler
 from .devices import is_capturing
 from .patching import patch
 
@@ -75,7 +75,7 @@ _OBSERVERS |= _keys(*_AUTOCAST.values())
 _UNOBSERVED = _C._ExcludeDispatchKeyGuard(_OBSERVERS)
 
 
-class Quiet(Block):
+class Quiet(StateBlock):
     """A context that hides nantrace's own tensor ops from modes, subclasses, autograd, autocast and functorch."""
 
     __slots__ = ("_keys", "_functions")
@@ -136,7 +136,7 @@ def quiet_for(value: object) -> Any:
     return _UNOBSERVED
 
 
-class Mode(_python_dispatch.TorchDispatchMode):
+class DispatchMode(_python_dispatch.TorchDispatchMode):
     supports_higher_order_operators = True
 
     @classmethod
@@ -146,7 +146,7 @@ class Mode(_python_dispatch.TorchDispatchMode):
 
 
 @contextmanager
-def higher_order_support(mode: Mode) -> Iterator[None]:
+def higher_order_support(mode: DispatchMode) -> Iterator[None]:
     """Makes the mode see higher-order operators.
 
     Older releases ignore `supports_higher_order_operators` and want a rule for each operator.
@@ -163,7 +163,7 @@ def higher_order_support(mode: Mode) -> Iterator[None]:
             table.pop(type(mode), None)
 
 
-def pop_mode(mode: Mode) -> bool:
+def pop_mode(mode: DispatchMode) -> bool:
     """Pops `mode` if it is on top of this thread's stack. The autograd engine puts it back after each node."""
     if not is_top_mode(mode):
         return False

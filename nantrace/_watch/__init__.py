@@ -36,7 +36,7 @@ def watch(
         scaler: The run's `GradScaler`.
         directory: Where to write each report and its batch. With None, nothing is written.
         on_failure: "log" goes on. "raise" raises NonFiniteError before the optimizer touches the weights. "skip"
-            drops the step. "rescue" drops it too, and if an overflow recurs, applies its proven fix to the model and
+            drops the step. "rescue" drops it too, and if an overflow recurs, applies its verified fix to the model and
             the scaler for the rest of the run. Both give up and raise after 32 lost steps in a row. A function is
             called with each new report, and the run goes on.
         sample_every: Take the layers' ranges every so many steps, and warn of one that climbs towards fp16's limit.

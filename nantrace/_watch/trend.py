@@ -13,7 +13,7 @@ _SAMPLES, _HORIZON = 6, 100  # the horizon is in steps, or ten samples if that i
 _MAX_WARNINGS = 16
 
 
-class _Peaks:
+class _PeakSamples:
     """A layer's latest samples, and the highest of the older half of them all."""
 
     def __init__(self) -> None:
@@ -34,7 +34,7 @@ class _Peaks:
 class Trend:
     def __init__(self, every: int) -> None:
         self.horizon = max(_HORIZON, 10 * every)
-        self._peaks: defaultdict[str, _Peaks] = defaultdict(_Peaks)
+        self._peaks: defaultdict[str, _PeakSamples] = defaultdict(_PeakSamples)
         self._warned: set[str] = set()
         self._count = 0
 
@@ -55,7 +55,7 @@ class Trend:
         name = min(climbing, key=lambda name: (climbing[name], name in parents))
         return Climb(name, self._peaks[name].latest[0], self._peaks[name].latest[-1], climbing[name])
 
-    def _steps_left(self, peaks: _Peaks) -> float | None:
+    def _steps_left(self, peaks: _PeakSamples) -> float | None:
         """Returns the number of steps until the limit, if the peak is growing and will reach it soon."""
         samples = list(peaks.latest)
         (then, before), (now, peak) = samples[0], samples[-1]

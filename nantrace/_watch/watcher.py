@@ -72,7 +72,7 @@ class Watcher(Listener):
             with Fitting() as attempt:
                 self._monitor.follow_engine(engine)
             if attempt.kind:
-                self._monitor.guard.note(
+                self._monitor.guard.add_note(
                     f"is disabled, because this version of DeepSpeed is not supported ({attempt.reason})"
                 )
                 self.close()
@@ -138,7 +138,7 @@ class Watcher(Listener):
         if self._thread is None or not self._thread.is_alive():
             self._thread = threading.current_thread()
         if self._thread is not threading.current_thread():
-            self._monitor.guard.note("does not check the calls that come from a second thread")
+            self._monitor.guard.add_note("does not check the calls that come from a second thread")
         return self._thread is threading.current_thread()
 
     def _before_call(self) -> None:

@@ -6,13 +6,13 @@ import os
 from collections.abc import Iterator
 
 from .._data import ops
-from .._data.comparison import MODULE, WHOLE, Comparison, Cure, RoundedBuffer, RoundingCause
+from .._data.comparison import MODULE, WHOLE, Comparison, PrecisionFix, RoundedBuffer, RoundingCause
 from .._data.diagnosis import Diagnosis, Fix, Module, Origin
 from .._data.findings import AbsorbedOverflow
 from .._data.formats import format_of, number, percent, power
 from .._data.record import Site
 from .._data.verdict import Code, Row, Text, Words, row
-from .fixes import describe_cure
+from .fixes import describe_precision_fix
 from .phrases import counted, keep_fp32_call, listed, module_name, sentences, tensor_name
 from .verdict import notes_on, shown_in_the_stack, where_in_the_code
 from .warnings import warning_for
@@ -27,7 +27,7 @@ def describe_comparison(result: Comparison) -> Diagnosis:
     return Diagnosis(
         status=result.status,
         headline=headline,
-        verdict=(*code, *rows, *_remarks(result), *notes_on(found)),
+        verdict=(*code, *rows, *_further_rows(result), *notes_on(found)),
         dtype=next(iter(result.formats), "float32"),
         origin=origin,
         modules=_graded(result, _blamed(result, origin)),
@@ -67,9 +67,15 @@ def _blamed(result: Comparison, origin: Origin | None) -> set[str | None]:
 
 
 def _fix(result: Comparison) -> Fix | None:
-    if (cure := result.cure) is None:
+    if (precision_fix := result.precision_fix) is None:
         return None
-    return Fix(cure.modules, cure.scale, fails_in_fp32=False, verified=True, _text=describe_cure(cure, _effect(result)))
+    return Fix(
+        precision_fix.modules,
+        precision_fix.scale,
+        fails_in_fp32=False,
+        verified=True,
+        _text=describe_precision_fix(precision_fix, _effect(result)),
+    )
 
 
 def _fix_row(result: Comparison, remedy: Words) -> Row:
@@ -207,7 +213,7 @@ def _measured(result: Comparison) -> Row:
 def _effect(result: Comparison) -> str:
     """Describes the effect of the fix on the symptom."""
     symptom = result.symptom
-    if result.cure is None or symptom is None:
+    if result.precision_fix is None or symptom is None:
         return "makes the update take effect"
     names = {
         "whole": f"{_measured_thing(result)}'s error",
@@ -215,14 +221,14 @@ def _effect(result: Comparison) -> str:
         "flips": "the share of differing choices",
     }
     what = names[symptom.kind]
-    return f"brings {what} from {percent(symptom.size)} to {percent(result.cure.left)}"
+    return f"brings {what} from {percent(symptom.size)} to {percent(result.precision_fix.left)}"
 
 
 def _remedy(result: Comparison, blame: RoundingCause) -> Words:
-    site, cure = next(iter(blame.sites), None), result.cure
-    if cure:
-        text = (_cure_in_short(cure), f" {_effect(result)}, verified by a rerun.")
-        is_outside_any_module = site is not None and not site.module and not cure.scale
+    site, precision_fix = next(iter(blame.sites), None), result.precision_fix
+    if precision_fix:
+        text = (_fix_in_short(precision_fix), f" {_effect(result)}, verified by a rerun.")
+        is_outside_any_module = site is not None and not site.module and not precision_fix.scale
         return (_by_hand(site), " Or: ", text) if site and is_outside_any_module else text
     if site:
         return _by_hand(site)
@@ -238,16 +244,16 @@ def _remedy(result: Comparison, blame: RoundingCause) -> Words:
     )
 
 
-def _cure_in_short(cure: Cure) -> Words:
-    if not cure.modules:
-        return f"A loss scale of {power(cure.scale or 1)}"
-    if len(cure.modules) > 3:
-        return f"Keeping the {len(cure.modules)} modules below in fp32"
-    return _keep_calls(cure)
+def _fix_in_short(precision_fix: PrecisionFix) -> Words:
+    if not precision_fix.modules:
+        return f"A loss scale of {power(precision_fix.scale or 1)}"
+    if len(precision_fix.modules) > 3:
+        return f"Keeping the {len(precision_fix.modules)} modules below in fp32"
+    return _keep_calls(precision_fix)
 
 
-def _keep_calls(cure: Cure) -> Code:
-    return Code("; ".join(keep_fp32_call(names, variable) for variable, names in cure.pasted.items()))
+def _keep_calls(precision_fix: PrecisionFix) -> Code:
+    return Code("; ".join(keep_fp32_call(names, variable) for variable, names in precision_fix.pasted.items()))
 
 
 def _by_hand(site: Site) -> Text:
@@ -343,12 +349,12 @@ def _fine(result: Comparison) -> tuple[str, list[Row]]:
     return headline, [_measured(result)]
 
 
-def _remarks(result: Comparison) -> Iterator[Row]:
+def _further_rows(result: Comparison) -> Iterator[Row]:
     if result.lost and result.is_off:
         names = listed([tensor_name(each.label) for each in result.lost])
         yield row("also", f"Most of the update is lost in {counted(len(result.lost), 'place')}: {names}.")
-    elif result.lost and result.cure:
-        yield row("proof", "With ", _keep_calls(result.cure), " the update takes effect, verified by a rerun.")
+    elif result.lost and result.precision_fix:
+        yield row("proof", "With ", _keep_calls(result.precision_fix), " the update takes effect, verified by a rerun.")
     if result.rounded and (result.is_off or result.lost):
         moved = _measured_thing(result)
         name, effect = tensor_name(result.rounded.label), percent(result.rounded.effect)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from .._data.diagnosis import Fix
-from .._data.experiments import Experiments, Guarded, Maker, Operand, OtherKernel, Refuted, Repeats, WithoutSamples
+from .._data.experiments import Experiments, Guarded, Maker, OperandRange, OtherKernel, Refuted, Repeats, WithoutSamples
 from .._data.formats import LONGEST_CODE, format_of, is_library, number, printable
 from .._data.verdict import Code, Row, Text, plain, row
 from .phrases import listed, sentences
@@ -64,7 +64,7 @@ def rows_of(experiments: Experiments, fix: Fix | None) -> Iterator[Row]:
             "tried", f"The step also fails with {_NAMES[kernel.kind]}, so the failure is not specific to one kernel."
         )
     if fix is not None:
-        yield row("proven", _cure(guard) if isinstance(guard, Guarded) else _faulty_kernel(kernel))
+        yield row("proven", _guard_fix(guard) if isinstance(guard, Guarded) else _faulty_kernel(kernel))
         yield Row("", (), paste=fix._lines)
 
 
@@ -77,16 +77,16 @@ def _loss(loss: float | None) -> str:
     return "" if loss is None else f", with a loss of {loss:.5g}"
 
 
-def _cure(guard: Guarded) -> Text:
+def _guard_fix(guard: Guarded) -> Text:
     lines = "these lines" if len(guard.edits) > 1 else "this line"
-    cured = f"This fix makes the step finite{_loss(guard.loss)}."
+    effect = f"This fix makes the step finite{_loss(guard.loss)}."
     if guard.loss_before is not None:
         same = f"{guard.loss_before:.5g}" == f"{guard.loss or 0.0:.5g}"
         loss = f"stays at {guard.loss_before:.5g}" if same else f"goes from {guard.loss_before:.5g} to {guard.loss:.5g}"
-        cured = f"This fix makes the step finite, gradients included. The loss {loss}."
+        effect = f"This fix makes the step finite, gradients included. The loss {loss}."
     installed = next((edit.file for edit in guard.edits if is_library(edit.file)), None)
     return sentences(
-        cured,
+        effect,
         installed and f"The line is in an installed package, in {_within_packages(installed)}.",
         installed and "An upgrade would undo the edit, so tell its maintainers.",
         f"The step was rerun with {lines}:",
@@ -125,7 +125,7 @@ def _without_samples(samples: WithoutSamples) -> str:
     return f"{rerun} still failed. So dropping samples is not enough."
 
 
-def values_of(operand: Operand) -> Row:
+def values_of(operand: OperandRange) -> Row:
     shape = f"[{', '.join(map(str, operand.shape))}]" if operand.shape else "[scalar]"
     span = number(operand.low) + (f" to {number(operand.high)}" if operand.high != operand.low else "")
     return row("values", f"{operand.name} {shape} {span} ({format_of(operand.dtype).short})")

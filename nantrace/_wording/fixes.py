@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 
-from .._data.comparison import WHOLE, Cure
+from .._data.comparison import WHOLE, PrecisionFix
 from .._data.diagnosis import Fix, Onset
 from .._data.experiments import Experiments
 from .._data.findings import MAX_SCALE, NoFix, Proof, Unproven
@@ -17,7 +17,7 @@ from .verdict import describe
 
 Pasted = dict[str, list[str]]  # the names to give to `keep_fp32`, by the variable that holds their model
 
-_ONLY_ROOM = "# This only gives more range to values that keep growing. It does not fix the cause of the growth."
+_ONLY_MORE_RANGE = "# This only gives more range to values that keep growing. It does not fix the cause of the growth."
 _LEARNS_FROM_IT = "# The model then learns from batches like this one. If it is bad data, filter it out instead."
 
 
@@ -48,7 +48,7 @@ def describe_search_in_a_run(result: Proof | NoFix | Unproven, pasted: Pasted, o
     else:
         lines = _describe_proof(result, pasted)
     if is_runaway(onset):
-        lines.insert(1, _ONLY_ROOM)
+        lines.insert(1, _ONLY_MORE_RANGE)
     elif onset is not None and onset.cause == "bad_batch":
         lines.insert(1, _LEARNS_FROM_IT)
     return Fix(result.modules, result.scale, False, True, _joined(lines))
@@ -118,10 +118,10 @@ def _describe_proof(proof: Proof, pasted: Pasted) -> list[str]:
     return lines + _to_paste(pasted, scale, proof.scaler_device, about)
 
 
-def describe_cure(cure: Cure, effect: str) -> str:
+def describe_precision_fix(precision_fix: PrecisionFix, effect: str) -> str:
     lines = [f"# A fix, verified by a rerun. It {effect}."]
     about = "# This loss scale brings the small gradients into fp16's range, with a margin against overflow."
-    return _joined(lines + _to_paste(cure.pasted, cure.scale, cure.scaler_device, about))
+    return _joined(lines + _to_paste(precision_fix.pasted, precision_fix.scale, precision_fix.scaler_device, about))
 
 
 def keep_lines(pasted: Pasted) -> Iterator[str]:

@@ -105,12 +105,12 @@ def _without(diagnosis: Diagnosis, label: str) -> Diagnosis:
     return dataclasses.replace(diagnosis, verdict=tuple(each for each in diagnosis.verdict if each.label != label))
 
 
-def _micro_batch(guilty: facts.MicroBatch) -> Row:
-    of = "of this step" if guilty.total is None else f"of this step's {guilty.total}"
-    return row("batch", f"This is micro-batch {guilty.number} {of}, counting from 0.")
+def _micro_batch(failing: facts.MicroBatch) -> Row:
+    of = "of this step" if failing.total is None else f"of this step's {failing.total}"
+    return row("batch", f"This is micro-batch {failing.number} {of}, counting from 0.")
 
 
-def _with_samples(diagnosis: Diagnosis, samples: facts.GuiltySamples) -> Diagnosis:
+def _with_samples(diagnosis: Diagnosis, samples: facts.FailingSamples) -> Diagnosis:
     """Adds the dataset items that the bad rows of the batch came from."""
     rows, items = samples
     noun, verb = ("item", "That is") if len(rows) == 1 else ("items", "Those are")

@@ -12,7 +12,7 @@ from .phrases import has_half_precision, listed, module_name, sentences
 
 def describe_outlook(found: Findings) -> Iterator[Row]:
     limits, by_peak = format_of(found.record.dtype), _highest_first(found.modules)
-    near = [module for module in _with_risk(by_peak, "near") if not _has_room(module, limits)]
+    near = [module for module in _with_risk(by_peak, "near") if not _has_headroom(module, limits)]
     groups = (
         ("over", f"These layers would not fit {limits.short}", _with_risk(by_peak, "over")),
         (
@@ -25,9 +25,9 @@ def describe_outlook(found: Findings) -> Iterator[Row]:
     for label, opening, modules in groups:
         if modules:
             yield row(label, f"{opening}: {_with_their_peaks(modules)}")
-    if room := _room_left(found, by_peak, limits):
-        yield row("peak", room)
-    yield from _room_for_the_scale(found, limits)
+    if headroom := _headroom(found, by_peak, limits):
+        yield row("peak", headroom)
+    yield from _headroom_of_the_scale(found, limits)
     if found.status == "healthy" and found.record.passes and has_half_precision(found):
         compare = Code("nantrace.compare(compute_loss, model)")
         yield row(
@@ -46,7 +46,7 @@ def _with_risk(modules: list[Module], risk: str) -> list[Module]:
     return [module for module in modules if module.layer.risk == risk]
 
 
-def _has_room(module: Module, limits: Format) -> bool:
+def _has_headroom(module: Module, limits: Format) -> bool:
     """Returns whether the forward pass is far from the limit. The module may still be "near" for its gradient."""
     return (module.peak or 0.0) < limits.largest / NEAR
 
@@ -65,7 +65,7 @@ def _with_their_peaks(modules: list[Module]) -> str:
     return text
 
 
-def _room_for_the_scale(found: Findings, limits: Format) -> Iterator[Row]:
+def _headroom_of_the_scale(found: Findings, limits: Format) -> Iterator[Row]:
     safe = found.safe_scale
     if safe is None or (safe.predicted and "bfloat16" in found.formats):
         return
@@ -74,21 +74,21 @@ def _room_for_the_scale(found: Findings, limits: Format) -> Iterator[Row]:
     yield row("scale", f"{fit}; this step used {power(safe.used)}.", caption=f"{fit}.")
 
 
-def _room_left(found: Findings, by_peak: list[Module], limits: Format) -> Text:
+def _headroom(found: Findings, by_peak: list[Module], limits: Format) -> Text:
     """Describes the headroom of the activations, unless another row does, and of the gradients if they have less."""
     top = next((module for module in by_peak if module.layer.risk != "safe_in_fp32"), None)
     limit = f"{limits.short}'s limit"
     if top is None or not top.peak:
-        return sentences(_room_for_gradients(found, 0.0, limit))
-    if not _has_room(top, limits):
-        return sentences(_room_for_gradients(found, min(top.peak, limits.largest / NEAR), limit))
+        return sentences(_headroom_of_gradients(found, 0.0, limit))
+    if not _has_headroom(top, limits):
+        return sentences(_headroom_of_gradients(found, min(top.peak, limits.largest / NEAR), limit))
     are_others_larger = any((module.highest or 0.0) > top.peak for module in found.modules)
     subject = f"Activations that {limits.short} has to hold" if are_others_larger else "Activations"
-    room = f"{number(top.peak)} in {module_name(top.name)}, {number(limits.largest / top.peak)}x below {limit}"
-    return sentences(f"{subject} reach {room}.", _room_for_gradients(found, top.peak, "it"))
+    headroom = f"{number(top.peak)} in {module_name(top.name)}, {number(limits.largest / top.peak)}x below {limit}"
+    return sentences(f"{subject} reach {headroom}.", _headroom_of_gradients(found, top.peak, "it"))
 
 
-def _room_for_gradients(found: Findings, above: float, limit: str) -> str | None:
+def _headroom_of_gradients(found: Findings, above: float, limit: str) -> str | None:
     """Describes the gradients' headroom, if they are in fp16 and exceed `above`."""
     fits = min((each.fits for each in found.record.passes if each.fits), default=math.inf)
     peak = FP16.largest / fits

@@ -149,22 +149,22 @@ def about_the_scale(found: Findings, in_a_run: bool) -> Row | None:
         return None
     if found.safe_scale is not None:
         return _back_off(found.safe_scale.used, found.safe_scale.largest, record.scaler is not None)
-    stubborn = next((culprit for culprit in found.culprits if culprit.origin.cause != "loss_scale"), None)
-    text = _no_scale_helps(found, stubborn, in_a_run) if stubborn else None
+    unfixed = next((culprit for culprit in found.culprits if culprit.origin.cause != "loss_scale"), None)
+    text = _no_scale_helps(found, unfixed, in_a_run) if unfixed else None
     return row("scale", text) if text else None
 
 
-def _no_scale_helps(found: Findings, stubborn: Culprit, in_a_run: bool) -> Words | None:
+def _no_scale_helps(found: Findings, unfixed: Culprit, in_a_run: bool) -> Words | None:
     """Explains why a smaller loss scale cannot help. `unfixed` is the first origin that it does not fix."""
     record, first = found.record, found.culprits[0]
-    overflows_in_backward = stubborn is first and first.scale is not None and first.origin.cause == "overflow"
+    overflows_in_backward = unfixed is first and first.scale is not None and first.origin.cause == "overflow"
     if record.scaler is None and (record.scale_used or 0) <= 1:
         if overflows_in_backward and record.scale_used is None and is_narrow(first.event.stats.dtype):
             unless = not in_a_run and "If the loss is scaled, pass scaler= to trace."
             return sentences("No loss scale was seen, so lowering one cannot help.", unless)
         return None
-    if stubborn is not first:
-        text = f"A smaller loss scale fixes that, but not the inf or NaN born in {place_name(stubborn)}."
+    if unfixed is not first:
+        text = f"A smaller loss scale fixes that, but not the inf or NaN born in {place_name(unfixed)}."
     elif overflows_in_backward:
         text = "Lowering the loss scale cannot help: this gradient overflows even at scale 1."
     else:

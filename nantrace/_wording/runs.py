@@ -32,7 +32,7 @@ def stopped(reason: str, is_finite: bool, keep_going: str | None) -> str:
     return plain(sentences(f"nantrace stopped the script, because {reason}.", model, hint))
 
 
-def snapshot_left_out(nbytes: int) -> str:
+def snapshot_not_saved(nbytes: int) -> str:
     return f"The weights were not saved, because they take {nbytes / 2**30:.2g} GiB. Use --snapshot to save them."
 
 

@@ -13,7 +13,7 @@ from ..._data.metrics import Probe, StepMetrics, Trouble
 from . import build_ups
 from .band import LAG, WINDOW, Band, band_before, band_of, departure
 from .events import LONGEST_RUN, Events
-from .suspect import Suspect
+from .suspect import SuspectEvent
 
 STEPS, _PROBES = 200, 32
 _FATAL, _FATAL_STEPS = 1000, 5  # times the first losses, for so many steps
@@ -41,7 +41,7 @@ class History:
         self._probes: list[Probe] = []
         self._events = Events()
         self._recent_events: deque[Trouble] = deque(maxlen=8)
-        self._suspects: list[Suspect] = []
+        self._suspects: list[SuspectEvent] = []
         self._first_losses: list[float] = []
         self._last_near_start = 0  # the last step whose loss was of the size of the first
         self._best: _Best | None = None
@@ -99,7 +99,7 @@ class History:
         before = list(self.steps)[-WINDOW:] if events else []
         if (band := band_of(before)) is not None:
             self._suspects = [suspect for suspect in self._suspects if not suspect.is_old]
-            self._suspects += [Suspect(each, band, before, now) for each in events]
+            self._suspects += [SuspectEvent(each, band, before, now) for each in events]
         odd = self._events.odd_in_a_row
         if not odd:  # an odd batch has an odd loss, which shows no harm to the model
             for suspect in self._suspects:

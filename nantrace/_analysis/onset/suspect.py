@@ -12,7 +12,7 @@ _JOLT, _UPHEAVAL = 2, 10  # times the usual update
 _LONG_PATIENCE = 3 * WINDOW  # steps. The history still holds the window before the event.
 
 
-class Suspect:
+class SuspectEvent:
     def __init__(self, event: Trouble, band: Band, before: Sequence[StepMetrics], now: StepMetrics) -> None:
         self.event, self._age = event, 0
         self._outside: deque[bool] = deque(maxlen=LAG)  # whether each of the last losses was

@@ -48,8 +48,8 @@ class Adapters:
         if self.kernels:
             self.kernels.mode.compiled_code = self._regions
             self._inductor = self._inductor or Inductor(self.context, self.kernels, self._meet_inputs)
-            self._regions.before_op = self._inductor.note_line
-            self._inductor.origins.note_state()
+            self._regions.before_op = self._inductor.record_line
+            self._inductor.origins.record_state()
             self.fit("inductor", self._inductor.install)
             self.follow_triton()
 
@@ -57,12 +57,12 @@ class Adapters:
         """Notes what was not seen. If compiled code ran, the function gives its kernels their modules and lines."""
         for library, reason in self._misfits.items():
             if reason and (library != "torch.compile" or ran_eagerly):
-                self.context.guard.note(
+                self.context.guard.add_note(
                     f"{library} was not traced, because this version of it is not supported ({reason})"
                 )
         if not self._regions.entered:
             return None
         if self._inductor is None:
             return lambda record: record._replace(compiled=True)
-        (origins := self._inductor.origins).note_model()
+        (origins := self._inductor.origins).record_model()
         return lambda record: origins.relocated(record._replace(compiled=True))

@@ -18,7 +18,7 @@ class Regions:
         self.before_op: Callable[[], None] = lambda: None
 
     def install(self, undo: ExitStack) -> None:
-        private.Mode.ignore_compile_internals()  # a torch that lacks it compiles nothing under a mode
+        private.DispatchMode.ignore_compile_internals()  # a torch that lacks it compiles nothing under a mode
         compiler.listen(undo, self)
         compiler.never_compile(OpMode.__torch_dispatch__.__code__)
 

@@ -54,11 +54,11 @@ class Inductor:
                 undo.callback(setattr, self, "_running", outer)
                 given = [] if self._is_visible(graph) else given  # the graph frees its inputs as it goes
             if attempt.kind:
-                self.context.guard.note(
+                self.context.guard.add_note(
                     f"inductor's kernels were not traced in this version of torch ({attempt.reason})"
                 )
             elif given:
-                self.context.guard.note("kernels inside a CUDA graph or a C++ wrapper were not traced one by one")
+                self.context.guard.add_note("kernels inside a CUDA graph or a C++ wrapper were not traced one by one")
             else:
                 undo.callback(lambda: setattr(run, "end", self.position.order))
                 return original(graph, inputs)
@@ -81,7 +81,7 @@ class Inductor:
         number = private.node_number(node) if backward and node else private.sequence_nr() - 1
         return self.origins.begin(modules[0].__file__, graph.source_code, backward, number, self.position.order)
 
-    def note_line(self) -> None:
+    def record_line(self) -> None:
         """Records the line of generated code for the op that is about to run."""
         frame: Any = sys._getframe(1) if self._running else None
         while frame is not None and frame.f_code.co_filename != self._running.file:  # type: ignore[union-attr]
@@ -91,7 +91,7 @@ class Inductor:
 
     def _allocate(self, allocate: Callable[..., Tensor], *args: Any) -> Tensor:
         tensor = allocate(*args)
-        self.kernels.note_blank(tensor)
+        self.kernels.record_blank(tensor)
         return tensor
 
     def _launch(self, kernel: Kernel, parameters: Sequence[str], launch: Callable[..., Any], *args: Any) -> Any:
@@ -115,7 +115,7 @@ class Inductor:
                 names = ["in_out_ptr" if name in mutated else "in_ptr" for name in names]
             kernel = Kernel(autotuner.inductor_meta["kernel_name"], "inductor", _masks(autotuner.fn.src))
         if attempt.kind:
-            self.context.guard.note(
+            self.context.guard.add_note(
                 f"inductor's Triton kernels were not traced in this version of torch ({attempt.reason})"
             )
             return launch(*args)

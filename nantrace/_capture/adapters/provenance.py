@@ -43,8 +43,8 @@ class FusedOp(NamedTuple):
     modules: tuple[tuple[str, str, str], ...]
 
 
-Contents = dict[str, list[FusedOp]]  # what went into each buffer that it writes; under "", into any
-Program = dict[str, Contents]  # by the text of the statement that launches it
+KernelSources = dict[str, list[FusedOp]]  # what went into each buffer that it writes; under "", into any
+Program = dict[str, KernelSources]  # by the text of the statement that launches it
 _programs: dict[tuple[str, tuple[Any, ...]], list[Program]] = {}
 
 
@@ -70,7 +70,7 @@ class Origins:
         self._classes: dict[str, str] = {}
         self.state: tuple[Any, ...] = ()
 
-    def note_state(self) -> None:
+    def record_state(self) -> None:
         """Records grad mode and autocast when a compiled function is entered, because its graph runs with both off."""
         devices = filter(torch.is_autocast_enabled, private.AUTOCAST_DEVICES)
         self.state = torch.is_grad_enabled(), tuple((device, torch.get_autocast_dtype(device)) for device in devices)
@@ -89,7 +89,7 @@ class Origins:
             frame = frame.f_back
         return run
 
-    def note_model(self) -> None:
+    def record_model(self) -> None:
         """Records the modules' classes before the index releases the model."""
         self._classes = {name: type(module).__name__ for name, module in self.index.modules.items()}
 
@@ -215,7 +215,7 @@ def _lower(graph: Any, grad: bool, autocast: tuple[tuple[str, torch.dtype], ...]
     def load(name: str) -> Any:
         return importlib.import_module(f"torch.{name}")
 
-    marked: list[Contents] = []
+    marked: list[KernelSources] = []
     texts: list[str] = []
 
     def mark(original: Any, owner: Any, *args: Any, **kwargs: Any) -> Any:
@@ -251,7 +251,7 @@ def _lower(graph: Any, grad: bool, autocast: tuple[tuple[str, torch.dtype], ...]
     return [_program(text, marked) for text in texts]
 
 
-def _kernel_of(scheduled: list[Any]) -> Contents:
+def _kernel_of(scheduled: list[Any]) -> KernelSources:
     """Returns the source ops of each of a kernel's buffers. A C++ kernel may hold several unrelated loops."""
     behind: dict[str, set[Any]] = {}
     for each in scheduled:
@@ -286,9 +286,9 @@ def _source_of(node: Any) -> FusedOp:
     return FusedOp(name, tuple(frame for frame in frames if not HIDDEN[frame[0]]), modules)
 
 
-def _program(text: str, marked: list[Contents]) -> Program:
+def _program(text: str, marked: list[KernelSources]) -> Program:
     program: Program = {}
-    sources: Contents = {}
+    sources: KernelSources = {}
     for line in map(str.strip, text.splitlines()):
         if line.startswith(_MARK):
             sources = marked[int(line.removeprefix(_MARK))]

@@ -51,7 +51,7 @@ def _launch(kernels: Kernels, wrapped: Any, launcher: Callable[..., Any], /, *ar
         function = _function_of(wrapped)
         uses, names = _uses(function), [*list(inspect.signature(function).parameters)[: len(args)], *kwargs]
     if attempt.kind:
-        kernels.context.guard.note(f"a Triton kernel was not traced ({attempt.reason})")
+        kernels.context.guard.add_note(f"a Triton kernel was not traced ({attempt.reason})")
         return launcher(*args, **kwargs)
 
     def launch(*given: Any) -> Any:

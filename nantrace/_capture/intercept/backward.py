@@ -71,7 +71,7 @@ class BackwardInterceptor:
         if not backward.creates_graph or accumulates:
             self._find_scale(backward, losses, gradients)
         if accumulates:
-            self.stored.note_leftover_gradients()
+            self.stored.record_leftover_gradients()
 
     def _read(self, tensor: Tensor) -> Reading | None:
         return None if (inner := local_float(tensor)) is None else self.context.meter.take(inner)

@@ -56,7 +56,7 @@ class CompiledCode(Protocol):
         """Returns `run(*args)`, which counts as made by the module that the compiled code stands for."""
 
 
-class Follower(Protocol):
+class OpHandler(Protocol):
     """The interface through which the mode passes an op to `per_op/follow.py`."""
 
     aliases: dict[int, Any]
@@ -72,7 +72,7 @@ class Follower(Protocol):
 
     def has_content(self, tensor: Tensor, loaded: bool, partly_stored: bool) -> bool: ...
 
-    def note_blank(self, tensor: Tensor) -> None: ...
+    def record_blank(self, tensor: Tensor) -> None: ...
 
     def holds_much(self) -> bool: ...
 
@@ -83,11 +83,11 @@ class Follower(Protocol):
     def follow_whole_node(self, gradients: Any, results: Any) -> None: ...
 
 
-class OpMode(private.Mode):
+class OpMode(private.DispatchMode):
     def __init__(
         self,
         context: Context,
-        follower: Follower,
+        follower: OpHandler,
         exits: ExitInterceptor,
         supervisor: Supervisor | None,
         observer: Observer | None,
@@ -116,7 +116,7 @@ class OpMode(private.Mode):
             with private.NoTorchFunction():  # it would not have been shown this op, so it must not see our call
                 return self.__torch_dispatch__(func, types, args, kwargs)
         if types and all(map(private.is_wrapper_subclass, types)):
-            self.note_new_node(op)
+            self.record_new_node(op)
             return NotImplemented  # a DTensor or its like goes first, and its local ops come back here
         if self.observer:
             return self.observer.observe(op, args, kwargs or {}, partial(self._run, op), self.position.location)
@@ -124,14 +124,14 @@ class OpMode(private.Mode):
             return self.compiled_code.in_its_module(self._run, op, args, kwargs)
         return self._run(op, args, kwargs)
 
-    def note_new_node(self, op: OpInfo) -> None:
+    def record_new_node(self, op: OpInfo) -> None:
         """Records the autograd node that this op has just made, so that a backward kernel can be traced to the op."""
         if (number := _sequence_nr()) != self.position.marks.latest and not self.log.stopped:
             self.position.mark(number, op)
 
     def _run(self, op: OpInfo, args: Any, kwargs: Any) -> Any:
         position = self.position
-        # `note_new_node`, written out since every op comes this way.
+        # `record_new_node`, written out since every op comes this way.
         if (number := _sequence_nr()) != position.marks.latest and not self.log.stopped:
             position.mark(number, op)
         position.order += 1

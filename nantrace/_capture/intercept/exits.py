@@ -97,7 +97,7 @@ class ExitInterceptor:
         self.log.watched += [(_CHECKED, seen, False) for seen in found]
         self._recent.clear()
 
-    def note_skipped_losses(self) -> None:
+    def record_skipped_losses(self) -> None:
         """Marks a loss that failed the loop's own test as harmful, and a larger tensor if the step was then skipped."""
         last_pass = self.log.passes[-1].order if self.log.passes else -1
         skipped = self.tracker.unused_losses()

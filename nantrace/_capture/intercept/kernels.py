@@ -116,11 +116,11 @@ class Kernels:
         if self.context.stands_aside():
             return False
         if self.mode.observer:
-            self.context.guard.note(f"the kernel {op.name} cannot be run in fp32")
-        self.mode.note_new_node(op)
+            self.context.guard.add_note(f"the kernel {op.name} cannot be run in fp32")
+        self.mode.record_new_node(op)
         self.context.position.order += 1
         return True
 
-    def note_blank(self, tensor: Tensor) -> None:
+    def record_blank(self, tensor: Tensor) -> None:
         with self.context.guard("track an allocation"), private.Quiet():
-            self.follower.note_blank(tensor)
+            self.follower.record_blank(tensor)

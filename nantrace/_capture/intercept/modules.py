@@ -29,7 +29,7 @@ class ModuleInterceptor:
         self.gradients, self.ran_compiled = GradientInterceptor(context, tracker), False
         self.adopt: Callable[[nn.Module, bool], None] | None = None  # if the model is still to be found
         self.before_the_model: Callable[[], None] = lambda: None
-        self.sees_wrappers = False  # the module inside a compiled one is called out of sight
+        self.sees_wrappers = False  # the module inside a compiled one is called in untraced code
         self._outsiders: dict[int, str] = {}
         self._alive: list[weakref.ref[nn.Module]] = []
         self._repeats: tuple[int, dict[str, int]] = (-1, {})

@@ -76,7 +76,7 @@ class StoredState:
     def close(self) -> None:
         self._applied.clear()
         skipped: set[int] = set()
-        if not self.log.passes:  # with no backward pass, only a gradient made out of our sight is this step's
+        if not self.log.passes:  # with no backward pass, only a gradient made in untraced code is this step's
             skipped.update(key for key, gradient in self._old_gradients.items() if gradient() is not None)
         if self.position.after_backward and self._stepped_at == self.position.order:  # nothing has run since
             skipped |= self._just_seen
@@ -94,7 +94,7 @@ class StoredState:
                 self.context.tallier.add(local(gradient), self.log.parameter_tallies[owner], True, seen)  # type: ignore[arg-type]
         self.context.tallier.launch()  # before they are unscaled
 
-    def note_leftover_gradients(self) -> None:
+    def record_leftover_gradients(self) -> None:
         for entries in self._applied.values():
             entries[:] = [entry for entry in entries if entry[2]() is entry[1].grad is not None]
             for _, parameter, _, readings in entries:
@@ -121,7 +121,7 @@ class StoredState:
         with self.context.guard("read the optimizer's state"), private.Quiet():
             parameters = self._parameters_of(optimizer)
             position.bad_setting = bad_setting(optimizer.param_groups)
-            self._note_reapplied(optimizer, parameters)
+            self._record_reapplied(optimizer, parameters)
             self._introduce_optimizer(optimizer, parameters)
             gradients = [(owner, name, grad) for owner, name, weight in parameters if (grad := weight.grad) is not None]
             if position.backward is not None:
@@ -130,7 +130,7 @@ class StoredState:
                 unknown = [each for each in gradients if not self.tracker.knows_finite(each[2])]
                 self.watch(self.tracker.doubtful(_as_gradients(unknown)))
 
-    def _note_reapplied(self, optimizer: Any, parameters: Owned) -> None:
+    def _record_reapplied(self, optimizer: Any, parameters: Owned) -> None:
         held = {id(weight) for _, _, weight in parameters}
         for label, parameter, applied, readings in self._applied.pop(id(optimizer), ()):
             if readings and applied() is parameter.grad and id(parameter) in held:

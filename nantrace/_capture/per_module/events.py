@@ -196,13 +196,13 @@ class BoundaryHistory:
                 # Clipping by norm, or a collective, spreads what another gradient holds.
                 causes = [s for s in events if isinstance(s, StoredTensor) and s.label.role == "gradient"]
             if self.distributed and not any(r.counts for name, r in self.local_gradients if name == owner):
-                return self._spoilt_by_a_collective(stored, phase, causes, events)
+                return self._corrupted_by_a_collective(stored, phase, causes, events)
         site = Site(stored.label.module)
         return self._event(
             stored, phase, self._sure(site) if phase == "backward" else site, causes[:_MOST_CAUSES], events
         )
 
-    def _spoilt_by_a_collective(self, stored: StoredTensor, phase: str, causes: list[Any], events: Any) -> Event:
+    def _corrupted_by_a_collective(self, stored: StoredTensor, phase: str, causes: list[Any], events: Any) -> Event:
         if causes:
             return self._event(stored, phase, Site(), causes[:1], events)
         if any(reading.counts for _, reading in self.local_gradients):  # a gradient further on gets the blame

@@ -22,7 +22,7 @@ from .invocation import Invocation, Operand, returned, split
 from .pending import PendingOps
 from .recompute import mask_of
 from .shortcut import Shortcut
-from .values import LITERAL, OUTSIDE, PYTHON, REMOTE, UNSEEN, Flag, Table, Value, flags_among
+from .values import LITERAL, OUTSIDE, PYTHON, REMOTE, UNSEEN, Flag, Value, ValueTable, flags_among
 
 _COPY_LIMIT = 1 << 22  # elements of an operand that are worth saving before an in-place op destroys them
 _VIEWS_BETWEEN = 8  # two ops of one torch function
@@ -32,7 +32,7 @@ _WHOLE_NODE = info_for(torch.ops.aten.block_diag.default)  # any op that takes a
 class OpFollower:
     def __init__(self, context: Context) -> None:
         self.context, self.position, self.log, self.meter = context, context.position, context.log, context.meter
-        self.table = Table()
+        self.table = ValueTable()
         self.pending, self.clipping = PendingOps(context, self.table), GradientClipping(context.log)
         # A module that returns a view of its input shares that storage, yet is a step in the dataflow.
         self.aliases: dict[int, tuple[weakref.ref[Tensor], Value, int]] = {}
@@ -144,14 +144,14 @@ class OpFollower:
         may_hold_garbage = value.source is UNSEEN and value.flags & Flag.UNKNOWN
         return loaded or (partly_stored and not may_hold_garbage and bool(value.labels or value.writer))
 
-    def note_blank(self, tensor: Tensor) -> None:
+    def record_blank(self, tensor: Tensor) -> None:
         value = self.table.replace(tensor)
         value.is_blank = True
         if tensor.is_floating_point():
             value.flags = Flag.UNKNOWN
 
     def holds_much(self) -> bool:
-        return self.pending.bytes > self.meter.room // 8
+        return self.pending.bytes > self.meter.spare_bytes // 8
 
     def release(self) -> None:
         self.pending.close()
@@ -198,9 +198,9 @@ class OpFollower:
         if before is not None and output.span is not None:
             self._keep_the_rest(before.value, value)
         if invocation.phase == "optimizer" and not self.position.optimizers:
-            self.clipping.note(invocation, output)
+            self.clipping.record(invocation, output)
         if _is_still_arriving(invocation, output.view):
-            self.pending.note_arriving(value)
+            self.pending.record_arriving(value)
         if (key and op.leaves_notes) or value.is_arriving:
             _leave_unread(output, LITERAL if key else UNSEEN)
             invocation.handovers.append((value, [o.value for o in invocation.inputs if o is not mask_of(invocation)]))

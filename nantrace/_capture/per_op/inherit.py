@@ -94,7 +94,7 @@ class GradientClipping:
     def __init__(self, log: Log) -> None:
         self.log, self.threshold = log, 0.0
 
-    def note(self, invocation: Invocation, output: Operand) -> None:
+    def record(self, invocation: Invocation, output: Operand) -> None:
         before, base, numbers = output.replaces, invocation.op.base, invocation.numbers
         if before is None and base == "mul" and numbers and output.value.flags & Flag.SCALED:
             self.threshold = numbers[0]  # as in max_norm / norm

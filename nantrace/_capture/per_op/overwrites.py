@@ -9,10 +9,10 @@ from ..._measure import Meter
 from ..._torch.containers import tensors_in
 from ..._torch.tensors import is_float, span_of
 from ..state import Call, Location, Log
-from .values import Flag, Table, Value
+from .values import Flag, Value, ValueTable
 
 
-def spoilt_input(table: Table, meter: Meter, call: Call | None) -> Value | None:
+def overwritten_input(table: ValueTable, meter: Meter, call: Call | None) -> Value | None:
     """Returns an input of the outermost running call that is no longer finite. Bounded ops may have passed it on."""
     if call is None:
         return None
@@ -22,7 +22,7 @@ def spoilt_input(table: Table, meter: Meter, call: Call | None) -> Value | None:
             if value is None or value.flags & (Flag.MAY_BE_BAD | Flag.UNKNOWN) or not is_float(tensor):
                 continue
             if not meter.defers(tensor) and (reading := meter.take(tensor)).counts:
-                value.spoil(reading, span_of(tensor))
+                value.mark_non_finite(reading, span_of(tensor))
                 return value
     return None
 

@@ -7,7 +7,7 @@ from ..._torch.devices import wait_for
 from ..state import Context
 from .checks import Lineage, examine, take_in
 from .invocation import Deferred, Invocation, Operand
-from .values import Table, Value
+from .values import Value, ValueTable
 
 MAX_OPS = 1 << 14
 _SAVED_WHOLE = 1 << 20  # bytes of a storage that is copied whole when a part of it is overwritten
@@ -19,7 +19,7 @@ class PendingOps:
     They are examined once they fill the meter's budget, which bounds the memory.
     """
 
-    def __init__(self, context: Context, table: Table) -> None:
+    def __init__(self, context: Context, table: ValueTable) -> None:
         self.context, self.meter, self.lineage = context, context.meter, Lineage(context, table)
         self.active = context.meter.defer_all
         self.start = 0  # the order of its first op
@@ -40,7 +40,7 @@ class PendingOps:
         for target, worth_saving in targets:
             value, view = target.value, target.view
             span = None if self.active and view.untyped_storage().nbytes() <= _SAVED_WHOLE else target.span
-            if worth_saving and self.bytes + 2 * view.nbytes <= self.meter.room:
+            if worth_saving and self.bytes + 2 * view.nbytes <= self.meter.spare_bytes:
                 self.bytes += value.save(view, span)
             self._overwritten.append(value)
             if value.saved is None or span is not None:
@@ -54,7 +54,7 @@ class PendingOps:
             if reading.tensor is not None:
                 reading.tensor = before.value.recover(reading.tensor)
 
-    def note_arriving(self, value: Value) -> None:
+    def record_arriving(self, value: Value) -> None:
         """Records a non-blocking copy to the host, which is complete only after the next sync."""
         value.is_arriving = True
         self._arriving.append(value)
@@ -66,7 +66,7 @@ class PendingOps:
             take_in(value, reading, self.context.floor)
 
     def close_if_full(self) -> None:
-        if not self.active or len(self.ops) >= MAX_OPS or self.bytes >= self.meter.room:
+        if not self.active or len(self.ops) >= MAX_OPS or self.bytes >= self.meter.spare_bytes:
             self.close()
 
     def close(self) -> None:

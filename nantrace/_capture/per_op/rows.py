@@ -86,19 +86,19 @@ class _List(tuple[Any, ...]):
 def _rows_after(op: OpInfo, args: Any, keywords: tuple[str, ...], shape: Any, strides: tuple[int, ...]) -> Rows:
     named = dict(zip((*op.argument_names[: len(args) - len(keywords)], *keywords), args))
     shapes = {name: [_shape(a) for a in arg] if type(arg) is _List else _shape(arg) for name, arg in named.items()}
-    axes, found, spoilt = axes_of(op, shapes, shape), set(), set[int | None]()
+    axes, found, mixed = axes_of(op, shapes, shape), set(), set[int | None]()
     for name, arg in named.items():
         for form in (_Form(*each) for each in (arg if type(arg) is _List else [arg]) if type(each) is tuple):
             if form.rows is not None and name not in op.ignored:
                 through, place = axes(name, form.shape), _find(form)
                 if place is None:
-                    spoilt.update(dim for dim, step in zip(through, form.strides) if step)
+                    mixed.update(dim for dim, step in zip(through, form.strides) if step)
                 else:
                     found.add((through[place[0]], place[1], form.rows.count))
     if len(found) != 1:
         return MIXED
     ((dim, repeat, count),) = found
-    return MIXED if dim is None or dim in spoilt or not strides[dim] else Rows(strides[dim] * repeat, count)
+    return MIXED if dim is None or dim in mixed or not strides[dim] else Rows(strides[dim] * repeat, count)
 
 
 def _shape(arg: Any) -> Any:

@@ -24,7 +24,7 @@ from ..state import Context, Location
 from .invocation import Deferred
 from .pending import PendingOps
 from .rows import rows_after
-from .values import Flag, Table, Value, pass_on
+from .values import Flag, Value, ValueTable, pass_on
 
 _WIDE_FLOATS = frozenset({torch.float32, torch.bfloat16, torch.float64})
 _INDICES = frozenset({torch.int64, torch.int32, torch.bool})
@@ -35,21 +35,21 @@ _NOT_CALM, _OF_GRADIENTS = Flag.MAY_BE_BAD | Flag.LARGE, Flag.SCALED | Flag.FLUS
 _HAS_INDICES = 1 << 20  # beside the operands' own flags
 _Parameter, _STRIDED = torch.nn.Parameter, torch.strided
 _storage_of, _mode_count = Tensor.untyped_storage, private.mode_count
-Values = list[Value]
+ValueList = list[Value]
 
 
 # Finishes an output's Value, and says whether that is all the output needs.
-Settle = Callable[[OpInfo, Any, Any, Values, Tensor, Value], bool]
+Settle = Callable[[OpInfo, Any, Any, ValueList, Tensor, Value], bool]
 
 # The operands' flags, the output's, a bound on it, and how it is settled unless that bound is enough.
-Plan = tuple[int, int, float, Settle | None]
+OutputPlan = tuple[int, int, float, Settle | None]
 
 
-class _Follower(Protocol):
+class _GeneralPath(Protocol):
     """The general path, which takes over where the shortcut cannot continue."""
 
     context: Context
-    table: Table
+    table: ValueTable
     aliases: dict[int, Any]
     pending: PendingOps
 
@@ -61,7 +61,7 @@ class _Follower(Protocol):
 class Shortcut:
     """Traces simple ops quickly. It has few, long methods because every call and attribute shows in the benchmark."""
 
-    def __init__(self, follower: _Follower) -> None:
+    def __init__(self, follower: _GeneralPath) -> None:
         context = follower.context
         self.follower, self.table, self.aliases, self.pending = (
             follower,
@@ -75,7 +75,7 @@ class Shortcut:
 
     def run(self, op: OpInfo, args: Any, kwargs: Any) -> Any:
         """Runs a simple op and returns its result. For any other op it returns None without running it."""
-        values: Values = []
+        values: ValueList = []
         peaks: list[float] = []
         flags = self._read_operands(op, args, values, peaks)
         if flags & _NEEDS_A_LOOK or not values or _mode_count():
@@ -91,13 +91,13 @@ class Shortcut:
         result = op.call(*args, **kwargs) if kwargs else op.call(*args)
         try:
             for tensor in result if op.several else (result,):
-                if tensor is not None and not self._note_output(op, args, kwargs, values, tensor, writer, plan):
+                if tensor is not None and not self._record_output(op, args, kwargs, values, tensor, writer, plan):
                     return self.follower.follow_late(op, args, kwargs, result)
         except Exception as error:
             self.guard.caught(error)
         return result
 
-    def _read_operands(self, op: OpInfo, args: Any, values: Values, peaks: list[float]) -> int:
+    def _read_operands(self, op: OpInfo, args: Any, values: ValueList, peaks: list[float]) -> int:
         """Fills in the two lists, and returns the flags of them all: UNKNOWN if one is out of the ordinary."""
         table, flags = self.table, 0
         floats = REDUCIBLE if self.pending.active else _WIDE_FLOATS
@@ -135,7 +135,9 @@ class Shortcut:
         if tensor.is_cpu and not value.is_arriving and not tensor.is_nested and covers_storage(tensor):
             self.follower.read_whole(tensor, value)
 
-    def _plan(self, op: OpInfo, args: Any, first: Value, flags: int, peaks: list[float], phase: str) -> Plan | None:
+    def _plan(
+        self, op: OpInfo, args: Any, first: Value, flags: int, peaks: list[float], phase: str
+    ) -> OutputPlan | None:
         """Returns how to record the op's output, or None if the op has to take the general path."""
         if phase == "forward":
             limit, notable = self.floor, flags & _NOT_CALM
@@ -162,8 +164,8 @@ class Shortcut:
                 return None
         return None if op.writes else (flags, inherited, inf, self._measure)
 
-    def _note_output(
-        self, op: OpInfo, args: Any, kwargs: Any, values: Values, out: Tensor, writer: Location, plan: Plan
+    def _record_output(
+        self, op: OpInfo, args: Any, kwargs: Any, values: ValueList, out: Tensor, writer: Location, plan: OutputPlan
     ) -> bool:
         """Records the output. Returns False if the op needs the general path after all."""
         (flags, inherited, peak, settle), first = plan, values[0]
@@ -179,11 +181,11 @@ class Shortcut:
         if flags & _SCALED and writer.phase == "backward":  # a gradient has no place in the dataflow
             value.flow = value.rows = None
         else:
-            self._note_dataflow(op, args, kwargs, values, out, value)
+            self._record_dataflow(op, args, kwargs, values, out, value)
         if op.writes:
             value.labels = first.labels
         elif op.cast:
-            _note_cast(args[0], first, out, value, writer.phase)
+            _record_cast(args[0], first, out, value, writer.phase)
         if settle is None:
             if op.base == "relu":
                 value.reading = _after_relu(first.reading, out)
@@ -192,7 +194,9 @@ class Shortcut:
         self.table[id(storage)] = value
         return True
 
-    def _note_dataflow(self, op: OpInfo, args: Any, kwargs: Any, values: Values, out: Tensor, value: Value) -> None:
+    def _record_dataflow(
+        self, op: OpInfo, args: Any, kwargs: Any, values: ValueList, out: Tensor, value: Value
+    ) -> None:
         flow, from_batch = None, None
         in_backward = value.writer.phase == "backward"  # type: ignore[union-attr]
         for operand in values:
@@ -203,7 +207,7 @@ class Shortcut:
 
     # The three ways to settle an output that no bound shows to be small
 
-    def _measure(self, op: OpInfo, args: Any, kwargs: Any, values: Values, out: Tensor, value: Value) -> bool:
+    def _measure(self, op: OpInfo, args: Any, kwargs: Any, values: ValueList, out: Tensor, value: Value) -> bool:
         if not out.is_cpu:
             return False
         value.reading = reading = self.meter.take(out, None, False)
@@ -211,7 +215,7 @@ class Shortcut:
         limit = self.floor if value.writer.phase == "forward" else SAFE  # type: ignore[union-attr]
         return not reading.counts and 0 <= value.peak < limit
 
-    def _spread(self, op: OpInfo, args: Any, kwargs: Any, values: Values, out: Tensor, value: Value) -> bool:
+    def _spread(self, op: OpInfo, args: Any, kwargs: Any, values: ValueList, out: Tensor, value: Value) -> bool:
         """Passes on a NaN that has spread far enough, using only flags."""
         if not out.is_cpu:
             return False
@@ -220,7 +224,7 @@ class Shortcut:
         pass_on(values, value)
         return True
 
-    def _defer(self, op: OpInfo, args: Any, kwargs: Any, values: Values, out: Tensor, value: Value) -> bool:
+    def _defer(self, op: OpInfo, args: Any, kwargs: Any, values: ValueList, out: Tensor, value: Value) -> bool:
         """Queues the output's reading on a device, where it arrives later with many others."""
         if not self.meter.defers(out):
             return False
@@ -250,7 +254,7 @@ def _after_relu(before: Reading | None, out: Tensor) -> Reading | None:
     return Reading(max(before.low, 0.0), max(before.high, 0.0), before.size, out.dtype)
 
 
-def _keeps_a_nan(op: OpInfo, args: Any, values: Values, result: Tensor) -> bool:
+def _keeps_a_nan(op: OpInfo, args: Any, values: ValueList, result: Tensor) -> bool:
     if not op.keeps_nan or not result.numel():
         return False
     for arg, value in zip(args, values):
@@ -261,7 +265,7 @@ def _keeps_a_nan(op: OpInfo, args: Any, values: Values, result: Tensor) -> bool:
     return False
 
 
-def _note_cast(source: Tensor, before: Value, result: Tensor, value: Value, phase: str) -> None:
+def _record_cast(source: Tensor, before: Value, result: Tensor, value: Value, phase: str) -> None:
     if before.labels:
         value.cast_from = before.label(span_of(source))
     if phase == "forward" and source.dtype is not result.dtype and source.is_floating_point():

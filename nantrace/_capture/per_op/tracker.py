@@ -188,16 +188,16 @@ class OpTracker(ValueTracker):
         if again and self.position.optimizers:
             value.after_step = reading
         if reading.counts:
-            self._note_if_spoilt(value, reading, span)
+            self._record_if_overwritten(value, reading, span)
         return ObservedValue(value, reading, span, self.follower.flow_of(tensor, value) if self.aliases else value.flow)
 
     def _name_gradient(self, value: Value, span: Span | None, label: Label) -> None:
         if label.role == "gradient" and not value.labels:
             value.labels = ((span, label),)
-            if value.source is OUTSIDE:  # not there on entry, so made out of our sight
+            if value.source is OUTSIDE:  # not there on entry, so made in untraced code
                 value.source, value.writer = UNSEEN, Location("backward", self.position.order)
 
-    def _note_if_spoilt(self, value: Value, reading: Reading, span: Span | None) -> None:
+    def _record_if_overwritten(self, value: Value, reading: Reading, span: Span | None) -> None:
         """Records an overwrite if the value was assumed to be finite, because untraced code must have written to it."""
         if value.peak < inf and not self.pending.active:
             here = Location(self.position.phase(), self.position.order, self.position.current.call)
@@ -260,7 +260,7 @@ class OpTracker(ValueTracker):
     def settle(self) -> None:
         self.pending.close()
         self.context.fetch()
-        self.pending.lineage.let_go()
+        self.pending.lineage.release()
 
     def events(self, observation: ObservedValue) -> tuple[int, ...]:
         return self.pending.lineage.events_behind(observation.value, observation.reading, observation.span)

@@ -84,7 +84,7 @@ class Value(weakref.ref):
     def events(self, span: Span | None) -> tuple[int, ...]:
         return tuple([event for event, where in self.bad_parts if span is None or overlap(span, where)])
 
-    def spoil(self, reading: Reading, span: Span | None) -> None:
+    def mark_non_finite(self, reading: Reading, span: Span | None) -> None:
         """Marks a value that was assumed to be finite, after this reading showed that it is not."""
         self.flags, self.peak = self.flags | Flag.MAY_BE_BAD, inf
         self.reading = reading if span is None else None
@@ -158,7 +158,7 @@ def pass_on(operands: list[Value], output: Value, span: Span | None = None) -> N
     output.flags, output.peak, output.bad_parts = output.flags | Flag.MAY_BE_BAD | Flag.SPREAD, inf, bad_parts
 
 
-class Table(dict[int, Value]):
+class ValueTable(dict[int, Value]):
     """Maps each storage to its Value. The key is an `id`, which is reused, so each lookup checks the weak reference."""
 
     def known(self, tensor: Tensor) -> Value | None:

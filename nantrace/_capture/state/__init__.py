@@ -11,9 +11,9 @@ __all__ = [
     "Exit",
     "LayerLog",
     "Leaving",
+    "Location",
     "Log",
     "Observation",
-    "Location",
     "Tracker",
     "ValueTracker",
 ]

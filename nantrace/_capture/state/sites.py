@@ -90,7 +90,7 @@ class OnThisThread(threading.local):
 
 
 # (op, call, call_stack, thread). The op is None where a module call came before any op did.
-Mark = tuple[Any, Call | None, CallStack, int]
+NodeMark = tuple[Any, Call | None, CallStack, int]
 
 
 class Marks:
@@ -98,9 +98,9 @@ class Marks:
 
     def __init__(self) -> None:
         self.latest = private.sequence_nr()
-        self._marks: dict[int, Mark] = {}
+        self._marks: dict[int, NodeMark] = {}
         self._of_gradients: set[int] = set()  # the ids of marks that were made in a backward pass with a graph
-        self._rivals: dict[int, list[Mark]] = {}  # numbers restart on each thread
+        self._rivals: dict[int, list[NodeMark]] = {}  # numbers restart on each thread
 
     def add(self, number: int, op: Any, call: Call | None, call_stack: CallStack) -> None:
         """Records the op that took the sequence number before `number`."""
@@ -108,15 +108,15 @@ class Marks:
         if (first := self._marks.setdefault(number - 1, mark)) is not mark and first[3] != mark[3]:
             self._rivals.setdefault(number - 1, []).append(mark)
 
-    def add_derivative(self, number: int, of: Mark) -> None:
+    def add_derivative(self, number: int, of: NodeMark) -> None:
         """Records a second derivative's node, which belongs to the same forward op as the first derivative."""
         self.add(number, *of[:3])
         self._of_gradients.add(id(self._rivals.get(number - 1, [self._marks[number - 1]])[-1]))
 
-    def is_of_a_gradient(self, mark: Mark | None) -> bool:
+    def is_of_a_gradient(self, mark: NodeMark | None) -> bool:
         return id(mark) in self._of_gradients
 
-    def find(self, node: Any) -> Mark | None:
+    def find(self, node: Any) -> NodeMark | None:
         number, name = private.node_number(node), node.name()
         if number in self._rivals:
             candidates, name = [self._marks[number], *self._rivals[number]], _squashed(name)
@@ -127,11 +127,11 @@ class Marks:
         # An op that took several numbers was marked with its last.
         return self._marks.get(number) or next(iter(self._from(number)), None)
 
-    def consumer(self, node: Any) -> Mark | None:
+    def consumer(self, node: Any) -> NodeMark | None:
         """Returns the first op after a view, which is the op that the view was made for."""
         return next((m for m in self._from(private.node_number(node)) if m[0] is not None and not m[0].view), None)
 
-    def _from(self, number: int) -> list[Mark]:
+    def _from(self, number: int) -> list[NodeMark]:
         return [mark for ahead in range(_NUMBERS_PER_OP) if (mark := self._marks.get(number + ahead))]
 
 

@@ -5,4 +5,4 @@ from .ops import HALF, Memory, Op, Plan, Tape, View
 from .player import Rounding, TapePlayer
 from .recorder import TapeRecorder
 
-__all__ = ["HALF", "Choice", "Op", "Plan", "TapePlayer", "TapeRecorder", "Rounding", "Memory", "Tape", "View"]
+__all__ = ["HALF", "Choice", "Memory", "Op", "Plan", "Rounding", "Tape", "TapePlayer", "TapeRecorder", "View"]

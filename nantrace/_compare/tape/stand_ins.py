@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._data import ops
 from ..._torch.opinfo import OpInfo
 
-Call = tuple[Callable[..., Any] | None, Any, dict[str, Any]]
+Replacement = tuple[Callable[..., Any] | None, Any, dict[str, Any]]
 
 
 def named_arguments(op: OpInfo, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -41,7 +41,7 @@ def without_dropout(op: OpInfo, args: Any, kwargs: dict[str, Any]) -> tuple[Any,
     return _replaced(op, args, kwargs, _dropout_argument(op) or "", 0.0)
 
 
-def stand_in_for(op: OpInfo, args: Any, kwargs: dict[str, Any], result: Any) -> Call:
+def stand_in_for(op: OpInfo, args: Any, kwargs: dict[str, Any], result: Any) -> Replacement:
     if not op.aten:
         return op.func, args, kwargs
     if op.attention and not args[0].is_cpu:

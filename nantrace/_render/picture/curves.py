@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..._data.formats import number, power
 from ..style import INK, MUTED, RULE, label, shorten, text_width
 from .marks import BOLD, END, dot, line, plot_area
-from .steps import Span, StepAxis, round_stride
+from .steps import StepAxis, StepSpan, round_stride
 
 Extremes = tuple[float, float]  # the lowest and the highest value in a span of steps
 _TITLE = 18
@@ -55,7 +55,9 @@ class Panel(NamedTuple):
         return [written[each] for each in curve.values]
 
 
-def extremes_by_span(steps: Sequence[int], values: Sequence[float | None], spans: list[Span]) -> list[Extremes | None]:
+def extremes_by_span(
+    steps: Sequence[int], values: Sequence[float | None], spans: list[StepSpan]
+) -> list[Extremes | None]:
     """Keeps the lowest and the highest value of each span, so that a spike survives. `steps` must be sorted."""
     cuts = [*(bisect_left(steps, first) for first, _ in spans), len(steps)]
     found: list[Extremes | None] = []
@@ -102,7 +104,7 @@ def _enclosing_ticks(low: float, high: float, most: int, least_stride: float) ->
     return [at * stride for at in range(first, last + 1)]
 
 
-def draw_panel(panel: Panel, spans: list[Span], axis: StepAxis, top: float) -> tuple[list[str], float]:
+def draw_panel(panel: Panel, spans: list[StepSpan], axis: StepAxis, top: float) -> tuple[list[str], float]:
     """Returns the panel's SVG elements, and the y of its bottom."""
     scale, bottom = _scale_for(panel), top + _TITLE + panel.height
     low, high = min(scale.ticks), max(scale.ticks)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ..._data.diagnosis import Diagnosis, is_bad
 from ..style import HARMED
 from .order import later_calls
-from .view import Box, Tree, View
+from .view import Box, GraphView, Tree
 
 _SHORTCUTS = 12
 
@@ -37,7 +37,7 @@ def _is_the_input(diagnosis: Diagnosis, box: Box) -> bool:
     return diagnosis.origin is not None and diagnosis.origin.phase == "input" and not box.members
 
 
-def find_edges(diagnosis: Diagnosis, view: View) -> list[Edge]:
+def find_edges(diagnosis: Diagnosis, view: GraphView) -> list[Edge]:
     joins = _connections(diagnosis, view)
     reach: dict[int, set[int]] = {box: set() for box in range(len(view.boxes))}
     forward, loops = [], []
@@ -57,7 +57,7 @@ def find_edges(diagnosis: Diagnosis, view: View) -> list[Edge]:
     return [Edge(tail, head, kind) for kind, pairs in kinds for tail, head in pairs]
 
 
-def find_reused_modules(diagnosis: Diagnosis, tree: Tree, view: View) -> set[str]:
+def find_reused_modules(diagnosis: Diagnosis, tree: Tree, view: GraphView) -> set[str]:
     """Finds modules with no weights that are called in several places, such as a shared ReLU. They tangle a graph."""
     pairs = _connections(diagnosis, view)
     reused = set()
@@ -70,7 +70,7 @@ def find_reused_modules(diagnosis: Diagnosis, tree: Tree, view: View) -> set[str
     return reused
 
 
-def _connections(diagnosis: Diagnosis, view: View) -> dict[tuple[int, int], int]:
+def _connections(diagnosis: Diagnosis, view: GraphView) -> dict[tuple[int, int], int]:
     """Finds each pair of boxes with data flowing between them, and the fewest joins that the data crosses."""
     joins: dict[tuple[int, int], int] = {}
     senders: dict[int, dict[int, int]] = defaultdict(dict)
@@ -99,7 +99,7 @@ def _connections(diagnosis: Diagnosis, view: View) -> dict[tuple[int, int], int]
     return joins
 
 
-def _fed_by_the_input(diagnosis: Diagnosis, view: View) -> set[int]:
+def _fed_by_the_input(diagnosis: Diagnosis, view: GraphView) -> set[int]:
     """Finds the entries of the flow that got an inf or NaN directly from the input."""
     if diagnosis.origin is None or diagnosis.origin.phase != "input" or view.origin_box is None:
         return set()

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from ..._data.diagnosis import Diagnosis
 from ..style import MUTED, PAPER, RISKS, RULE, VERMILION, WIRE, label, look_of, shorten, text_width
 from .edges import Edge, damage_along, find_edges, find_reused_modules
-from .layout import Layout, LayoutError, Point, Rectangle, in_rows, lay_out, to_dot
-from .view import Box, Frame, Tree, View, build_view
+from .layout import GraphLayout, LayoutError, Point, Rectangle, in_rows, lay_out, to_dot
+from .view import Box, Frame, GraphView, Tree, build_view
 
 TIMEOUT = 10.0  # seconds, for all layouts together
 # (boxes on each level, levels opened), from the most detail to the least.
@@ -86,7 +86,9 @@ def _size(rows: list[Row]) -> Point:
     return max(text_width(*row) for row in rows) + 20, sum(size + 2 for _, size, _ in rows) + 8
 
 
-def _draw(diagnosis: Diagnosis, view: View, edges: list[Edge], rows: list[list[Row]], layout: Layout) -> Picture:
+def _draw(
+    diagnosis: Diagnosis, view: GraphView, edges: list[Edge], rows: list[list[Row]], layout: GraphLayout
+) -> Picture:
     parts = [
         f'<rect x="{x:.1f}" y="{y:.1f}" width="{w:.1f}" height="{h:.1f}" rx="8" fill="none" stroke="{RULE}"/>'
         for x, y, w, h in layout.frames
@@ -104,7 +106,7 @@ def _fitted(title: str) -> str:
     return shorten(title, 340, 12)
 
 
-def _frame_title(frame: Frame, place: Rectangle, layout: Layout) -> str:
+def _frame_title(frame: Frame, place: Rectangle, layout: GraphLayout) -> str:
     """Draws a frame's title on white, in the top corner that the fewest edges cross. It may drop the class."""
     x, y, w, _ = place
 

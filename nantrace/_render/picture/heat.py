@@ -19,7 +19,7 @@ _WARM = ((238, 241, 232), (252, 232, 140), (247, 176, 62), (224, 92, 38), (135, 
 _COLD = ((238, 241, 232), (214, 230, 238), (166, 203, 228), (92, 146, 204), (36, 62, 140))
 
 
-class _Row(NamedTuple):
+class _HeatRow(NamedTuple):
     title: str
     modules: list[int]  # their places in the table of peaks
 
@@ -183,7 +183,7 @@ def _round_root(value: float) -> float:
     return 10.0 ** round(math.log10(value) / 2)
 
 
-def _rows(peaks: Peaks) -> list[_Row]:
+def _rows(peaks: Peaks) -> list[_HeatRow]:
     """Opens the model level by level while the rows fit. An opened module keeps a row for its own outputs."""
     tree = Tree(peaks.at_last_sample())
     shown = level = tree.children[None]
@@ -196,5 +196,5 @@ def _rows(peaks: Peaks) -> list[_Row]:
     for group in merge([[name] for name in sorted(shown, key=place.__getitem__)], _MOST_ROWS):
         hidden = [child for name in group for child in tree.children.get(name, ()) if child not in has_a_row]
         inside = [*group, *(module.name for module in tree.below(hidden))]
-        rows.append(_Row(group_title(group), [place[name] for name in inside]))
+        rows.append(_HeatRow(group_title(group), [place[name] for name in inside]))
     return rows

@@ -12,15 +12,15 @@ from ..style import BLUE, GREEN, INK, OCHRE, VERMILION
 from .curves import Curve, Panel, extremes_by_span
 from .marks import cross, large_dot, square, triangle, upright_bar
 from .peaks import Peaks
-from .steps import Span, split_into_spans
-from .timeline import Callout, Event, Lane, Timeline
+from .steps import StepSpan, split_into_spans
+from .timeline import Callout, Lane, LaneEvent, Timeline
 
 _RANK_COLOURS = (BLUE, OCHRE, GREEN, VERMILION)
 _MOST_VALUES = 9000  # of all the curves together
 _MOST_MARKS, _LONGEST_TEXT = 80, 200
 _LEAST_SAMPLES = 4
 _RATE_JUMP = 20
-Rows = Sequence[StepRow] | Sequence[Moment]
+StepRows = Sequence[StepRow] | Sequence[Moment]
 
 
 def run_timeline(histories: Sequence[RunHistory]) -> Timeline:
@@ -38,7 +38,7 @@ def run_timeline(histories: Sequence[RunHistory]) -> Timeline:
     marks = marks_of(histories)
     kinds = (("report", large_dot, VERMILION), ("rescue", triangle, GREEN), ("restart", square, INK))
     lanes = [
-        Lane(kind, shape, [Event(mark.step, mark.text, mark.page) for mark in marks if mark.kind == kind], colour)
+        Lane(kind, shape, [LaneEvent(mark.step, mark.text, mark.page) for mark in marks if mark.kind == kind], colour)
         for kind, shape, colour in kinds
     ]
     has_a_loss = [history for history in ranks if any(row.loss is not None for row in history.steps)]
@@ -102,7 +102,7 @@ def _steps_of(histories: Sequence[RunHistory]) -> list[StepRow]:
     return sorted((row for history in histories for row in history.steps), key=attrgetter("step"))
 
 
-def _curve(rows: Rows, field: str, colour: str, spans: list[Span]) -> Curve:
+def _curve(rows: StepRows, field: str, colour: str, spans: list[StepSpan]) -> Curve:
     return Curve(colour, extremes_by_span([row.step for row in rows], list(map(attrgetter(field), rows)), spans))
 
 
@@ -110,7 +110,7 @@ def _loss(curves: list[Curve]) -> Panel:
     return Panel("loss", curves, 96, log_above=12, missing="no finite value")
 
 
-def _rate(rows: Rows, spans: list[Span]) -> Panel:
+def _rate(rows: StepRows, spans: list[StepSpan]) -> Panel:
     """Makes the rate's panel. A jump gets a log axis. A warm-up or a decay does not, though it comes near zero."""
     curve = _curve(rows, "rate", INK, spans)
     rates = sorted(high for _, high in filter(None, curve.values))
@@ -118,18 +118,20 @@ def _rate(rows: Rows, spans: list[Span]) -> Panel:
     return Panel("learning rate", [curve], 56, log_above=1 if has_a_jump else math.inf)
 
 
-def _scale(rows: Rows, spans: list[Span]) -> Panel:
+def _scale(rows: StepRows, spans: list[StepSpan]) -> Panel:
     return Panel("loss scale", [_curve(rows, "scale", GREEN, spans)], 56, in_powers_of_two=True)
 
 
-def _skips(rows: Rows, spans: list[Span]) -> Lane:
+def _skips(rows: StepRows, spans: list[StepSpan]) -> Lane:
     return Lane("update skipped", upright_bar, _first_in_each_span([row.step for row in rows if row.skipped], spans))
 
 
-def _missing_losses(rows: Iterable[StepRow | Moment], spans: list[Span]) -> Lane:
+def _missing_losses(rows: Iterable[StepRow | Moment], spans: list[StepSpan]) -> Lane:
     return Lane("no finite loss", cross, _first_in_each_span([row.step for row in rows if row.loss is None], spans))
 
 
-def _first_in_each_span(steps: list[int], spans: list[Span]) -> list[Event]:
+def _first_in_each_span(steps: list[int], spans: list[StepSpan]) -> list[LaneEvent]:
     starts = [first for first, _ in spans]
-    return [Event(step, "") for step in sorted({bisect_right(starts, step): step for step in reversed(steps)}.values())]
+    return [
+        LaneEvent(step, "") for step in sorted({bisect_right(starts, step): step for step in reversed(steps)}.values())
+    ]

@@ -7,7 +7,7 @@ import sys
 from dataclasses import dataclass
 
 from .edges import Edge
-from .view import View
+from .view import GraphView
 
 Point = tuple[float, float]
 Rectangle = tuple[float, float, float, float]  # left, top, width, height
@@ -24,7 +24,7 @@ class LayoutError(Exception):
 
 
 @dataclass
-class Layout:
+class GraphLayout:
     """The places of a graph's parts. `curves` holds each edge's Bézier points, from tail to head."""
 
     width: float
@@ -34,7 +34,7 @@ class Layout:
     curves: list[list[Point]]
 
 
-def to_dot(view: View, edges: list[Edge], sizes: list[Point], frame_widths: list[float]) -> str:
+def to_dot(view: GraphView, edges: list[Edge], sizes: list[Point], frame_widths: list[float]) -> str:
     import graphviz
 
     graph = graphviz.Digraph(
@@ -64,7 +64,7 @@ def to_dot(view: View, edges: list[Edge], sizes: list[Point], frame_widths: list
     return str(graph.source)
 
 
-def lay_out(dot: str, view: View, edges: list[Edge], timeout: float) -> Layout:
+def lay_out(dot: str, view: GraphView, edges: list[Edge], timeout: float) -> GraphLayout:
     attempts = [([sys.executable, "-I", "-S", "-c", _CHILD], json.dumps([sys.path, dot]))]
     if system_dot := shutil.which("dot"):
         attempts.append(([system_dot, "-Tjson0"], dot))
@@ -80,7 +80,7 @@ def lay_out(dot: str, view: View, edges: list[Edge], timeout: float) -> Layout:
     raise LayoutError(reason)
 
 
-def _read(document: dict, view: View, edges: list[Edge]) -> Layout:
+def _read(document: dict, view: GraphView, edges: list[Edge]) -> GraphLayout:
     def numbers(text: str) -> list[float]:
         return [float(part) for part in text.split(",")]
 
@@ -99,10 +99,10 @@ def _read(document: dict, view: View, edges: list[Edge]) -> Layout:
     for index, edge in enumerate(edges):
         points = [(x, height - y) for x, y in map(numbers, splines[f"e{index}"].split())]
         curves.append(points[::-1] if edge.kind == "loop" else points)
-    return Layout(width, height, boxes, frames, curves)
+    return GraphLayout(width, height, boxes, frames, curves)
 
 
-def in_rows(sizes: list[Point], width: float) -> Layout:
+def in_rows(sizes: list[Point], width: float) -> GraphLayout:
     """Places the boxes in order, like words on a page. This needs no Graphviz."""
     boxes, x, y = [], 0.0, 0.0
     for w, h in sizes:
@@ -110,4 +110,4 @@ def in_rows(sizes: list[Point], width: float) -> Layout:
             x, y = 0.0, y + max(height for _, height in sizes) + _GAP / 2
         boxes.append((x, y, w, h))
         x += w + _GAP / 2
-    return Layout(max(x + w for x, _, w, _ in boxes), max(y + h for _, y, _, h in boxes), boxes, [], [])
+    return GraphLayout(max(x + w for x, _, w, _ in boxes), max(y + h for _, y, _, h in boxes), boxes, [], [])

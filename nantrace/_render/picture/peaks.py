@@ -11,7 +11,7 @@ from ..._data.formats import FP16, NEAR, format_of, is_narrow, number, printable
 from ..._data.history import LayerHistory, RunHistory
 from ..._data.record import Flow
 from ..style import NON_FINITE_TEXT
-from .steps import Span
+from .steps import StepSpan
 
 MISSING = -1.0  # below every peak, so that max() passes over it. An inf or NaN is stored as math.inf.
 RUN_RISKS = ("ok", "safe_in_fp32", "near", "non_finite")
@@ -42,7 +42,7 @@ class Peaks:
         steps = sorted({row.step for _, layer in layers for row in layer.rows})
         columns = min(len(steps), _MOST_SAMPLES, _MOST_CELLS // min(count or 1, _MOST_MODULES))
         groups = [steps[len(steps) * at // columns : len(steps) * (at + 1) // columns] for at in range(columns)]
-        self.samples: list[Span] = [(group[0], group[-1]) for group in groups]
+        self.samples: list[StepSpan] = [(group[0], group[-1]) for group in groups]
         modules = _gather(layers, {step: at for at, group in enumerate(groups) for step in group}, columns)
         self.modules = _those_that_fit(modules)
         self.left_out = len(modules) - len(self.modules)

@@ -7,7 +7,7 @@ from ..._data.diagnosis import Diagnosis
 from ..._data.formats import printable
 from ..style import look_of
 from .edges import Edge, damage_along, find_edges, find_reused_modules
-from .view import Box, Tree, View, box_for, code_box, fold, is_in_one_place, is_outside, merge, riskiest
+from .view import Box, GraphView, Tree, box_for, code_box, fold, is_in_one_place, is_outside, merge, riskiest
 
 _BREADTH, _ROW, _DEPTH = 10, 4, 60
 Node = dict[str, Any]
@@ -30,7 +30,7 @@ class Sheets:
         self.top = self._sheet(groups, None, is_outside(diagnosis), 0)
 
     def _sheet(self, groups: list[list[str]], level: str | None, with_code: bool, depth: int) -> Node:
-        diagnosis, tree, view = self.diagnosis, self.tree, View([], [], {}, None)
+        diagnosis, tree, view = self.diagnosis, self.tree, GraphView([], [], {}, None)
         for group in groups:
             inside = tree.below(group)
             view.box_of.update({module.name: len(view.boxes) for module in inside})

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..style import MUTED, label
 from .marks import BOLD, MIDDLE, line
 
-Span = tuple[int, int]  # a first and a last step
+StepSpan = tuple[int, int]  # a first and a last step
 AXIS_HEIGHT = 38
 
 
@@ -48,7 +48,7 @@ def round_stride(length: float, most: int) -> float:
     return next((unit * factor for factor in (1, 2, 5) if length / (unit * factor) <= most), unit * 10)
 
 
-def split_into_spans(steps: Collection[int], most: int) -> list[Span]:
+def split_into_spans(steps: Collection[int], most: int) -> list[StepSpan]:
     """Gives each step a span of its own. If there are too many steps, neighbours share one."""
     ordered = sorted(steps)
     if len(ordered) <= most:
@@ -58,6 +58,6 @@ def split_into_spans(steps: Collection[int], most: int) -> list[Span]:
     return [(ordered[start], ordered[end - 1]) for start, end in pairwise(cuts) if start < end]
 
 
-def span_text(span: Span) -> str:
+def span_text(span: StepSpan) -> str:
     first, last = span
     return f"step {first:,}" if first == last else f"steps {first:,} to {last:,}"

@@ -59,7 +59,7 @@ class Drawing:
         width = MAX_SIDE - 2 * _MARGIN - _GUTTER - _side_width(self.diagnosis) - 4
         picture, note = draw_graph(self.diagnosis, width, height)
         if note:
-            self.guard.note(note)
+            self.guard.add_note(note)
         return picture
 
 
@@ -89,7 +89,7 @@ def to_svg(drawing: Drawing, with_verdict: bool = True) -> str:
 
 
 def _side_width(diagnosis: Diagnosis) -> int:
-    """Returns the width of the charts beside the graph. A heat map needs room for the names of its rows."""
+    """Returns the width of the charts beside the graph. A heat map needs space for the names of its rows."""
     if not diagnosis.modules:
         return _MIN_WIDTH - 2 * _MARGIN
     return _TIMELINE if diagnosis.layer_history else _SIDE

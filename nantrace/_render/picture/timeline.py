@@ -11,13 +11,13 @@ from .graph import Picture
 from .heat import HeatMaps
 from .marks import BOLD, END, line
 from .peaks import Peaks
-from .steps import AXIS_HEIGHT, Span, StepAxis
+from .steps import AXIS_HEIGHT, StepAxis, StepSpan
 
 _LANE, _LEAST_LEFT = 15, 76
 _MOST_RULES = 8  # more lines than this across the charts would hide them
 
 
-class Event(NamedTuple):
+class LaneEvent(NamedTuple):
     """Something that happened at a step. `page` is the file that it links to."""
 
     step: int
@@ -30,7 +30,7 @@ class Lane(NamedTuple):
 
     name: str
     shape: Callable[[float, float], str]
-    events: list[Event]
+    events: list[LaneEvent]
     rule: str | None = None
 
 
@@ -48,7 +48,7 @@ class Timeline(NamedTuple):
     """All that is drawn. Each curve has a value for each of the `spans`."""
 
     title: str
-    spans: list[Span]
+    spans: list[StepSpan]
     lanes: list[Lane]
     panels: list[Panel]
     peaks: Peaks

@@ -41,7 +41,7 @@ class Frame:
 
 
 @dataclass
-class View:
+class GraphView:
     boxes: list[Box]
     frames: list[Frame]
     box_of: dict[str, int]  # every module that is not opened, by name
@@ -111,9 +111,9 @@ def is_outside(diagnosis: Diagnosis) -> bool:
     return is_in_one_place(diagnosis) and (is_input or not in_a_layer)
 
 
-def build_view(diagnosis: Diagnosis, breadth: int, depth: int, without: Collection[str] = ()) -> View:
+def build_view(diagnosis: Diagnosis, breadth: int, depth: int, without: Collection[str] = ()) -> GraphView:
     """Opens at most `depth` levels, with at most about `breadth` boxes on each."""
-    tree, view, outside = Tree(diagnosis), View([], [], {}, None), is_outside(diagnosis)
+    tree, view, outside = Tree(diagnosis), GraphView([], [], {}, None), is_outside(diagnosis)
     focus = _focus(diagnosis, tree)
     path, opened = tree.path_to(focus), _opened(diagnosis, tree, focus)
     framed = opened[-depth:]  # in a very deep tree the outer levels share one frame

@@ -12,7 +12,7 @@ from ...._data.record import Absorption, Clipping
 from ...._measure import Asking
 from ...._torch.tensors import dtype_name
 from ..invocation import Invocation, Operand
-from ..recompute import Part, comparable, in_parts, rerun
+from ..recompute import OpPart, comparable, in_parts, rerun
 from ..values import Flag
 from .lineage import Lineage
 
@@ -70,7 +70,7 @@ def find_clipping(lineage: Lineage, invocation: Invocation, output: Operand) -> 
         lineage.context.log.clippings.append(Clipping(invocation.location.site(), dtype, peak))
 
 
-def _changed_the_result(overflowed: Operand, magnitude: float, exponential: bool, part: Part) -> Asking[bool]:
+def _changed_the_result(overflowed: Operand, magnitude: float, exponential: bool, part: OpPart) -> Asking[bool]:
     """Returns whether a finite output is wrong where `overflowed` is infinite, and not just saturated."""
     invocation, output, overflowed = part.invocation, part.output, part.twins[overflowed]
     result, operand, base = comparable(output), comparable(overflowed), invocation.op.base

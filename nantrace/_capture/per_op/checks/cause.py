@@ -14,7 +14,7 @@ from ...._data.kinds import INF, NAN
 from ...._data.record import Event, Evidence, RoundedZero
 from ...._measure import Asking
 from ..invocation import Invocation, Operand
-from ..recompute import Change, comparable, look_inside, relaunch, rerun, wider_dtypes
+from ..recompute import OperandChange, comparable, look_inside, relaunch, rerun, wider_dtypes
 from ..values import Flag
 
 _NUDGE = 1e-3
@@ -29,7 +29,7 @@ class Birth:
     output: Operand
     event: Event
     kind: int
-    positions: Tensor  # after a wider rerun, those that it did not cure
+    positions: Tensor  # after a wider rerun, those that it did not fix
     wider: str | None = None
     magnitude: float | None = None
     sample: tuple[float | None, ...] = ()
@@ -163,7 +163,7 @@ def _can_only_have_grown(birth: Birth) -> bool:
 
 
 def gather_evidence(
-    invocation: Invocation, output: Operand, event: Event, fresh: Tensor | None, change: Change | None
+    invocation: Invocation, output: Operand, event: Event, fresh: Tensor | None, change: OperandChange | None
 ) -> Asking[Event]:
     """Returns the event with evidence about what the op made, at `fresh` or else at every such position."""
     if (result := comparable(output)) is None:
@@ -204,7 +204,7 @@ def _first_shown(birth: Birth) -> Asking[str]:
     return "unknown"
 
 
-def _compare_with_wider(birth: Birth, change: Change | None) -> Asking[None]:
+def _compare_with_wider(birth: Birth, change: OperandChange | None) -> Asking[None]:
     made = birth.positions
     if birth.invocation.op.attention and (inside := (yield from look_inside(birth.invocation, birth.output))):
         birth.wider, birth.magnitude = ("finite", inside.peak) if inside.peak < float("inf") else ("nan", None)

@@ -8,8 +8,8 @@ from ..invocation import Deferred, Invocation
 from ..values import PYTHON, Flag, Value, flags_among, pass_on
 from .absorption import find_absorption, find_clipping, find_tie, may_be_clipped
 from .lineage import PATIENCE, Lineage
-from .non_finite import explain, note_taint, read_what_explains
-from .ranges import note_operand_peaks, note_ranges
+from .non_finite import explain, read_what_explains, record_taint
+from .ranges import record_operand_peaks, record_ranges
 from .underflow import find_underflow, inherit_underflow, is_near_zero, may_underflow
 
 _DOUBTFUL = Flag.MAY_BE_BAD | Flag.TAINTED
@@ -25,7 +25,7 @@ def examine(lineage: Lineage, ops: list[Invocation | Deferred]) -> None:
             if _needs_no_check(each, lineage.context.floor):
                 continue
             each = ops[at] = each.unpack()
-        note_ranges(lineage, each)
+        record_ranges(lineage, each)
         inherit_underflow(each)
         notable.append(each)
         with_nans += any(o.reading and o.reading.kinds & NAN for o in each.outputs) and not each.incoming & Flag.SPREAD
@@ -65,7 +65,7 @@ def _run_checks(lineage: Lineage, notable: list[Invocation], ops: list[Invocatio
     ]
     # These need nothing from each other.
     underflows = [find_underflow(lineage, *pair) for pair in outputs if may_underflow(*pair)]
-    checks = underflows + [note_operand_peaks(lineage, each) for each in notable if each.incoming & Flag.LARGE]
+    checks = underflows + [record_operand_peaks(lineage, each) for each in notable if each.incoming & Flag.LARGE]
     checks += [find_clipping(lineage, *pair) for pair in outputs if may_be_clipped(*pair)]
     checks.append(read_what_explains(lineage, with_bad_values))
     answer_all(list(map(Task, checks)), meter, guard)
@@ -127,5 +127,5 @@ def _explain_outputs(lineage: Lineage, invocation: Invocation, earlier: list[Tas
             yield from explain(lineage, invocation, output)
             yield from find_absorption(lineage, invocation, output)
         elif output.value.flags & Flag.TAINTED:
-            yield from note_taint(lineage, invocation, output)
+            yield from record_taint(lineage, invocation, output)
             yield from find_tie(lineage, invocation, output)

@@ -13,8 +13,8 @@ from ...._measure import Asking, Reading
 from ...._torch.tensors import Span
 from ...state import Call, Context, Exit, Location
 from ..invocation import Invocation, Operand
-from ..overwrites import blame, spoilt_input
-from ..values import LITERAL, OUTSIDE, PYTHON, UNSEEN, Flag, Table, Value
+from ..overwrites import blame, overwritten_input
+from ..values import LITERAL, OUTSIDE, PYTHON, UNSEEN, Flag, Value, ValueTable
 from .entry import enter_tensor
 
 _MOST_ROOTS = 16
@@ -37,7 +37,7 @@ class Labels(NamedTuple):
 
 
 class Lineage:
-    def __init__(self, context: Context, table: Table) -> None:
+    def __init__(self, context: Context, table: ValueTable) -> None:
         self.context, self.table, self.events = context, table, context.log.events
         self.roots: dict[int, frozenset[int]] = {}  # for each event, the births and sources behind it
         # Events that descend from a forward overflow: its magnitude, and whether it was an exponential's.
@@ -61,10 +61,10 @@ class Lineage:
             if any(link.event in inherited for link in event.links):
                 inherited.add(index)
         if event.phase == "forward" and not is_mask:
-            self._note_overflow(index, event)
+            self._record_overflow(index, event)
         return index
 
-    def _note_overflow(self, index: int, event: Event) -> None:
+    def _record_overflow(self, index: int, event: Event) -> None:
         overflows = [self.overflows[link.event] for link in event.links if link.event in self.overflows]
         if event.inf_evidence and event.inf_evidence.magnitude:
             overflows.append((event.inf_evidence.magnitude, event.base in ops.EXPONENTIALS))
@@ -81,20 +81,20 @@ class Lineage:
             return events
         label = (value.label(span) if value.source is OUTSIDE or value.after_step else None) or value.source
         if value.peak < inf and (label is UNSEEN or label.role in STORED):
-            value.spoil(reading, span)
-            index = self._add_spoilt(value, reading.freeze(), label, found_at)
+            value.mark_non_finite(reading, span)
+            index = self._add_overwritten(value, reading.freeze(), label, found_at)
         else:
             index = self._add_source(value, reading, label)
         value.bad_parts += ((index, span),)
         return (index,)
 
-    def _add_spoilt(self, value: Value, stats: Stats, label: Label, found_at: Location | None) -> int:
+    def _add_overwritten(self, value: Value, stats: Stats, label: Label, found_at: Location | None) -> int:
         if label is not UNSEEN:  # any code may reach a stored tensor, so only an optimizer can be caught at it
             if value.after_step and value.after_step.counts:
                 return self.add(_overwriting(Location("optimizer", value.met, Call(label.module)), stats, ()))
             location = Location("forward", (found_at or self.context.position).order)
             return self.add(_overwriting(location, stats, ())._replace(source=label))
-        earlier = spoilt_input(self.table, self.context.meter, found_at and found_at.call)
+        earlier = overwritten_input(self.table, self.context.meter, found_at and found_at.call)
         since = (earlier or value).writer or Location("forward", value.met)
         between = (since.module, found_at.module) if found_at else (since.module,)
         index = self.add(_overwriting(blame(self.context.log, since, found_at), stats, between))
@@ -145,7 +145,7 @@ class Lineage:
     def spread_if_old(self, invocation: Invocation, events: list[int]) -> bool:
         """Returns whether these NaNs have spread so far that they will do harm, whatever else is born beside them."""
         with_nans = [index for index in events if self.events[index].stats.nans]
-        if _spoils_a_gradient(invocation):
+        if _corrupts_a_gradient(invocation):
             self._doomed.update(with_nans)
         if not with_nans or any(self.ages[index] < self._patience(invocation, index) for index in with_nans):
             return False
@@ -166,7 +166,7 @@ class Lineage:
             return PATIENCE
         return _PATIENCE_WHILE_HARMLESS if stats.bad == stats.size else inf
 
-    def let_go(self) -> None:
+    def release(self) -> None:
         self.masks.clear()
         self.last_labels = None
 
@@ -194,7 +194,7 @@ class Lineage:
             yield ()
 
 
-def _spoils_a_gradient(invocation: Invocation) -> bool:
+def _corrupts_a_gradient(invocation: Invocation) -> bool:
     if invocation.op.base not in ops.MULTIPLIES:
         return False
     if invocation.phase != "forward":

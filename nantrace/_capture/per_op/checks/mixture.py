@@ -103,7 +103,7 @@ def _links_by_origin(lineage: Lineage, event: Event) -> list[list[Link]]:
 def _can_afford(lineage: Lineage, output: Operand, count: int) -> bool:
     """Returns whether `count` masks over this output fit in the step's budget, and charges them to it."""
     size = output.view.numel()
-    if count > _MOST or size > min(_LARGEST, lineage.context.meter.room // (16 * max(count, 4))):
+    if count > _MOST or size > min(_LARGEST, lineage.context.meter.spare_bytes // (16 * max(count, 4))):
         return False
     if output.dtype.is_complex or output.span is not None:
         return False

@@ -14,7 +14,7 @@ from ...._torch import private
 from ...state import Location
 from ..inherit import rows_of
 from ..invocation import Invocation, Operand
-from ..recompute import Part, in_parts
+from ..recompute import OpPart, in_parts
 from ..rows import rows_of_input
 from ..values import Flag, ObservedValue, pass_on
 from .cause import gather_evidence, is_finite_when_run_again
@@ -189,7 +189,7 @@ def _described(invocation: Invocation, operand: Operand, reading: Reading) -> Ar
     return Argument(label or value.cast_from, reading.freeze(), shape, str(name), label is None, is_of_the_derivative)
 
 
-def note_taint(lineage: Lineage, invocation: Invocation, output: Operand) -> Asking[None]:
+def record_taint(lineage: Lineage, invocation: Invocation, output: Operand) -> Asking[None]:
     """Records the non-finite floats behind a discrete output, so that they are blamed if a check of it raises."""
     bad_operands = [
         operand for operand in invocation.inputs if operand.floating and operand.value.flags & Flag.MAY_BE_BAD
@@ -218,7 +218,7 @@ def _look_closely(
     """Returns the event with what the op made and why, the routes, and the new positions if they are all known."""
     change = without_infinities(invocation) if bad_operands and not invocation.op.pointwise else None
 
-    def look(part: Part) -> Asking[tuple[Propagation, Event]]:
+    def look(part: OpPart) -> Asking[tuple[Propagation, Event]]:
         propagation, seen = Propagation({}, None, event.stats.kinds), event
         if bad_operands:
             propagation = yield from trace_through(part, event.stats, bad_operands, literal)
@@ -260,6 +260,6 @@ def _bad_operands(
             operand.reading = Reading(1.0, 0.0, 1, operand.dtype)
             operand.reading.counts = lineage.events[events[-1]].stats[2:5]
     if to_blame and not any((reading := operand.known()) and reading.counts for operand in suspects):
-        # First make sure that nothing wrote to its operands out of our sight.
+        # First make sure that nothing wrote to its operands in untraced code.
         yield from lineage.read((operand for operand in feeding if operand not in suspects), again=True)
     return {operand: reading for operand in feeding if (reading := operand.known()) and reading.counts}

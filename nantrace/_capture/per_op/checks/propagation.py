@@ -10,7 +10,7 @@ from ...._data.kinds import INF, KINDS, NAN, NEG, kinds_present
 from ...._data.record import Stats
 from ...._measure import Asking, Reading, kind_masks
 from ..invocation import Invocation, Operand
-from ..recompute import Change, Part, aligned, comparable, look_inside, mask_of, relaunch, rerun, wider_dtypes
+from ..recompute import OperandChange, OpPart, aligned, comparable, look_inside, mask_of, relaunch, rerun, wider_dtypes
 
 _HARMLESS_MASK = -1e4
 Routes = dict[Operand, tuple[int, ...]]  # for each kind in the output, the operand's kinds that led to it
@@ -60,7 +60,9 @@ def _has_the_same_share(stats: Stats, bad_operands: dict[Operand, Reading]) -> b
     )
 
 
-def trace_through(part: Part, stats: Stats, bad_operands: dict[Operand, Reading], literal: int) -> Asking[Propagation]:
+def trace_through(
+    part: OpPart, stats: Stats, bad_operands: dict[Operand, Reading], literal: int
+) -> Asking[Propagation]:
     invocation, output, op = part.invocation, part.output, part.invocation.op
     if op.attention:
         return (yield from _through_attention(part, stats, bad_operands))
@@ -84,7 +86,7 @@ def _all_its_own(bad_operands: dict[Operand, Reading], made: int) -> Propagation
     return Propagation(dict.fromkeys(bad_operands, (0, 0, 0)), None, made)
 
 
-def _through_attention(part: Part, stats: Stats, bad_operands: dict[Operand, Reading]) -> Asking[Propagation]:
+def _through_attention(part: OpPart, stats: Stats, bad_operands: dict[Operand, Reading]) -> Asking[Propagation]:
     """Finds the routes through attention. A mask's -inf explains a NaN only where it fills a row."""
     mask = mask_of(part.invocation)
     if all(part.twins[operand] is mask and seen.kinds == NEG for operand, seen in bad_operands.items()):
@@ -94,7 +96,7 @@ def _through_attention(part: Part, stats: Stats, bad_operands: dict[Operand, Rea
     return Propagation(coarse_routes(part.invocation, bad_operands))
 
 
-def _through_a_kernel(part: Part, stats: Stats, bad_operands: dict[Operand, Reading]) -> Asking[Propagation]:
+def _through_a_kernel(part: OpPart, stats: Stats, bad_operands: dict[Operand, Reading]) -> Asking[Propagation]:
     """Does it fail even without those values?"""
     invocation = part.invocation
     if (tame := relaunch(invocation, part.output, without_infinities(invocation))) is not None:
@@ -122,7 +124,7 @@ def _element_by_element(kinds: Tensor, operands: dict[Operand, Tensor], literal:
 
 
 def _with_tame_operands(
-    part: Part, kinds: Tensor, stats: Stats, bad_operands: dict[Operand, Reading]
+    part: OpPart, kinds: Tensor, stats: Stats, bad_operands: dict[Operand, Reading]
 ) -> Asking[Propagation]:
     """Checks whether the op would overflow even if its infinite operands were ordinary numbers."""
     invocation, output = part.invocation, part.output
@@ -135,7 +137,7 @@ def _with_tame_operands(
     return Propagation(routes, fresh, kinds_present((yield [(kinds & fresh).any(1)])))
 
 
-def without_infinities(invocation: Invocation) -> Change:
+def without_infinities(invocation: Invocation) -> OperandChange:
     masked = _HARMLESS_MASK if invocation.op.base in ops.TAKES_MASK else 0.0
     if invocation.op.opaque:  # it may take a root or a logarithm of them, so they become values that it already has
         return lambda operand, tensor: tensor.where(tensor.isfinite(), tensor.nan_to_num(0.0, 0.0, 0.0).amax())

@@ -24,7 +24,7 @@ def take_in(value: Value, reading: Reading, floor: float) -> None:
         value.peak, value.flags = inf, value.flags | Flag.MAY_BE_BAD
 
 
-def note_ranges(lineage: Lineage, invocation: Invocation) -> None:
+def record_ranges(lineage: Lineage, invocation: Invocation) -> None:
     """Sets the flags that the other checks go by. It asks nothing, so that many ops can be flagged at once."""
     for value, sent in invocation.handovers:
         value.flags |= flags_among(sent) & Flag.MAY_BE_BAD
@@ -33,7 +33,7 @@ def note_ranges(lineage: Lineage, invocation: Invocation) -> None:
     for output in invocation.outputs:
         value = output.value
         if output.floating:
-            _note_range(lineage, invocation, output)
+            _record_range(lineage, invocation, output)
         else:
             value.flags |= _flags_of_discrete(invocation, output)
         if output.span is not None and output.replaces is not None:  # the rest of the storage stays as it was
@@ -65,7 +65,7 @@ def _flags_of_discrete(invocation: Invocation, output: Operand) -> int:
     return flags
 
 
-def _note_range(lineage: Lineage, invocation: Invocation, output: Operand) -> None:
+def _record_range(lineage: Lineage, invocation: Invocation, output: Operand) -> None:
     value = output.value
     reading = lineage.read_if_free(output) if invocation.incoming & (Flag.MAY_BE_BAD | Flag.LARGE) else output.reading
     if reading is None:
@@ -82,7 +82,7 @@ def _note_range(lineage: Lineage, invocation: Invocation, output: Operand) -> No
             value.flags |= Flag.EXTREME
         else:
             narrow = is_narrow(dtype_name(output.dtype)) and not invocation.op.moves
-            _note_peak(lineage, invocation, reading.peak, narrow or value.flags & Flag.WIDTH == Flag.NARROW)
+            _record_peak(lineage, invocation, reading.peak, narrow or value.flags & Flag.WIDTH == Flag.NARROW)
     if reading.counts:
         value.peak, value.flags = inf, value.flags | Flag.MAY_BE_BAD
 
@@ -102,15 +102,15 @@ def _is_deliberate(lineage: Lineage, invocation: Invocation) -> bool:
     return bool(mask and mask.high == 1 and (mask.low == 0 or (mask.low == 1 and numbers[0] < 0)))
 
 
-def note_operand_peaks(lineage: Lineage, invocation: Invocation) -> Asking[None]:
+def record_operand_peaks(lineage: Lineage, invocation: Invocation) -> Asking[None]:
     """Records the operands' peaks. Autocast would cast the operands of some ops down, so they have to fit too."""
     operands = [o for o in invocation.inputs if o.floating and not o.value.flags & Flag.EXTREME]
     yield from lineage.read(operands)
     for reading in filter(None, (operand.known() for operand in operands)):
-        _note_peak(lineage, invocation, reading.peak, invocation.op.width == Flag.NARROW)
+        _record_peak(lineage, invocation, reading.peak, invocation.op.width == Flag.NARROW)
 
 
-def _note_peak(lineage: Lineage, invocation: Invocation, peak: float, narrow: bool) -> None:
+def _record_peak(lineage: Lineage, invocation: Invocation, peak: float, narrow: bool) -> None:
     if (call := invocation.location.call) and (layer := lineage.context.log.layers.get(call.name)):
         layer.any_peak = max(layer.any_peak, peak)
         if invocation.op.width == Flag.NARROW:

@@ -23,6 +23,6 @@ def find_samples(operand: Operand, only_nans: bool, fresh: Tensor | None = None)
         else:
             low, high = (tensor.amin(others), tensor.amax(others)) if others else (tensor, tensor)
             bad = high.isnan() if only_nans else ~(low.isfinite() & high.isfinite())
-        guilty = yield [bad.reshape(-1, rows.count, place[1]).amax((0, 2))]
-        return tuple(row for row, flag in enumerate(guilty) if flag) if 0 < sum(guilty) < rows.count else None
+        is_bad = yield [bad.reshape(-1, rows.count, place[1]).amax((0, 2))]
+        return tuple(row for row, flag in enumerate(is_bad) if flag) if 0 < sum(is_bad) < rows.count else None
     return None

@@ -9,7 +9,7 @@ from ...._measure import Asking, Reading, count_true
 from ...._torch.opinfo import OpInfo
 from ...._torch.tensors import dtype_name
 from ..invocation import Invocation, Operand
-from ..recompute import Part, in_parts, rerun
+from ..recompute import OpPart, in_parts, rerun
 from ..values import Flag, flags_among
 from .lineage import Lineage
 
@@ -64,7 +64,7 @@ def find_underflow(lineage: Lineage, invocation: Invocation, output: Operand) ->
             output.value.rounding = RoundedZero(invocation.op.name, invocation.location.module, "float16")
 
 
-def _count_non_zeros(part: Part) -> Asking[list[float]]:
+def _count_non_zeros(part: OpPart) -> Asking[list[float]]:
     """Counts the non-zero results in fp32, and as the op left them."""
     result, wider = part.output.get(), rerun(part.invocation, part.output, torch.float32)
     if result is None or wider is None:

@@ -1,13 +1,13 @@
 """Recomputes one op for the checks: in a wider dtype, on a slice, or by hand."""
 
 from .attention import look_inside, mask_of
-from .parts import Part, in_parts
+from .parts import OpPart, in_parts
 from .relaunch import relaunch
-from .wider import Change, aligned, comparable, rerun, wider_dtypes
+from .wider import OperandChange, aligned, comparable, rerun, wider_dtypes
 
 __all__ = [
-    "Change",
-    "Part",
+    "OpPart",
+    "OperandChange",
     "aligned",
     "comparable",
     "in_parts",

@@ -44,7 +44,7 @@ def look_inside(invocation: Invocation, output: Operand) -> Asking[Inside | None
     return Inside(max([peak, *(size for size, limit in inner if size > limit)]), bool(masked_row))
 
 
-class _Peaks(NamedTuple):
+class _AttentionPeaks(NamedTuple):
     """The peaks inside attention, one for each block of rows."""
 
     results: dict[int | str, list[Tensor]]  # by the position of the kernel's output
@@ -80,10 +80,10 @@ class _Heads:
             scores = scores.masked_fill(torch.ones_like(scores[0, 0], dtype=torch.bool).triu(rows.start + 1), -inf)
         return scores
 
-    def work_out(self, scale: float | None, is_causal: bool, backward: bool) -> _Peaks:
+    def work_out(self, scale: float | None, is_causal: bool, backward: bool) -> _AttentionPeaks:
         q, k, v, gradient = self.operands
         scale = scale or q.size(3) ** -0.5
-        peaks = _Peaks({0: []}, [], [], [])
+        peaks = _AttentionPeaks({0: []}, [], [], [])
         for_keys, for_values = torch.zeros_like(k), torch.zeros_like(v)
         for start in range(0, q.size(2), self.rows_at_a_time):
             rows = slice(start, start + self.rows_at_a_time)

@@ -22,7 +22,7 @@ _LEAST = 1 << 14  # elements. Smaller slices would cost more syncs than the host
 _MOST_PARTS = 8
 
 
-class Part(NamedTuple):
+class OpPart(NamedTuple):
     """An op on a slice of its output, or on all of it."""
 
     invocation: Invocation
@@ -32,16 +32,16 @@ class Part(NamedTuple):
 
 
 def in_parts(
-    meter: Meter, invocation: Invocation, output: Operand, check: Callable[[Part], Asking[T]], guide: Operand | None
+    meter: Meter, invocation: Invocation, output: Operand, check: Callable[[OpPart], Asking[T]], guide: Operand | None
 ) -> Asking[list[T]]:
     """Runs the check on the slices in which `guide` is not finite, or with no guide on the first slice."""
-    room = meter.room
+    spare_bytes = meter.spare_bytes
     size = output.view.numel() + sum(operand.view.numel() for operand in invocation.inputs if operand.floating)
-    parts = _cut(invocation, output, math.ceil(size / max(room // _BYTES_PER_ELEMENT, _LEAST)))
+    parts = _cut(invocation, output, math.ceil(size / max(spare_bytes // _BYTES_PER_ELEMENT, _LEAST)))
     if len(parts) > 1:
-        parts = (yield from _guilty(parts, guide)) if guide else parts[:1]
-    need = min(size * _BYTES_PER_ELEMENT, room)
-    while meter.scratch and meter.scratch + need > room:  # other checks hold temporaries until the next fetch
+        parts = (yield from _non_finite_parts(parts, guide)) if guide else parts[:1]
+    need = min(size * _BYTES_PER_ELEMENT, spare_bytes)
+    while meter.scratch and meter.scratch + need > spare_bytes:  # other checks hold temporaries until the next fetch
         yield ()
     meter.scratch += need
     answers = []
@@ -57,8 +57,8 @@ def in_parts(
     return answers
 
 
-def _cut(invocation: Invocation, output: Operand, count: int) -> list[Part]:
-    whole = Part(invocation, output, {operand: operand for operand in (*invocation.operands, *invocation.outputs)})
+def _cut(invocation: Invocation, output: Operand, count: int) -> list[OpPart]:
+    whole = OpPart(invocation, output, {operand: operand for operand in (*invocation.operands, *invocation.outputs)})
     if count < 2 or not invocation.is_rerunnable or not invocation.op.sliceable:
         return [whole]
     axes, shape = invocation.axes(output), output.view.shape
@@ -70,7 +70,7 @@ def _cut(invocation: Invocation, output: Operand, count: int) -> list[Part]:
     dim = max(dims, key=shape.__getitem__)
     step = math.ceil(shape[dim] / count)
 
-    def part(start: int) -> Part:
+    def part(start: int) -> OpPart:
         length = min(step, shape[dim] - start)
 
         def narrow(operand: Operand, tensor: Tensor) -> Tensor:
@@ -82,12 +82,12 @@ def _cut(invocation: Invocation, output: Operand, count: int) -> list[Part]:
     return [part(start) for start in range(0, shape[dim], step)]
 
 
-def _changed(part: Part, change: Callable[[Operand, Tensor], Tensor], cut: tuple[int, int, int] | None) -> Part:
+def _changed(part: OpPart, change: Callable[[Operand, Tensor], Tensor], cut: tuple[int, int, int] | None) -> OpPart:
     invocation, twins = part.invocation.changed(change)
-    return Part(invocation, twins[part.output], {whole: twins[own] for whole, own in part.twins.items()}, cut)
+    return OpPart(invocation, twins[part.output], {whole: twins[own] for whole, own in part.twins.items()}, cut)
 
 
-def _guilty(parts: list[Part], guide: Operand) -> Asking[list[Part]]:
+def _non_finite_parts(parts: list[OpPart], guide: Operand) -> Asking[list[OpPart]]:
     """Returns the non-finite parts. Those with infinities come first, because a NaN hides the size of an overflow."""
     tensors = [part.twins[guide].get() for part in parts]
     if any(tensor is None or not is_float(tensor) or tensor.element_size() == 1 for tensor in tensors):

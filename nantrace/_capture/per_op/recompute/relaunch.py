@@ -5,10 +5,10 @@ from torch import Tensor
 from ...._data.failures import Attempt
 from ...._torch.devices import as_current
 from ..invocation import Invocation, Operand
-from .wider import Change
+from .wider import OperandChange
 
 
-def relaunch(invocation: Invocation, output: Operand, change: Change) -> Tensor | None:
+def relaunch(invocation: Invocation, output: Operand, change: OperandChange) -> Tensor | None:
     """Returns the output from changed float inputs, or None if the kernel cannot safely be launched again."""
     again, copies = invocation.kwargs.get("again"), {}
     if again is None or not invocation.is_rerunnable or output.replaces is None:

@@ -17,7 +17,7 @@ from ...._torch.randomness import undrawn
 from ...._torch.tensors import dtype_name
 from ..invocation import Invocation, Operand, returned
 
-Change = Callable[[Operand, Tensor], Tensor]
+OperandChange = Callable[[Operand, Tensor], Tensor]
 
 
 def wider_dtypes(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
@@ -25,7 +25,7 @@ def wider_dtypes(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
 
 
 def rerun(
-    invocation: Invocation, output: Operand, dtype: torch.dtype | None, change: Change | None = None
+    invocation: Invocation, output: Operand, dtype: torch.dtype | None, change: OperandChange | None = None
 ) -> Tensor | None:
     """Recomputes one output from copies of the operands in `dtype`, or in their own dtypes if that is None.
 
@@ -92,7 +92,12 @@ class _Arguments:
     """The arguments of a second run, which must not write to any of the user's tensors."""
 
     def __init__(
-        self, invocation: Invocation, output: Operand, dtype: torch.dtype | None, keeps_fp8: bool, change: Change | None
+        self,
+        invocation: Invocation,
+        output: Operand,
+        dtype: torch.dtype | None,
+        keeps_fp8: bool,
+        change: OperandChange | None,
     ) -> None:
         self._invocation, self._device = invocation, output.view.device
         self._dtype, self._keeps_fp8, self._change = dtype, keeps_fp8, change
