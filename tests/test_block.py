@@ -192,7 +192,7 @@ def test_a_tensor_that_the_script_fills_between_two_calls_is_not_named():
         model.line(rows)
         model.gain.data.fill_(1.0)
         model(rows)
-    assert "never filled" not in repr(run)
+    assert "2 model calls" in repr(run) and "As warned above" not in repr(run)
 
 
 def test_weights_that_are_corrupted_after_the_last_step_raise_when_the_block_ends():

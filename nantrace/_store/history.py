@@ -66,7 +66,7 @@ class HistoryWriter:
         self._steps: list[StepMetrics] = []  # that have no line yet
         self._without_a_line: StepMetrics | None = None  # the last step, if it has got no line
         self._checksums: list[str] = []  # of the steps since the last line
-        self._last_loss = 0.0
+        self._usual_loss = 0.0  # of the last step whose line was due
         self._modules: dict[ModuleKey, int] = {}
         self._recent: deque[tuple[int, list[LayerPeaks]]] = deque(maxlen=_RECENT_ROWS)
         self._last_peaks = (-math.inf, 0.0)  # the step and the highest peak of the last row that was written
@@ -138,8 +138,11 @@ class HistoryWriter:
         steps, self._steps = self._steps, []
         for step in steps:
             self._checksums.append(checksum_text(step.checksum))
-            is_notable = step.skipped or not abs(step.loss) <= _SPIKE * self._last_loss
-            if len(self._checksums) > step.step // _ALL_STEPS or is_notable:
+            is_due = step.step % (1 + step.step // _ALL_STEPS) == 0
+            is_a_spike = self._usual_loss > 0 and not abs(step.loss) <= _SPIKE * self._usual_loss
+            if is_due and math.isfinite(step.loss):
+                self._usual_loss = abs(step.loss)
+            if is_due or is_a_spike or step.skipped:
                 self._add_line(step)
             else:
                 self._without_a_line = step
@@ -149,7 +152,6 @@ class HistoryWriter:
     def _add_line(self, step: StepMetrics) -> None:
         self._lines.append(step_line(step, "".join(self._checksums)))
         self._checksums, self._without_a_line = [], None
-        self._last_loss = abs(step.loss) if math.isfinite(step.loss) else self._last_loss
 
     def _write(self) -> None:
         self._written = time.monotonic()
