@@ -2,6 +2,7 @@
 
 import re
 from collections import OrderedDict
+from contextlib import closing
 
 import torch
 from torch import nn
@@ -81,3 +82,19 @@ def hostile_report():
     name = "</script><script>window.pwned=1</script> & \"q\" 'r' a:b 层\n\x1b"
     model.add_module(name.replace(".", "_"), Apply(lambda x: (-x).sqrt() if "</td><img src=x>" else x))
     return traced(model, torch.ones(1, 4)), name.replace(".", "_").replace("\n", "\\n").replace("\x1b", "\\x1b")
+
+
+def watched_steps(model, compute_loss, steps, rate=0.0, scaler=None, **options):
+    """`compute_loss` is given the step's number."""
+    optimizer = torch.optim.SGD(model.parameters(), rate)
+    with closing(nantrace.watch(compute_loss, model, scaler=scaler, **options)) as watched:
+        for step in range(steps):
+            optimizer.zero_grad()
+            if scaler is None:
+                watched(step).backward()
+                optimizer.step()
+            else:
+                scaler.scale(watched(step)).backward()
+                scaler.step(optimizer)
+                scaler.update()
+    return watched

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from helpers import Apply, chain, half_autocast, hostile_report, linear, prose, traced, verdict
+from helpers import Apply, blamed, chain, half_autocast, hostile_report, linear, prose, traced, verdict
 from torch import nn
 
 import nantrace
@@ -103,7 +103,7 @@ def test_a_bfloat16_step_gets_no_loss_scale(dtype):
     assert "loss scale" not in str(traced(linear(1.0).bfloat16(), ONES.bfloat16(), dtype=dtype))
 
 
-def test_the_room_that_is_left_counts_the_gradients():
+def test_the_headroom_that_is_left_counts_the_gradients():
     model, scaler = chain(layer=linear(0.01)), torch.amp.GradScaler("cpu", init_scale=2.0**14)
     assert "gradients reach 32,768, 2x below it" in verdict(traced(model, ONES, autocast=True, scaler=scaler))
 
@@ -225,3 +225,18 @@ def test_bad_rows_of_an_embedding_are_named_by_their_token_ids(frozen, either_wa
     model.table.weight.data[[41, 47]] = math.nan
     text = verdict(traced(model, torch.tensor([[3, 41]])))
     assert "token ids 41, 47" in text and ("It is frozen" in text) == frozen
+
+
+def test_a_variance_with_as_many_values_as_its_correction():
+    model = chain(spread=Apply(lambda x: x.var(1, correction=2)))
+    with pytest.warns(UserWarning, match="degrees of freedom"):
+        report = traced(model, torch.tensor([[1.0, 2.0]], requires_grad=True))
+    assert blamed(report) == ("forward", "spread", "var", "empty_reduction")
+
+
+@pytest.mark.parametrize("start", [math.inf, -math.inf])
+def test_a_running_extreme_that_was_never_updated_is_no_mask(start):
+    floor = Apply(lambda self, x: x - self.lowest, unused=None)
+    floor.register_buffer("lowest", torch.tensor(start))
+    report = traced(chain(floor=floor, head=nn.Linear(4, 4)), torch.ones(3, 4))
+    assert blamed(report) == ("parameter", "floor", None, "already_non_finite") and "calibrate" in verdict(report)

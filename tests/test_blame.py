@@ -2,7 +2,9 @@
 
 import linecache
 import math
+import sys
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,6 +15,7 @@ import nantrace
 
 pytestmark = pytest.mark.usefixtures("either_way")
 LOWER = torch.ones(4, 4, dtype=torch.bool).tril()
+ONES = torch.ones(3, 4)
 
 
 def around(function, dtype=torch.float32):
@@ -296,7 +299,7 @@ def test_an_earlier_discarded_nan_in_the_same_tensor_is_not_blamed(harmless):
     assert blamed(traced(*around(mix))) == ("forward", "suspect", "mul", "overflow")
 
 
-def test_spoilt_running_statistics_are_not_blamed_in_training():
+def test_corrupted_running_statistics_are_not_blamed_in_training():
     model = chain(first=nn.Linear(4, 4), norm=nn.BatchNorm1d(4), root=Apply(lambda x: x + (x * 0).sqrt()))
     model.norm.running_var.fill_(math.nan)
     assert blamed(traced(model, torch.randn(3, 4))) == ("backward", "root", "sqrt", "division_by_zero")
@@ -313,3 +316,14 @@ def test_a_value_keeps_its_origin_through_python_and_back():
         grow=Apply(lambda x: (x * 100).exp()), detour=Apply(lambda x: torch.tensor(x.tolist())), last=linear(1.0)
     )
     assert blamed(traced(model, torch.tensor([[0.0, 0.5, 1.0, 0.0]]))) == ("forward", "grow", "exp", "overflow")
+
+
+def test_memory_that_was_never_filled_is_named_where_it_was_allocated(either_way):
+    model = linear(1.0)
+    with nantrace.trace(model) as report:
+        cache = torch.empty(3, 4)
+        line = sys._getframe().f_lineno - 1
+        np.ctypeslib.as_array((np.ctypeslib.ctypes.c_float * 12).from_address(cache.data_ptr()))[:] = math.nan
+        cache[:2] = model(ONES)[:2]
+        (cache * torch.tensor([[1.0], [1.0], [0.0]])).sum().backward()
+    assert report.origin.line == line and "Allocate it with zeros" in verdict(report)

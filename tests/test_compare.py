@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Apply, assert_identical, blamed, chain, linear, state_of, verdict
+from helpers import Apply, assert_identical, blamed, chain, linear, prose, state_of, verdict
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -14,6 +14,7 @@ import nantrace
 
 BF16, FP16 = torch.bfloat16, torch.float16
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+ONES = torch.ones(2, 4)
 
 
 def mlp(inputs=8, outputs=8, hidden=16):
@@ -493,3 +494,18 @@ def test_a_choice_that_only_a_buffer_depends_on():
     model = chain(first=nn.Linear(4, 4).bfloat16(), router=router)
     report = nantrace.compare(lambda: model(torch.ones(2, 4).bfloat16()).float().sum(), model)
     assert (report.status, report.origin.module) == ("imprecise", "router")
+
+
+def test_a_lost_update_is_judged_without_the_loss_scale():
+    model = chain(layer=linear(1.0)).bfloat16()
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 1e-4), torch.amp.GradScaler("cpu", init_scale=1024.0)
+    report = nantrace.compare(lambda: model(ONES.bfloat16()).float().sum(), model, scaler=scaler, optimizer=optimizer)
+    assert (report.status, report.origin.phase) == ("imprecise", "optimizer")
+
+
+def test_only_the_whole_of_an_update_is_100_percent():
+    model = chain(layer=linear(1.0, inputs=1000, outputs=1)).bfloat16()
+    model.layer.weight.data[0, 0] = 0  # the one weight that is small enough to move
+    optimizer = torch.optim.SGD(model.parameters(), 1e-4)
+    report = nantrace.compare(lambda: model(torch.ones(1000).bfloat16()).float().sum(), model, optimizer=optimizer)
+    assert "99% of the update" in prose(report)

@@ -31,7 +31,7 @@ def compare(tmp_path):
     return partial(forked, tmp_path, start=START, command="compare")
 
 
-def test_a_sound_step_ends_the_script_with_status_0(compare):
+def test_a_finite_step_ends_the_script_with_status_0(compare):
     done = compare("try: train(9)\nfinally: print('finally')")
     assert (done.returncode, done.stdout) == (0, "0\n1\n2\nfinally\n"), done.stderr
     assert [(report.step, report.status) for report in done.reports] == [(3, "healthy")]
@@ -64,13 +64,13 @@ for step in range(6):
 """
 
 
-def test_a_hidden_overflow_is_no_underflow_and_no_sound_run(compare, tmp_path):
+def test_a_hidden_overflow_is_no_underflow_and_no_finite_run(compare, tmp_path):
     origin = compare(HIDDEN).reports[0].origin
     assert (origin.module, origin.cause) == ("act", "overflow")
     assert "6 steps checked. As warned above, an overflow was hidden" in forked(tmp_path, HIDDEN, start=START).said
 
 
-def test_one_optimizers_step_does_not_vouch_for_anothers(compare):
+def test_one_optimizers_step_does_not_confirm_anothers(compare):
     source = """
     stuck = nn.Linear(16, 16).bfloat16()
     other = torch.optim.AdamW(stuck.parameters(), 1e-6)

@@ -207,7 +207,7 @@ def test_with_no_model_named_and_at_module_boundaries():
     assert traced(model, ops=False).status == "non_finite"
 
 
-def test_a_finite_eager_step_is_not_vouched_for_and_points_to_the_option():
+def test_a_finite_eager_step_is_not_confirmed_and_points_to_the_option():
     model = torch.compile(blocks(1.0))
     with pytest.warns(UserWarning, match="eagerly"), nantrace.trace(model) as report:
         step(model)

@@ -11,7 +11,8 @@ from contextlib import closing, contextmanager, nullcontext
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Apply, assert_identical, blamed, chain, linear, state_of, traced
+from cuda_helpers import IN_THE_ROOT
+from helpers import Apply, assert_identical, blamed, chain, linear, state_of, traced, verdict
 from torch import nn
 
 import nantrace
@@ -289,3 +290,44 @@ def test_watch_adds_one_sync_and_no_kernel_for_each_weight():
     usage, watched = late_step(nantrace.watch)
     watched.close()
     assert usage.kernels - plain.kernels < 60 and usage.syncs - plain.syncs == 1, (plain, usage)
+
+
+@pytest.mark.standin
+def test_the_origin_outlives_an_assert_that_the_block_never_meets():
+    model, x = chain(layer=linear(-1.0), root=Apply(torch.sqrt), chance=nn.Sigmoid()).cuda(), torch.ones(2, 4).cuda()
+    labels = torch.ones_like(x)
+    with standin.surviving_asserts(), standin.late_asserts():
+        with nantrace.trace(model) as report:
+            F.binary_cross_entropy(model(x), labels).backward()
+        with pytest.raises(RuntimeError, match="device-side assert"):
+            torch.cuda.synchronize()
+    assert blamed(report) == IN_THE_ROOT, report
+
+
+@pytest.mark.standin
+def test_a_late_copy_lands_at_the_next_sync():
+    with standin.late_copies():
+        on_host = torch.ones(2, device="cuda").to("cpu", non_blocking=True)
+    assert on_host.tolist() == [0, 0]
+    torch.cuda.synchronize()
+    assert on_host.tolist() == [1, 1]
+
+
+def test_a_nan_that_does_its_harm_from_an_offloaded_activation():
+    gate = Apply(lambda m, x: (x * m.gain).nan_to_num(), gain=nn.Parameter(torch.ones(4)))
+    model, x = chain(root=Apply(torch.sqrt), gate=gate).cuda(), -torch.ones(2, 4).cuda()
+    with standin.late_copies() if standin else nullcontext(), nantrace.trace(model) as report:
+        with torch.autograd.graph.save_on_cpu(pin_memory=True):
+            loss = model(x).sum()
+        loss.backward()
+    assert math.isfinite(loss.item()) and blamed(report) == IN_THE_ROOT, report
+
+
+def test_a_graph_with_a_random_op_is_captured_inside_a_trace():
+    model, x = chain(layer=linear(1.0), drop=nn.Dropout()).cuda(), torch.ones(2, 4).cuda()
+    model(x)
+    with nantrace.trace(model) as report, torch.no_grad():
+        model(x)
+        with standin.capturing() if standin else torch.cuda.graph(torch.cuda.CUDAGraph()):
+            model(x)
+    assert report.status == "incomplete" and "CUDA graph" in verdict(report)

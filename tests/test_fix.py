@@ -175,3 +175,24 @@ def test_a_half_weights_gradient_that_needs_a_scale_below_one():
     model = chain(layer=linear(1e-3)).half()
     fix = nantrace.find_fix(lambda: model(ONES.half() * 100).float().sum() * 1000, model)
     assert (fix.fp32_modules, fix.loss_scale, fix.fails_in_fp32, fix.verified) == ([], 0.25, False, True)
+
+
+@pytest.mark.parametrize("halved", ["whole", "part"])
+def test_keep_fp32_holds_when_the_model_is_halved_afterwards(halved):
+    model = chain(body=chain(up=linear(1.0), norm=nn.BatchNorm1d(4), head=linear(1.0))).eval()
+    model.body.norm.running_var.fill_(1e10)
+    with nantrace.keep_fp32(model, ["body.up", "body.norm"]):
+        (model if halved == "whole" else model.body).half()
+        assert model(torch.ones(3, 4).half() * 3e4)[0, 0].item() == pytest.approx(4.8, rel=1e-2)
+    assert all(
+        vars(module).keys() == vars(type(module)(*[4] * n)).keys() for module, n in [(model.body.norm, 1), (model, 0)]
+    )
+
+
+def test_a_replica_of_a_kept_module_uses_its_own_weights():
+    model = chain(layer=linear(1.0))
+    nantrace.keep_fp32(model, ["layer"])
+    replica = model.layer._replicate_for_data_parallel()
+    replica.weight, replica.bias = torch.zeros(4, 4), None
+    with torch.autocast("cpu"):
+        assert_identical(replica(torch.ones(3, 4)), torch.zeros(3, 4))

@@ -8,6 +8,9 @@ from functools import partial
 import pytest
 import torch
 from scripts import FAULT, MODEL, forked
+from test_watch import batches, network, train
+
+import nantrace
 
 BAD_AT_2 = "train(3, lambda step: model(batch(step == 2)).square().mean())\n"
 
@@ -57,3 +60,14 @@ def test_a_script_runs_though_no_file_can_be_written(tmp_path):
     environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}
     done = subprocess.run(words, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "started\n"), done.stderr
+
+
+def test_an_earlier_runs_reports_are_moved_aside_but_not_those_of_a_watcher_beside_it(tmp_path):
+    train(network(), batches(3, bad=[2]), directory=tmp_path)
+    model = network()
+    beside = nantrace.watch(lambda x: model(x).mean(), model, directory=tmp_path)
+    train(model, batches(2, bad=[1]), function=beside, watched=False)
+    train(network(), batches(4, bad=[3]), directory=tmp_path)
+    beside.close()
+    assert sorted(path.stem for path in tmp_path.glob("*.json")) == ["step-000001", "step-000003"]
+    assert [path.stem for path in tmp_path.glob("earlier-*/*.json")] == ["step-000002"]

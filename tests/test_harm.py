@@ -16,6 +16,7 @@ import nantrace
 pytestmark = [pytest.mark.usefixtures("either_way"), pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 ROOT = ("forward", "root", "sqrt", "domain")
 ONES = torch.ones(4, 4)
+LOG = ("forward", None, "log", "domain")
 
 
 def faulty():
@@ -256,3 +257,41 @@ def test_an_optimizers_setting_is_named(name, value, flavour):
 )
 def test_causes_that_the_failing_op_does_not_show_by_itself(loss, cause):
     assert traced(linear(1.0), ONES, loss=loss).origin.cause == cause
+
+
+@pytest.mark.parametrize(
+    "is_sound",
+    [
+        lambda losses: losses.mean().isfinite(),
+        lambda losses: losses.mean() < 100,
+        lambda losses: not losses.isnan().any(),
+    ],
+)
+def test_a_nan_loss_that_the_loop_skips(is_sound, either_way):
+    model = linear(1.0)
+
+    def step(shift):
+        losses = (model(torch.ones(3, 4)) - shift).log()
+        if is_sound(losses):
+            losses.mean().backward()
+
+    with nantrace.trace(model) as report:
+        step(0), step(9)
+    assert blamed(report) == LOG
+
+
+def test_a_nan_loss_that_is_read_only_after_the_block(either_way):
+    model = linear(1.0)
+    with nantrace.trace(model) as report:
+        loss = (model(torch.ones(3, 4)) - 9).log().mean()
+    assert loss.isnan() and blamed(report) == LOG
+
+
+def test_nans_that_are_tested_for_and_then_fixed_are_no_harm(either_way):
+    model = linear(1.0)
+    with nantrace.trace(model) as report:
+        error = model(torch.ones(3, 4)) - torch.tensor([1.0, math.nan, 1.0, 1.0])
+        if error.isnan().any():
+            error = error.nan_to_num()
+        error.sum().backward()
+    assert report.status == "healthy"

@@ -249,7 +249,7 @@ def test_a_fix_holds_under_other_random_draws(draw):
     assert "with 16 sets of random numbers" in str(fix) and "again when you resume" in str(fix)
 
 
-def test_find_fix_does_not_vouch_for_the_optimizer():
+def test_find_fix_does_not_confirm_the_optimizer():
     model = chain(layer=linear(1.0)).half()
     fix = nantrace.find_fix(lambda: model(torch.ones(4).half()).sum(), model)
     assert not fix.verified and "The optimizer was not run" in str(fix)

@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from helpers import linear
 from scripts import FAULT, forked
 from torch import nn
 
@@ -146,3 +147,15 @@ def test_large_batches_with_no_backward_pass_are_let_go():
         watched(x).item()
     watched.close()
     assert sum(batch() is not None for batch in batches) == 1
+
+
+def test_a_rerun_copies_only_the_slices_that_it_writes():
+    model, data = linear(1.0), torch.ones(4_000_000, 4)
+
+    def compute_loss():
+        data[8:16, ::2].zero_()
+        return model(data[:8].mul_(2).sub_(3).log()).mean()
+
+    with torch.profiler.profile(profile_memory=True) as profile:
+        assert nantrace.find_fix(compute_loss, model).fails_in_fp32
+    assert data.eq(1).all() and max(event.cpu_memory_usage for event in profile.events()) < data.nbytes / 100

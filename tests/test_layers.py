@@ -10,6 +10,7 @@ from torch import nn
 import nantrace
 
 both_modes = pytest.mark.parametrize("ops", [True, False])
+ONES = torch.ones(2, 4)
 
 
 def ends(*tensors):
@@ -137,3 +138,13 @@ def test_a_dict_of_models_is_the_root(ops):
 def test_the_verdict_accounts_for_every_layer_that_would_not_fit():
     text = verdict(traced(chain(big=linear(1e5), same=torch.nn.ReLU(), small=linear(1e-5)), torch.ones(2, 4)))
     assert "3 layers would not fit" in text and "big (400,000). The same value passes through 2 more layers." in text
+
+
+@pytest.mark.parametrize(("value", "risk"), [(16375, "ok"), (16376, "near"), (65504, "near"), (65505, "over")])
+def test_the_risks_meet_at_the_limit_and_at_a_quarter_of_it(value, risk):
+    assert traced(chain(layer=linear(value, inputs=1)), torch.ones(1)).layers["layer"].risk == risk
+
+
+def test_a_layer_that_ran_in_two_dtypes_has_the_narrower():
+    model = Apply(lambda m, x: m.layer(x) + m.layer(x.half()) + m.layer(x), layer=nn.Tanh())
+    assert traced(model, ONES.clone().requires_grad_()).layers["layer"].activation.dtype == "float16"

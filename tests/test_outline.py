@@ -4,7 +4,10 @@ from functools import partial
 
 import pytest
 import torch
+from helpers import Apply, blamed, chain, linear, watched_steps
 from scripts import FAULT, forked
+
+ONES = torch.ones(2, 4)
 
 
 @pytest.fixture
@@ -169,7 +172,7 @@ def test_what_torch_func_made_is_not_blamed_on_the_data(run):
     assert done.found == [(6, None)] and "torch.func" in done.said, done.stderr
 
 
-def test_a_weight_that_the_script_spoils_itself(run):
+def test_a_weight_that_the_script_corrupts_itself(run):
     done = run("""
     def loss_of(step):
         with torch.no_grad():
@@ -451,3 +454,22 @@ def test_a_context_that_a_subclass_sets_in_its_own_call_is_there_in_the_replay(r
     train(9, lambda step: net(batch(step == 6)).square().mean(), net)
     """)
     assert done.found == [(6, ("forward", "", "log", "domain"))] and done.reports[0].fix.fails_in_fp32, done.stderr
+
+
+def test_a_replay_has_the_draws_of_a_modules_own_generator():
+    generator = torch.Generator().manual_seed(0)
+    sixth = [torch.rand((), generator=generator).item() for _ in range(6)][-1]
+    noise = Apply(lambda m, x: x / (torch.rand((), generator=m.generator) - sixth), generator=generator.manual_seed(0))
+    model = chain(layer=linear(1.0), noise=noise)
+    (report,) = watched_steps(model, lambda step: model(ONES).sum(), 8).reports
+    assert (report.step, blamed(report)) == (5, ("forward", "noise", "div", "division_by_zero"))
+
+
+def test_a_replay_starts_from_the_first_value_of_an_attribute_that_the_step_set_twice():
+    def forward(self, x):
+        self.calls += 1
+        return x / (self.calls - 11)
+
+    model = chain(layer=linear(1.0), counter=Apply(forward, calls=0))
+    (report,) = watched_steps(model, lambda step: (model(ONES) + model(ONES)).sum(), 8).reports
+    assert (report.step, blamed(report)) == (5, ("forward", "counter", "div", "division_by_zero"))

@@ -299,7 +299,7 @@ def test_a_fix_from_reruns_takes_the_place_of_the_guess(show, overflow, label, t
         assert line in text and "['guilty']" not in text and ("unproven" in text) == (label == "unproven")
 
 
-def test_a_layer_that_is_kept_in_fp32_is_safe_and_the_room_is_that_of_the_rest(show):
+def test_a_layer_that_is_kept_in_fp32_is_safe_and_the_headroom_is_that_of_the_rest(show):
     model = chain(first=linear(100.0), kept=linear(100.0))
     nantrace.keep_fp32(model, ["kept"])
     report = traced(model, torch.ones(1, 4), autocast=True, scale=2.0**-10)

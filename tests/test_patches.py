@@ -15,6 +15,7 @@ from nantrace._torch import patching
 ROOT = Path(nantrace.__file__).parent
 PRIVATE = ast.parse((ROOT / "_torch/private.py").read_text(encoding="utf-8"))
 PATCHERS = ("patch", "patch_unseen")
+ONES = torch.ones(2, 4)
 
 
 def listed():
@@ -113,3 +114,21 @@ def test_the_table_names_the_owners_that_a_run_patches(monkeypatch):
     for owner, name in (each for each in seen if each[1] not in lasting):
         bases = [base.__name__.rpartition(".")[2] for base in getattr(owner, "__mro__", [owner])]
         assert any((base, name) in table for base in bases), f"{bases[0]}.{name} is not listed"
+
+
+def test_a_patch_that_another_library_has_wrapped_only_passes_calls_on_afterwards():
+    model, unpatched = chain(layer=linear(3e4)), torch.autocast.__enter__
+
+    def compute_loss():
+        if (enter := torch.autocast.__enter__) is not unpatched:  # the fp32 rerun keeps autocast off
+            torch.autocast.__enter__ = lambda context: enter(context)
+        with half_autocast():
+            return model(ONES).float().mean()
+
+    try:
+        nantrace.find_fix(compute_loss, model)
+        assert torch.autocast.__enter__ is not unpatched
+        with half_autocast():
+            assert model(ONES).dtype is torch.float16
+    finally:
+        torch.autocast.__enter__ = unpatched

@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Apply, assert_identical, state_of, verdict
+from helpers import Apply, assert_identical, blamed, chain, state_of, traced, verdict
 from torch import nn
 
 import nantrace
@@ -187,3 +187,10 @@ def test_the_counts_of_a_nan_that_has_spread_are_exact(seed):
         layer, tensors = report.layers[name], (output, output.grad, model.get_submodule(name).weight.grad)
         counted = [each.nans for each in (layer.activation, layer.gradient, layer.parameter_gradient)]
         assert counted == [tensor.isnan().sum() for tensor in tensors], name
+
+
+def test_a_sum_that_overflows_though_each_term_is_far_below_the_limit():
+    model = chain(shift=Apply(lambda m, x: x + m.bias, bias=nn.Parameter(torch.zeros(1))))
+    report = traced(model, torch.zeros(1000), loss=lambda output: (output * torch.full((1000,), 1e36)).sum())
+    assert blamed(report) == ("backward", "shift", "add", "overflow")
+    assert report.origin.magnitude == pytest.approx(1e39)

@@ -6,8 +6,9 @@ from functools import partial
 
 import pytest
 import torch
-from helpers import assert_identical
+from helpers import assert_identical, chain, half_autocast, linear, watched_steps
 from scripts import forked, launched
+from torch import nn
 
 import nantrace
 from nantrace._cli import main
@@ -48,6 +49,7 @@ def is_sound():
     return all(value.isfinite().all() for value in model.state_dict().values())
 """
 SAVE = "torch.save(model.state_dict(), 'weights.pt')"
+ONES = torch.ones(2, 4)
 
 
 @pytest.fixture
@@ -161,7 +163,7 @@ def test_a_healthy_run_is_the_same_bit_for_bit(run, tmp_path):
     assert "none failed" in done.said and "rescue" not in done.said
 
 
-def test_a_bug_in_every_step_ends_the_run_with_sound_weights(run):
+def test_a_bug_in_every_step_ends_the_run_with_finite_weights(run):
     source = "try: train(range(99), broken=range(4, 99))\nfinally: print(is_sound())"
     done = run(source, "--rescue", "train.py")
     assert (done.returncode, done.stdout) == (1, "True\n") and "32 steps in a row have failed" in done.said
@@ -324,3 +326,27 @@ def test_a_script_that_skips_each_bad_loss_itself_gets_the_fix_too(run):
 def test_the_gradients_of_a_dropped_step_can_be_read(run):
     done = run("train([5], broken=[5])\nprint(model.head.weight.grad.abs().sum().item())", "--rescue", "train.py")
     assert (done.returncode, done.stdout) == (0, "0.0\n"), done.stderr
+
+
+def test_a_runs_fix_names_the_layer_that_an_adapter_has_wrapped():
+    class Adapter(nn.Module):
+        def __init__(self, layer):
+            super().__init__()
+            self.base_layer = layer
+
+        @property
+        def weight(self):
+            return self.base_layer.weight
+
+        def forward(self, x):
+            return self.base_layer(x)
+
+    model = chain(up=Adapter(linear(3e4)))
+
+    def compute_loss(step):
+        with half_autocast():
+            return model(ONES).float().mean()
+
+    (report,) = watched_steps(model, compute_loss, 1).reports
+    assert report.origin.module == "up.base_layer"
+    assert re.search(r"keep_fp32\(model, \[.up.\]\)", str(report.fix))

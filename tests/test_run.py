@@ -6,6 +6,7 @@ import textwrap
 from functools import partial
 
 import pytest
+import scripts
 import torch
 from helpers import Apply, blamed, chain, half_autocast, linear, verdict
 from scripts import FAULT, forked, forked_without_nantrace, launched
@@ -330,3 +331,21 @@ def test_a_fault_is_named_though_an_earlier_micro_batch_overflows_at_the_scale(r
     """)
     (report,) = done.reports
     assert report.origin.cause != "loss_scale" and report.fix.fails_in_fp32, done.stderr
+
+
+def test_run_counts_steps_under_a_scaler_that_replaces_its_parents_methods(tmp_path):
+    source = """
+    import os
+    from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    scaler, optimizer = ShardedGradScaler("cpu", init_scale=4.0), torch.optim.SGD(model.parameters(), lr=1e-3)
+    for step in range(9):
+        optimizer.zero_grad()
+        scaler.scale(model(batch(bad=step == 4)).square().mean()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    """
+    done = scripts.forked(tmp_path, source, "--keep-going", "train.py")
+    assert done.found == [(4, scripts.FAULT)] and "9 steps" in done.said, done.stderr

@@ -79,7 +79,7 @@ print(all(p.isfinite().all() for p in model.parameters()))
     assert "none failed" not in done.stderr
 
 
-def test_a_skipped_step_that_has_spoilt_a_buffer_is_stopped_with_the_buffer_put_back(run):
+def test_a_skipped_step_that_has_corrupted_a_buffer_is_stopped_with_the_buffer_put_back(run):
     source = """
 optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
 try:
@@ -115,14 +115,14 @@ def test_a_scaler_of_the_scripts_own_backs_off_in_silence(run):
     assert (done.returncode, done.stdout, done.found) == (0, "True\n", []), done.stderr
 
 
-def test_an_empty_batch_with_sound_gradients_does_not_stop_it(run):
+def test_an_empty_batch_with_finite_gradients_does_not_stop_it(run):
     done = run("train(9, lambda step: model(batch()[: 0 if step == 6 else 3]).mean())\nprint('finished')")
     assert (done.returncode, done.stdout) == (0, "finished\n")
     assert done.found == [(6, ("forward", None, "mean", "empty_reduction"))], done.stderr
 
 
 @pytest.mark.parametrize("late", [False, True])
-def test_an_update_that_spoils_the_weights_is_stopped_before_they_are_saved(run, late):
+def test_an_update_that_corrupts_the_weights_is_stopped_before_they_are_saved(run, late):
     source = f"""
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     for step in range(9):
@@ -175,7 +175,7 @@ def test_an_earlier_runs_files_are_moved_aside(run, tmp_path):
     assert nantrace.load(moved[0] / "step-000006.json").step == 6 and (tmp_path / "nan-reports" / "notes.txt").exists()
 
 
-def test_a_buffer_that_the_script_spoils_between_steps(run):
+def test_a_buffer_that_the_script_corrupts_between_steps(run):
     done = run("""
     model.register_buffer("average", torch.zeros(()))
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
@@ -206,7 +206,7 @@ def test_the_buffers_of_a_model_that_is_never_called_are_put_back_however_they_a
     assert (done.stdout, done.found) == ("6.0 6.0\n", [(6, FAULT)]), done.stderr
 
 
-def test_spoilt_weights_do_not_replace_a_sound_checkpoint_on_the_way_out(run):
+def test_corrupted_weights_do_not_replace_a_finite_checkpoint_on_the_way_out(run):
     done = run("""
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     torch.save(model.state_dict(), "last.pt")

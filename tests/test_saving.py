@@ -10,13 +10,15 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import hostile_report
+import torch
+from helpers import chain, hostile_report, linear, traced
 
 import nantrace
 from nantrace._cli import main
 from nantrace._data import storage
 
 VERSION_1 = Path(__file__).with_name("data") / "version-1.json"
+ONES = torch.ones(2, 4)
 
 
 def test_a_loaded_report_is_the_original(tmp_path):
@@ -169,3 +171,13 @@ def test_a_field_with_a_default_may_be_absent(tmp_path):
 
 def test_a_report_that_version_1_pickled():
     assert str(pickle.loads(VERSION_1.with_suffix(".pickle").read_bytes())) == str(nantrace.load(VERSION_1))
+
+
+def test_a_saved_flow_that_feeds_itself_is_refused(tmp_path):
+    path = tmp_path / "report.json"
+    traced(chain(first=linear(1.0), second=linear(1.0)), ONES).save(path)
+    document = json.loads(path.read_text())
+    document["flow"][1][1] = [1]
+    path.write_text(json.dumps(document))
+    with pytest.raises(ValueError, match="flow node 1"):
+        nantrace.load(path)

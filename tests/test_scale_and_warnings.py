@@ -198,3 +198,9 @@ def test_clipping_that_allows_for_the_scale_is_no_mistake(threshold):
         nn.utils.clip_grad_norm_(model.parameters(), threshold)
         grad_scaler.step(torch.optim.SGD(model.parameters()))
     assert report.warnings == []
+
+
+def test_two_scores_that_overflow_make_a_tie(either_way):
+    router = Apply(lambda x: x.gather(1, (x * torch.tensor([1, 2e4, 3e4, 1]).half()).argmax(1, keepdim=True)))
+    report = traced(chain(first=linear(1.0).half(), router=router), torch.ones(3, 4).half(), scale=2.0)
+    assert report.origin is None and "absorbed_overflow" in kinds(report) and "argmax in router" in verdict(report)

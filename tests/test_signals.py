@@ -1,7 +1,9 @@
 """A script's signal handlers work under nantrace as they do under Python."""
 
+import contextlib
 import os
 import signal
+import sys
 from functools import partial
 
 import pytest
@@ -29,6 +31,7 @@ HANDLERS = {
     "one that removes itself": "signal.signal(signal.SIGVTALRM, ring_once)",
     "object": "signal.signal(signal.SIGVTALRM, Bell())",
 }
+ONES = torch.ones(3, 4)
 
 
 @pytest.fixture
@@ -150,3 +153,35 @@ def test_a_handler_that_was_held_back_and_removes_itself_is_not_taken_for_a_fail
     signal.signal(signal.SIGVTALRM, ring_once)
     with pytest.raises(RuntimeError, match="^time is up$"), Guard()("do some work"), signals.held_back():
         signal.raise_signal(signal.SIGVTALRM)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_at_any_moment_leaves_the_thread_as_it_was():
+    def state():
+        keys = torch._C._dispatch_tls_local_exclude_set(), torch._C._dispatch_tls_local_include_set()
+        return *map(str, keys), torch._C._is_torch_function_all_disabled(), torch.is_grad_enabled()
+
+    def interrupted_at(moment):
+        events = iter(range(10**9))
+
+        def profile(frame, event, argument):
+            if event in ("call", "c_return") and next(events) == moment:
+                sys.setprofile(None)
+                signal.raise_signal(signal.SIGINT)
+
+        with contextlib.suppress(KeyboardInterrupt), nantrace.trace(model):
+            try:
+                sys.setprofile(profile)
+                model(ONES * 3e38)
+            finally:
+                sys.setprofile(None)
+        return next(events)
+
+    model, before = linear(1.0), state()
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        for moment in range(0, interrupted_at(-1), 11):
+            interrupted_at(moment)
+            assert state() == before, moment
+    finally:
+        signal.signal(signal.SIGINT, handler)

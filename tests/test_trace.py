@@ -4,12 +4,14 @@ import contextlib
 import copy
 import gc
 import pickle
+import random
 import threading
 import weakref
 
+import numpy as np
 import pytest
 import torch
-from helpers import Apply, blamed, chain, linear, traced
+from helpers import Apply, assert_identical, blamed, chain, linear, traced
 from torch import nn
 
 import nantrace
@@ -231,3 +233,28 @@ def test_a_torch_function_is_shown_no_more_than_without_the_trace(by):
     with nantrace.trace(model) as report:
         assert step() == expected
     assert report.status == "healthy"
+
+
+def test_a_custom_op_that_is_run_again_draws_nothing():
+    @torch.library.custom_op("test_trace::jitter", mutates_args=())
+    def jitter(x: torch.Tensor) -> torch.Tensor:
+        return x * x + random.random() + np.random.rand() + torch.rand(())
+
+    model, draws = linear(1.0), []
+    for block in (contextlib.nullcontext(), nantrace.trace(model)):
+        random.seed(0), np.random.seed(0), torch.manual_seed(0)
+        with block:
+            model(jitter(torch.ones(3, 4).half() * 300).float())
+        draws.append((random.random(), np.random.rand(), torch.rand(()).item()))
+    assert draws[0] == draws[1]
+
+
+def test_singular_and_eigen_values_keep_their_last_bits():
+    matrix = torch.randn(40, 30)
+
+    def values():
+        return torch.linalg.svdvals(matrix), torch.linalg.eigvalsh(matrix.T @ matrix), torch.linalg.cond(matrix)
+
+    with nantrace.trace(linear(1.0)):
+        inside = values()
+    assert_identical(inside, values())

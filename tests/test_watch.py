@@ -3,19 +3,21 @@
 import gc
 import math
 import pickle
+import re
 import weakref
 from contextlib import closing
 from queue import SimpleQueue
 
 import pytest
 import torch
-from helpers import Apply, assert_identical, blamed, chain, half_autocast, linear, state_of, verdict
+from helpers import Apply, assert_identical, blamed, chain, half_autocast, linear, state_of, verdict, watched_steps
 from torch import nn
 
 import nantrace
 from nantrace._policy import MAX_REPLAYS
 
 FAULT = ("forward", "log", "log", "domain")
+ONES = torch.ones(2, 4)
 
 
 def network():
@@ -282,7 +284,7 @@ def test_masks_kept_as_parameters_or_buffers_are_no_damage():
     assert train(model, batches(4), on_failure="raise").reports == []
 
 
-def test_a_buffer_spoilt_under_a_finite_loss():
+def test_a_buffer_corrupted_under_a_finite_loss():
     data = [torch.randn(8, 4) * (1e20 if step == 2 else 1) for step in range(5)]
     (report,) = train(chain(norm=nn.BatchNorm1d(4)), data).reports
     assert (report.origin.module, report.origin.tensor) == ("norm", "running_var")
@@ -344,3 +346,39 @@ def test_a_replay_does_not_run_the_hooks_in_which_an_optimizer_would_step():
     model, calls = network(), SimpleQueue()
     model.b.weight.register_post_accumulate_grad_hook(lambda weight: calls.put(1))
     assert found(train(model, batches(3, bad=[2]))) == [(2, FAULT)] and calls.qsize() == 3
+
+
+def test_finite_gradients_whose_sum_is_not_finite_are_no_failure():
+    model = linear(1e-30, outputs=1)
+    watched = watched_steps(model, lambda step: model(torch.full((4,), 3e38)).sum(), 5, on_failure="raise")
+    assert watched.reports == []
+
+
+def test_the_layers_are_sampled_only_as_often_as_asked():
+    model = chain(layer=linear(1.0))
+    watched = watched_steps(model, lambda step: model(ONES * 100 * 1.05**step).mean(), 80, sample_every=13)
+    (warning,) = watched.warnings
+    step, span = map(int, re.match(r"Step (\d+):.* in (\d+) steps", warning.message).groups())
+    assert step % 13 == span % 13 == 0
+
+
+def test_a_function_is_given_each_new_report_and_may_fail(caplog):
+    seen = []
+    train(network(), batches(9, bad=[2, 5]), 4.0, on_failure=lambda report: seen.append(report.step) or 1 / 0)
+    assert seen == [2] and "ZeroDivisionError" in caplog.text
+
+
+def test_a_bad_learning_rate_is_named_and_its_batch_saved(tmp_path):
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+
+    def data():
+        for step, x in enumerate(batches(5)):
+            optimizer.param_groups[0]["lr"] = math.nan if step == 2 else 0.1
+            yield x
+
+    watched = train(model, data(), optimizer=optimizer, directory=tmp_path, snapshot=True)
+    assert found(watched) == [(2, ("optimizer", "a", None, "hyperparameter"))] and "lr = nan" in str(watched.reports[0])
+    assert_identical(torch.load(tmp_path / "step-000002.batch.pt", weights_only=True)["args"][0], list(batches(3))[2])
+    with pytest.raises(FileNotFoundError, match="trace the optimizer's step"):
+        nantrace.replay(tmp_path / "step-000002.json", network(), print)
