@@ -52,7 +52,7 @@ class Run:
 
     @property
     def layers(self) -> Mapping[str, tuple[LayerRow, ...]]:
-        """By the module's name, rows with `step`, `activation` and `gradient`: the peaks of its outputs."""
+        """The peaks of each module's outputs, by name, as rows with `step`, `activation` and `gradient`."""
         return MappingProxyType({layer.name: layer.rows for layer in self._first.layers})
 
     @property
@@ -100,10 +100,10 @@ def run_of(contents: Callable[[], RunContents]) -> Run:
 
 
 def load_run(folder: str | os.PathLike[str]) -> Run:
-    """Read the run in a folder as it is now, also while it is still going. It needs no torch.
+    """Read the run in a folder as it is now, even while it is still running. It needs no torch.
 
     Args:
-        folder: The one that `nantrace run`, `nantrace.run` or `watch` wrote to.
+        folder: The folder that `nantrace run`, `nantrace.run` or `watch` wrote to.
 
     Returns:
         The run, with its reports.

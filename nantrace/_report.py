@@ -226,7 +226,7 @@ def load(path: str | os.PathLike[str]) -> Report:
 
     Raises:
         FileNotFoundError: There is no such file.
-        ValueError: It is damaged, too large, from a later release, or no report.
+        ValueError: It is damaged, too large, from a later release, or not a report.
 
     Example:
         >>> import nantrace, tempfile, torch

@@ -36,8 +36,8 @@ def trace(
         A context manager, which gives the Report.
 
     Raises:
-        TypeError: `model` is no module or dict of modules, or `scaler` is no GradScaler.
-        ValueError: `dtype` is no float format.
+        TypeError: `model` is not a module or a dict of modules, or `scaler` is not a GradScaler.
+        ValueError: `dtype` is not a float format.
         RuntimeError: Another block is running. They cannot nest.
 
     Example:

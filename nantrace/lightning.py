@@ -23,11 +23,11 @@ class NanTraceCallback(WatchCallback, Callback):
     Args:
         directory: Where to write each report and its batch. With None, nothing is written.
         on_failure: "log", "raise", "skip", "rescue" or a function of the report, as for `nantrace.watch`.
-        sample_every: Take the layers' ranges every so many steps, and warn of one that climbs towards fp16's limit.
-        snapshot: Also write what `nantrace.replay` needs. "trainable" leaves out frozen weights.
+        sample_every: Measure the layers' ranges every N steps, and warn if one grows towards fp16's limit.
+        snapshot: Also write what `nantrace.replay` needs. "trainable" omits frozen weights.
 
     Raises:
-        TypeError, ValueError: An argument is of no use; or, when training starts, the module optimizes manually.
+        TypeError, ValueError: An argument is invalid; or, when training starts, the module optimizes manually.
         NonFiniteError: During training, as `on_failure` says.
 
     Example:

@@ -24,11 +24,11 @@ class NanTraceCallback(WatchCallback, TrainerCallback):
     Args:
         directory: Where to write each report and its batch. With None, nothing is written.
         on_failure: "log", "raise", "skip", "rescue" or a function of the report, as for `nantrace.watch`.
-        sample_every: Take the layers' ranges every so many steps, and warn of one that climbs towards fp16's limit.
-        snapshot: Also write what `nantrace.replay` needs. "trainable" leaves out frozen weights.
+        sample_every: Measure the layers' ranges every N steps, and warn if one grows towards fp16's limit.
+        snapshot: Also write what `nantrace.replay` needs. "trainable" omits frozen weights.
 
     Raises:
-        TypeError, ValueError: An argument is of no use.
+        TypeError, ValueError: An argument is invalid.
         RuntimeError: Training is begun by something other than a `transformers.Trainer`.
         NonFiniteError: During training, as `on_failure` says.
 

@@ -25,8 +25,8 @@ _DISTRIBUTED = (
 def compare(compute_loss: Callable[[], Any], model: Model, *, scaler: Any = None, optimizer: Any = None) -> Report:
     """Measure a half-precision step against the same step in fp32, and find the places whose rounding matters.
 
-    Tensors, gradients, the scaler, the optimizer, the random state and the Python state within its reach are left as
-    they were. A step with an inf or NaN gets the report that `trace` would give.
+    Tensors, gradients, the scaler, the optimizer, the random state and the Python state that it can reach are not
+    changed. A step with an inf or NaN gets the report that `trace` would give.
 
     Args:
         compute_loss: Takes no arguments, runs the forward pass under its own autocast if any, and returns the
@@ -34,14 +34,14 @@ def compare(compute_loss: Callable[[], Any], model: Model, *, scaler: Any = None
             return the outputs instead, and those are measured in place of the gradient.
         model: A module, or a dict of named modules.
         scaler: The run's `GradScaler`, whose scale the backward pass is given.
-        optimizer: With it, updates that are too small for half-precision weights or state are found too.
+        optimizer: If given, `compare` also finds updates that are too small for half-precision weights or state.
 
     Returns:
         A report with the gradient's `error`. Its status is "imprecise" if rounding does harm, and then `origin` says
         where, and `fix` holds a fix if a rerun has verified one.
 
     Raises:
-        TypeError: `compute_loss` is no function or returns no tensor, or `optimizer` is no optimizer.
+        TypeError: `compute_loss` is not a function or returns no tensor, or `optimizer` is not an optimizer.
         ValueError: It never calls the model, or returns a loss that gives no parameter a gradient.
         RuntimeError: The model is distributed, or the function calls a collective.
         torch.OutOfMemoryError: The step could not be recorded.

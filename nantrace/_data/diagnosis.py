@@ -56,11 +56,11 @@ class Range:
     """The values of one or more tensors.
 
     Attributes:
-        min: The least finite value, or None if none is finite.
-        max: The greatest finite value, or None.
+        min: The smallest finite value, or None if none is finite.
+        max: The largest finite value, or None.
         nans: How many are NaN.
         infs: How many are infinite, of either sign.
-        dtype: A name, such as "float16". Of several, the narrowest.
+        dtype: A name, such as "float16". If there are several, it is the narrowest.
 
     Example:
         >>> import nantrace, torch
@@ -87,7 +87,7 @@ class Layer:
         risk: Such as "ok", "near" the format's limit, "over" it, "origin" or "downstream" of one.
         activation: Its outputs, or None if it has no float ones.
         gradient: The gradient of its outputs, or None if none came.
-        parameter_gradient: That of its own parameters, or None.
+        parameter_gradient: The gradient of its own parameters, or None.
         error: From `compare`, the relative error of that gradient.
 
     Example:
@@ -117,7 +117,7 @@ class StepWarning:
     Attributes:
         kind: Such as "underflow" or "climbing". Later releases may add values.
         module: The module that it is about, if any.
-        message: What is wrong, and the remedy.
+        message: What is wrong, and how to fix it.
 
     Example:
         >>> import nantrace, torch
@@ -177,8 +177,8 @@ class Fix:
         fails_in_fp32: The step has a bug that no change of precision fixes.
         verified: Reruns with exactly this fix confirmed it. For an overflow that is a finite step with no hidden
             overflow: in one rerun, or in one for each of 16 draws if the step uses random numbers.
-        edits: For a bug, lines of your code with a guard written in. They make the step finite, which does not show
-            that they are right for your model.
+        edits: For a bug, lines of your code with an eps or a clamp added. They make the step finite, which does not
+            show that they are right for your model.
 
     Example:
         >>> import nantrace, torch
@@ -233,7 +233,7 @@ class Onset:
 
     Attributes:
         step: The first step that shows it, counting from 0.
-        module: Where, if it is in one module.
+        module: The module in which it began, if there is one.
         cause: One of these. Later releases may add values.
             "rate_jump": the learning rate rose sharply.
             "optimizer_reset": the optimizer lost its state.
@@ -243,7 +243,7 @@ class Onset:
             "weights_replaced": weights changed between two updates.
             "stale_gradients": gradients were left over from the previous step.
             "bad_batch": a batch was far outside the range of the earlier ones.
-            "scale_collapse": the loss scale fell and fell, while the steps were skipped.
+            "scale_collapse": the loss scale kept falling, while the steps were skipped.
             "attention_logits": attention logits grew until the softmax saturated.
             "diverging": the loss, the activations or a weight drifted away, with no event before it.
             "unknown": the history shows none of these.

@@ -11,10 +11,10 @@ class StepRow:
 
     Attributes:
         step: Its number, counting from 0.
-        loss: Without the loss scale. None if it was inf or NaN, or if the step had none.
+        loss: The unscaled loss. None if it was inf or NaN, or if the step had none.
         rate: The highest learning rate, or None if that is not known.
         scale: The loss scale, or None if there is no scaler.
-        skipped: Whether the scaler or a rescue left the update out.
+        skipped: Whether the scaler or a rescue skipped the update.
     """
 
     step: int

@@ -97,7 +97,7 @@ class Compared(NamedTuple):
         return self.diagnosis.origin
 
 
-Evidence = (
+IncidentEvidence = (
     Traced
     | Unexplained
     | FromAnotherRank
@@ -167,7 +167,7 @@ RescueAction = FixApplied | GaveUp | Rescued
 @dataclass(eq=False)
 class Incident:
     step: int
-    evidence: Evidence
+    evidence: IncidentEvidence
     rank: int | None = None
     environment: Environment | None = None
     stage: int | None = None  # of a pipeline

@@ -5,10 +5,10 @@ from functools import partial
 from typing import Generic, TypeVar
 
 Key = TypeVar("Key")
-Value = TypeVar("Value")
+Item = TypeVar("Item")
 
 
-class WeakMap(Generic[Key, Value]):
+class WeakMap(Generic[Key, Item]):
     """Maps objects, by identity, to values.
 
     The standard weak containers run Python code when a key dies. If a signal handler raises during that code, Python
@@ -16,9 +16,9 @@ class WeakMap(Generic[Key, Value]):
     """
 
     def __init__(self) -> None:
-        self._items: dict[int, tuple[weakref.ref[Key], Value]] = {}
+        self._items: dict[int, tuple[weakref.ref[Key], Item]] = {}
 
-    def __setitem__(self, key: Key, value: Value) -> None:
+    def __setitem__(self, key: Key, value: Item) -> None:
         self._items[id(key)] = (weakref.ref(key, partial(self._items.pop, id(key))), value)
 
     def __contains__(self, key: object) -> bool:
@@ -27,7 +27,7 @@ class WeakMap(Generic[Key, Value]):
     def __len__(self) -> int:
         return len(self._items)
 
-    def get(self, key: object) -> Value | None:
+    def get(self, key: object) -> Item | None:
         item = self._items.get(id(key))
         return None if item is None else item[1]
 
@@ -37,7 +37,7 @@ class WeakMap(Generic[Key, Value]):
     def clear(self) -> None:
         self._items.clear()
 
-    def items(self) -> list[tuple[Key, Value]]:
+    def items(self) -> list[tuple[Key, Item]]:
         pairs = [(reference(), value) for reference, value in list(self._items.values())]
         return [(key, value) for key, value in pairs if key is not None]
 

@@ -19,9 +19,9 @@ _DISTRIBUTED = (
 
 
 def find_fix(compute_loss: Callable[[], Any], model: Model, *, scaler: Any = None) -> Fix:
-    """Rerun `compute_loss()` and its backward pass to find the least that makes the step finite.
+    """Rerun `compute_loss()` and its backward pass to find the smallest change that makes the step finite.
 
-    Tensors, gradients, the scaler, the random state and the Python state within its reach are left as they were.
+    Tensors, gradients, the scaler, the random state and the Python state that it can reach are not changed.
 
     Args:
         compute_loss: Takes no arguments, runs the forward pass under its own autocast if any, and returns the
@@ -31,11 +31,11 @@ def find_fix(compute_loss: Callable[[], Any], model: Model, *, scaler: Any = Non
         scaler: The run's `GradScaler`, to compare its scale with the safe one.
 
     Returns:
-        The modules to keep in fp32 and the loss scale to use; or for a bug, lines with a guard written in.
+        The modules to keep in fp32 and the loss scale to use; or for a bug, lines with an eps or a clamp added.
         Print it for the lines to paste.
 
     Raises:
-        TypeError: `compute_loss` is no function, or returns no tensor.
+        TypeError: `compute_loss` is not a function, or returns no tensor.
         ValueError: It never calls the model.
         RuntimeError: The model is distributed, or the function calls a collective.
 

@@ -20,11 +20,11 @@ from .._torch.patching import Shared, unpatched
 from . import compiler, table, warnings
 from .events import CallRecorder, call_unrecorded, in_rerun, recorder_between_units, tell, this_thread
 
-Observer = Callable[..., Any]  # called like a patch's handler
+ModuleObserver = Callable[..., Any]  # called like a patch's handler
 _ABSENT: Any = object()
 _recorders: list[weakref.ref[CallRecorder]] = []  # of every thread, in use or not
-_module_observers: list[Observer] = []
-_backward_observers: list[Observer] = []
+_module_observers: list[ModuleObserver] = []
+_backward_observers: list[ModuleObserver] = []
 
 
 def _patches(group: str) -> Shared:
@@ -77,20 +77,20 @@ def add_recorder(undo: ExitStack, recorder: CallRecorder) -> None:
     undo.callback(_recorders.remove, reference)
 
 
-def observe_modules(undo: ExitStack, observer: Observer) -> None:
+def observe_modules(undo: ExitStack, observer: ModuleObserver) -> None:
     """Passes every module call of every thread through `observer`, also inside a unit."""
     _module_calls.use(undo)
     _module_observers.append(observer)
     undo.callback(_module_observers.remove, observer)
 
 
-def observe_backward(undo: ExitStack, observer: Observer) -> None:
+def observe_backward(undo: ExitStack, observer: ModuleObserver) -> None:
     _backward.use(undo)
     _backward_observers.append(observer)
     undo.callback(_backward_observers.remove, observer)
 
 
-def _observed(observers: list[Observer], original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _observed(observers: list[ModuleObserver], original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     for observer in observers:
         original = partial(observer, original)
     return original(*args, **kwargs)

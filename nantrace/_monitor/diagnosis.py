@@ -13,7 +13,7 @@ from .._capture import Capture, is_tracing
 from .._data.diagnosis import Origin
 from .._data.failures import Attempt
 from .._data.findings import Findings
-from .._data.incident import Evidence, FromAnotherRank, Traced, Unexplained
+from .._data.incident import FromAnotherRank, IncidentEvidence, Traced, Unexplained
 from .._data.record import Event, Record
 from .._hooks import compiler
 from .._replay import Entry, Outline, Player, Role, objects_in
@@ -50,7 +50,7 @@ class Request(NamedTuple):
 
 
 class Explanation(NamedTuple):
-    evidence: Evidence
+    evidence: IncidentEvidence
     found: Findings | None = None  # None if the step could not be played to its end
     is_the_step: bool = True  # the replay did what the step had done, as far as can be told
     differs: bool = False  # its loss was another

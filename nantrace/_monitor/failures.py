@@ -8,7 +8,15 @@ from .._data import debug
 from .._data.failures import Guard
 from .._data.findings import Proof
 from .._data.health import Health
-from .._data.incident import Diverging, Evidence, FromAnotherRank, Incident, Stall, UnclearedGradients, Unexplained
+from .._data.incident import (
+    Diverging,
+    FromAnotherRank,
+    Incident,
+    IncidentEvidence,
+    Stall,
+    UnclearedGradients,
+    Unexplained,
+)
 from .._data.record import Label
 from .._fix import Remedy
 from .._policy import Action, Failure, Mode, Update, decide
@@ -190,7 +198,7 @@ class Investigator:
 
     # Incidents and their reports
 
-    def incident(self, step: int, evidence: Evidence) -> Incident:
+    def incident(self, step: int, evidence: IncidentEvidence) -> Incident:
         return Incident(step, evidence, rank(), environment(), warnings=tuple(self._session.climbing))
 
     def incident_in_its_batch(
@@ -254,7 +262,9 @@ class Investigator:
         else:
             self._session.log.warning("nantrace: %s", runs.snapshot_not_saved(snapshot.nbytes))
 
-    def report_a_bad_update(self, step: int, evidence: Evidence, attachments: Attachments, is_last: bool) -> Incident:
+    def report_a_bad_update(
+        self, step: int, evidence: IncidentEvidence, attachments: Attachments, is_last: bool
+    ) -> Incident:
         self._count_failure(step)
         incident = self.incident(step, evidence)
         incident.began = self._onsets.at_a_failure(incident, None)

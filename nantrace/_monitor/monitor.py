@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from .._data import debug, signals
 from .._data.failures import Guard
 from .._data.health import Health
-from .._data.incident import Evidence, Traced
+from .._data.incident import IncidentEvidence, Traced
 from .._hooks import calls, updates
 from .._hooks.events import in_rerun
 from .._measure import FetchQueue, probe
@@ -502,7 +502,7 @@ class Monitor:
             self._let_the_update_run(updater, health, response)
         return stop
 
-    def _report_side_issues(self, found: list[Evidence], mode: Mode) -> Stop | None:
+    def _report_side_issues(self, found: list[IncidentEvidence], mode: Mode) -> Stop | None:
         stops = [self._responder.to_a_side_issue(self.session.tally.last_step, evidence, mode) for evidence in found]
         return next(filter(None, stops), None)
 
@@ -560,7 +560,7 @@ class Monitor:
                 respond = self._responder.to_bad_weights
                 self._respond_by(respond, evidence, mode or self.session.settings.mode, can_raise=can_raise)
 
-    def _harm_to(self, model: nn.Module | Tensor) -> Evidence | None:
+    def _harm_to(self, model: nn.Module | Tensor) -> IncidentEvidence | None:
         with self.recorder.suspended(), self.guard("check a model"):
             if isinstance(model, Tensor):
                 return self.session.saved_models.check_tensor(model)

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._analysis import analyse, without_read_outs
 from .._data.diagnosis import Origin
 from .._data.formats import format_of
-from .._data.incident import BadUpdate, Evidence, FromAnotherRank, Traced
+from .._data.incident import BadUpdate, FromAnotherRank, IncidentEvidence, Traced
 from .._data.record import Record
 from .._measure import is_finite, non_finite, probe
 from .._replay import Outline
@@ -76,7 +76,7 @@ class PendingUpdate:
                 return not is_finite(map(own_part, self.weights))
             return not all(math.isfinite(each.item()) for each in self.probes)
 
-    def evidence(self, names: Names) -> Evidence:
+    def evidence(self, names: Names) -> IncidentEvidence:
         """Returns what is known of the bad update. It cannot be replayed, because its starting weights are gone."""
         if self.traced is not None:
             return self.traced

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from .._data import debug
 from .._data.health import Health
-from .._data.incident import Evidence, GaveUp, Incident, Rescued, Unexplained
+from .._data.incident import GaveUp, Incident, IncidentEvidence, Rescued, Unexplained
 from .._measure import non_finite
 from .._policy import Action, Failure, Mode, Update, decide
 from .._report import Report
@@ -195,7 +195,7 @@ class Responder:
             self._save_snapshot(incident, judgement)
         return Stop(session.reports.report_on(incident), reason, is_restored)
 
-    def to_bad_weights(self, evidence: Evidence, mode: Mode) -> Stop | None:
+    def to_bad_weights(self, evidence: IncidentEvidence, mode: Mode) -> Stop | None:
         """Responds to a model that has become non-finite and is about to be saved."""
         session, tally = self._session, self._session.tally
         _, action, reason = decide(Failure(corrupted_weights=True), mode)
@@ -208,7 +208,7 @@ class Responder:
         return Stop(session.reports.report_on(incident), reason, is_finite=False, is_shared=False) if stops else None
 
     def to_a_side_issue(
-        self, step: int, evidence: Evidence, mode: Mode, attachments: Attachments | None = None
+        self, step: int, evidence: IncidentEvidence, mode: Mode, attachments: Attachments | None = None
     ) -> Stop | None:
         """Reports what harms neither the gradients nor the model that is being trained."""
         return self.stop_if_strict(

@@ -40,7 +40,7 @@ def replay(
 
     Args:
         path: The step's `.json`, with its `.batch.pt` and `.snapshot.pt` beside it.
-        model: Built as it was in that run. Its weights are replaced.
+        model: The model, built as it was in that run. Its weights are replaced.
         compute_loss: After `watch`, the function that was watched; after a callback, leave it out. After `run`, a
             function that takes the model's arguments and then the rest of the batch, such as the labels. If you leave
             it out there, the model is called, and its output is returned.

@@ -15,14 +15,14 @@ from .._torch.objects import attributes_of
 from .._torch.tensors import PLAIN, covers_storage, local
 
 _NESTED_OBJECTS = 3
-Form = dict[str, Any] | None
+TypeForm = dict[str, Any] | None
 
 
 class Packer:
     def __init__(self) -> None:
         self.dropped: set[str] = set()  # the classes of what could not be saved
 
-    def pack(self, value: Any, depth: int = MAX_DEPTH, objects: int = _NESTED_OBJECTS) -> tuple[Any, Form]:
+    def pack(self, value: Any, depth: int = MAX_DEPTH, objects: int = _NESTED_OBJECTS) -> tuple[Any, TypeForm]:
         kind = type(value)
         form: dict[str, Any] = {"module": kind.__module__, "class": kind.__qualname__}
         if isinstance(value, Tensor):

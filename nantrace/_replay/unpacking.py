@@ -13,7 +13,7 @@ from torch import Tensor
 from .._data.formats import is_library
 from .._torch.containers import ATOMS
 from .._torch.objects import BUILT_IN_BASES, built, can_be_built
-from .packing import Form
+from .packing import TypeForm
 
 _STANDARD = (*BUILT_IN_BASES, UserDict, UserList, Counter, defaultdict)
 _TO_ALLOW = " unless it is given to torch.serialization.add_safe_globals"
@@ -25,7 +25,7 @@ class Unpacker:
         self.lacking: set[str] = set()
         self._classes: dict[tuple[str, str], type | None] = {}
 
-    def unpack(self, value: Any, form: Form) -> Any:
+    def unpack(self, value: Any, form: TypeForm) -> Any:
         """Restores a value's types from its form. The first release saved no forms."""
         shape = form["is"] if form else None
         if isinstance(value, Tensor):

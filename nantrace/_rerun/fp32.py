@@ -29,14 +29,14 @@ def keep_fp32(model: Model, names: str | Iterable[str]) -> Handle:
 
     Args:
         model: A module, or a dict of named modules.
-        names: As in `report.layers`. They still apply once a trainer or an adapter library has wrapped the model.
+        names: Module names, as in `report.layers`. They still apply after a trainer or adapter wraps the model.
 
     Returns:
         A handle, also a context manager, whose `remove()` puts the model back as it was.
 
     Raises:
         ValueError: The model has no module of such a name.
-        TypeError: A name is no string.
+        TypeError: A name is not a string.
 
     Example:
         >>> import nantrace, torch

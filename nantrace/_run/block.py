@@ -32,7 +32,7 @@ def run(
     Args:
         directory: Where to write the history, its page and the reports. With None, nothing is written.
         strict: Raise at the first inf or NaN that gets a report, even if it does no lasting harm.
-        rescue: Drop a bad step and go on. If an overflow recurs, apply its verified fix.
+        rescue: Drop a bad step and continue. If an overflow recurs, apply its verified fix.
         keep_going: Report failures, but never raise.
 
     Returns:
@@ -42,7 +42,7 @@ def run(
         NonFiniteError: Where the command would stop the script. The weights are then as they were before that step,
             if they could be kept.
         RuntimeError: Another `nantrace.run` or `nantrace.trace` block is running.
-        TypeError, ValueError: An argument is of no use.
+        TypeError, ValueError: An argument is invalid.
 
     Example:
         >>> import nantrace, torch

@@ -35,18 +35,18 @@ def watch(
         model: A module, or a dict of named modules. Under DDP or FSDP2, the wrapped model.
         scaler: The run's `GradScaler`.
         directory: Where to write each report and its batch. With None, nothing is written.
-        on_failure: "log" goes on. "raise" raises NonFiniteError before the optimizer touches the weights. "skip"
+        on_failure: "log" continues. "raise" raises NonFiniteError before the optimizer touches the weights. "skip"
             drops the step. "rescue" drops it too, and if an overflow recurs, applies its verified fix to the model and
             the scaler for the rest of the run. Both give up and raise after 32 lost steps in a row. A function is
-            called with each new report, and the run goes on.
-        sample_every: Take the layers' ranges every so many steps, and warn of one that climbs towards fp16's limit.
-        snapshot: Also write what `replay` needs. "trainable" leaves out frozen weights.
+            called with each new report, and the run continues.
+        sample_every: Measure the layers' ranges every N steps, and warn if one grows towards fp16's limit.
+        snapshot: Also write what `replay` needs. "trainable" omits frozen weights.
 
     Returns:
         A function to call in place of `compute_loss`, with `reports`, `warnings` and `close()`.
 
     Raises:
-        TypeError, ValueError: An argument is of no use. That is checked here, and not hours into the run.
+        TypeError, ValueError: An argument is invalid. That is checked here, and not hours into the run.
         NonFiniteError: Later, from the training loop, as `on_failure` says.
 
     Example:

@@ -142,7 +142,7 @@ def _from_step(step: int, command: str) -> Code:
 
 
 @singledispatch
-def _describe(evidence: facts.Evidence, incident: Incident, command: str | None) -> Diagnosis:
+def _describe(evidence: facts.IncidentEvidence, incident: Incident, command: str | None) -> Diagnosis:
     raise NotImplementedError(type(evidence))
 
 

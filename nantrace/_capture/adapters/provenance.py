@@ -27,7 +27,7 @@ from ..._torch.model import ModelIndex
 from ..._torch.opinfo import info_for
 from ..._torch.patching import patch
 
-Frame = tuple[str, int, str]
+StackFrame = tuple[str, int, str]
 _FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)')
 _PATH = re.compile(r"L\['(\w+)'\](.*)")
 _MARK, _FX = "# nantrace ", "<eval_with_key>"
@@ -39,7 +39,7 @@ class FusedOp(NamedTuple):
     """One op that went into a kernel. `modules` are those around it, outermost first, as (id, path, class)."""
 
     op: str
-    stack: tuple[Frame, ...]
+    stack: tuple[StackFrame, ...]
     modules: tuple[tuple[str, str, str], ...]
 
 
@@ -164,7 +164,7 @@ def _suspects_in_kernel(event: Event, run: GraphRun) -> list[FusedOp]:
     return sorted(sources, key=lambda source: ops.base_name(source.op) not in _RISKY)
 
 
-def _joined(outer: tuple[Frame, ...], inner: tuple[Frame, ...]) -> tuple[Frame, ...]:
+def _joined(outer: tuple[StackFrame, ...], inner: tuple[StackFrame, ...]) -> tuple[StackFrame, ...]:
     """Joins two stacks. The compiled function itself may be in both."""
     if outer and inner and outer[-1][::2] == inner[0][::2]:
         return (*outer[:-1], *inner)
@@ -198,7 +198,7 @@ def _behind_harm(record: Record) -> set[int]:
     return found
 
 
-def _common_depth(these: tuple[Frame, ...], those: tuple[Frame, ...]) -> int:
+def _common_depth(these: tuple[StackFrame, ...], those: tuple[StackFrame, ...]) -> int:
     return next((at for at, pair in enumerate(zip(these, those)) if pair[0] != pair[1]), min(len(these), len(those)))
 
 

@@ -11,7 +11,7 @@ from ..style import INK, MUTED, RULE, label, shorten, text_width
 from .marks import BOLD, END, dot, line, plot_area
 from .steps import StepAxis, StepSpan, round_stride
 
-Extremes = tuple[float, float]  # the lowest and the highest value in a span of steps
+ValueRange = tuple[float, float]  # the lowest and the highest value in a span of steps
 _TITLE = 18
 _HUGE = 1e300  # larger values are drawn at this one, so that the ticks around them stay finite
 
@@ -20,7 +20,7 @@ class Curve(NamedTuple):
     """`values` has an entry for each span of steps. It is None where the span has no finite value."""
 
     colour: str
-    values: list[Extremes | None]
+    values: list[ValueRange | None]
     ranks: str = ""
 
 
@@ -49,7 +49,7 @@ class Panel(NamedTuple):
     def texts(self, curve: Curve) -> list[str]:
         """Writes out each value of a curve. A missing value is an empty string."""
         write = power if self.in_powers_of_two else number
-        written: dict[Extremes | None, str] = {None: ""}
+        written: dict[ValueRange | None, str] = {None: ""}
         for low, high in set(filter(None, curve.values)):
             written[low, high] = write(low) if low == high else " to ".join(dict.fromkeys(map(write, (low, high))))
         return [written[each] for each in curve.values]
@@ -57,10 +57,10 @@ class Panel(NamedTuple):
 
 def extremes_by_span(
     steps: Sequence[int], values: Sequence[float | None], spans: list[StepSpan]
-) -> list[Extremes | None]:
+) -> list[ValueRange | None]:
     """Keeps the lowest and the highest value of each span, so that a spike survives. `steps` must be sorted."""
     cuts = [*(bisect_left(steps, first) for first, _ in spans), len(steps)]
-    found: list[Extremes | None] = []
+    found: list[ValueRange | None] = []
     for start, end in pairwise(cuts):
         finite = [value for value in values[start:end] if value is not None and math.isfinite(value)]
         found.append((min(finite), max(finite)) if finite else None)
@@ -136,7 +136,7 @@ def _title(panel: Panel, is_log: bool, axis: StepAxis, y: float) -> list[str]:
 
 def _draw_curve(curve: Curve, xs: list[float], y_of: Callable[[float], float], is_sampled: bool) -> list[str]:
     """Draws a line that breaks at each missing value. Of the values on one pixel, it shows the extremes."""
-    pieces: list[list[tuple[float, Extremes]]] = [[]]
+    pieces: list[list[tuple[float, ValueRange]]] = [[]]
     for x, extremes in zip(xs, curve.values):
         if extremes:
             pieces[-1].append((x, extremes))

@@ -66,10 +66,10 @@ def _longest_chain(edges: list[Edge]) -> int:
     return max(length.values(), default=1)
 
 
-Row = tuple[str, int, bool]  # text, size, bold
+BoxRow = tuple[str, int, bool]  # text, size, bold
 
 
-def _rows(box: Box, width: float) -> list[Row]:
+def _rows(box: Box, width: float) -> list[BoxRow]:
     mark = look_of(box.risk).mark
     if box.risk == "origin":
         title = shorten(box.title, width - 120, 13, True)
@@ -82,12 +82,12 @@ def _rows(box: Box, width: float) -> list[Row]:
     return [(title, 12, True), (shorten(box.kind, 190, 11), 11, False), (box.figures, 11, False)]
 
 
-def _size(rows: list[Row]) -> Point:
+def _size(rows: list[BoxRow]) -> Point:
     return max(text_width(*row) for row in rows) + 20, sum(size + 2 for _, size, _ in rows) + 8
 
 
 def _draw(
-    diagnosis: Diagnosis, view: GraphView, edges: list[Edge], rows: list[list[Row]], layout: GraphLayout
+    diagnosis: Diagnosis, view: GraphView, edges: list[Edge], rows: list[list[BoxRow]], layout: GraphLayout
 ) -> Picture:
     parts = [
         f'<rect x="{x:.1f}" y="{y:.1f}" width="{w:.1f}" height="{h:.1f}" rx="8" fill="none" stroke="{RULE}"/>'
@@ -149,7 +149,7 @@ def swatch(risk: str, x: float, y: float, w: float, h: float, stacked: bool = Fa
     return "".join(f'<rect x="{x + o:.1f}" y="{y + o:.1f}" width="{w:.1f}" height="{h:.1f}" {paint}/>' for o in offsets)
 
 
-def _box(box: Box, rows: list[Row], place: Rectangle) -> str:
+def _box(box: Box, rows: list[BoxRow], place: Rectangle) -> str:
     x, y, w, h = place
     parts = [
         f'<g class="node {box.risk if box.risk in RISKS else "ok"}">',

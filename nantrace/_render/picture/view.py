@@ -72,7 +72,7 @@ class Tree:
         return last_first[::-1]
 
     def largest_inside(self, key: Callable[[Module], Any]) -> dict[str, Module]:
-        """For each module, finds the one with the largest key among it and all inside it. A tie goes to the inner."""
+        """Finds, for each module, the one with the largest key among it and all inside it. A tie goes to the inner."""
         found: dict[str, Module] = {}
         for name in self.in_order_of_return():
             found[name] = max([*(found[child] for child in self.children.get(name, ())), self.modules[name]], key=key)
