@@ -91,6 +91,28 @@ def sherlock_with_lines(run):
     yield inside(lambda: sherlorch.trace(capture_stack=True), run)
 
 
+@tool("torchlens' `find_nan` (forward only)")
+def lens(run):
+    """It calls the model itself, so the step's loss is taken from that call."""
+    import torchlens
+    from torchlens.backends.torch.wrappers import unwrap_torch
+
+    losses = []
+
+    def loss(batch):
+        if torchlens.debug.find_nan(run.model, [], input_kwargs=batch).found:
+            raise RuntimeError("torchlens has stopped at an inf or NaN, such as a mask.")
+        return losses.pop()
+
+    try:
+        with run.model.register_forward_hook(lambda module, args, output: losses.append(output.loss)):
+            run.step(loss)  # its first call wraps torch's functions, and prepares the model
+            yield lambda: run.step(loss)
+    finally:  # or the plain steps would pay for its wrappers
+        torchlens.release_model(run.model)
+        unwrap_torch()
+
+
 def scan(tensor):
     with no_dispatch():
         torch.aminmax(tensor.detach())
@@ -389,9 +411,12 @@ def main():
         return
     tools = [name for name in TOOLS if any(part in name for part in given.tools or [""])]
     tools = [name for name in tools if name not in ("plain", "compare")]
-    if any("sherlorch" in name for name in tools) and not importlib.util.find_spec("sherlorch"):
-        print("sherlorch is skipped: it needs `pip install sherlorch`.\n")
-        tools = [name for name in tools if "sherlorch" not in name]
+    if not given.tools:  # it is slow, and stops at the masked Llama's -inf
+        tools = [name for name in tools if "torchlens" not in name]
+    for peer in ("sherlorch", "torchlens"):
+        if any(peer in name for name in tools) and not importlib.util.find_spec(peer):
+            print(f"{peer} is skipped: it needs `pip install {peer}`.\n")
+            tools = [name for name in tools if peer not in name]
     if "standin" in sys.modules:
         kernels_and_syncs(tools)
         return
