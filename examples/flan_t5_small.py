@@ -1,4 +1,4 @@
-"""google/flan-t5-small overflows under fp16 autocast, with nothing planted. Needs `transformers`.
+"""google/flan-t5-small overflows under fp16 autocast, with no fault added. Needs `transformers`.
 
 python examples/flan_t5_small.py    # prints the verdict and the fix, and writes flan-t5-small.svg
 """

@@ -9,13 +9,14 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import half_autocast
-from scripts import forked, launched
+from scripts import forked, forked_without_nantrace, launched
 from torch import nn
 
 import nantrace
 
 ROOT = Path(__file__).parents[1]
-MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README = ROOT / "README.md"
+MANUAL = [README, *sorted((ROOT / "docs").glob("*.md"))]
 # .ci/run does what the first do, and test_gpu_check.py runs the rest.
 RUN_ELSEWHERE = ("python3 -m venv", "pip install", "python -m gpu_check", "python benchmarks/")
 OPTIONAL = ("accelerate", "lightning", "transformers")
@@ -23,6 +24,12 @@ OPTIONAL = ("accelerate", "lightning", "transformers")
 
 def blocks(page, language):
     return re.findall(rf"(?ms)^```{language}\n(.*?)^```$", page.read_text("utf-8"))
+
+
+def quotes(page, command=""):
+    """The words of each quoted command that contains `command`, and its output."""
+    pairs = (block.split("\n", 1) for block in blocks(page, "console"))
+    return [(shlex.split(line)[1:], output) for line, output in pairs if command in line]
 
 
 def skip_without_what_it_names(text):
@@ -35,7 +42,7 @@ def says(actual, quoted):
     """Figures depend on the CPU's kernels, and paths on the folder. `...` stands for any text."""
 
     def without_figures(text):
-        return re.sub(r"-?\d[\d,]*(\.\d+)?(e-?\d+)?", "0", re.sub(r"Wrote \S*?(?=nan-reports)", "Wrote ", text))
+        return re.sub(r"-?\d[\d,]*(\.\d+)?(e-?\d+)?", "0", re.sub(r"[^\s']*(?=nan-reports)", "", text))
 
     flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
     return doctest.OutputChecker().check_output(without_figures(quoted), without_figures(actual), flags)
@@ -65,7 +72,10 @@ def a_readers_names():
 @pytest.mark.parametrize("page", [page for page in MANUAL if blocks(page, "python")], ids=lambda page: page.name)
 def test_python_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for example in blocks(page, "python"):
+    examples = blocks(page, "python")
+    if page.name == "watch.md":  # it saves the step that this example loads
+        examples[1:1] = blocks(ROOT / "docs" / "history.md", "py")
+    for example in examples:
         skip_without_what_it_names(example)
         names = a_readers_names()
         exec(example, names)
@@ -87,14 +97,24 @@ def test_commands(line, tmp_path):
     assert ("12 steps checked, and none failed" if command == "run" else "Healthy") in done.said
 
 
+def check_a_quote(folder, words, quoted):
+    shutil.copytree(ROOT / "examples", folder / "examples", dirs_exist_ok=True)
+    program, command, *rest = words
+    if program == "python":
+        done = forked_without_nantrace(folder, (folder / command).read_text("utf-8"))
+    else:
+        done = forked(folder, "", *rest, command=command)
+    assert says(done.stderr if "nantrace:" in quoted else done.stdout, quoted), done.stdout + done.stderr
+
+
+def test_the_readmes_first_example(tmp_path):
+    check_a_quote(tmp_path, *quotes(README)[0])
+
+
 def test_the_walkthrough(tmp_path):
     page = ROOT / "docs" / "walkthrough.md"
-    shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    for block in blocks(page, "console"):
-        line, quoted = block.split("\n", 1)
-        _, program, *words = shlex.split(line)
-        done = launched(tmp_path, "", *words, launcher=("-m", "nantrace") if program == "nantrace" else ())
-        assert says(done.stderr if "nantrace:" in quoted else done.stdout, quoted), done.stdout + done.stderr
+    for words, quoted in quotes(page):
+        check_a_quote(tmp_path, words, quoted)
 
     script, built = (ROOT / "examples" / "sensors.py").read_text("utf-8"), "model = Forecaster().to(DEVICE)\n"
     done = forked(tmp_path, script.replace(built, built + blocks(page, "python")[0]), start="")
@@ -102,17 +122,26 @@ def test_the_walkthrough(tmp_path):
 
 
 @pytest.mark.pretrained
+def test_the_readmes_fix(tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    for same, (words, quoted) in enumerate(quotes(README, "generate_t5.py")):
+        done = forked(tmp_path, "", *words[2:], "--prompts", "1")
+        assert f"{same} of 1 answers" in done.stdout, done.stderr
+        assert all(says(done.stdout + done.stderr, f"...{line}...") for line in quoted.splitlines()), done.stderr
+
+
+@pytest.mark.pretrained
 def test_the_readmes_rescue(tmp_path):
-    verdict, ending, _ = blocks(ROOT / "README.md", "text")
+    ((_, quoted),) = quotes(README, "--rescue")
     shutil.copy(ROOT / "examples" / "fine_tune_t5.py", tmp_path)
     done = launched(tmp_path, "", "--rescue", "fine_tune_t5.py", "--steps", "5", timeout=600)
-    assert says(done.stderr, f"...{verdict.partition('Wrote')[0]}...{ending}"), done.stderr
+    assert says(done.stderr, f"...{quoted}"), done.stderr
     assert done.returncode == 0 and "nan" not in done.stdout.splitlines()[-1]
 
 
 @pytest.mark.pretrained
 def test_the_readmes_comparison(tmp_path):
-    *_, verdict = blocks(ROOT / "README.md", "text")
+    ((_, verdict),) = quotes(README, "compare")
     script = ROOT / "examples" / "fine_tune_gpt2.py"
     done = launched(tmp_path, "", str(script), launcher=("-m", "nantrace", "compare"), timeout=600)
     assert done.returncode == 1 and says(done.stderr, f"...{verdict.splitlines()[0]}..."), done.stderr
