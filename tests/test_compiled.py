@@ -223,7 +223,7 @@ def test_with_a_torch_that_does_not_fit_the_step_goes_on(module, name, monkeypat
     monkeypatch.delattr(f"torch.{module}.{name}")
     with nantrace.trace(model, compiled=True) as report:
         step(model)
-    assert report.status == "incomplete" and "does not fit" in verdict(report)
+    assert report.status == "incomplete" and "is not supported" in verdict(report)
 
 
 class Tiny(nn.Module):
