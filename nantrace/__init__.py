@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from ._trace import trace
     from ._watch import watch
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["Edit", "Fix", "Layer", "NonFiniteError", "Onset", "Origin", "Range", "Report", "Run", "StepWarning"]
 __all__ += ["compare", "find_fix", "keep_fp32", "load", "load_run", "replay", "run", "trace", "watch"]
 

@@ -87,6 +87,15 @@ def test_a_layers_peaks_are_those_of_its_output_before_a_later_op_overwrites_it(
     assert [[row.activation, row.gradient] for row in rows] == [pytest.approx(seen[row.step], rel=1e-3) for row in rows]
 
 
+def test_a_failed_step_and_the_largest_value_are_in_the_history(tmp_path):
+    night(tmp_path, range(16), gain=lambda step: math.inf if step == 14 else 1.0)
+    assert [row.step for row in nantrace.load_run(tmp_path).layers["0"] if row.non_finite == "activation"] == [14]
+    model = network()
+    with nantrace.run() as run:
+        train(model, torch.optim.SGD(model.parameters(), 1e-9), range(13), gain=lambda step: 3.0 if step == 11 else 1.0)
+    assert f"Largest value seen: {run.layers['0'][-1].activation:.3g}, in module 0." in repr(run)
+
+
 def test_watch_writes_a_history_that_can_be_read_while_it_runs(tmp_path):
     model = network()
     optimizer = torch.optim.SGD(model.parameters(), 0.01)

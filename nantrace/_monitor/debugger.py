@@ -42,7 +42,7 @@ def open_debugger(origin: Origin | None, model: Model, outline: Outline | None, 
             return
     frame, is_the_origins = _running_frame(origin)
     if frame is not None:
-        has_the_line = "The origin's line has run already, in this frame."
+        has_the_line = "This is the frame of the origin's line, as it is at the end of the step."
         no_frame = "The origin's frame is no longer available, so this is the script's frame at the end of the step."
         _interact(frame, has_the_line if is_the_origins else no_frame, log)
 

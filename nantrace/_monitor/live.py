@@ -80,14 +80,14 @@ class LiveTrace:
 
     def observe_ops(self, undo: ExitStack, observer: Observer) -> None:
         """Shows it each op until `undo` closes, which has to be within the same module call."""
-        if private.anything_was_compiled() or not self._can_change_modes():
+        if not self._can_change_modes():
             return
         if self._installed is not None and (mode := self._installed.mode) is not None:
             undo.callback(setattr, mode, "observer", None)
             mode.observer = observer
             return
         with signals.held_back():
-            capture = Capture(self._session.names.model, hosted=True, observer=observer)
+            capture = Capture(self._session.names.model, hosted=True, observer=observer, compiled=True)
             capture.start()
             undo.callback(capture.finish)
 

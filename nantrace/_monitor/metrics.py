@@ -180,7 +180,9 @@ class Metrics:
             track.history.add_probe(_read(self._probe, now.step, queued.peaks, queued.attention))
             track.record_peak(max(queued.peaks))
             self._schedule.record_peak("layers", max(queued.peaks))
-            session.history.add_peaks(now.step, self._named_peaks(self._probe, queued))
+            peaks = self._named_peaks(self._probe, queued)
+            session.history.add_peaks(now.step, peaks)
+            session.warnings.record_sampled_peaks(peaks)
         self._begin_step()
 
     def _named_peaks(self, probe: LayerProbe, queued: _Queued) -> list[LayerPeaks]:

@@ -15,6 +15,7 @@ from .._torch.tensors import plain_storage
 from .diagnosis import Explanation, Request
 from .failures import Investigator
 from .meeting import Meeting
+from .search import is_fixed_by
 from .session import Session
 from .step import Step
 
@@ -47,9 +48,11 @@ class Numbers:
         tally = self._session.tally
         if health.bad_output:
             tally.bad_calls += sum(entry.has_a_bad_output() for entry in outline.entries)
-        is_gathering = tally.only_predicts and self._session.fixes.gathered is not None
-        places: set[Hashable] = {("fix", tally.calls)} if is_gathering else _places_in(outline)
+        gathered = self._session.fixes.gathered if tally.only_predicts else None
+        places: set[Hashable] = _places_in(outline) if gathered is None else {("fix", tally.calls)}
         if not request.meeting.any("number", policy.spend_on_numbers(places)):
+            return None
+        if gathered is not None and is_fixed_by(gathered, self._session.names.model_of(request.entries()), request):
             return None
         explanation = self._investigator.explain(request)
         if explanation.origin is None:

@@ -34,7 +34,7 @@ class LayerProbe:
         self.outermost: dict[int, weakref.ref[nn.Module]] = {}
         self.calls: Counter[int] = Counter()  # in the order of the first calls
         self._running: list[int] = []
-        self._takes_gradients = not private.anything_was_compiled()  # compiled autograd would trace the hooks
+        self._takes_gradients = not private.is_autograd_compiled()  # which would trace the hooks
 
     def call_module(self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() != self._thread or not (self._running or self._is_a_training_pass()):
@@ -72,6 +72,8 @@ class LayerProbe:
         return result
 
     def _on_gradients(self, key: int, number: int, gradients: tuple[Tensor | None, ...]) -> None:
+        if torch.compiler.is_compiling():  # compiled autograd was switched on after the forward pass
+            return
         gradient = gradients[number]
         try:
             with private.Quiet():

@@ -99,6 +99,16 @@ def _unchanged(trial: object) -> AbstractContextManager[None]:
     return nullcontext()
 
 
+def is_fixed_by(fix: Remedy, model: Model, request: Request) -> bool:
+    """Returns whether one rerun with a fix that was verified on other inputs is healthy."""
+    if obstacle_to(request) or request.outline.gap or request.group.ranks:
+        return False
+    step = OutlineStep(request.entries(), request.outline.state, model, None, gives_way=True)
+    with Attempt(), replay_lock:
+        return FixSearch(step, None, Progress("nantrace", is_shown=False)).attempt(fix.modules).is_healthy
+    return False
+
+
 def repeat_the_step(model: Model, request: Request, loss: float) -> Repeats | None:
     """Reruns a step whose replay was finite. Returns None if a known limit of the replay may be the reason."""
     outline, scale = request.outline, request.scale or 1.0

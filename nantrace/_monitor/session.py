@@ -58,6 +58,7 @@ class Session:
         self.names = Names(model)
         self.history = HistoryWriter(folder, log, settings.keeps_history)
         self.reports = Reports(folder, log, settings.command, self.history)
+        self.reports.is_rescuing = settings.mode.applies_fixes
         self.warnings = RunWarnings(self.names, self.tally, log)
         self.climbing: list[StepWarning] = []  # these go into each report
         self.rescue = Rescue()

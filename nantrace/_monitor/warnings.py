@@ -1,6 +1,7 @@
 """Warns, once for each kind, about problems that stop a run from learning without any inf or NaN."""
 
 import logging
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from .._compare import lost_updates
 from .._data.findings import Findings
 from .._data.formats import FP16, is_power_of_two, printable
-from .._data.metrics import StepMetrics
+from .._data.metrics import LayerPeaks, StepMetrics
 from .._data.record import Record
 from .._data.tally import Tally
 from .._replay import Outline, OutlineStep
@@ -49,6 +50,13 @@ class RunWarnings:
         top = max(layers, key=lambda layer: (layer.peak or 0.0, layer.name not in parents), default=None)
         if top and top.peak and (self._tally.largest is None or top.peak > self._tally.largest[0]):
             self._tally.largest = (top.peak, top.name)
+
+    def record_sampled_peaks(self, peaks: list[LayerPeaks]) -> None:
+        """Does what `record_the_largest` does, for a step that was sampled and not traced."""
+        limit = FP16.largest if any(each.dtype == "float16" for each in peaks) else sys.float_info.max
+        top = max((each for each in peaks if each.activation <= limit), key=_size_and_depth, default=None)
+        if top is not None and top.activation > (self._tally.largest or (0.0, ""))[0]:
+            self._tally.largest = (top.activation, top.name)
 
     def warn_of_hazards(self, found: Findings, step: int, is_early: bool) -> None:
         """Tells what a live trace found. Mistakes in the loop show from the start, so later only overflows count."""
@@ -147,6 +155,10 @@ class RunWarnings:
             owners = [self._names.of_weight(weight)[0] for weight in halves[:8]]
             distinct = list(dict.fromkeys(owners))
             self._say("refused", run_warnings.refused(distinct, len(halves), is_all=len(halves) == len(weights)))
+
+
+def _size_and_depth(layer: LayerPeaks) -> tuple[float, int]:
+    return layer.activation, len(layer.name)
 
 
 def _underflowed_state(state: dict[str, Any], weight: Tensor) -> str | None:

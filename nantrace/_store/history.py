@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO, Protocol
 
 from .._data import signals
+from .._data.diagnosis import Module, Range, is_bad, peak_of
 from .._data.failures import Attempt
 from .._data.history import LayerHistory, Mark, RunHistory
 from .._data.metrics import LayerPeaks, StepMetrics
@@ -110,6 +111,19 @@ class HistoryWriter:
                 self._lines += peaks_lines(step, peaks, self._modules)
             if self.board is not None:
                 self.board.add_peaks(step, peaks)
+
+    def add_peaks_of_a_failure(self, step: int, modules: tuple[Module, ...]) -> None:
+        """Adds the layers' peaks from a report, unless that step has been sampled."""
+        peaks = []
+        for module in modules:
+            output, gradient = module.layer.activation, module.layer.gradient
+            if output is not None:
+                of_gradient = None if gradient is None else _peak_in(gradient)
+                peaks.append(LayerPeaks(module.name, module.type, output.dtype, _peak_in(output), of_gradient))
+        if peaks and self.is_open and step > self._last_peaks[0]:
+            with self._lock, signals.held_back():
+                self._last_peaks = step, self._last_peaks[1]
+                self._lines += peaks_lines(step, peaks, self._modules)
 
     def add_flow(self, flow: Flow) -> None:
         """Records the model's data flow. Only the first one is kept."""
@@ -213,6 +227,10 @@ class HistoryWriter:
         file, self._file = self._file, None
         if file is not None:
             file.close()
+
+
+def _peak_in(values: Range) -> float:
+    return math.inf if is_bad(values) else peak_of(values) or 0.0
 
 
 def draw_page(folder: Path) -> Path | None:

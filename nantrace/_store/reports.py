@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._data.diagnosis import Diagnosis
+from .._data.diagnosis import UNDEFINED, Diagnosis
 from .._data.failures import Attempt
 from .._data.formats import for_the_console, is_power_of_two, printable
 from .._data.history import Mark
@@ -57,6 +57,7 @@ class Reports:
     def __init__(self, folder: Folder | None, log: logging.Logger, command: str | None, history: HistoryWriter) -> None:
         self.folder, self.log, self.command, self._history = folder, log, command, history
         self.latest: Incident | None = None  # of an inf or NaN: the last that was reported or repeated
+        self.is_rescuing = False
         self._kept: dict[Incident, _Published] = {}
         self._first_of_kind: dict[Any, Incident] = {}
         self._news: list[Report] = []
@@ -115,12 +116,25 @@ class Reports:
             kept.attached += self._write(kept.stem, ".batch.pt", attachments.batch)
         diagnosis = kept.report._diagnosis
         # A guess would be pasted before the proof had come.
-        kept.logged = [row for row in verdict_rows(diagnosis) if not (awaits_a_fix and row.is_unproven)]
-        self.log.error("%s", for_the_console(whole_text(diagnosis, kept.logged)))
+        kept.logged = [
+            row for row in verdict_rows(diagnosis) if not self._may_be_replaced(row, diagnosis, awaits_a_fix)
+        ]
+        opening = "" if diagnosis.call is None else "nantrace: "  # "Call 4" alone could come from any library
+        self.log.error("%s%s", opening, for_the_console(whole_text(diagnosis, kept.logged)))
         if kept.stem is not None and awaits_a_fix:
             self._write(kept.stem, ".json", kept.report.save)
         page = None if kept.stem is None else f"{kept.stem.name}.html"
         self._history.add_mark(Mark(kept.incident.step, "report", diagnosis.headline, page))
+        if diagnosis.origin is not None and diagnosis.call is None:
+            self._history.add_peaks_of_a_failure(kept.incident.step, diagnosis.modules)
+
+    def _may_be_replaced(self, row: Row, diagnosis: Diagnosis, awaits_a_fix: bool) -> bool:
+        """Returns whether the row should wait for the search or the rescue, since a logged row cannot be taken back."""
+        if row.label == "scale":
+            return self.is_rescuing
+        origin = diagnosis.origin
+        is_in_a_derivative = origin is not None and origin.phase == "backward" and origin.cause in UNDEFINED
+        return awaits_a_fix and (row.is_unproven or (row.label == "values" and is_in_a_derivative))
 
     def can_take_a_snapshot(self, incident: Incident) -> bool:
         kept = self._kept.get(incident)
@@ -213,6 +227,8 @@ class Reports:
         kept.attached, kept.replaces = [], None
 
     def count_repeat(self) -> None:
+        if self.latest is not None and self.latest.call is not None:  # the run's last line counts the failed calls
+            return
         step = self.latest.step if self.latest else None
         self._repeats[step] += 1
         if is_power_of_two(self._repeats[step]):  # so that the log stays short

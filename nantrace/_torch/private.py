@@ -369,6 +369,12 @@ def eager_stance() -> Any:
     return torch.compiler.set_stance("force_eager")
 
 
+def is_autograd_compiled() -> bool:
+    """Returns whether compiled autograd is switched on, by the compiler's setting or by its context manager."""
+    config, autograd = sys.modules.get("torch._dynamo.config"), sys.modules.get("torch._dynamo.compiled_autograd")
+    return bool(getattr(config, "compiled_autograd", False) or getattr(autograd, "compiled_autograd_enabled", False))
+
+
 def anything_was_compiled() -> bool:
     utilities = sys.modules.get("torch._dynamo.utils")
     return bool(utilities and utilities.counters["stats"]["unique_graphs"])

@@ -172,7 +172,7 @@ def _proof(blame: RoundingCause) -> Iterator[Row]:
     yield row("proof", f"With only these ops in fp32, the error is {percent(blame.left or 0.0)}: {names}.")
     lines = list(dict.fromkeys(f"{os.path.basename(site.file)}:{site.line}" for site in blame.sites if site.file))
     if len(lines) > 1:
-        yield row("also", f"The other lines are {listed(lines[1:])}.")
+        yield row("also", f"Precision is also lost at {listed(lines[1:])}.")
 
 
 def _why(blame: RoundingCause) -> str:

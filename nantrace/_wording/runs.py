@@ -61,7 +61,7 @@ def resumed(step: int) -> str:
 def summarise_run(tally: Tally, ending: Ending) -> str:
     reported = onsets = warned = ""
     if ending.reported and tally.only_predicts:
-        reported = "An inf or NaN was reported."
+        reported = "" if tally.bad_calls else "An inf or NaN was reported."
     elif ending.reported:
         reported = f"An inf or NaN was reported at {_steps(ending.reported)}."
     if ending.onsets:
@@ -69,7 +69,7 @@ def summarise_run(tally: Tally, ending: Ending) -> str:
     if tally.warnings:
         warned = f"As warned above, {' and '.join(tally.warnings.values())}."
     unchecked = _unchecked(tally, ending)
-    is_clean = not (reported or onsets or warned)
+    is_clean = not (ending.reported or onsets or warned)
     checked = _checked(tally, none_failed=is_clean and not unchecked and ending.is_whole and _is_routine(tally))
     largest = _largest(tally.largest) if is_clean else ""
     return plain(sentences(checked, reported, onsets, warned, unchecked, _skipped(tally), largest))

@@ -198,7 +198,7 @@ def _which_call(found: Findings, culprit: Culprit) -> str | None:
     calls = next((module.layer.calls for module in found.modules if module.name == origin.module), 1)
     if origin.call is None or calls < 2:
         return None
-    return f"This was call {origin.call} of that module's {calls}, counting from 0."
+    return f"That module ran {calls} times, and this was its call {origin.call}, counting from 0."
 
 
 def _values(culprit: Culprit) -> str:
