@@ -200,3 +200,9 @@ def test_weights_that_are_corrupted_after_the_last_step_raise_when_the_block_end
     with pytest.raises(nantrace.NonFiniteError), nantrace.run():
         train(model)
         model[0].weight.data[0] = torch.nan
+
+
+def test_a_cache_that_compiled_code_fills_is_not_named():
+    with nantrace.run() as run:
+        torch.compile(Cached(lambda: torch.empty(64)), backend="aot_eager")(torch.ones(2, 8))
+    assert "1 model call" in repr(run) and "As warned above" not in repr(run)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .._data.failures import Guard
 from .._data.weak import WeakMap
-from .._hooks import calls
+from .._hooks import calls, compiler
 from .._hooks.events import in_rerun
 from .._torch import private
 from .._torch.containers import tensors_in
@@ -69,6 +69,8 @@ class UnwrittenTensors:
             self._warn(read)
 
     def observe(self, op: OpInfo, args: Any, kwargs: dict[str, Any], run: Callable[..., Any], location: Any) -> Any:
+        if compiler.region_frame() is not None:  # there a write to a slice reads the whole tensor
+            self._names.clear()
         if self._names and not op.view:
             with self._guard("look for uninitialized weights"), private.Quiet():
                 for key, value in (*enumerate(args), *kwargs.items()):
