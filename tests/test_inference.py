@@ -47,6 +47,12 @@ def test_one_run_gathers_the_fixes_of_two_models_and_the_same_command_keeps_work
         assert (fixed.stdout, fixed.reports) == ("12 of 12\n", []) and "Warning" not in fixed.said, fixed.stderr
 
 
+def test_a_fix_that_a_later_run_has_moved_away_is_pointed_to(run):
+    run(PREDICTS), run("pass")
+    done = run(PREDICTS, "--fix", "nan-reports", "train.py")
+    assert done.returncode == 2 and "An earlier run has one: give 'nan-reports/earlier-" in done.said
+
+
 def test_a_fix_that_matches_no_module_is_said(run):
     run(PREDICTS)
     done = run(PREDICTS.replace("night", "dusk"), "--fix", "nan-reports", "train.py")

@@ -366,8 +366,8 @@ class Follower(Listener):
         self._tell_the_first_process()
         can_keep_going = self.options.compare_from is None and not self.options.strict
         reason = ending.reason.replace("--strict", "strict=True") if self._host.is_a_block else ending.reason
-        option = "keep_going=True" if self._host.is_a_block else "--keep-going"
-        self._host.log.error("%s", runs.stopped(reason, ending.is_finite, option if can_keep_going else None))
+        option, what = ("keep_going=True", "loop") if self._host.is_a_block else ("--keep-going", "script")
+        self._host.log.error("%s", runs.stopped(reason, ending.is_finite, option if can_keep_going else None, what))
         wait_before_ending(for_all=ending.is_shared)
         if ending.can_raise:
             self._raise(ending.report)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from .._data import storage
 from .._data.diagnosis import Diagnosis
-from .folder import FIXES, report_files
+from .folder import FIXES, Folder, report_files
 
 Fixes = dict[str, str | None]  # the modules to keep in fp32, each with its class if that is known
 _FORMAT, _VERSION = "nantrace-fixes", 1
@@ -23,10 +23,11 @@ def read_fixes(path: Path) -> Fixes:
     for file in [*report_files(path), *path.glob(FIXES)] if path.is_dir() else [path]:
         fixes |= _gathered_in(file) if file.name == FIXES else _proven_in(storage.read(file))
     if not fixes:
-        raise ValueError(
-            f"{str(path)!r} contains no verified precision fix. Give the folder or the .json of a run that "
-            "printed --fix."
-        )
+        earlier = next((each for each in Folder(path).earlier_runs() if (each / FIXES).exists()), None)
+        remedy = "Give the folder or the .json of a run that printed --fix."
+        if earlier is not None:
+            remedy = f"An earlier run has one: give {str(earlier)!r}."
+        raise ValueError(f"{str(path)!r} contains no verified precision fix. {remedy}")
     return fixes
 
 

@@ -18,7 +18,7 @@ from .verdict import describe
 Pasted = dict[str, list[str]]  # the names to give to `keep_fp32`, by the variable that holds their model
 
 _ONLY_MORE_RANGE = "# This only gives more range to values that keep growing. It does not fix the cause of the growth."
-_LEARNS_FROM_IT = "# The model then learns from batches like this one. If it is bad data, filter it out instead."
+_LEARNS_FROM_IT = "# With this fix, the model also trains on this batch. If it is bad data, remove it instead."
 
 
 def describe_search(result: Proof | NoFix, tried: Experiments | None = None) -> Fix:

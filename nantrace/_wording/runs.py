@@ -23,13 +23,15 @@ class Ending(NamedTuple):
     last_traced: int | None
 
 
-def stopped(reason: str, is_finite: bool, keep_going: str | None) -> str:
+def stopped(reason: str, is_finite: bool, keep_going: str | None, what: str) -> str:
     """Explains a stop. `is_finite` is about the model after any restore, and `keep_going` is that option's name."""
     model = (
-        "The model is as it was before that step." if is_finite else "This prevents the script from saving that model."
+        "The model has its values from before that step."
+        if is_finite
+        else "This prevents the script from saving that model."
     )
-    hint = keep_going and f"With {keep_going} the script would have continued."
-    return plain(sentences(f"nantrace stopped the script, because {reason}.", model, hint))
+    hint = keep_going and f"With {keep_going} the {what} would have continued."
+    return plain(sentences(f"nantrace stopped the {what}, because {reason}.", model, hint))
 
 
 def snapshot_not_saved(nbytes: int) -> str:
