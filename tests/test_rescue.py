@@ -117,7 +117,7 @@ def test_a_run_with_no_scaler_is_not_told_to_take_one(run):
 
 
 def test_a_fix_for_an_odd_batch_says_that_the_model_will_learn_from_it(run):
-    assert "If it is bad data, filter it out" in str(run("train(range(21), loud=20)").reports[0].fix)
+    assert "If it is bad data, remove it" in str(run("train(range(21), loud=20)").reports[0].fix)
 
 
 def test_a_bug_gets_no_precision_fix(run):
