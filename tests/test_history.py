@@ -287,6 +287,11 @@ def test_the_options_say_when_the_weights_are_saved(script, tmp_path, options, c
     assert len(list(tmp_path.glob("nan-reports/*.snapshot.pt"))) == count
 
 
+def test_an_early_snapshot_does_not_let_untested_advice_out_before_the_fix(script):
+    said = script(STOPS, "--snapshot", "train.py").said
+    assert said.count("nantrace.replay(") == 1 and "Not tested" not in said
+
+
 def test_weights_that_are_corrupted_already_are_not_saved(script, tmp_path):
     done = script("train(3)\nmodel.head.weight.data.fill_(torch.nan)\ntrain(1)")
     assert done.returncode == 1 and done.reports and not list(tmp_path.glob("nan-reports/*.snapshot.pt"))

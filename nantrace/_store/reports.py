@@ -152,7 +152,10 @@ class Reports:
         if written := self._write(kept.stem, ".snapshot.pt", snapshot.write):
             kept.attached += written
             kept.replay_line = replay_line(f"{kept.stem}.json", snapshot.function, snapshot.models)
-            self.reword(incident)
+            self._word(kept)
+            news = [row for row in verdict_rows(kept.report._diagnosis) if row.label == "replay"]
+            kept.logged += news  # only that row, since the search for a fix may be still to come
+            self.log.error("%s", for_the_console(rows_as_text(news)))
 
     def _replace_the_warning_of(self, failure: _Published) -> None:
         """Removes the episode's "diverging" report, if the failure's report has a chart that goes back as far."""
