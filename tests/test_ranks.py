@@ -57,6 +57,7 @@ def start(work, size=2, seconds=60):
         dist.barrier()
     torch.multiprocessing.start_processes(join, nprocs=size, start_method="fork")
 """
+needs_torch_2_7 = pytest.mark.skipif(torch.__version__ < "2.7", reason="it cannot run FSDP2 or a pipeline on a CPU")
 
 
 @pytest.fixture
@@ -110,6 +111,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@needs_torch_2_7
 def test_a_late_fault_on_one_rank_is_named(job, layout):
     size, spread = LAYOUTS[layout]
     done = job(f"""
@@ -146,6 +148,7 @@ def test_an_expert_on_another_rank_is_named(job):
     assert done.returncode == 1 and blamed(done) == [(7, 1, "expert", "sqrt")], done.stderr
 
 
+@needs_torch_2_7
 def test_a_nan_gradient_that_lands_only_in_another_ranks_shard_is_named(job):
     done = job("""
     class Scaled(nn.Module):
@@ -182,17 +185,20 @@ start(work, 3)
 
 
 @pytest.mark.parametrize("stage", [0, 1, 2])
+@needs_torch_2_7
 def test_the_origin_is_in_the_stage_whose_inputs_were_finite(job, stage):
     done = job(PIPELINE.replace("FAULTY", str(stage)))
     assert done.returncode == 1 and blamed(done) == [(7, stage, "", "sqrt")], done.stderr
     assert f"rank {stage}, in stage {stage} of the pipeline" in story_of(done.folder / "nan-reports").lines[0]
 
 
+@needs_torch_2_7
 def test_a_healthy_pipeline_has_no_report(job):
     done = job(PIPELINE.replace("FAULTY", "None"))
     assert done.returncode == 0 and not done.reports and "beyond" not in done.stderr, done.stderr
 
 
+@needs_torch_2_7
 def test_all_ranks_prove_and_apply_one_fix_under_fsdp_and_tensor_parallelism(job):
     source = """
     def work(rank):
@@ -214,6 +220,7 @@ def test_all_ranks_prove_and_apply_one_fix_under_fsdp_and_tensor_parallelism(job
     assert first.isfinite().all() and all(torch.equal(first, other) for other in others)
 
 
+@needs_torch_2_7
 def test_keep_fp32_may_come_before_fsdps_mixed_precision(tmp_path):
     source = """
     def work(rank):
@@ -242,6 +249,7 @@ def test_a_rank_that_does_not_come_costs_one_bounded_wait_and_no_rescue(job):
     assert "not every rank could be reached" in done.said
 
 
+@needs_torch_2_7
 def test_a_slow_rank_of_a_sharded_model_changes_no_result(job):
     done = job("""
     def work(rank):
