@@ -311,15 +311,14 @@ class Investigator:
         is_searchable = can_be_searched(explanation)
         incident = self.publish(incident, attachments, is_last, awaits_a_fix=is_searchable)
         is_fix_due = session.settings.mode.applies_fixes and session.policy.is_fix_due()
-        is_wanted = is_searchable and origin is not None
-        if is_wanted and origin is not None:
-            is_new = incident in session.reports and incident.search is None
-            is_wanted = is_new or (is_fix_due and not session.rescue.has_searched(origin))
-        # Another input may need more modules in fp32, even for the same origin.
         gathered = session.fixes.gathered if session.tally.only_predicts else None
-        is_wanted = is_wanted or (
-            is_searchable and gathered is not None and origin is not None and origin.cause == "overflow"
-        )
+        is_wanted = False
+        if is_searchable and origin is not None:
+            is_new = incident in session.reports and incident.search is None
+            is_for_a_rescue = is_fix_due and not session.rescue.has_searched(origin)
+            # Another input may need more modules in fp32, even for the same origin.
+            may_need_more = gathered is not None and origin.cause == "overflow"
+            is_wanted = is_new or is_for_a_rescue or may_need_more
         model = session.names.model_of(request.entries())
         search = search_for_a_fix(model, request, explanation, gathered or session.rescue.latest_fix, is_wanted)
         if is_wanted and origin is not None:

@@ -1,7 +1,7 @@
 """Warns, once for each kind, about problems that stop a run from learning without any inf or NaN."""
 
 import logging
-import sys
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -44,19 +44,20 @@ class RunWarnings:
 
     def record_the_largest(self, record: Record) -> None:
         parents = {layer.parent for layer in record.layers}
-        layers = list(record.layers)
-        if "float16" in record.formats:  # a larger value was then held in fp32, where it is safe
-            layers = [layer for layer in layers if (layer.peak or 0.0) <= FP16.largest]
-        top = max(layers, key=lambda layer: (layer.peak or 0.0, layer.name not in parents), default=None)
-        if top and top.peak and (self._tally.largest is None or top.peak > self._tally.largest[0]):
-            self._tally.largest = (top.peak, top.name)
+        layers = [(layer.peak or 0.0, layer.name not in parents, layer.name) for layer in record.layers]
+        self._keep_the_largest(layers, uses_fp16="float16" in record.formats)
 
     def record_sampled_peaks(self, peaks: list[LayerPeaks]) -> None:
-        """Does what `record_the_largest` does, for a step that was sampled and not traced."""
-        limit = FP16.largest if any(each.dtype == "float16" for each in peaks) else sys.float_info.max
-        top = max((each for each in peaks if each.activation <= limit), key=_size_and_depth, default=None)
-        if top is not None and top.activation > (self._tally.largest or (0.0, ""))[0]:
-            self._tally.largest = (top.activation, top.name)
+        layers = [(each.activation, len(each.name), each.name) for each in peaks if math.isfinite(each.activation)]
+        self._keep_the_largest(layers, uses_fp16=any(each.dtype == "float16" for each in peaks))
+
+    def _keep_the_largest(self, layers: Sequence[tuple[float, int, str]], uses_fp16: bool) -> None:
+        """Updates the run's largest value. A layer is its peak, its depth for breaking ties, and its name."""
+        if uses_fp16:  # a larger value was then held in fp32, where it is safe
+            layers = [layer for layer in layers if layer[0] <= FP16.largest]
+        peak, _, name = max(layers, key=lambda layer: layer[:2], default=(0.0, 0, ""))
+        if peak > (self._tally.largest or (0.0, ""))[0]:
+            self._tally.largest = (peak, name)
 
     def warn_of_hazards(self, found: Findings, step: int, is_early: bool) -> None:
         """Tells what a live trace found. Mistakes in the loop show from the start, so later only overflows count."""
@@ -155,10 +156,6 @@ class RunWarnings:
             owners = [self._names.of_weight(weight)[0] for weight in halves[:8]]
             distinct = list(dict.fromkeys(owners))
             self._say("refused", run_warnings.refused(distinct, len(halves), is_all=len(halves) == len(weights)))
-
-
-def _size_and_depth(layer: LayerPeaks) -> tuple[float, int]:
-    return layer.activation, len(layer.name)
 
 
 def _underflowed_state(state: dict[str, Any], weight: Tensor) -> str | None:
